@@ -1,0 +1,1 @@
+"""Finding and opening checkpoints; Checkpoint and Tensor."""

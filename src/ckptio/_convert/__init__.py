@@ -1,0 +1,1 @@
+"""Plans, shard writing, receipts, recipes and bulk runs."""

@@ -1,0 +1,1 @@
+"""Statistics, differences, views and plots."""

@@ -1,0 +1,1 @@
+"""One module a format: bytes to nodes, and nodes to a file layout."""

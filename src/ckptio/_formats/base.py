@@ -1,0 +1,166 @@
+"""What a format must provide. Readers see a `Source`; writers see nodes and return bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ckptio._model.blobs import Folder, Source
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.errors import FormatError, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node
+
+
+class Metadata(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's non-tensor values, as strict JSON: no NaN, and text for keys."""
+
+    values: dict[str, Any] = {}
+    format: str | None = None
+    """The format that they were read from."""
+    types: dict[str, str] = {}
+    """For formats whose values are typed, each key's type in that format's own words."""
+
+
+class Checksum(NamedTuple):
+    """A CRC-32 that the file records for the bytes of `node`."""
+
+    label: str
+    node: Node
+    crc32: int
+
+
+@dataclass
+class Contents:
+    """What a header says."""
+
+    tensors: dict[str, Node]
+    metadata: Metadata = field(default_factory=Metadata)
+    skipped: dict[str, str] = field(default_factory=dict)
+    checksums: Callable[[], Sequence[Checksum]] = tuple
+    """Called only by a deep verify."""
+
+
+class Entry(Struct, frozen=True, gc=False, array_like=True):
+    """A tensor to write."""
+
+    name: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One output file's share of a conversion."""
+
+    entries: Sequence[Entry]
+    metadata: Metadata
+    number: int = 1
+    count: int = 1
+    total_tensors: int = 0
+
+
+class Piece(NamedTuple):
+    """Elements [offset, offset + count) of an entry, as little-endian bytes that stay valid."""
+
+    entry: Entry
+    offset: int
+    count: int  # type: ignore[assignment]
+    data: memoryview
+
+
+Segment = bytes | Entry
+
+
+class Writer(ABC):
+    """Subclass `LayoutWriter` or `StreamWriter`. The same shard must always give the same bytes."""
+
+    extension: str
+    stem = "model"
+    sharded = True
+    indexed = True
+    """Whether a set of shards gets a `<stem><extension>.index.json`."""
+    shares_ties = False
+    """Whether equal nodes in a shard are stored once."""
+
+    @abstractmethod
+    def check(self, entry: Entry) -> None:
+        """Raise `PlanError`, with the remedy, if the format cannot hold this dtype, rank or name."""
+
+    @abstractmethod
+    def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
+        """The metadata that each `Shard` will get, and the keys that the format cannot hold."""
+
+
+class LayoutWriter(Writer):
+    """For a file whose every byte has its place before any data moves."""
+
+    @abstractmethod
+    def layout(self, shard: Shard) -> list[Segment]:
+        """The file, in order: literal bytes, and entries that stand for their row-major data."""
+
+
+class StreamWriter(Writer):
+    """For a file whose bytes or size depend on the data."""
+
+    def stored(self, shard: Shard) -> Sequence[Entry]:
+        """The entries whose data `encode` needs, in the shard's order."""
+        return shard.entries
+
+    @abstractmethod
+    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[bytes | memoryview]:
+        """The file's bytes, in bounded memory. What is yielded must not change afterwards.
+
+        Each entry arrives as one or more pieces (an empty tensor as one). Where they are cut
+        depends on the memory budget, so it must not show in the output.
+        """
+
+
+class Format(ABC):
+    """A checkpoint format. Whatever the input, its methods return or raise a `ckptio.Error`."""
+
+    name: str
+    extensions: tuple[str, ...] = ()
+    """Endings, in lower case, that mark a file in a folder as weights. Content decides the format."""
+    writer: Writer | None = None
+
+    @abstractmethod
+    def sniff(self, source: Source) -> bool:
+        """Whether the file starts like this format, judged from `source.head()`."""
+
+    @abstractmethod
+    def read(self, source: Source, limits: Limits) -> Contents:
+        """List the file from its headers, having checked that every tensor lies inside it."""
+
+    def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
+        """List a checkpoint that spans this folder with no index, if it holds one."""
+        return None
+
+    def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
+        """Resolve `Deferred` nodes of one source, each to a node of the same dtype and shape."""
+        raise NotImplementedError
+
+
+def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
+    """The byte size of a tensor that a header describes, once its name and shape have passed."""
+    if len(shape) > limits.max_rank or len(name) * 4 > limits.max_name_bytes:
+        limits.check("max_name_bytes", len(name.encode(errors="replace")), "the length of a tensor's name")
+        limits.check("max_rank", len(shape), f"the rank of {quote(name)}")
+    if shape and min(shape) < 0:
+        raise FormatError(f"tensor {quote(name)} has a negative extent")
+    count = prod(shape)
+    # numpy and Arrow cannot describe more, even where another axis is empty.
+    if (count or prod(filter(None, shape))) * dtype.unit_bytes >> 63:
+        raise FormatError(f"tensor {quote(name)} has an impossibly large shape")
+    if count % dtype.block:
+        raise FormatError(f"tensor {quote(name)} of shape {shape} does not fill whole blocks of {dtype}")
+    return count // dtype.block * dtype.unit_bytes
+
+
+def cut_short(expected: int, actual: int) -> FormatError:
+    return FormatError(
+        f"the file is cut short: its header describes {expected:,} bytes but it has {actual:,}. "
+        "Download or copy it again"
+    )

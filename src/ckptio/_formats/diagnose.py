@@ -1,0 +1,49 @@
+"""Names for the files that people mistake for checkpoints."""
+
+import re
+
+from ckptio._model.blobs import Source
+from ckptio._model.errors import Error, FormatError, UnsupportedError
+from ckptio._model.sizes import format_size
+
+_LFS_POINTER = re.compile(
+    rb"\W{0,3}version https://git-lfs\.github\.com/spec/.*?\bsize (\d{1,20})", re.DOTALL
+)
+_HTML = re.compile(rb"\W{0,16}?<(!doctype html|html|head|body|!--|\?xml)", re.IGNORECASE)
+_UNREAD = {
+    rb"\x89HDF": "an HDF5 (Keras or TensorFlow) file",
+    # A protobuf that opens with an IR version, then another of a model's fields.
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model",
+    rb"....TFL3": "a TensorFlow Lite model",
+    rb"lmgg|fmgg|tjgg": "a GGML model from before GGUF",
+}
+_COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
+
+
+def explain(source: Source, expected: str | None = None) -> Error:
+    """Why no format, or not the `expected` one, accepts this file."""
+    head = source.head()[:1024]
+    if not head:
+        return FormatError("the file is empty (0 bytes). Download or copy it again")
+    if pointer := _LFS_POINTER.match(head):
+        size = int(pointer[1])
+        return FormatError(
+            f"this is a Git LFS pointer, not the file itself, which has {size:,} bytes ({format_size(size)}). "
+            "Run 'git lfs pull' in the repository, or open it as hf://owner/repo"
+        )
+    if _HTML.match(head):
+        return FormatError(
+            "this is an HTML page, not a checkpoint: perhaps a login or error page, or a page about the file. "
+            "Use the direct download link"
+        )
+    for pattern, kind in _UNREAD.items():
+        if re.match(pattern, head, re.DOTALL):
+            return UnsupportedError(
+                f"this is {kind}, which ckptio does not read. Use the model's safetensors"
+            )
+    for magic, codec in _COMPRESSED.items():
+        if head.startswith(magic):
+            return UnsupportedError(f"the file is compressed with {codec}. Decompress it first")
+    if expected:
+        return FormatError(f"this is not a {expected} file. Leave out the format to have it detected")
+    return FormatError(f"not a checkpoint in any format that ckptio reads; it starts with {head[:16]!r}")

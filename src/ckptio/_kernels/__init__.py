@@ -1,0 +1,1 @@
+"""Computation on bytes in memory: casts, dequantising and decoders."""

@@ -1,0 +1,113 @@
+"""Casts that equal torch's bit for bit, apart from the payload of a NaN."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptio._model.dtypes import FLOAT32, DType, numpy_dtype
+from ckptio._model.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+# Elements at a time, so that the range check finds them still in the cache.
+_STRIP = 1 << 17
+# Types that numkong's SIMD kernels handle without importing ml_dtypes, and their largest finite values.
+_SIMD = {"bfloat16": 3.3895313892515355e38, "float16": 65504.0}
+
+
+def values(units: Array, dtype: DType) -> Array:
+    """`units` read as numbers, without a copy."""
+    numeric = numpy_dtype(dtype)
+    if numeric is None or dtype.block > 1:
+        raise UnsupportedError(f"numpy has no {dtype} type: use raw=True for its bits")
+    return units.view(numeric)
+
+
+@cache
+def _largest(dtype: DType) -> float:
+    if dtype in _SIMD:
+        return _SIMD[dtype]
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+
+
+def _simd(source: Array, source_dtype: str, out: Array, dtype: str) -> None:
+    import numkong
+
+    def wrap(array: Array, name: Any) -> Any:
+        return numkong.from_pointer(array.ctypes.data, array.shape, name, owner=array)
+
+    target: Any = dtype
+    numkong.astype(wrap(source, source_dtype), target, out=wrap(out, dtype))
+
+
+def _widen(units: Array, dtype: DType, out: Array) -> None:
+    """Fill the float32 array `out`."""
+    if dtype == "bfloat16":
+        np.left_shift(units, 16, out=out.view(np.uint32), dtype=np.uint32)
+    elif dtype == "float16":
+        _simd(units, "float16", out, "float32")
+    else:
+        np.copyto(out, values(units, dtype), casting="unsafe")
+
+
+def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
+    """Fill `out` with the units of a smaller float type. True if a finite value overflowed."""
+    largest = _largest(dtype)
+    ordinary = -largest <= wide.min() and wide.max() <= largest  # False too if there is a NaN
+    if dtype not in _SIMD:
+        # torch saturates this one type, which has no infinity, where ml_dtypes gives NaN.
+        saturate = dtype == "float8_e4m3fn" and not ordinary
+        np.copyto(values(out, dtype), wide.clip(-largest, largest) if saturate else wide, casting="unsafe")
+        return not ordinary and bool((np.isfinite(wide) & (abs(wide) > largest)).any())
+    _simd(wide, "float32", out, str(dtype))
+    if ordinary:
+        return False
+    infinity = 0x7F80 if dtype == "bfloat16" else 0x7C00
+    out[np.isnan(wide)] = 0x7FC0 if dtype == "bfloat16" else 0x7E00  # numkong rounds some NaNs away
+    return bool((np.isfinite(wide) & (out & 0x7FFF == infinity)).any())
+
+
+def _cast_strip(units: Array, source: DType, out: Array, dtype: DType) -> bool:
+    if source.kind == "complex" or dtype.kind != "float":
+        return _cast_exact(units, source, out, dtype)
+    if source is FLOAT32:
+        wide = units.view(np.float32)
+    elif dtype == "float64" and source not in _SIMD:
+        return _cast_exact(units, source, out, dtype)
+    else:
+        wide = out.view(np.float32) if dtype is FLOAT32 else np.empty(len(units), np.float32)
+        _widen(units, source, wide)
+    overflow = source == "float64" and bool((np.isinf(wide) & np.isfinite(units.view(np.float64))).any())
+    if dtype == "float64":
+        out.view(np.float64)[...] = wide
+    elif dtype is not FLOAT32:
+        overflow |= _narrow(wide, out, dtype)
+    return overflow
+
+
+def _cast_exact(units: Array, source: DType, out: Array, dtype: DType) -> bool:
+    """A cast that must not pass through float32. An integer that does not fit counts as an overflow."""
+    numbers = units.view(np.float16).astype(np.float32).view(np.complex64) if source == "complex32" else None
+    numbers = values(units, source) if numbers is None else numbers
+    np.copyto(values(out, dtype), numbers, casting="unsafe")
+    integers = {source.kind, dtype.kind} <= {"int", "uint"}
+    return integers and not np.array_equal(values(out, dtype), numbers)
+
+
+def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
+    """Fill `out` with `units` as another type. True if a finite value was too large for it."""
+    flat = np.require(units, requirements="CA").reshape(-1)
+    direct = out.flags.c_contiguous and out.flags.aligned
+    result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
+    overflow = False
+    with np.errstate(all="ignore"):
+        for start in range(0, len(flat), _STRIP):
+            strip = slice(start, start + _STRIP)
+            overflow |= _cast_strip(flat[strip], source, result[strip], dtype)
+    if not direct:
+        out[...] = result.reshape(out.shape)
+    return overflow

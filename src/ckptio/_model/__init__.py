@@ -1,0 +1,1 @@
+"""Pure data: dtypes, layout nodes, limits and errors."""

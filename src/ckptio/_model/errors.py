@@ -1,0 +1,84 @@
+"""What ckptio raises and warns."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """Base of every error that ckptio raises."""
+
+
+class FormatError(Error):
+    """A file is damaged, or is not a checkpoint."""
+
+
+class UnsupportedError(Error):
+    """The input is sound, but ckptio cannot do this with it, or lacks an optional package."""
+
+
+class LimitError(Error):
+    """The input passes one of the settings in `Limits`."""
+
+
+class PlanError(Error):
+    """The request cannot be carried out as given."""
+
+
+class StorageError(Error):
+    """A read or a write failed."""
+
+
+class SourceChangedError(StorageError):
+    """A file was replaced or cut short after it was opened."""
+
+
+class ArgumentError(PlanError, ValueError):
+    """An argument has an unusable value."""
+
+
+class NotFoundError(StorageError):
+    """The store says that there is no such file."""
+
+
+class AccessDeniedError(StorageError):
+    """The store refuses our credentials."""
+
+
+def quote(name: str) -> str:
+    """A stranger's text, made short and printable for a message."""
+    return repr(name if len(name) <= 200 else name[:200] + "…")
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def some(names: "list[str]", most: int = 5) -> str:
+    """The first few of `names`, quoted, and a count of the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quote, names[:most])) + rest
+
+
+def missing_extra(extra: str, purpose: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{purpose} needs ckptio's '{extra}' extra: run pip install '.[{extra}]' in the ckptio checkout"
+    )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=2)
+
+
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Put `subject` (a file or a tensor) before the message of an error that lacks it."""
+    try:
+        yield
+    except Error as error:
+        if subject not in str(error):
+            error.args = (f"{subject}: {error}",)
+        raise

@@ -1,0 +1,249 @@
+"""Operations on nodes. Each folds into its input where it can, so that chains stay shallow."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+
+from msgspec.structs import replace
+
+from ckptio._model.blobs import Blob
+from ckptio._model.dtypes import DType, Shape, unit_shape
+from ckptio._model.errors import ArgumentError, UnsupportedError
+from ckptio._model.nodes import Deferred, Map, Node, Sparse, Stored, Tile, Tiled, View
+
+
+def row_major(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """How many units lie between a view's first and last, both included."""
+    return 0 if 0 in shape else 1 + sum((extent - 1) * abs(stride) for extent, stride in zip(shape, strides))
+
+
+def _canonical(shape: Shape, strides: Shape) -> Shape | None:
+    """Strides in the one spelling that makes equal views equal nodes."""
+    expected = row_major(shape)
+    if strides == expected or 0 in shape:
+        return None
+    strides = tuple(usual if extent == 1 else s for extent, s, usual in zip(shape, strides, expected))
+    return None if strides == expected else strides
+
+
+def strided(dtype: DType, shape: Shape, blob: Blob, offset: int, strides: Shape) -> Stored:
+    """A `Stored` node from any strides. The caller has checked that its `span` fits the blob."""
+    return Stored(dtype, shape, blob, offset, _canonical(unit_shape(dtype, shape), strides))
+
+
+def strides_of(node: Stored | View) -> Shape:
+    return node.strides or row_major(unit_shape(node.dtype, node.shape))
+
+
+def restride(node: Node, shape: Shape, offset: int, strides: Shape | None) -> Node:
+    """A view of `node`'s row-major units."""
+    if strides is not None:
+        strides = _canonical(unit_shape(node.dtype, shape), strides)
+    if isinstance(node, Stored | View) and node.strides is None:
+        return _moved(node, shape, offset, strides)
+    if shape == node.shape and not offset and strides is None:
+        return node
+    return View(node.dtype, shape, node, offset, strides)
+
+
+def _moved(node: Stored | View, shape: Shape, units: int, strides: Shape | None) -> Node:
+    if strides is not None:
+        strides = _canonical(unit_shape(node.dtype, shape), strides)
+    if isinstance(node, Stored):
+        return Stored(node.dtype, shape, node.blob, node.offset + units * node.dtype.unit_bytes, strides)
+    return restride(node.node, shape, node.offset + units, strides)
+
+
+def _as_strided(node: Node) -> Stored | View:
+    return node if isinstance(node, Stored | View) else View(node.dtype, node.shape, node)
+
+
+def _is_elementwise(node: Map) -> bool:
+    return node.inputs[0].dtype.block == 1
+
+
+def _each_input(node: Map, change: Callable[[Node], Node]) -> Map:
+    inputs = tuple(map(change, node.inputs))
+    return Map(node.dtype, inputs[0].shape, node.op, inputs)
+
+
+def _inside_block(dtype: DType) -> UnsupportedError:
+    return UnsupportedError(
+        f"{dtype} packs {dtype.block} values of the last axis in each block, and this would cut a block: "
+        "call .dequantize() first, or take whole rows"
+    )
+
+
+def narrow(node: Node, box: Sequence[range]) -> Node:
+    """The elements that `box`, one in-bounds range for each axis, picks."""
+    shape = tuple(map(len, box))
+    if shape == node.shape and all(picked.step == 1 or len(picked) < 2 for picked in box):
+        return node
+    if 0 in shape:
+        return Tiled(node.dtype, shape, ())
+    if isinstance(node, Tiled):
+        return _narrow_tiled(node, box, shape)
+    if isinstance(node, Map):
+        if _is_elementwise(node):
+            return _each_input(node, lambda each: narrow(each, box))
+        if node.shape[-1] % node.inputs[0].dtype.block == 0:
+            return _narrow_dequantized(node, box, shape)
+    block = node.dtype.block
+    if block > 1:
+        last = box[-1]
+        if last.step != 1 or last.start % block or len(last) % block or node.shape[-1] % block:
+            raise _inside_block(node.dtype)
+        box = [*box[:-1], range(last.start // block, last.stop // block)]
+    return _narrow_strided(_as_strided(node), box, shape)
+
+
+def _narrow_strided(node: Stored | View, box: Sequence[range], shape: Shape) -> Node:
+    strides = strides_of(node)
+    first = sum(picked.start * stride for picked, stride in zip(box, strides))
+    return _moved(node, shape, first, tuple(picked.step * stride for picked, stride in zip(box, strides)))
+
+
+def _narrow_dequantized(node: Map, box: Sequence[range], shape: Shape) -> Node:
+    """Dequantise the whole blocks around the box, then crop."""
+    block, last = node.inputs[0].dtype.block, box[-1]
+    low = min(last[0], last[-1]) // block * block
+    high = (max(last[0], last[-1]) // block + 1) * block
+    wide = _each_input(node, lambda each: narrow(each, [*box[:-1], range(low, high)]))
+    crop = [*map(range, shape[:-1]), range(last.start - low, last.stop - low, last.step)]
+    return _narrow_strided(_as_strided(wide), crop, shape)
+
+
+def _overlap(picked: range, low: int, high: int) -> tuple[int, range]:
+    """Where the members of `picked` in [low, high) start within it, and those members less `low`."""
+    near, far = (low, high) if picked.step > 0 else (high - 1, low - 1)
+    first = max(0, -((picked.start - near) // picked.step))
+    inside = picked[first : max(0, -((picked.start - far) // picked.step))]
+    return first, range(inside.start - low, inside.stop - low, inside.step)
+
+
+def _narrow_tiled(node: Tiled, box: Sequence[range], shape: Shape) -> Node:
+    tiles = []
+    for tile in node.tiles:
+        cuts = [_overlap(p, low, low + n) for p, low, n in zip(box, tile.origin, tile.node.shape)]
+        if all(inside for _, inside in cuts):
+            origin, inner = zip(*cuts)
+            tiles.append(Tile(origin, narrow(tile.node, inner)))
+    return tiles[0].node if len(tiles) == 1 else Tiled(node.dtype, shape, tuple(tiles))
+
+
+def transpose(node: Node, axes: Shape) -> Node:
+    if axes == tuple(range(len(axes))):
+        return node
+
+    def permuted(values: Shape) -> Shape:
+        return tuple(values[axis] for axis in axes)
+
+    block = node.dtype.block
+    if block > 1 and (axes[-1] != len(axes) - 1 or node.shape[-1] % block):
+        raise _inside_block(node.dtype)
+    if isinstance(node, Tiled):
+        tiles = tuple(Tile(permuted(tile.origin), transpose(tile.node, axes)) for tile in node.tiles)
+        return Tiled(node.dtype, permuted(node.shape), tiles)
+    if isinstance(node, Map) and _is_elementwise(node):
+        return _each_input(node, lambda each: transpose(each, axes))
+    view = _as_strided(node)
+    return _moved(view, permuted(node.shape), 0, permuted(strides_of(view)))
+
+
+def reshape(node: Node, shape: Shape) -> Node:
+    """`node` in another shape of the same size."""
+    if shape == node.shape:
+        return node
+    if node.dtype.kind == "quantized" and (not shape or shape[-1] % node.dtype.block):
+        raise _inside_block(node.dtype)
+    if isinstance(node, Map) and _is_elementwise(node):
+        return _each_input(node, lambda each: reshape(each, shape))
+    if isinstance(node, Stored | View) and node.strides is not None and node.dtype.block == 1:
+        kept = [(extent, stride) for extent, stride in zip(node.shape, node.strides) if extent != 1]
+        if [extent for extent, _ in kept] == [extent for extent in shape if extent != 1]:
+            strides = iter(kept)
+            return _moved(node, shape, 0, tuple(0 if extent == 1 else next(strides)[1] for extent in shape))
+    return restride(node, shape, 0, None)
+
+
+def concat(nodes: Sequence[Node], axis: int) -> Node:
+    first = nodes[0]
+    if first.dtype.block > 1 and any(node.shape[-1] % first.dtype.block for node in nodes):
+        raise _inside_block(first.dtype)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    tiles, length = [], 0
+    for node in nodes:
+        if node.dtype is not first.dtype:
+            raise ArgumentError(f"cannot join {first.dtype} and {node.dtype}: cast one of them first")
+        if len(node.shape) != len(first.shape) or (node.shape[:axis], node.shape[axis + 1 :]) != (
+            before,
+            after,
+        ):
+            raise ArgumentError(f"cannot join shapes {first.shape} and {node.shape} on axis {axis}")
+        if node.count:
+            tiles.append(Tile((0,) * axis + (length,) + (0,) * len(after), node))
+        length += node.shape[axis]
+    return tiles[0].node if len(tiles) == 1 else Tiled(first.dtype, (*before, length, *after), tuple(tiles))
+
+
+def mapped(node: Node, op: str, dtype: DType | None = None) -> Map:
+    """`node` through a one-input kernel."""
+    return Map(dtype or node.dtype, node.shape, op, (node,))
+
+
+def flat_pieces(node: Node, start: int, stop: int) -> Iterator[Node]:
+    """Nodes whose values, one after another, are the row-major units [start, stop) of `node`."""
+    dtype = node.dtype
+    if start == stop:
+        return
+    if (stop - start) * dtype.block == node.count:
+        yield node
+    elif isinstance(node, View) and node.strides is None:
+        yield from flat_pieces(node.node, node.offset + start, node.offset + stop)
+    elif isinstance(node, Stored) and node.strides is None:
+        yield _moved(node, ((stop - start) * dtype.block,), start, None)
+    elif isinstance(node, Sparse):
+        yield View(dtype, (stop - start,), node, start)
+    elif isinstance(node, Map) and node.shape[-1] % node.inputs[0].dtype.block:
+        # Rows that end inside a block can only be cut once they are flat.
+        yield from flat_pieces(_each_input(node, lambda each: reshape(each, (node.count,))), start, stop)
+    else:
+        for *outer, last in _boxes(unit_shape(dtype, node.shape), start, stop):
+            yield narrow(node, [*outer, range(last.start * dtype.block, last.stop * dtype.block)])
+
+
+def _boxes(shape: Shape, start: int, stop: int) -> Iterator[list[range]]:
+    """Cut a row-major range into boxes: a partial row, whole rows, a partial row."""
+    row = prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if within or stop - start < row:
+            taken = min(row - within, stop - start)
+            yield from ([range(index, index + 1), *box] for box in _boxes(shape[1:], within, within + taken))
+        else:
+            taken = (stop - start) // row * row
+            yield [range(index, index + taken // row), *map(range, shape[1:])]
+        start += taken
+
+
+def substitute(node: Node, located: Callable[[Deferred], Node]) -> Node:
+    """`node` with each `Deferred` in it replaced, and the views of it folded."""
+    match node:
+        case Deferred():
+            return located(node)
+        case View():
+            return restride(substitute(node.node, located), node.shape, node.offset, node.strides)
+        case Tiled():
+            return replace(node, tiles=tuple(Tile(t.origin, substitute(t.node, located)) for t in node.tiles))
+        case Map():
+            return replace(node, inputs=tuple(substitute(each, located) for each in node.inputs))
+        case Sparse():
+            return replace(node, parts=tuple(substitute(each, located) for each in node.parts))
+    return node

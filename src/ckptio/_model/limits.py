@@ -1,0 +1,41 @@
+"""Bounds on what a file or a server may ask of us."""
+
+from dataclasses import dataclass
+
+from ckptio._model.errors import LimitError
+from ckptio._model.sizes import GIB, MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Caps on untrusted input. Each refusal names the setting that lifts it."""
+
+    max_file_tensors: int = 1_000_000
+    max_tensors: int = 4_000_000
+    max_header_bytes: int = 100_000_000
+    max_json_bytes: int = 512 * MIB
+    max_gguf_header_bytes: int = 256 * MIB
+    max_array_items: int = 16_000_000
+    max_pickle_bytes: int = 256 * MIB
+    max_pickle_opcodes: int = 50_000_000
+    max_pickle_memory: int = 2 * GIB
+    max_pickle_nodes: int = 10_000_000
+    max_depth: int = 100
+    max_rank: int = 32
+    max_name_bytes: int = 64 * 1024
+    max_zip_members: int = 2_000_000
+    max_expansion: int = 64
+    max_expanded_tensor_bytes: int = GIB
+    max_expanded_bytes: int = 4 * GIB
+    retry_seconds: float = 60.0
+    stall_seconds: float = 25.0
+
+    def check(self, setting: str, value: int, what: str) -> None:
+        """Raise `LimitError` if `value`, which measures `what`, is over the named setting."""
+        limit = getattr(self, setting)
+        if value > limit:
+            shown = f"{value:,}" if value < 1 << 128 else "over 2**128"
+            raise LimitError(
+                f"{what} is {shown}, over the limit of {limit:,}. If you trust the file, raise it with "
+                f"Limits({setting}=...) or --limit {setting}=N"
+            )

@@ -1,0 +1,1 @@
+"""Checked reads and atomic writes: the only user of fsspec and HTTP."""

@@ -1,0 +1,1 @@
+"""Read planning, bounded read-ahead, and export to numpy, Arrow and torch."""
