@@ -1,0 +1,145 @@
+"""Where a chunk's data is. Each chunk is a whole `torch.save` zip of one tensor, perhaps compressed.
+
+The zip is read from its front, with no use of its directory: that takes one small read, and suits
+a compressed range, which can only be read forward.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ckptio._formats import zip_records as records
+from ckptio._formats.base import Checksum, cut_short
+from ckptio._formats.pickle.machine import Machine, Truncated
+from ckptio._formats.torch.storages import Place, sizes_by_key
+from ckptio._formats.torch.walk import contents_of
+from ckptio._kernels.decoders import decode
+from ckptio._model.blobs import Blob, Encoded, Source
+from ckptio._model.dtypes import UINT8
+from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node, Stored, leaves
+from ckptio._model.sizes import KIB
+
+_FIRST_TRY, _SECOND_TRY = 2 * KIB, 256 * KIB
+_CHUNKS_AT_ONCE = 4096
+_ZSTD_CEILING = 32 * KIB + 1  # four bytes can repeat one byte 128 Ki times
+
+
+class Located(NamedTuple):
+    node: Node
+    storage: Stored
+    """All the bytes of the zip member that holds the data."""
+
+
+def _range(node: Deferred) -> tuple[int, int, str]:
+    offset, length, codec = node.args
+    return int(offset), int(length), str(codec)
+
+
+def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
+    """The first `most` bytes of each chunk's zip."""
+    source, ranges = nodes[0].source, [_range(node) for node in nodes]
+    end = max(offset + length for offset, length, _ in ranges)
+    if end > source.size:
+        raise cut_short(end, source.size)
+    plain = iter(
+        source.read_many([(offset, min(length, most)) for offset, length, codec in ranges if not codec])
+    )
+    return [_decoded_front(source, *each, most) if each[2] else next(plain) for each in ranges]
+
+
+def _decoded_front(source: Source, offset: int, length: int, codec: str, most: int) -> bytes:
+    from ckptio._kernels.zstd import decompress_front
+
+    return decompress_front(Encoded(source, offset, length, most, codec))
+
+
+def _members(front: bytes, at: int, prefix: bytes) -> Iterator[tuple[bytes, int]]:
+    """The name and data offset of each member from `at` on. Those before the storage hold only short text."""
+    while (at := front.find(records.LOCAL_MAGIC, at)) >= 0:
+        header = front[at : at + KIB]
+        start, name = records.data_start(header), records.local_name(header)
+        if start is not None and at + start <= len(front) and name.startswith(prefix):
+            yield name.removeprefix(prefix), at + start
+        at += len(records.LOCAL_MAGIC)
+
+
+def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
+    """None if `front` does not reach the data."""
+    offset, length, codec = _range(node)
+    start, first = records.data_start(front), records.local_name(front)
+    if start is None or not first.endswith(b"data.pkl"):
+        raise FormatError("it is not what torch.save writes: the file is damaged, or is from another save")
+    machine = Machine(limits)
+    try:
+        loaded = machine.load(front, start)
+    except Truncated:
+        return None
+    sizes = sizes_by_key([reference.id for reference in loaded.references])
+    if len(sizes) != 1:
+        raise UnsupportedError("it is not one dense tensor. Leave its tensor out with --exclude")
+    (key, size), big_endian = sizes.popitem(), False
+    for name, at in _members(front, start + loaded.length, first.removesuffix(b"data.pkl")):
+        if name == b"byteorder":
+            big_endian = front.startswith(b"big", at)
+        elif name.startswith(b"data/"):
+            break
+    else:
+        return None
+    if at + size > length * (_ZSTD_CEILING if codec else 1):
+        raise FormatError(f"its {length:,} bytes cannot hold the {size:,} of its tensor: the file is damaged")
+    blob: Blob = Encoded(node.source, offset, length, at + size, codec) if codec else node.source
+    place: Place = blob, at if codec else offset + at, size
+    found = contents_of(loaded.value, machine, {key: place}.get, big_endian=big_endian).tensors.get("tensor")
+    if found is None or (found.dtype, found.shape) != (node.dtype, node.shape):
+        raise FormatError(
+            f"it is not the {node.dtype} tensor of shape {node.shape} that the metadata describes"
+        )
+    return Located(found, Stored(UINT8, (size,), blob, place[1]))
+
+
+def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
+    """Chunks of one file."""
+    for first in range(0, len(nodes), _CHUNKS_AT_ONCE):
+        batch = nodes[first : first + _CHUNKS_AT_ONCE]
+        with concerning(batch[0].source.url):
+            found = [
+                _locate_one(node, front, limits) for node, front in zip(batch, _fronts(batch, _FIRST_TRY))
+            ]
+        yield from found
+
+
+def _locate_one(node: Deferred, front: bytes, limits: Limits) -> Located:
+    with concerning(f"the chunk at byte {node.args[0]:,}"):
+        found = _parse(node, front, limits) or _parse(node, _fronts([node], _SECOND_TRY)[0], limits)
+        if found is None:
+            raise FormatError("it ends before its data: the file is damaged")
+        return found
+
+
+def checksums(tensors: Mapping[str, Node], limits: Limits) -> list[Checksum]:
+    """The CRC of each chunk, from the descriptor that follows its data."""
+    by_file: dict[Source, dict[Deferred, str]] = {}
+    for name, tensor in tensors.items():
+        for leaf in leaves(tensor):
+            if isinstance(leaf, Deferred):
+                by_file.setdefault(leaf.source, {})[leaf] = name
+    found = []
+    for source, names in by_file.items():
+        for name, (_, storage) in zip(names.values(), locate(list(names), limits)):
+            descriptor = _after(source, storage)
+            if descriptor.startswith(records.DESCRIPTOR_MAGIC) and any(descriptor[4:]):
+                crc32 = int.from_bytes(descriptor[4:], "little")
+                found.append(Checksum(f"a chunk of {quote(name)} in {source.url}", storage, crc32))
+    return found
+
+
+def _after(source: Source, storage: Stored) -> bytes:
+    """The eight bytes that follow a storage."""
+    blob = storage.blob
+    if not isinstance(blob, Encoded):
+        return source.read(storage.offset + storage.nbytes, 8)
+    last = b""
+    for piece in decode(Encoded(source, blob.offset, blob.length, blob.size + 8, blob.codec)):
+        last = (last + piece[-8:])[-8:]
+    return last

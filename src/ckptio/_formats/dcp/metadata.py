@@ -1,0 +1,129 @@
+"""The `.metadata` pickle: every tensor's shape and chunks, and the range of a file that has each chunk."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ckptio._formats.base import Contents, Metadata, checked_size
+from ckptio._formats.dcp import chunks
+from ckptio._formats.dcp.tiling import assemble
+from ckptio._formats.pickle.machine import Machine
+from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.values import Call, Global, Pairs
+from ckptio._formats.torch.dtypes import BY_GLOBAL
+from ckptio._formats.torch.embedded import shape_of
+from ckptio._formats.torch.objects import mapping_entries
+from ckptio._formats.torch.storages import is_count, malformed
+from ckptio._formats.torch.text import valid
+from ckptio._model.blobs import Source
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Tile
+
+_MOST_FIELDS = 32
+_CODECS = {"stream.zstd/1": "zstd"}
+
+Range = tuple[Source, int, int, str]
+"""A file, an offset, a length, and the codec if any."""
+
+
+def read(sources: Sequence[Source], limits: Limits) -> Contents:
+    listing = _Listing(limits)
+    for source in sources:
+        with concerning(source.url):
+            listing.add(source)
+    tensors = {name: assemble(name, *found) for name, found in listing.tensors.items()}
+    checksums = partial(chunks.checksums, tensors, limits)
+    return Contents(tensors, Metadata(listing.values, "dcp"), listing.skipped, checksums)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if type(value) is not Call or type(value.state) is not Pairs or len(value.state) > 2 * _MOST_FIELDS:
+        raise malformed("record")
+    return value.state.by_name()
+
+
+def _dtype_name(properties: Any) -> Global:
+    match properties:
+        case Call(state=tuple((Global() as name, *_))):
+            return name
+    field = _fields(properties).get("dtype")  # older versions pickle the properties by name
+    if type(field) is not Global:
+        raise malformed("dtype")
+    return field
+
+
+def _in_elements(dtype: DType, extents: Shape, *, scalar: int) -> Shape:
+    """PyTorch counts the last axis of a sub-byte type in bytes."""
+    return (*extents[:-1], (extents[-1] if extents else scalar) * dtype.block) if dtype.block > 1 else extents
+
+
+class _Listing:
+    def __init__(self, limits: Limits) -> None:
+        self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
+        self.values: dict[str, Any] = {}
+        self.skipped: dict[str, str] = {}
+        self._limits, self._machine = limits, Machine(limits)
+        self._files: dict[str, Source] = {}
+        self._chunks = 0
+
+    def add(self, source: Source) -> None:
+        fields = _fields(Stream(source, self._machine).pickle().value)
+        # Offsets are keyed as text, because a file can choose integers whose hashes collide.
+        ranges: dict[tuple[str, str], Range] = {}
+        for index, info in mapping_entries(fields.get("storage_data")):
+            index = _fields(index)
+            origin = "" if index.get("offset") is None else str(shape_of(index["offset"], self._limits))
+            ranges[self._name(index.get("fqn")), origin] = self._range(source, _fields(info))
+        entries = mapping_entries(fields.get("state_dict_metadata"))
+        for key, entry in entries:
+            name = self._name(key)
+            if type(entry) is Call and entry.name.endswith(".BytesStorageMetadata"):
+                self.values[name] = "<a pickled value, which listing does not read>"
+            else:
+                self._add_tensor(name, _fields(entry), ranges)
+            self._limits.check("max_file_tensors", len(self.tensors), "the number of tensors in the file")
+
+    def _name(self, name: Any) -> str:
+        if type(name) is not str:
+            raise malformed("name")
+        self._limits.check("max_name_bytes", len(name), "the length of a tensor's name")
+        return valid(name)
+
+    def _range(self, source: Source, info: dict[str, Any]) -> Range:
+        path, offset, length = info.get("relative_path"), info.get("offset", 0), info.get("length", 0)
+        if type(path) is not str or not is_count(offset) or not is_count(length):
+            raise malformed("range of a file")
+        if path not in self._files:
+            self._files[path] = source.sibling(valid(path))
+        match info.get("transform_descriptors"):
+            case None | []:
+                return self._files[path], offset, length, ""
+            case [str(transform)] if transform in _CODECS:
+                return self._files[path], offset, length, _CODECS[transform]
+        raise UnsupportedError(
+            "the data was saved through an extension other than zstd. Save it again without"
+        )
+
+    def _add_tensor(self, name: str, entry: dict[str, Any], ranges: dict[tuple[str, str], Range]) -> None:
+        limits, dtype_name, listed = self._limits, _dtype_name(entry.get("properties")), entry.get("chunks")
+        dtype = BY_GLOBAL.get(dtype_name)
+        if dtype is None:
+            self.skipped[name] = f"its dtype, {quote(dtype_name)}, is unknown to ckptio"
+            return
+        if type(listed) is not list:
+            raise malformed("list of chunks")
+        self._chunks += len(listed)
+        limits.check("max_pickle_nodes", self._chunks, "the number of chunks")
+        shape = _in_elements(dtype, shape_of(entry.get("size"), limits), scalar=1)
+        checked_size(name, dtype, shape, limits)
+        known = self.tensors.setdefault(name, (dtype, shape, []))
+        if known[:2] != (dtype, shape):
+            raise FormatError(f"the ranks disagree on the dtype or shape of tensor {quote(name)}")
+        for chunk in map(_fields, listed):
+            origin, part = shape_of(chunk.get("offsets"), limits), shape_of(chunk.get("sizes"), limits)
+            # A rank's own metadata may list the chunks of others. A chunk that none has shows as a gap.
+            if found := ranges.get((name, str(origin))):
+                node = Deferred(dtype, _in_elements(dtype, part, scalar=1), "dcp", found[0], found[1:])
+                known[2].append(Tile(_in_elements(dtype, origin, scalar=0), node))

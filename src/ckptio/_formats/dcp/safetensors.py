@@ -1,0 +1,65 @@
+"""The safetensors variant: no `.metadata`, and each file says where its chunks belong."""
+
+import re
+from collections.abc import Sequence
+
+from ckptio._formats import registry
+from ckptio._formats.base import Contents, Metadata, checked_size
+from ckptio._formats.dcp.tiling import assemble
+from ckptio._formats.torch.storages import is_count
+from ckptio._model.blobs import Folder, Source
+from ckptio._model.errors import FormatError, concerning, quote
+from ckptio._model.json import parse_object
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Node, Tile
+
+_OFFSETS_KEY = "DCP_SHARDING_INFO"
+_RANK = re.compile(r"shard-(\d{1,9})-model-")
+
+
+def read_ranks(folder: Folder, sources: Sequence[Source], limits: Limits) -> Contents:
+    ranks = {int(rank) for source in sources for rank in _RANK.findall(source.url)[-1:]}
+    missing = next(rank for rank in range(1, len(ranks) + 2) if rank not in ranks)
+    if missing <= len(ranks):
+        raise FormatError(
+            f"the folder has no shard-{missing:05}-* files, though it has later ranks'. Copy them"
+        )
+    chunks: dict[str, list[Tile]] = {}
+    values = {}
+    for tiles, metadata in folder.map(lambda source: _read_rank(source, limits), sources):
+        values.update({key: value for key, value in metadata.values.items() if not key.startswith("DCP_")})
+        for name, tile in tiles.items():
+            chunks.setdefault(name, []).append(tile)
+        limits.check("max_tensors", len(chunks), "the number of tensors")
+    return Contents(
+        {name: _whole(name, tiles, limits) for name, tiles in chunks.items()}, Metadata(values, "dcp")
+    )
+
+
+def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadata]:
+    _, contents = registry.read(source, "safetensors", limits)
+    with concerning(source.url):
+        text = contents.metadata.values.get(_OFFSETS_KEY)
+        if not isinstance(text, str):
+            raise FormatError(
+                f"it is named as a rank's file but has no {_OFFSETS_KEY}. Open it by its own name"
+            )
+        offsets, tiles = parse_object(text, limits), {}
+        for name, node in contents.tensors.items():
+            match offsets.get(name):
+                case {"saved_offsets": list(origin)} if len(origin) == len(node.shape) and all(
+                    map(is_count, origin)
+                ):
+                    # PyTorch counts the last axis of a sub-byte type in bytes.
+                    tiles[name] = Tile((*origin[:-1], *(at * node.dtype.block for at in origin[-1:])), node)
+                case _:
+                    raise FormatError(f"its {_OFFSETS_KEY} does not say where tensor {quote(name)} belongs")
+    return tiles, contents.metadata
+
+
+def _whole(name: str, tiles: list[Tile], limits: Limits) -> Node:
+    """The shape is not recorded: it is the furthest that any chunk reaches on each axis."""
+    ends = ([start + extent for start, extent in zip(tile.origin, tile.node.shape)] for tile in tiles)
+    dtype, shape = tiles[0].node.dtype, tuple(map(max, zip(*ends)))
+    checked_size(name, dtype, shape, limits)
+    return assemble(name, dtype, shape, tiles)

@@ -1,0 +1,166 @@
+"""The zip container, which `torch.save` and TorchScript write."""
+
+from collections.abc import Sequence
+
+from ckptio._formats import zip_records as records
+from ckptio._formats.base import Contents
+from ckptio._formats.pickle.machine import Loaded, Machine
+from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.torch.storages import Place, sizes_by_key
+from ckptio._formats.torch.walk import contents_of
+from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
+from ckptio._formats.zip_records import LOCAL, OVERFLOW
+from ckptio._model.blobs import Source
+from ckptio._model.dtypes import UINT8
+from ckptio._model.errors import Error, FormatError, UnsupportedError, some
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node, Stored
+from ckptio._model.sizes import KIB
+
+_PICKLE = "data.pkl"
+_SMALL_RECORDS_BYTES = 16 * KIB
+
+
+def read(source: Source, limits: Limits) -> Contents:
+    machine = Machine(limits)
+    try:
+        archive = Archive(source, limits)
+    except NoDirectory as error:
+        raise _cut_short(source, machine) or error from None
+    prefix = _prefix(archive)
+    root = _load(archive, prefix + _PICKLE, machine).value
+    order = _small_record(archive, prefix + "byteorder", b"little")
+    if order not in (b"little", b"big"):
+        raise FormatError(f"the zip is damaged: it gives its byte order as {order!r}")
+    places = _places(archive, prefix)
+    constants = None
+    if prefix + "constants.pkl" in archive.members:
+        constants = _load_constants(archive, prefix, machine)
+    contents = contents_of(root, machine, places.get, big_endian=order == b"big", constants=constants)
+    contents.checksums = archive.checksums
+    return contents
+
+
+def _prefix(archive: Archive) -> str:
+    """The folder that holds the members. It is named after the file that was first written."""
+    found = [
+        name for name in archive.members if name.endswith(_PICKLE) and f"/{name}".endswith(f"/{_PICKLE}")
+    ]
+    if not found:
+        raise UnsupportedError(
+            f"this zip is not a PyTorch checkpoint or an npz file: it has no {_PICKLE}, and holds "
+            f"{some(list(archive.members)) or 'nothing'}. If a checkpoint is among them, unzip it first"
+        )
+    depth = min(name.count("/") for name in found)
+    outermost = [name for name in found if name.count("/") == depth]
+    if len(outermost) > 1:
+        raise UnsupportedError(f"this zip holds several checkpoints ({some(outermost)}). Zip each on its own")
+    return outermost[0].removesuffix(_PICKLE)
+
+
+def _load(archive: Archive, name: str, machine: Machine) -> Loaded:
+    member = archive.members[name]
+    machine.limits.check("max_pickle_bytes", max(member.size, member.length), "the size of the pickle")
+    if member.stop > len(archive.source.head()):
+        # The records that say how to read the storages come right after the pickle.
+        stop = member.header + member.length + _SMALL_RECORDS_BYTES
+        archive.hold(member.header, min(stop, archive.source.size))
+    return machine.load(archive.read(member))
+
+
+def _load_constants(archive: Archive, prefix: str, machine: Machine) -> object:
+    """TorchScript's second pickle. Its storages have keys of their own, so they are renamed."""
+    loaded = _load(archive, prefix + "constants.pkl", machine)
+    for reference in loaded.references:
+        match reference.id:
+            case (tag, kind, str(key), location, count) if len(key) < 100:
+                reference.id = (tag, kind, f"/{key}", location, count)
+    return loaded.value
+
+
+def _small_record(archive: Archive, name: str, default: bytes) -> bytes:
+    member = archive.members.get(name)
+    if member is None:
+        return default
+    return archive.read(member).strip() if max(member.size, member.length) <= 64 else b""
+
+
+def _places(archive: Archive, prefix: str) -> dict[str, Place]:
+    source, data, constants = archive.source, prefix + "data/", prefix + "constants/"
+    members = {name[len(data) :]: member for name, member in archive.members.items() if name.startswith(data)}
+    if prefix + "constants.pkl" in archive.members:
+        for name, member in archive.members.items():
+            if name.startswith(constants):
+                members[name[len(constants) - 1 :]] = member
+    if (places := _computed_places(archive, prefix, members)) is not None:
+        return places
+    if source.remote and source.size > len(source.head()):
+        return {key: (_deferred(source, member), 0, member.size) for key, member in members.items()}
+    offsets = data_offsets(source, list(members.values()))
+    return {
+        key: (*member.place(source, offset), member.size)
+        for (key, member), offset in zip(members.items(), offsets)
+    }
+
+
+def _computed_places(archive: Archive, prefix: str, members: dict[str, Member]) -> dict[str, Place] | None:
+    """The storages of a zip that PyTorch laid out, found with no request; None for any other zip.
+
+    An offset follows both from the member's own header, by PyTorch's padding rule, and from the start
+    of the next member. One member can agree with itself by chance, so all must, and the padding must show.
+    """
+    source = archive.source
+    head = source.head()
+    extra = head[LOCAL.size + len(records.local_name(head)) : records.data_start(head)]
+    setting = _small_record(archive, prefix + ".storage_alignment", b"%d" % records.ALIGNMENT)
+    if records.PADDING_MAGIC not in (extra[:2], extra[20:22]) or not setting.isdigit() or not int(setting):
+        return None
+    alignment, fixed = int(setting), LOCAL.size + 4
+    places: dict[str, Place] = {}
+    for key, member in members.items():
+        size, start, descriptor = member.size, member.header + fixed + member.name_length, 16
+        if size >= OVERFLOW or member.header >= OVERFLOW:
+            start, descriptor = start + 4 + 8 * len(records.wide_fields(size, member.header)), 24
+        start += -start % alignment
+        if (
+            member.method
+            or start + size + (descriptor if member.flags & records.HAS_DESCRIPTOR else 0) != member.stop
+        ):
+            return None
+        places[key] = source, start, size
+    return places
+
+
+def _deferred(source: Source, member: Member) -> Deferred:
+    args = (member.name, member.header, member.stop, member.length, member.size, member.method)
+    return Deferred(UINT8, (member.size,), "torch", source, args)
+
+
+def locate(nodes: Sequence[Deferred]) -> list[Node]:
+    """The storages of a zip that another program wrote."""
+    source = nodes[0].source
+    members = [Member(str(node.args[0]), *map(int, node.args[1:])) for node in nodes]
+    return [
+        Stored(node.dtype, node.shape, *member.place(source, offset))
+        for node, member, offset in zip(nodes, members, data_offsets(source, members))
+    ]
+
+
+def _cut_short(source: Source, machine: Machine) -> FormatError | None:
+    """The pickle comes first, so even a file with no end can say how large it should be."""
+    head = source.head()
+    start = records.data_start(head)
+    if start is None or not records.local_name(head).endswith(_PICKLE.encode()):
+        return None
+    stream = Stream(source, machine, start)
+    try:
+        sizes = sizes_by_key([reference.id for reference in stream.pickle().references])
+    except Error:
+        return None
+    least = stream.at + sum(sizes.values()) + len(sizes) * records.ALIGNMENT
+    if least <= source.size:
+        return None
+    return FormatError(
+        f"the file is cut short: its header describes over {least:,} bytes but it has {source.size:,}. "
+        "Download or copy it again"
+    )

@@ -1,0 +1,51 @@
+"""Which container a PyTorch file uses. Each reader is imported when a file needs it."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from ckptio._formats.base import Contents, Format
+from ckptio._formats.torch.writer import TorchWriter
+from ckptio._formats.zip_records import LOCAL_MAGIC
+from ckptio._model.blobs import Source
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+DCP_MODULE = b"torch.distributed.checkpoint.metadata"
+
+_BINARY_MAGIC = b"\x8a\x0a" + LEGACY_MAGIC.to_bytes(10, "little")
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def _container(head: bytes) -> str | None:
+    """The module that reads a file which starts this way."""
+    if head.startswith(LOCAL_MAGIC):
+        return "archive"
+    if _BINARY_MAGIC in head[:23] or head.startswith(b"L%dL" % LEGACY_MAGIC):
+        return "legacy"
+    if head[257:262] == b"ustar":
+        return "tar"
+    if head.startswith(_PICKLE_STARTS) and DCP_MODULE not in head[:64]:
+        return "plain" if b"torch" in head or b"numpy" in head else None
+    return None
+
+
+class TorchFormat(Format):
+    name = "torch"
+    extensions = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
+    writer = TorchWriter()
+
+    def sniff(self, source: Source) -> bool:
+        return _container(source.head()) is not None
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        contents: Contents = import_module(f"{__package__}.{_container(source.head())}").read(source, limits)
+        return contents
+
+    def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
+        from ckptio._formats.torch.archive import locate
+
+        return locate(nodes)
+
+
+FORMAT = TorchFormat()

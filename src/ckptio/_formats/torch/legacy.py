@@ -1,0 +1,35 @@
+"""The container before PyTorch 1.6: five pickles, then each storage behind its element count."""
+
+from ckptio._formats.base import Contents, cut_short
+from ckptio._formats.pickle.machine import Machine
+from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.torch.storages import Place, malformed, sizes_by_key
+from ckptio._formats.torch.walk import contents_of
+from ckptio._model.blobs import Source
+from ckptio._model.errors import UnsupportedError
+from ckptio._model.limits import Limits
+
+_VERSION = 1001
+_COUNT_BYTES = 8
+
+
+def read(source: Source, limits: Limits) -> Contents:
+    machine = Machine(limits)
+    stream = Stream(source, machine)
+    _magic, version, _system = (stream.pickle().value for _ in range(3))
+    if version != _VERSION:
+        raise UnsupportedError(f"this legacy PyTorch file is damaged, or is not of version {_VERSION}")
+    root, keys = stream.pickle(), stream.pickle().value
+    sizes = sizes_by_key([reference.id for reference in root.references])
+    if type(keys) is not list:
+        raise malformed("list of storages")
+    places: dict[str, Place] = {}
+    at = stream.at
+    for key in keys:
+        if type(key) is not str or key not in sizes or key in places:
+            raise malformed("list of storages")
+        places[key] = source, at + _COUNT_BYTES, sizes[key]
+        at += _COUNT_BYTES + sizes[key]
+    if at > source.size:
+        raise cut_short(at, source.size)
+    return contents_of(root.value, machine, places.get)

@@ -1,0 +1,22 @@
+"""No container: tensors or numpy arrays that `pickle.dump` saved, with their data inside the pickle."""
+
+from ckptio._formats.base import Contents
+from ckptio._formats.pickle.machine import Machine
+from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.torch.walk import contents_of
+from ckptio._model.blobs import Source
+from ckptio._model.errors import UnsupportedError
+from ckptio._model.limits import Limits
+
+
+def read(source: Source, limits: Limits) -> Contents:
+    limits.check("max_pickle_bytes", source.size, "the size of the pickle")
+    machine = Machine(limits)
+    stream = Stream(source, machine)
+    root = stream.pickle().value
+    if stream.at != source.size:
+        raise UnsupportedError(
+            f"this file goes on for {source.size - stream.at:,} bytes after its first pickle, in a way that "
+            "ckptio does not read. Save it with torch.save"
+        )
+    return contents_of(root, machine, lambda key: None)

@@ -1,0 +1,85 @@
+"""Storages: the runs of bytes that a pickle's tensors are views of."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ckptio._formats.pickle.values import Global
+from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
+from ckptio._model.blobs import Blob
+from ckptio._model.dtypes import DType
+from ckptio._model.errors import FormatError, UnsupportedError, quote
+from ckptio._model.nodes import Deferred
+
+Place = tuple[Blob | Deferred, int, int]
+"""What holds a storage, the offset at which it starts there, and its size in bytes."""
+
+Finder = Callable[[str], Place | None]
+"""A container's answer to where the storage with this key is."""
+
+
+class Unreadable(UnsupportedError):
+    """Why a tensor goes to `skipped`."""
+
+
+def malformed(what: str) -> FormatError:
+    return FormatError(f"the pickle is damaged: it holds a malformed {what}. Download or copy the file again")
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+@lru_cache(maxsize=64)
+def element_type(storage_class: Global) -> DType:
+    dtype = BY_STORAGE_CLASS.get(storage_class.rpartition(".")[2])
+    if dtype is None:
+        raise Unreadable(f"the storage class {quote(storage_class)} is unknown to ckptio")
+    return dtype
+
+
+def is_storage(identity: Any) -> bool:
+    """Whether a persistent id stands for a storage."""
+    return type(identity) is tuple and len(identity) > 4 and identity[0] == "storage"
+
+
+def describe(identity: Any) -> tuple[DType, str, int]:
+    """The element type, key and size in bytes that a storage's persistent id gives."""
+    if type(identity) is tuple and len(identity) > 4:
+        kind, key, count = identity[1], identity[2], identity[4]
+        if type(kind) is Global and type(key) is str and type(count) is int and 0 <= count < 1 << 63:
+            dtype = element_type(kind)
+            return dtype, key, count * dtype.unit_bytes
+    raise malformed("storage")
+
+
+def resolve(identity: Any, find: Finder) -> tuple[DType, Blob | Deferred, int, int]:
+    """A storage's element type and `Place`."""
+    dtype, key, size = describe(identity)
+    place = find(key)
+    if place is None:
+        raise FormatError(f"the file lacks storage {quote(key)}, which its pickle uses. Copy it again")
+    holder, start, held = place
+    if held < size:
+        raise FormatError(
+            f"storage {quote(key)} should have {size:,} bytes but has {held:,}. Copy the file again"
+        )
+    if len(identity) > 5 and identity[5] is not None:
+        # Before PyTorch 0.4 a storage could be a window on another.
+        match identity[5]:
+            case (_, first, count) if is_count(first) and is_count(count):
+                if (first + count) * dtype.unit_bytes <= size:
+                    return dtype, holder, start + first * dtype.unit_bytes, count * dtype.unit_bytes
+        raise malformed("view of a storage")
+    return dtype, holder, start, size
+
+
+def sizes_by_key(identities: list[Any]) -> dict[str, int]:
+    """The size in bytes of each storage that these persistent ids name."""
+    sizes: dict[str, int] = {}
+    for identity in identities:
+        if is_storage(identity):
+            _, key, size = describe(identity)
+            if sizes.setdefault(key, size) != size:
+                raise FormatError(f"the pickle is damaged: it gives two sizes for storage {quote(key)}")
+    return sizes

@@ -1,0 +1,56 @@
+"""Pickled scalars and keys, as strict JSON and as parts of names."""
+
+import math
+from typing import Any
+
+from ckptio._formats.pickle.values import Call, Global
+
+_LONGEST_BYTES = 4096
+_LONGEST_TUPLE_KEY = 16
+
+
+def valid(text: str) -> str:
+    """Plain text that UTF-8 can encode: lone surrogates are spelled out."""
+    return str(text) if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def json_scalar(value: Any) -> Any:
+    if isinstance(value, str):
+        return valid(value)
+    if type(value) is int and not -(1 << 63) <= value < 1 << 64:
+        return str(value) if value.bit_length() <= 256 else f"<an integer of {value.bit_length():,} bits>"
+    if type(value) is float and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if type(value) is bytes:
+        return (
+            value.decode("utf-8", "backslashreplace")
+            if len(value) <= _LONGEST_BYTES
+            else f"<{len(value):,} bytes>"
+        )
+    return str(value) if type(value) is complex else value
+
+
+def key_text(key: Any, *, nested: bool = False) -> str:
+    """A dict key as part of a name. A tuple's items are joined with commas."""
+    if type(key) is tuple and not nested and len(key) <= _LONGEST_TUPLE_KEY:
+        return ",".join(key_text(item, nested=True) for item in key)
+    if key is None or isinstance(key, str | int | float | bytes | complex):
+        return str(json_scalar(key[:_LONGEST_BYTES] if nested and isinstance(key, str) else key))
+    return f"<{valid(key.name)}>" if type(key) is Call else "<key>"
+
+
+def described(call: Call) -> str | complex | None:
+    """The usual spelling of a device, a path, a layout or a complex number."""
+    match call.name, call.args:
+        case "torch.device" | "torch.serialization._get_layout", (str(name),):
+            return name
+        case "torch.device", (str(kind), int(index)):
+            return f"{kind}:{json_scalar(index)}"
+        case "builtins.complex", (float(real), float(imaginary)):
+            return complex(real, imaginary)
+        case "builtins.getattr", (Global() as owner, str(attribute)):
+            return f"{owner}.{attribute}"
+        case name, parts if name.startswith("pathlib.") and len(parts) <= 256:
+            if all(type(part) is str and len(part) <= _LONGEST_BYTES for part in parts):
+                return "/".join(parts).replace("//", "/")
+    return None

@@ -1,0 +1,211 @@
+"""One walk over a pickled object, which names its tensors and keeps everything else as metadata."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from ckptio._formats.base import Contents, Metadata
+from ckptio._formats.pickle.machine import Machine
+from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
+from ckptio._formats.torch import embedded, objects, text
+from ckptio._formats.torch.storages import Finder, Unreadable, is_storage
+from ckptio._formats.torch.tensors import PLAIN, Tensors, is_tensor
+from ckptio._model.errors import LimitError
+from ckptio._model.nodes import Node
+
+_NOTHING: Any = object()
+"""In place of the metadata of something that has none, such as a tensor."""
+_CONTAINERS = (Call, Pairs, list, tuple, Persistent)
+_LETTERS_PER_NODE = 32
+
+Path = str | None
+"""The dotted name of a value; None for the root."""
+
+
+def contents_of(
+    root: Any, machine: Machine, find: Finder, *, big_endian: bool = False, constants: Any = None
+) -> Contents:
+    walk = _Walk(machine, Tensors(machine, find, big_endian=big_endian))
+    try:
+        values = walk.visit(None, root)
+        if type(constants) is tuple:  # named as TorchScript's code names them
+            walk.entries("CONSTANTS", ((f"c{index}", each) for index, each in enumerate(constants)))
+    except RecursionError:
+        raise LimitError("the pickle is nested more deeply than Python's recursion limit allows") from None
+    if type(values) is not dict:
+        values = {} if values is _NOTHING else {"value": values}
+    return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped)
+
+
+def _free_name(name: str, repeats: dict[str, int], *taken: Container[str]) -> str:
+    """`name`, or if that is taken, `name#2`, `name#3` and so on."""
+    free = name
+    while any(free in names for names in taken):
+        repeats[name] = repeats.get(name, 1) + 1
+        free = f"{name}#{repeats[name]}"
+    return free
+
+
+class _Walk:
+    def __init__(self, machine: Machine, builder: Tensors) -> None:
+        self.tensors: dict[str, Node] = {}
+        self.skipped: dict[str, str] = {}
+        self._limits, self._builder = machine.limits, builder
+        self._nodes = 0
+        self._repeats: dict[str, int] = {}
+        self._ancestors: set[int] = set()
+        # By id, for what holds no tensors: its metadata, its cost in nodes, its height, and itself.
+        self._plain: dict[int, tuple[Any, int, int, Any]] = {}
+        self._deepest = 0
+
+    def _spend(self, nodes: int) -> None:
+        """Sharing lets a small pickle stand for a vast tree, so every visit counts, and long text more."""
+        self._nodes += nodes
+        if self._nodes > self._limits.max_pickle_nodes:
+            self._limits.check("max_pickle_nodes", self._nodes, "the number of values in the pickle")
+
+    def _descend(self, depth: int) -> None:
+        if depth > self._deepest:
+            self._deepest = depth
+            self._limits.check("max_depth", depth, "the nesting of the pickle")
+
+    def _found(self) -> int:
+        return len(self.tensors) + len(self.skipped)
+
+    def _claim(self, path: Path) -> str:
+        name, limits = "tensor" if path is None else path, self._limits
+        if name in self.tensors or name in self.skipped:
+            name = _free_name(name, self._repeats, self.tensors, self.skipped)
+        if (
+            len(name) * 4 > limits.max_name_bytes
+            or len(self.tensors) + len(self.skipped) >= limits.max_file_tensors
+        ):
+            limits.check("max_name_bytes", len(name.encode()), "the length of a tensor's name")
+            limits.check("max_file_tensors", self._found() + 1, "the number of tensors in the file")
+        return name
+
+    def _scalar(self, value: Any) -> Any:
+        value = text.json_scalar(value)
+        if type(value) is str:
+            self._spend(len(value) // _LETTERS_PER_NODE)
+        return value
+
+    def visit(self, path: Path, value: Any) -> Any:
+        """List the tensors in `value`, and return the rest of it as JSON."""
+        if type(value) not in _CONTAINERS:
+            return self._scalar(value)
+        identity, depth = id(value), len(self._ancestors)
+        if identity in self._ancestors:
+            return "<cycle>"
+        if known := self._plain.get(identity):
+            self._spend(known[1])
+            self._descend(depth + known[2])
+            return known[0]
+        nodes, found, deepest = self._nodes, self._found(), self._deepest
+        self._deepest = depth
+        self._descend(depth + 1)
+        self._ancestors.add(identity)
+        result = self._container(path, value)
+        self._ancestors.remove(identity)
+        if found == self._found() and self._nodes - nodes > 8:
+            self._plain[identity] = result, self._nodes - nodes, self._deepest - depth, value
+        self._deepest = max(deepest, self._deepest)
+        return result
+
+    def _container(self, path: Path, value: Any) -> Any:
+        if type(value) is Call:
+            return self._call(path, objects.normalized(value))
+        if type(value) is Pairs:
+            return self.entries(path, objects.pairs_of(value))
+        if type(value) is Persistent:
+            return self._reference(path, value)
+        if not any(type(item) in _CONTAINERS for item in value):
+            self._spend(len(value))
+            return [self._scalar(item) for item in value]
+        kept = self.entries(path, enumerate(value))
+        # Once tensors are gone from a list, what is left needs its indices.
+        return list(kept.values()) if kept is not _NOTHING and len(kept) == len(value) else kept
+
+    def entries(self, path: Path, entries: Iterable[tuple[Any, Any]]) -> Any:
+        prefix = "" if path is None else path + "."
+        kept: dict[str, Any] = {}
+        repeats: dict[str, int] = {}
+        empty, view = True, self._builder.view
+        for key, value in entries:
+            empty = False
+            if type(key) is not str or not key.isascii():
+                key = self._key(prefix, key)
+            name = prefix + key
+            self._spend(1 + len(name) // _LETTERS_PER_NODE)
+            if type(value) is Call and value.name == PLAIN and len(value.args) == 6:
+                name = self._claim(name)
+                try:
+                    self.tensors[name] = view(name, value.args)
+                except Unreadable as reason:
+                    self.skipped[name] = str(reason)
+            elif (result := self.visit(name, value)) is not _NOTHING:
+                kept[_free_name(key, repeats, kept) if key in kept else key] = result
+        return kept if kept or empty else _NOTHING
+
+    def _key(self, prefix: str, key: Any) -> str:
+        if type(key) is Call:
+            # An optimizer's state has parameters for keys, and an enum or a numpy number is its value.
+            value = self.visit(prefix + "<key>", key)
+            if type(value) is dict:
+                value = value.get("0", key)
+            key = key if value is _NOTHING else value
+        return text.key_text(key)
+
+    def _reference(self, path: Path, reference: Persistent) -> Any:
+        match reference.id:
+            case Call() as tensor:
+                return self.visit(path, tensor)
+            case ("module", Global() as kind, *_) | (Global() as kind, *_):
+                return self._scalar(kind)
+            case identity if is_storage(identity):
+                reason = "a bare storage, which has no shape"
+            case _:
+                reason = "a reference to something outside the pickle"
+        self.skipped[self._claim(path)] = reason
+        return _NOTHING
+
+    def _call(self, path: Path, call: Call) -> Any:
+        if call.name in embedded.ARRAYS and (items := embedded.objects_in(call)) is not None:
+            return self.visit(path, items)
+        if is_tensor(call):
+            self._tensor(path, call)
+            return _NOTHING
+        if call.name == embedded.PICKLED_STORAGE:
+            self.skipped[self._claim(path)] = "a bare storage, which has no shape"
+            return _NOTHING
+        if call.name in embedded.BYTES:
+            simple: Any = self._builder.embedded.bytes_of(call)
+        elif call.name in embedded.SCALARS:
+            simple = self._builder.embedded.scalar(call)
+        else:
+            simple = text.described(call) or objects.stands_for(call)
+        return self._object(path, call) if simple is None else self.visit(path, simple)
+
+    def _tensor(self, path: Path, call: Call) -> None:
+        name = self._claim(path)
+        inner, states = self._builder.unwrap(call)
+        self._spend(len(states))
+        try:
+            self.tensors[name] = self._builder.node(name, inner)
+        except Unreadable as reason:
+            self.skipped[name] = str(reason)
+        for state in states:
+            self.entries(name, objects.attributes_in(state))
+
+    def _object(self, path: Path, call: Call) -> Any:
+        attributes = objects.attributes_in(call.state)
+        self._spend(len(attributes) + len(call.args))
+        named = {key: value for key, value in attributes if type(key) is str}
+        if objects.is_module(named):
+            entries, looked_at = objects.module_entries(named)
+            self._spend(looked_at)
+            self.entries(path, entries)
+            return _NOTHING
+        kept = self.entries(path, objects.object_entries(call, attributes))
+        if kept is _NOTHING or not objects.shows_class(call):
+            return _NOTHING if call.name.startswith("__torch__.") and not kept else kept
+        return {"__class__": self._scalar(call.name), **kept}

@@ -1,0 +1,201 @@
+"""A zip file's directory, and where the bytes of its members are."""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from msgspec import Struct
+
+from ckptio._formats import zip_records as records
+from ckptio._formats.base import Checksum
+from ckptio._formats.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
+from ckptio._model.blobs import Blob, Encoded, Source
+from ckptio._model.dtypes import UINT8
+from ckptio._model.errors import FormatError, UnsupportedError, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Stored
+from ckptio._model.sizes import KIB
+
+_TAIL_BYTES = 256 * KIB
+_DEFLATE_CEILING = 1032
+# Of a directory entry: magic, flags, method, CRC, stored size, size, three lengths, header offset.
+_CENTRAL = struct.Struct("<4s4x2H4x3I3H8xI")
+
+
+class Member(Struct, gc=False):
+    name: str
+    header: int
+    """The offset of its local header."""
+    stop: int
+    """The offset of whatever follows it."""
+    length: int
+    """Its size in the file."""
+    size: int
+    method: int
+    crc32: int = 0
+    flags: int = 0
+    name_length: int = 0
+
+    def data_offset(self, local_header: bytes) -> int:
+        start = records.data_start(local_header)
+        if start is None:
+            raise _damaged(f"member {quote(self.name)} is not where the directory says")
+        if self.header + start + self.length > self.stop:
+            raise _damaged(f"member {quote(self.name)} overlaps what follows it")
+        return self.header + start
+
+    def place(self, source: Source, offset: int) -> tuple[Blob, int]:
+        """The blob that holds its plain bytes, and where in it they start."""
+        if self.method == STORED:
+            return source, offset
+        return Encoded(source, offset, self.length, self.size, "deflate"), 0
+
+    def plain(self, data: bytes, most: int) -> bytes:
+        """Up to `most` bytes of its content, from the first of the bytes that the file has for it."""
+        if self.method == STORED or not most:
+            return data[:most]
+        try:
+            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)
+        except zlib.error as error:
+            raise _damaged(f"member {quote(self.name)} does not inflate ({error})") from None
+
+
+class NoDirectory(FormatError):
+    """The file has lost its end."""
+
+
+def _damaged(how: str) -> FormatError:
+    return FormatError(f"the zip is damaged: {how}. Download or copy it again")
+
+
+def data_offsets(source: Source, members: Sequence[Member]) -> list[int]:
+    """Where each member's data starts, which only its local header says."""
+    headers = source.read_many([(member.header, LOCAL.size) for member in members])
+    return [member.data_offset(header) for member, header in zip(members, headers)]
+
+
+class Archive:
+    """The members of a zip, in file order, checked to be distinct and apart."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self.source = source
+        self._windows = [(0, source.head())]
+        self.hold(max(0, source.size - _TAIL_BYTES), source.size)
+        count, start, length = self._find_directory()
+        limits.check("max_zip_members", count, "the number of members in the zip")
+        limits.check("max_header_bytes", length, "the size of the zip's directory")
+        try:
+            listed = sorted(_entries(self._bytes(start, start + length), count), key=attrgetter("header"))
+        except struct.error:
+            raise _damaged("its directory ends inside an entry") from None
+        for member in reversed(listed):
+            if member.header + LOCAL.size + member.length > start:
+                raise _damaged(f"member {quote(member.name)} overlaps what follows it")
+            member.stop, start = start, member.header
+        self.members = {member.name: member for member in listed}
+        if len(self.members) < len(listed):
+            twice = next(member for member in listed if self.members[member.name] is not member)
+            raise FormatError(f"the zip has two members named {quote(twice.name)}: remove one")
+
+    def _bytes(self, start: int, stop: int) -> bytes:
+        """A range of the file, fetching only what the bytes already held lack."""
+        for first, data in self._windows:
+            if first <= start and stop <= first + len(data):
+                return data[start - first : stop - first]
+        for first, data in self._windows:
+            if start < first < stop <= first + len(data):
+                return self.source.read(start, first - start) + data[: stop - first]
+        return self.source.read(start, stop - start)
+
+    def hold(self, start: int, stop: int) -> None:
+        """Fetch a range in one request, for the reads that will follow."""
+        self._windows.append((start, self._bytes(start, stop)))
+
+    def _find_directory(self) -> tuple[int, int, int]:
+        """Its entry count, offset and size."""
+        first, tail = self._windows[-1]
+        at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
+        if at >= 0:
+            *_, count, length, start, _ = records.END.unpack_from(tail, at)
+            stop = first + at
+            locator = tail[max(0, at - records.LOCATOR.size) : at]
+            if len(locator) == records.LOCATOR.size and locator.startswith(records.LOCATOR_MAGIC):
+                stop = records.LOCATOR.unpack(locator)[2]
+                if stop + records.END64.size > first + at:
+                    raise _damaged("its end record points outside the file")
+                magic, *_, count, length, start = records.END64.unpack(
+                    self._bytes(stop, stop + records.END64.size)
+                )
+                if magic != records.END64_MAGIC:
+                    raise _damaged("its end record is not where it should be")
+            # Otherwise the magic is only part of some member's data.
+            if start + length == stop:
+                return count, start, length
+        raise NoDirectory(
+            f"the file is cut short or damaged: it starts as a zip, but its {self.source.size:,} bytes "
+            "do not end with a zip's directory. Download or copy it again"
+        )
+
+    def read(self, member: Member) -> bytes:
+        """The content of a member, whose `size` the caller has checked."""
+        start = member.data_offset(self._bytes(member.header, member.header + LOCAL.size))
+        content = member.plain(self._bytes(start, start + member.length), member.size)
+        if len(content) < member.size:
+            raise _damaged(f"member {quote(member.name)} is shorter than the directory says")
+        return content
+
+    def checksums(self) -> list[Checksum]:
+        # PyTorch can be told to leave every CRC at zero.
+        members = [member for member in self.members.values() if member.crc32]
+        return [
+            Checksum(
+                f"zip member {quote(member.name)}",
+                Stored(UINT8, (member.size,), *member.place(self.source, offset)),
+                member.crc32,
+            )
+            for member, offset in zip(members, data_offsets(self.source, members))
+        ]
+
+
+def _entries(directory: bytes, count: int) -> Iterator[Member]:
+    at, unpack, fixed = 0, _CENTRAL.unpack_from, _CENTRAL.size
+    for _ in range(count):
+        magic, flags, method, crc32, length, size, name_length, extra, comment, header = unpack(directory, at)
+        if magic != records.CENTRAL_MAGIC:
+            raise _damaged("its directory holds something that is not an entry")
+        at += fixed + name_length
+        name = directory[at - name_length : at].decode("utf-8", "replace")
+        if extra:
+            size, length, header = _widened(directory[at : at + extra], size, length, header)
+        at += extra + comment
+        member = Member(name, header, 0, length, size, method, crc32, flags, name_length)
+        if method or size != length or flags & records.ENCRYPTED:
+            _check_encoding(member)
+        yield member
+    if at != len(directory):
+        raise _damaged(f"its directory does not hold the {count:,} entries that it claims")
+
+
+def _widened(extra: bytes, *fields: int) -> Sequence[int]:
+    """`fields`, with each that overflowed taken from the zip64 extra field."""
+    at = 0
+    while OVERFLOW in fields and at + 4 <= len(extra):
+        kind, length = struct.unpack_from("<2H", extra, at)
+        if kind == 1:
+            wide = iter(struct.unpack_from(f"<{fields.count(OVERFLOW)}Q", extra, at + 4))
+            return [next(wide) if field == OVERFLOW else field for field in fields]
+        at += 4 + length
+    return fields
+
+
+def _check_encoding(member: Member) -> None:
+    name = quote(member.name)
+    if member.flags & records.ENCRYPTED:
+        raise UnsupportedError(f"zip member {name} is encrypted. Unzip the file, and zip it with no password")
+    if member.method not in (STORED, DEFLATED):
+        raise UnsupportedError(
+            f"zip member {name} uses compression method {member.method}. Zip it again, stored or deflated"
+        )
+    if member.method == STORED or member.size > member.length * _DEFLATE_CEILING:
+        raise _damaged(f"member {name} cannot hold {member.size:,} bytes in {member.length:,}")

@@ -1,0 +1,73 @@
+"""Zip files written in one pass: stored, aligned and laid out as PyTorch lays them out."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+
+from ckptio._formats import zip_records as records
+from ckptio._formats.base import Piece
+from ckptio._formats.zip_records import OVERFLOW
+
+Data = bytes | memoryview
+
+LONGEST_NAME = 0xFFFF
+_VERSION, _VERSION_64 = 20, 45
+_DATE = 0x21  # 1 January 1980, the earliest there is, so that output never varies
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+
+
+def data_of_next(pieces: Iterator[Piece]) -> Iterator[Data]:
+    """The bytes of the entry whose pieces come next."""
+    for piece in pieces:
+        yield piece.data
+        if piece.offset + piece.count == piece.entry.node.count:
+            return
+
+
+def encode_zip(members: Iterable[tuple[str, int, Iterable[Data]]]) -> Iterator[Data]:
+    """A zip of each (name, size, content)."""
+    directory, at = [], 0
+    for text, size, content in members:
+        name, header = text.encode(), at
+        wide = records.wide_fields(size, header)
+        extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+        version = _VERSION_64 if wide else _VERSION
+        flags = records.UTF8_NAME | (records.HAS_DESCRIPTOR if size else 0)
+        common = (version, flags, records.STORED, 0, _DATE)
+        gap = -(header + records.LOCAL.size + len(name) + len(extra) + 4) % records.ALIGNMENT
+        padded = extra + records.PADDING_MAGIC + struct.pack("<H", gap) + b"Z" * gap
+        local = records.LOCAL.pack(records.LOCAL_MAGIC, *common, 0, 0, 0, len(name), len(padded))
+        yield local + name + padded
+        crc32 = 0
+        for data in content:
+            crc32 = zlib.crc32(data, crc32)
+            yield data
+        at += len(local) + len(name) + len(padded) + size
+        if size:
+            descriptor = struct.pack(
+                "<4sI2Q" if wide else "<4s3I", records.DESCRIPTOR_MAGIC, crc32, size, size
+            )
+            at += len(descriptor)
+            yield descriptor
+        short = min(size, OVERFLOW)
+        sizes = (crc32, short, short, len(name), len(extra))
+        entry = _CENTRAL.pack(
+            records.CENTRAL_MAGIC, version, *common, *sizes, 0, 0, 0, 0, min(header, OVERFLOW)
+        )
+        directory.append(entry + name + extra)
+    yield _ending(b"".join(directory), len(directory), at)
+
+
+def _ending(directory: bytes, count: int, start: int) -> bytes:
+    size, few = len(directory), min(count, 0xFFFF)
+    rest = records.END64.size - 12
+    return b"".join(
+        [
+            directory,
+            records.END64.pack(
+                records.END64_MAGIC, rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start
+            ),
+            records.LOCATOR.pack(records.LOCATOR_MAGIC, 0, start + size, 1),
+            records.END.pack(records.END_MAGIC, 0, 0, few, few, min(size, OVERFLOW), min(start, OVERFLOW), 0),
+        ]
+    )
