@@ -1,0 +1,27 @@
+"""GGUF versions 2 and 3, in either byte order, whole or split."""
+
+from ckptio._formats.base import Contents, Format
+from ckptio._formats.gguf.reader import read_file
+from ckptio._formats.gguf.spec import MAGIC
+from ckptio._formats.gguf.split import read_split
+from ckptio._formats.gguf.writer import GgufWriter
+from ckptio._model.blobs import Folder, Source
+from ckptio._model.limits import Limits
+
+
+class Gguf(Format):
+    name = "gguf"
+    extensions = (".gguf",)
+    writer = GgufWriter()
+
+    def sniff(self, source: Source) -> bool:
+        return source.head().startswith(MAGIC)
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        return read_file(source, limits)
+
+    def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
+        return read_split(folder, limits)
+
+
+FORMAT = Gguf()

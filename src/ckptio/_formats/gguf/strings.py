@@ -1,0 +1,27 @@
+"""GGUF strings as valid Unicode, byte for byte: a vocabulary's tokens need not be UTF-8.
+
+A stray byte B is shown as the private-use character U+10FF00 + B. A real character in that range is shown
+as its four bytes in the same way, so that each text stands for exactly one string.
+"""
+
+import re
+
+_BASE = 0x10FF00
+_NEEDS_STAND_INS = re.compile("[\udc80-\udcff\U0010ff80-\U0010ffff]")
+_STAND_IN = re.compile("[\U0010ff80-\U0010ffff]")
+
+
+def _stand_ins(match: re.Match[str]) -> str:
+    return "".join(chr(_BASE + byte) for byte in match[0].encode("utf-8", "surrogateescape"))
+
+
+def _surrogate(match: re.Match[str]) -> str:
+    return chr(0xDC00 + ord(match[0]) - _BASE)
+
+
+def to_text(data: bytes) -> str:
+    return _NEEDS_STAND_INS.sub(_stand_ins, data.decode("utf-8", "surrogateescape"))
+
+
+def to_bytes(text: str) -> bytes:
+    return _STAND_IN.sub(_surrogate, text).encode("utf-8", "surrogateescape")

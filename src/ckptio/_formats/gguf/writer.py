@@ -1,0 +1,97 @@
+"""Writes little-endian GGUF version 3: a valid container, with names and keys as they are given."""
+
+import struct
+from typing import Any
+
+from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, unwritable_dtype
+from ckptio._formats.gguf import spec
+from ckptio._formats.gguf.values import choose_type, fits, pack_string, pack_value
+from ckptio._model.errors import PlanError, quote
+from ckptio._model.sizes import MIB, round_up
+
+# What ggml accepts.
+_MAX_RANK = 4
+_MAX_NAME_BYTES = 63
+_MAX_PARTS = 0xFFFF
+# A huge page. Without a bound, one key in a stranger's file could ask for gigabytes of padding.
+_MAX_ALIGNMENT = 2 * MIB
+
+
+class GgufWriter(LayoutWriter):
+    extension = ".gguf"
+    indexed = False
+
+    def check(self, entry: Entry) -> None:
+        name, dtype, rank = entry.name, entry.node.dtype, len(entry.node.shape)
+        if dtype not in spec.TENSOR_TYPE_IDS:
+            raise unwritable_dtype(entry, "GGUF")
+        if rank > _MAX_RANK:
+            raise PlanError(
+                f"tensor {quote(name)} has {rank} axes, and GGUF holds at most {_MAX_RANK}. "
+                "Leave it out with --exclude, or call .reshape() on it first"
+            )
+        if not _is_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
+            raise PlanError(
+                f"tensor {quote(name)} needs another name: GGUF holds at most {_MAX_NAME_BYTES} bytes of "
+                "UTF-8, without NUL. Change it with --rename"
+            )
+
+    def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
+        known = metadata.types if metadata.format == "gguf" else {}
+        carried, dropped = Metadata({}, "gguf", {}), []
+        for key, value in metadata.values.items():
+            if key in spec.SPLIT_KEYS:  # They describe the source's files, and each shard gets its own.
+                continue
+            if type_name := _type_for(key, value, known.get(key)):
+                carried.values[key], carried.types[key] = value, type_name
+            else:
+                dropped.append(key)
+        return carried, dropped
+
+    def layout(self, shard: Shard) -> list[Segment]:
+        alignment = shard.metadata.values.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)
+        keys = _keys(shard)
+        header = bytearray(spec.MAGIC + struct.pack("<IQQ", 3, len(shard.entries), len(keys)))
+        for key, value, type_name in keys:
+            header += pack_string(key.encode()) + pack_value(value, type_name)
+        data: list[Segment] = []
+        offset = 0
+        for entry in shard.entries:
+            shape, size = entry.node.shape, entry.node.nbytes
+            type_id = spec.TENSOR_TYPE_IDS[entry.node.dtype]
+            header += pack_string(entry.name.encode())
+            header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), type_id, offset)
+            data.append(entry)
+            if padding := -size % alignment:
+                data.append(bytes(padding))
+            offset += size + padding
+        return [bytes(header.ljust(round_up(len(header), alignment), b"\0")), *data]
+
+
+def _is_name(text: str) -> bool:
+    """ggml keeps names as C strings, and UTF-8 has no lone surrogates."""
+    return text.isprintable() or not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text)
+
+
+def _type_for(key: str, value: Any, known: str | None) -> str | None:
+    if not key or not _is_name(key):
+        return None
+    if key == spec.ALIGNMENT_KEY:
+        return "uint32" if spec.is_alignment(value) and value <= _MAX_ALIGNMENT else None
+    return known if known and fits(value, known) else choose_type(value)
+
+
+def _keys(shard: Shard) -> list[tuple[str, Any, str]]:
+    """The model's keys go in the first part only, but each part is read by its own alignment."""
+    keys = [
+        (key, value, shard.metadata.types[key])
+        for key, value in shard.metadata.values.items()
+        if shard.number == 1 or key == spec.ALIGNMENT_KEY
+    ]
+    if shard.count > _MAX_PARTS:
+        raise PlanError(f"a GGUF model has at most {_MAX_PARTS:,} parts: raise --max-shard-size")
+    if shard.count > 1:
+        keys.append((spec.SPLIT_NUMBER, shard.number - 1, "uint16"))
+        keys.append((spec.SPLIT_COUNT, shard.count, "uint16"))
+        keys.append((spec.SPLIT_TENSORS, shard.total_tensors, "int32"))
+    return keys
