@@ -11,7 +11,12 @@ from ckptio._model.sizes import MIB
 Decoder = Callable[[Encoded], Iterator[bytes | memoryview]]
 
 # Codec name -> the module of this package, and the function in it.
-_DECODERS = {"deflate": ("decoders", "inflate")}
+_DECODERS = {
+    "deflate": ("decoders", "inflate"),
+    "zstd": ("zstd", "decompress"),
+    "parquet": ("tabular", "parquet_column"),
+    "arrow": ("tabular", "arrow_buffer"),
+}
 
 
 def encoded_pieces(blob: Encoded) -> Iterator[bytes]:

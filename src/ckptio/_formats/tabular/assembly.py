@@ -1,0 +1,135 @@
+"""Puts tensors together from rows that come in any order, and proves that none is missing."""
+
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import NamedTuple
+
+from ckptio._formats.base import checked_size
+from ckptio._formats.tabular.chunking import Row
+from ckptio._model import layout
+from ckptio._model.blobs import Blob
+from ckptio._model.dtypes import DTYPES, DType, Shape
+from ckptio._model.errors import FormatError, UnsupportedError, quote, some
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Node, Stored
+
+# The chunk schema's columns, and what each must hold in a file that another tool wrote.
+COLUMNS = {
+    "name": "text",
+    "dtype": "text",
+    "shape": "a list of integers",
+    "offset": "integers",
+    "count": "integers",
+    "data": "binary",
+}
+Text = bytes | memoryview
+
+
+def require_columns(present: Collection[str]) -> None:
+    if missing := [name for name in COLUMNS if name not in present]:
+        raise FormatError(
+            f"this table is not a checkpoint: it lacks {some(missing, 6)} among its columns. "
+            "Keep all six columns when you rewrite a file that ckptio wrote"
+        )
+
+
+def wrong_column(name: str) -> FormatError:
+    return FormatError(
+        f"column {name!r} must appear once and hold {COLUMNS[name]}: cast it and write it again"
+    )
+
+
+def null_in(name: str) -> FormatError:
+    return FormatError(f"column {name!r} has nulls: remove those rows")
+
+
+def checked_dtype(name: str, dtype_name: str, shape: Shape, limits: Limits) -> DType:
+    dtype = DTYPES.get(dtype_name)
+    if dtype is None:
+        raise UnsupportedError(
+            f"tensor {quote(name)} has the unknown dtype {quote(dtype_name)}: correct it, or upgrade ckptio"
+        )
+    checked_size(name, dtype, shape, limits)
+    if dtype.kind == "quantized" and shape[-1] % dtype.block:
+        raise FormatError(f"the rows of tensor {quote(name)} do not fill whole blocks of {dtype}")
+    return dtype
+
+
+class _Tensor(NamedTuple):
+    dtype: DType
+    shape: Shape
+    pieces: dict[int, Stored]
+
+
+class Assembly:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._tensors: dict[str, _Tensor] = {}
+        self._text_bytes = 0
+
+    def row(self, name: Text, dtype: Text, shape: Sequence[int], offset: int, count: int) -> Row:
+        """A row's description, checked."""
+        # A dictionary can repeat a long name at no cost to the file.
+        self._text_bytes += len(name) + len(dtype)
+        self._limits.check("max_header_bytes", self._text_bytes, "the size of the names of all rows")
+        try:
+            label, dtype_name = str(name, "utf-8"), str(dtype, "utf-8")
+        except UnicodeDecodeError:
+            raise FormatError("a row's name or dtype is not UTF-8: the file is damaged") from None
+        self._limits.check("max_rank", len(shape), "the rank of a tensor")
+        extents = tuple(shape)
+        kind = checked_dtype(label, dtype_name, extents, self._limits)
+        if not 0 <= offset <= offset + count <= prod(extents) or offset % kind.block or count % kind.block:
+            raise FormatError(
+                f"tensor {quote(label)}, of {kind} and shape {extents}, cannot have a row with offset "
+                f"{offset:,} and count {count:,}"
+            )
+        return Row(label, kind, extents, offset, count, kind.nbytes((count,)))
+
+    def place(self, row: Row, blob: Blob, start: int) -> None:
+        """Record that the row's data is in `blob`, from `start` on."""
+        tensor = self._tensors.get(row.name)
+        if tensor is None:
+            tensor = self._tensors[row.name] = _Tensor(row.dtype, row.shape, {})
+        elif tensor.dtype is not row.dtype or tensor.shape != row.shape:
+            raise FormatError(
+                f"the rows named {quote(row.name)} disagree: {tensor.dtype} {tensor.shape} and {row.dtype} "
+                f"{row.shape}. Give each tensor a name of its own"
+            )
+        if row.length or 0 in row.shape:
+            if row.offset in tensor.pieces:
+                raise _repeated(row.name, row.offset)
+            tensor.pieces[row.offset] = Stored(row.dtype, (row.length,), blob, start)
+
+    def finish(self) -> dict[str, Node]:
+        return {name: _joined(name, tensor) for name, tensor in self._tensors.items()}
+
+
+def _repeated(name: str, offset: int) -> FormatError:
+    return FormatError(f"two rows of tensor {quote(name)} both cover element {offset:,}: remove the repeats")
+
+
+def _joined(name: str, tensor: _Tensor) -> Node:
+    pieces: list[Stored] = []
+    gaps, covered, total = [], 0, prod(tensor.shape)
+    for offset, piece in sorted(tensor.pieces.items()):
+        if offset < covered:
+            raise _repeated(name, offset)
+        if offset > covered:
+            gaps.append((covered, offset))
+        covered = offset + piece.shape[0]
+        if pieces and (last := pieces[-1]).blob is piece.blob and last.offset + last.nbytes == piece.offset:
+            pieces[-1] = Stored(last.dtype, (last.count + piece.count,), last.blob, last.offset)
+        else:
+            pieces.append(piece)
+    if covered < total:
+        gaps.append((covered, total))
+    if gaps:
+        shown = ", ".join(f"[{start:,}, {stop:,})" for start, stop in gaps[:5])
+        raise FormatError(
+            f"tensor {quote(name)} is missing the chunks for elements {shown}{', …' if gaps[5:] else ''} of "
+            f"its {total:,}. Keep all of a tensor's rows in one file: filter and partition by name"
+        )
+    if len(pieces) == 1:
+        return Stored(tensor.dtype, tensor.shape, pieces[0].blob, pieces[0].offset)
+    return layout.reshape(layout.concat(pieces, 0), tensor.shape)

@@ -1,0 +1,48 @@
+"""Arrow IPC files (Feather version 2) in the chunk schema."""
+
+from typing import Any
+
+from ckptio._formats.base import Contents, Format
+from ckptio._formats.tabular import footer
+from ckptio._formats.tabular.chunking import Framing
+from ckptio._formats.tabular.writer import TableWriter
+from ckptio._model.blobs import Source
+from ckptio._model.limits import Limits
+
+_MAGIC = b"ARROW1"
+_FRAMING = Framing(prefix=0, alignment=8)
+
+
+class IpcWriter(TableWriter):
+    extension = ".arrow"
+    magic, framing = _MAGIC, _FRAMING
+
+    def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
+        import pyarrow as pa
+
+        schema = schema.with_metadata({**schema.metadata, footer.CATALOG_KEY: catalog})
+        # Given no options, pyarrow takes them from environment variables.
+        return pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions())
+
+
+class Ipc(Format):
+    name = "arrow"
+    extensions = (".arrow",)
+    writer = IpcWriter()
+
+    def sniff(self, source: Source) -> bool:
+        return source.head().startswith(_MAGIC)
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        from ckptio._formats.tabular.ipc_footer import IpcFooter
+        from ckptio._formats.tabular.ipc_scan import scan
+
+        tail = footer.read_tail(source, _MAGIC, limits)
+        parsed = IpcFooter(tail, limits)
+        metadata = footer.read_metadata(parsed.keys, limits)
+        ends = [block.end for block in parsed.batches]
+        tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
+        return Contents(scan(source, parsed, limits) if tensors is None else tensors, metadata)
+
+
+FORMAT = Ipc()

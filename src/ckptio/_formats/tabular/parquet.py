@@ -1,0 +1,63 @@
+"""Parquet files in the chunk schema."""
+
+from typing import Any
+
+from ckptio._formats.base import Contents, Format
+from ckptio._formats.tabular import footer
+from ckptio._formats.tabular.chunking import Framing
+from ckptio._formats.tabular.writer import TableWriter
+from ckptio._model.blobs import Source
+from ckptio._model.errors import UnsupportedError
+from ckptio._model.limits import Limits
+from ckptio._model.sizes import GIB
+
+_MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
+# A plain page: each value follows its length.
+_FRAMING = Framing(prefix=4, alignment=1)
+
+
+class ParquetWriter(TableWriter):
+    extension = ".parquet"
+    magic, framing = _MAGIC, _FRAMING
+
+    def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
+        import pyarrow.parquet as pq
+
+        # Weights barely compress, and one plain page to a group lets a reader fetch any range of them.
+        writer = pq.ParquetWriter(
+            file,
+            schema,
+            compression="none",
+            use_dictionary=False,
+            data_page_size=GIB,
+            data_page_version="1.0",
+            write_statistics=["name"],
+        )
+        # Not in the schema, which the footer holds twice.
+        writer.add_key_value_metadata({footer.CATALOG_KEY: catalog})
+        return writer
+
+
+class Parquet(Format):
+    name = "parquet"
+    extensions = (".parquet",)
+    writer = ParquetWriter()
+
+    def sniff(self, source: Source) -> bool:
+        return source.head().startswith((_MAGIC, _ENCRYPTED))
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        from ckptio._formats.tabular.parquet_footer import ParquetFooter
+        from ckptio._formats.tabular.parquet_scan import scan
+
+        if source.head().startswith(_ENCRYPTED):
+            raise UnsupportedError("this Parquet file is encrypted. Decrypt it first")
+        tail = footer.read_tail(source, _MAGIC, limits)
+        parsed = ParquetFooter(tail, limits)
+        metadata = footer.read_metadata(parsed.keys, limits)
+        ends = [group.chunks["data"].end for group in parsed.groups]
+        tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
+        return Contents(scan(source, parsed.groups, limits) if tensors is None else tensors, metadata)
+
+
+FORMAT = Parquet()

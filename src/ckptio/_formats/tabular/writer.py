@@ -1,0 +1,109 @@
+"""Drives one of pyarrow's writers a group at a time, and seals what it wrote."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from io import BytesIO
+from itertools import accumulate
+from typing import Any
+
+from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
+from ckptio._formats.tabular import footer
+from ckptio._formats.tabular.chunking import Framing, Row, groups
+from ckptio._model.errors import PlanError, UnsupportedError, quote
+
+
+class _Outbox:
+    """What pyarrow writes to. Only what is taken from it is stored, so a failure stores no footer."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._held = BytesIO()
+        self.position = 0
+
+    def write(self, data: Any) -> None:
+        self.position += self._held.write(data)
+
+    def take(self) -> bytes:
+        held, self._held = self._held, BytesIO()
+        return held.getvalue()
+
+
+class _Feed:
+    """The pieces' bytes, cut where the caller chooses."""
+
+    def __init__(self, pieces: Iterator[Piece]) -> None:
+        self._pieces, self._held = pieces, memoryview(b"")
+
+    def fill(self, buffer: memoryview) -> None:
+        while buffer:
+            while not self._held:
+                data = next(self._pieces).data
+                self._held = data.cast("B") if data.nbytes else self._held
+            count = min(len(buffer), len(self._held))
+            buffer[:count] = self._held[:count]
+            buffer, self._held = buffer[count:], self._held[count:]
+
+
+def _batch(rows: list[Row], data: Any) -> Any:
+    import pyarrow as pa
+
+    from ckptio._kernels.schema import CHUNK_SCHEMA
+
+    *description, sizes = zip(*rows)
+    offsets = pa.array([0, *accumulate(sizes)], pa.int64()).buffers()[1]
+    columns = [pa.array(values, field.type) for values, field in zip(description, CHUNK_SCHEMA)]
+    columns.append(pa.Array.from_buffers(pa.large_binary(), len(rows), [None, offsets, data]))
+    return pa.RecordBatch.from_arrays(columns, schema=CHUNK_SCHEMA)
+
+
+class TableWriter(StreamWriter):
+    magic: bytes
+    framing: Framing
+
+    @abstractmethod
+    def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
+        """A pyarrow writer that puts `catalog` in the footer, and each batch as `framing` says."""
+
+    def check(self, entry: Entry) -> None:
+        try:
+            entry.name.encode()
+        except UnicodeEncodeError:
+            raise PlanError(
+                f"the name of tensor {quote(entry.name)} is not valid Unicode. Change it with --rename"
+            ) from None
+
+    def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
+        return metadata, []
+
+    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[bytes | memoryview]:
+        import pyarrow as pa
+
+        from ckptio._kernels.schema import CHUNK_SCHEMA
+
+        outbox, feed, ends = _Outbox(), _Feed(pieces), []
+        catalog = footer.catalog(shard.entries)
+        schema = CHUNK_SCHEMA.with_metadata(footer.metadata_keys(shard.metadata))
+        with self.start(pa.PythonFile(outbox, "w"), schema, catalog) as writer:
+            for rows in groups((entry.name, entry.node.dtype, entry.node.shape) for entry in shard.entries):
+                buffer = pa.allocate_buffer(sum(row.nbytes for row in rows))
+                data = memoryview(buffer).cast("B")
+                feed.fill(data)
+                writer.write_batch(_batch(rows, buffer))
+                written = outbox.take()
+                self._confirm(written, rows, data)
+                ends.append(outbox.position)
+                yield written
+            for _ in pieces:  # Empty tensors at the end, and whatever the producer checks last.
+                pass
+        rest = outbox.take()
+        trailer = 4 + len(self.magic)
+        start = len(rest) - trailer - int.from_bytes(rest[-trailer : -len(self.magic)], "little")
+        yield rest[:start] + footer.seal(catalog, ends) + rest[start:]
+
+    def _confirm(self, written: bytes, rows: list[Row], data: memoryview) -> None:
+        """Readers go straight to these bytes, and pyarrow does not promise where it puts them."""
+        for row, start in zip(rows, self.framing.starts(rows, len(written))):
+            if start < 0 or not written.startswith(data[: row.nbytes], start):
+                raise UnsupportedError("this pyarrow lays out files in a way that is new. Upgrade ckptio")
+            data = data[row.nbytes :]

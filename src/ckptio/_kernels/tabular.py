@@ -1,0 +1,48 @@
+"""Decoders for the `data` column of Parquet and Arrow files that other tools wrote."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptio._kernels.compression import decompress_stream
+from ckptio._kernels.decoders import encoded_pieces
+from ckptio._kernels.parquet.cursor import Cursor
+from ckptio._kernels.parquet.pages import Column, PageHeader, read_column
+from ckptio._model.blobs import Arguments, Encoded
+from ckptio._model.errors import FormatError
+from ckptio._model.limits import Limits
+
+
+def wrong_length(found: int | None, expected: int) -> FormatError:
+    return FormatError(
+        f"a row's data {'is null' if found is None else f'has {found:,} bytes'}, but its dtype and count "
+        f"call for {expected:,} bytes. Correct the query or program that wrote the file"
+    )
+
+
+def arrow_buffer(blob: Encoded) -> Iterator[bytes]:
+    """A compressed buffer of an Arrow batch. Its one argument is the codec."""
+    return decompress_stream(str(blob.args[0]), encoded_pieces(blob))
+
+
+def parquet_arguments(column: Column, lengths: Sequence[int], limits: Limits) -> Arguments:
+    """The arguments of `parquet_column`. The lengths are one string, which keeps its hash."""
+    bounds = limits.max_expanded_tensor_bytes, limits.max_expansion, limits.max_file_tensors
+    return column.codec, column.defined, ",".join(map(str, lengths)), *bounds
+
+
+def parquet_column(blob: Encoded) -> Iterator[bytes | memoryview]:
+    """The byte strings in a column of a row group, each checked against the length that it should have."""
+    codec, defined, lengths, *bounds = blob.args
+    page_bytes, ratio, rows = map(int, bounds)
+    limits = Limits(max_expanded_tensor_bytes=page_bytes, max_file_tensors=rows)
+
+    def admit(page: PageHeader) -> None:
+        if page.size > ratio * page.stored_size:
+            limits.check("max_expanded_tensor_bytes", page.size, "the size of a decompressed Parquet page")
+
+    cursor = Cursor.over(blob.source, blob.offset, blob.length)
+    sizes = list(map(int, str(lengths).split(",")))
+    entries = read_column(cursor, Column(str(codec), 0, int(defined)), len(sizes), limits, admit)
+    for expected, (_, _, value) in zip(sizes, entries):
+        if value is None or len(value) != expected:
+            raise wrong_length(None if value is None else len(value), expected)
+        yield value
