@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ckptio._model.blobs import Folder, Source
 from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, quote
+from ckptio._model.errors import FormatError, PlanError, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node
 
@@ -163,4 +163,13 @@ def cut_short(expected: int, actual: int) -> FormatError:
     return FormatError(
         f"the file is cut short: its header describes {expected:,} bytes but it has {actual:,}. "
         "Download or copy it again"
+    )
+
+
+def unwritable_dtype(entry: Entry, format: str) -> PlanError:
+    dtype = entry.node.dtype
+    remedies = {"quantized": "convert it with --dequantize, or ", "float": "convert it with --cast, or "}
+    return PlanError(
+        f"{format} cannot hold tensor {quote(entry.name)}, which is {dtype}: "
+        f"{remedies.get(dtype.kind, '')}leave it out with --exclude"
     )

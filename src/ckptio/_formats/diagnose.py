@@ -9,7 +9,7 @@ from ckptio._model.sizes import format_size
 _LFS_POINTER = re.compile(
     rb"\W{0,3}version https://git-lfs\.github\.com/spec/.*?\bsize (\d{1,20})", re.DOTALL
 )
-_HTML = re.compile(rb"\W{0,16}?<(!doctype html|html|head|body|!--|\?xml)", re.IGNORECASE)
+_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--|\?xml)", re.IGNORECASE)
 _UNREAD = {
     rb"\x89HDF": "an HDF5 (Keras or TensorFlow) file",
     # A protobuf that opens with an IR version, then another of a model's fields.
@@ -18,6 +18,10 @@ _UNREAD = {
     rb"lmgg|fmgg|tjgg": "a GGML model from before GGUF",
 }
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
+
+
+def is_html(head: bytes) -> bool:
+    return _HTML.match(head) is not None
 
 
 def explain(source: Source, expected: str | None = None) -> Error:
@@ -31,7 +35,7 @@ def explain(source: Source, expected: str | None = None) -> Error:
             f"this is a Git LFS pointer, not the file itself, which has {size:,} bytes ({format_size(size)}). "
             "Run 'git lfs pull' in the repository, or open it as hf://owner/repo"
         )
-    if _HTML.match(head):
+    if is_html(head):
         return FormatError(
             "this is an HTML page, not a checkpoint: perhaps a login or error page, or a page about the file. "
             "Use the direct download link"

@@ -26,7 +26,7 @@ _BUILT_IN = {
 
 
 @cache
-def _plugins() -> dict[str, Format]:
+def plugins() -> dict[str, Format]:
     from importlib.metadata import entry_points
 
     found = {}
@@ -45,9 +45,9 @@ def named(name: str) -> Format:
     if name in _BUILT_IN:
         built_in: Format = import_module(f"ckptio._formats.{_BUILT_IN[name]}").FORMAT
         return built_in
-    if name not in _plugins():
-        raise ArgumentError(f"{name!r} is not a format: choose from {', '.join([*_BUILT_IN, *_plugins()])}")
-    return _plugins()[name]
+    if name not in plugins():
+        raise ArgumentError(f"{name!r} is not a format: choose from {', '.join([*_BUILT_IN, *plugins()])}")
+    return plugins()[name]
 
 
 def every() -> Iterator[Format]:
@@ -57,7 +57,7 @@ def every() -> Iterator[Format]:
         except (ImportError, AttributeError):
             continue
         yield named(name)
-    yield from _plugins().values()
+    yield from plugins().values()
 
 
 def read(source: Source, format: str | None, limits: Limits) -> tuple[Format, Contents]:

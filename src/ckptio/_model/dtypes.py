@@ -67,7 +67,7 @@ _add("quantized", 256, IQ2_XXS=66, IQ2_XS=74, IQ3_XXS=98, IQ1_S=50, IQ3_S=110, I
 UINT8, FLOAT32 = DTYPES["uint8"], DTYPES["float32"]
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_ML_DTYPES = ("bfloat16", "float8", "float6", "float4", "complex32")
+_ML_DTYPES = ("bfloat16", "float8", "float6_", "float4", "complex32")
 
 
 def _foreign_name(dtype: object) -> str:

@@ -1,9 +1,10 @@
 """JSON that strangers wrote: indexes, configs and metadata."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.errors import FormatError, quote
+from ckptio._model.errors import ArgumentError, FormatError, quote
 from ckptio._model.limits import Limits
 
 
@@ -36,3 +37,11 @@ def parse_object(data: bytes | str, limits: Limits, *, finite: bool = True) -> d
         raise FormatError("the JSON is not an object")
     limits.check("max_depth", _depth(value), "the nesting of the JSON")
     return value
+
+
+def strict(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's metadata as strict JSON."""
+    try:
+        return parse_object(json.dumps(dict(values)), Limits())
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"metadata must be JSON-compatible: {error}") from None

@@ -66,7 +66,7 @@ def _as_strided(node: Node) -> Stored | View:
 
 
 def _is_elementwise(node: Map) -> bool:
-    return node.inputs[0].dtype.block == 1
+    return node.inputs[0].dtype.block == node.dtype.block
 
 
 def _each_input(node: Map, change: Callable[[Node], Node]) -> Map:

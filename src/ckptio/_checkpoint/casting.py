@@ -1,0 +1,49 @@
+"""Which casts exist, and which tensors a checkpoint's cast leaves alone."""
+
+from collections.abc import Iterable
+
+from ckptio._model.dtypes import FLOAT32, DType
+from ckptio._model.errors import UnsupportedError, quote
+from ckptio._model.layout import mapped
+from ckptio._model.nodes import Node
+
+
+def dequantized(name: str, node: Node, dtype: DType) -> Node:
+    """The values of a block type; any other node as it is."""
+    if node.dtype.block == 1:
+        return node
+    from ckptio._kernels.blocks import DEQUANTIZABLE
+
+    if node.dtype not in DEQUANTIZABLE:
+        raise UnsupportedError(
+            f"tensor {quote(name)} is {node.dtype}, which ckptio cannot dequantize: "
+            "read its blocks with raw=True, or exclude it"
+        )
+    return cast(name, mapped(node, "dequantize", FLOAT32), dtype)
+
+
+def cast(name: str, node: Node, dtype: DType) -> Node:
+    source = node.dtype
+    if source is dtype:
+        return node
+    if source.kind == "float" and source.block > 1:
+        return dequantized(name, node, dtype)
+    if source.kind == "quantized":
+        raise UnsupportedError(f"tensor {quote(name)} is quantised as {source}: use dequantize, not cast")
+    lossy_complex = source.kind == "complex" and dtype.kind != "complex"
+    if lossy_complex or dtype.block > 1 or dtype == "complex32" or "bits" in (source.kind, dtype.kind):
+        raise UnsupportedError(f"cannot cast tensor {quote(name)} from {source} to {dtype}")
+    return mapped(node, "cast", dtype)
+
+
+def known_to_need_float32(names: Iterable[str], dtype: DType) -> set[str]:
+    """Tensors whose models give wrong results once they are cast to `dtype`."""
+    if dtype.unit_bytes >= 4:
+        return set()
+    names = list(names)
+    endings = []
+    if any(name.endswith("e_score_correction_bias") for name in names):  # DeepSeek-V3's router
+        endings += ["e_score_correction_bias", ".mlp.gate.weight"]
+    if dtype == "float16":  # T5's activations overflow there
+        endings.append(".DenseReluDense.wo.weight")
+    return {name for name in names if name.endswith(tuple(endings))}

@@ -1,0 +1,34 @@
+"""The catalog view: one row a tensor."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.nodes import Node, leaves, source_of
+
+
+class Row(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    file: str | None
+    alias_of: str | None
+
+
+def first_names(nodes: Mapping[str, Node]) -> dict[str, str]:
+    """For each tensor that is tied to an earlier one, that one's name."""
+    seen: dict[Node, str] = {}
+    return {
+        name: first
+        for name, node in nodes.items()
+        if (first := seen.setdefault(node, name)) is not name and 0 not in node.shape
+    }
+
+
+def rows(nodes: Mapping[str, Node]) -> Iterator[Row]:
+    tied = first_names(nodes)
+    for name, node in nodes.items():
+        leaf = next(leaves(node), None)
+        source = leaf and source_of(leaf)
+        yield Row(name, node.dtype, node.shape, node.nbytes, source.url if source else None, tied.get(name))

@@ -1,0 +1,225 @@
+"""From a location to the checkpoint there: a file, an index, a model's folder or a pipeline's."""
+
+from collections.abc import Callable, Iterable, Set
+from functools import cached_property
+from typing import TypeVar
+
+from ckptio._checkpoint import filenames, shards
+from ckptio._checkpoint.filenames import PIPELINE_INDEX, WeightName
+from ckptio._checkpoint.origin import Model, Origin, read_json
+from ckptio._formats import registry
+from ckptio._formats.base import Contents
+from ckptio._formats.diagnose import explain, is_html
+from ckptio._model.errors import AccessDeniedError, Error, FormatError, NotFoundError, concerning, some
+from ckptio._model.nodes import sources
+from ckptio._storage.store import File, Listing, Location, check_relative
+from ckptio._storage.workers import HEADER_THREADS, parallel_map
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class NoWeights(FormatError):
+    pass
+
+
+class _Folder:
+    """Implements the `Folder` protocol."""
+
+    def __init__(self, location: Location, hidden: Set[str]) -> None:
+        self.location, self._hidden = location, hidden
+        self.found: list[File] = []
+        self.denial: Error | None = None
+
+    @cached_property
+    def listing(self) -> Listing | None:
+        listing = self.location.list()
+        if listing is not None and self._hidden:
+            listing.files = {
+                n: i for n, i in listing.files.items() if (self.location / n).path not in self._hidden
+            }
+        return listing
+
+    def is_listed(self) -> bool:
+        """Whether the store shows a folder here. One may read a file yet have no right to list."""
+        try:
+            return self.listing not in (None, Listing()) or self.location.store.is_folder(self.location.path)
+        except AccessDeniedError as error:
+            self.denial = error
+            return False
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        if self.listing is None:
+            return None
+        # Distributed checkpoints may keep their ranks' files there.
+        below = (self.location / "sharded").list() if "sharded" in self.listing.folders else None
+        return sorted([*self.listing.files, *(f"sharded/{name}" for name in (below.files if below else ()))])
+
+    def find(self, name: str) -> File | None:
+        check_relative(name)
+        file = (self.location / name).file()
+        if self.listing is None:
+            try:
+                if is_html(file.head()):
+                    return None
+            except NotFoundError:
+                return None
+            except AccessDeniedError as error:  # buckets served over HTTP say this of missing files too
+                self.denial = self.denial or error
+                return None
+        elif name not in (self.names or () if "/" in name else self.listing.files):
+            return None
+        self.found.append(file)
+        return file
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return parallel_map(function, items, HEADER_THREADS if self.location.store.remote else 1)
+
+
+class Discovery:
+    def __init__(self, format: str | None, hidden: Set[str] = frozenset()) -> None:
+        """`hidden` has the paths of files to overlook."""
+        self._format, self._hidden = format, hidden
+        self._notes: list[str] = []
+
+    def open(self, location: Location) -> tuple[Origin, Contents]:
+        """Tries the likelier reading first, so that the usual cases waste no request."""
+        folder, file = _Folder(location, self._hidden), location.file()
+        named_as_file = filenames.parse(location.name) or location.name.lower().endswith(".json")
+        if not named_as_file and folder.is_listed():
+            return self._open_folder(folder)
+        failure: Error | None = None
+        try:
+            if is_html(file.head()):
+                failure = FormatError(f"{location.url}: {explain(file)}")
+        except (NotFoundError, AccessDeniedError) as error:
+            failure = error
+        if failure is None:
+            return self._open_file(file)
+        if folder.is_listed():
+            return self._open_folder(folder)
+        if named_as_file or folder.denial or folder.listing is not None:
+            raise failure if named_as_file else folder.denial or failure
+        try:
+            return self._open_folder(folder)
+        except NoWeights as error:
+            raise folder.denial or type(failure)(f"{failure}. Nor is it a model's folder: {error}") from None
+
+    def _open_file(self, file: File) -> tuple[Origin, Contents]:
+        location, limits = file.location, file.store.limits
+        if location.name == PIPELINE_INDEX:
+            return self._open_folder(_Folder(location.parent, self._hidden))
+        model, contents = shards.open_file(file, self._format, limits)
+        return Origin(location, location.parent, {"": model}, len(model.files) > 1), contents
+
+    def _open_folder(self, folder: _Folder) -> tuple[Origin, Contents]:
+        location = folder.location
+        try:
+            # Without a listing, a pipeline is tried last, as the rarer case.
+            if folder.listing is None or PIPELINE_INDEX not in folder.listing.files:
+                model, contents = self._open_model(folder)
+                return Origin(location, location, {"": model}, True, self._notes), contents
+        except NoWeights:
+            if folder.find(PIPELINE_INDEX) is None:
+                raise
+        return self._open_pipeline(folder)
+
+    def _open_pipeline(self, folder: _Folder) -> tuple[Origin, Contents]:
+        location, limits = folder.location, folder.location.store.limits
+        index = read_json((location / PIPELINE_INDEX).file(), limits)
+
+        def open_component(name: str) -> tuple[Model, Contents] | None:
+            with concerning((location / PIPELINE_INDEX).url):
+                check_relative(name)
+            try:
+                return self._open_model(_Folder(location / name, self._hidden))
+            except NoWeights:
+                if filenames.needs_no_weights(name, str(index[name][-1])):
+                    return None
+                raise
+
+        names = sorted(key for key, value in index.items() if isinstance(value, list) and value and value[-1])
+        opened = {name: each for name, each in zip(names, folder.map(open_component, names)) if each}
+        if not opened:
+            raise NoWeights(f"{location.url} is a pipeline, but none of its components has weights")
+        contents = shards.merge([(f"{name}.", contents) for name, (_, contents) in opened.items()], limits)
+        return Origin(
+            location, location, {n: model for n, (model, _) in opened.items()}, True, self._notes
+        ), contents
+
+    def _open_model(self, folder: _Folder) -> tuple[Model, Contents]:
+        location, limits = folder.location, folder.location.store.limits
+        extensions = self._format and registry.named(self._format).extensions
+        names = filenames.conventional_names() if folder.listing is None else folder.listing.files
+        weights = {
+            name: parsed
+            for name, parsed in filenames.weights_among(names).items()
+            if extensions is None or parsed.extension in extensions
+        }
+        entries = sorted(
+            (n for n in weights if weights[n].role != "shard"), key=lambda n: weights[n].precedence()
+        )
+        file = next(
+            filter(None, (folder.find(name) for name in entries if weights[name].is_conventional)), None
+        )
+        if file is None:
+            if spread := self._open_without_index(folder):
+                return spread
+            file = (location / self._only_model(folder, weights, entries)).file()
+        model, contents = shards.open_file(file, self._format, limits)
+        if folder.listing is not None:
+            self._note_strays(model, weights)
+        return model, contents
+
+    def _open_without_index(self, folder: _Folder) -> tuple[Model, Contents] | None:
+        for format in registry.every() if self._format is None else [registry.named(self._format)]:
+            with concerning(folder.location.url):
+                contents = format.read_folder(folder, folder.location.store.limits)
+            if contents is not None:
+                data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
+                files = list(dict.fromkeys([*folder.found, *data]))
+                return Model(folder.location, files, None, format.name, [contents.checksums]), contents
+        return None
+
+    def _only_model(self, folder: _Folder, weights: dict[str, WeightName], entries: list[str]) -> str:
+        """With no conventional name to go by, the folder must hold one model, in however many formats."""
+        url = folder.location.url
+        if folder.listing is None:
+            raise NoWeights(
+                f"{url} has none of the usual names, such as model.safetensors or pytorch_model.bin"
+            )
+        likely = [name for name in entries if not weights[name].may_be_data]
+        orphans = sorted(name for name, parsed in weights.items() if parsed.role == "shard")
+        if orphans and not likely:
+            index = filenames.index_name(*weights[orphans[0]].family)
+            raise FormatError(
+                f"{url} has shards, such as {some(orphans[:1])}, but not their index, {some([index])}: a download "
+                "or a conversion did not finish. Run it again, or name one shard to open it alone"
+            )
+        entries = likely or entries
+        if not entries:
+            below = [name for name in folder.listing.folders if not name.startswith(".")]
+            inside = f"; its folders are {some(sorted(below))}" if below else ""
+            foreign = sorted(filter(filenames.is_foreign_weights, folder.listing.files))
+            inside += f"; ckptio does not read the format of {some(foreign)}" if foreign else ""
+            raise NoWeights(
+                f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}{inside}"
+            )
+        if len({weights[name].stem for name in entries}) > 1:
+            raise FormatError(
+                f"{url} holds several checkpoints ({some(entries)}): name the one that you mean"
+            )
+        return entries[0]
+
+    def _note_strays(self, model: Model, weights: dict[str, WeightName]) -> None:
+        """Copies in other formats and variants are usual. Other files of this format may be a mistake."""
+        assert model.name is not None
+        used = {file.location.name for file in model.files}
+        same_kind = model.name.variant, model.name.extension
+        if strays := sorted(
+            n for n, p in weights.items() if (p.variant, p.extension) == same_kind and n not in used
+        ):
+            self._notes.append(
+                f"{model.files[0].url} does not cover these weight files beside it: {some(strays)}"
+            )

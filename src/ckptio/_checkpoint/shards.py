@@ -1,0 +1,91 @@
+"""Opening one file, or a set of shards through its index."""
+
+from collections import defaultdict
+
+from ckptio._checkpoint import filenames
+from ckptio._checkpoint.origin import Model, read_json
+from ckptio._formats import registry
+from ckptio._formats.base import Contents, Format, Metadata
+from ckptio._model.errors import FormatError, NotFoundError, SourceChangedError, concerning, some
+from ckptio._model.limits import Limits
+from ckptio._storage.store import File
+from ckptio._storage.workers import HEADER_THREADS, parallel_map
+
+
+def is_json(file: File) -> bool:
+    head = file.head()[:64]
+    # A safetensors file may start with a brace too, as part of a length whose high bytes are zero.
+    looks_like = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in head
+    return looks_like or (file.path.lower().endswith(".json") and not head.startswith((b"<", b"version ")))
+
+
+def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Contents]:
+    """Weights, or the set that an index names."""
+    location = file.location
+    if is_json(file):
+        files, found, contents = _open_set(file, format, limits)
+    else:
+        files = []
+        found, single = registry.read(file, format, limits)
+        contents = [single]
+    model = Model(location.parent, [file, *files], filenames.parse(location.name), found.name)
+    model.checksums = [each.checksums for each in contents]
+    return model, contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
+
+
+def _weight_map(index: File, limits: Limits) -> dict[str, set[str]]:
+    weight_map = read_json(index, limits).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise FormatError("this JSON file is not an index of shards: it has no weight_map with entries")
+    limits.check("max_tensors", len(weight_map), "the number of tensors")
+    names = defaultdict(set)
+    for name, shard in weight_map.items():
+        if not isinstance(shard, str):
+            raise FormatError(f"the weight_map gives no file name for {some([name])}")
+        names[shard.removeprefix("./")].add(name)
+    return dict(sorted(names.items()))
+
+
+def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[File], Format, list[Contents]]:
+    with concerning(index.url):
+        expected = _weight_map(index, limits)
+        files = {shard: index.sibling(shard) for shard in expected}
+
+    def read(shard: str) -> tuple[Format, Contents]:
+        try:
+            files[shard].head()
+        except (NotFoundError, SourceChangedError):
+            raise FormatError(
+                f"{index.url} names the shard {some([shard])}, which is missing. Download or copy it too"
+            ) from None
+        found, contents = registry.read(files[shard], format, limits)
+        held = contents.tensors.keys() | contents.skipped.keys()
+        if absent := sorted(expected[shard] - held):
+            raise FormatError(
+                f"{index.url} puts {some(absent)} in the shard {some([shard])}, which lacks them"
+            )
+        if extra := sorted(held - expected[shard]):
+            raise FormatError(
+                f"the shard {some([shard])} holds {some(extra)}, which {index.url} does not put there"
+            )
+        return found, contents
+
+    results = parallel_map(read, expected, HEADER_THREADS if index.remote else 1)
+    return list(files.values()), results[0][0], [contents for _, contents in results]
+
+
+def merge(parts: list[tuple[str, Contents]], limits: Limits) -> Contents:
+    """Several files' contents, each under a prefix. The first to give a metadata key wins."""
+    limits.check("max_tensors", sum(len(each.tensors) for _, each in parts), "the number of tensors")
+    merged = Contents({}, Metadata({}, parts[0][1].metadata.format, {}))
+    for prefix, each in parts:
+        merged.tensors.update(
+            {prefix + name: node for name, node in each.tensors.items()} if prefix else each.tensors
+        )
+        merged.skipped.update({prefix + name: reason for name, reason in each.skipped.items()})
+        for key, value in each.metadata.values.items():
+            if key not in merged.metadata.values:
+                merged.metadata.values[key] = value
+                if key in each.metadata.types:
+                    merged.metadata.types[key] = each.metadata.types[key]
+    return merged

@@ -1,0 +1,189 @@
+"""A lazy tensor."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from ckptio._checkpoint import cache, casting, indexing
+from ckptio._checkpoint.prepare import prepare
+from ckptio._model import layout
+from ckptio._model.blobs import Memory
+from ckptio._model.dtypes import DTYPES, DType, Shape, as_dtype
+from ckptio._model.errors import ArgumentError, UnsupportedError, concerning, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Node, Stored
+from ckptio._model.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+
+    from ckptio._stream.buffers import Array
+
+
+def _integers(values: Sequence[Any]) -> Shape:
+    """From `f(2, 3)` or `f((2, 3))`."""
+    return tuple(
+        map(operator.index, values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
+    )
+
+
+class Tensor:
+    """Where a tensor's bytes are. Only `to_*` and `read_into` read them."""
+
+    __slots__ = ("_limits", "_name", "_node")
+
+    def __init__(self, node: Node, name: str, limits: Limits) -> None:
+        self._node, self._name, self._limits = node, name, limits
+
+    def _with(self, node: Node) -> "Tensor":
+        return Tensor(node, self._name, self._limits)
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._node.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.nbytes
+
+    def __repr__(self) -> str:
+        return f"<Tensor {quote(self._name)} {self.dtype} {list(self.shape)} {format_size(self.nbytes)}>"
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        with concerning(f"tensor {quote(self._name)}"):
+            return self._with(indexing.index(self._node, key))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no rows")
+        return map(self.__getitem__, range(self.shape[0]))
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
+        """Permute the axes as numpy does; with none given, reverse them."""
+        given = _integers(axes) if axes else tuple(reversed(range(self.ndim)))
+        order = tuple(axis + self.ndim if axis < 0 else axis for axis in given)
+        with concerning(f"tensor {quote(self._name)}"):
+            if sorted(order) != list(range(self.ndim)):
+                raise ArgumentError(f"{given} is not a permutation of the {self.ndim} axes")
+            return self._with(layout.transpose(self._node, order))
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        given = _integers(shape)
+        known, count = prod(extent for extent in given if extent != -1), self._node.count
+        full = tuple(count // known if extent == -1 and known else extent for extent in given)
+        with concerning(f"tensor {quote(self._name)}"):
+            if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
+                raise ArgumentError(f"cannot reshape {self.shape} to {given}")
+            return self._with(layout.reshape(self._node, full))
+
+    def cast(self, dtype: Any) -> "Tensor":
+        return self._with(casting.cast(self._name, self._node, as_dtype(dtype)))
+
+    def dequantize(self, dtype: Any = "float32") -> "Tensor":
+        """The values as `dtype`, whether or not the tensor is quantised."""
+        target = as_dtype(dtype)
+        return self._with(casting.dequantized(self._name, self._node, target)).cast(target)
+
+    def _prepared(self) -> dict[str, Node]:
+        return dict(prepare({self._name: self._node}, self._limits))
+
+    def read_into(self, buffer: Any) -> None:
+        """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
+        from ckptio._stream.buffers import writable_bytes
+        from ckptio._stream.pipeline import read_into
+
+        view = writable_bytes(buffer)
+        if view.nbytes != self.nbytes:
+            raise ArgumentError(
+                f"tensor {quote(self._name)} has {self.nbytes:,} bytes, and the buffer {view.nbytes:,}"
+            )
+        read_into(self._name, self._prepared()[self._name], view)
+
+    def _read(self) -> memoryview:
+        from ckptio._stream.buffers import allocate
+        from ckptio._stream.pipeline import read_into
+
+        node = self._prepared()[self._name]
+        buffer, cached = allocate(self.nbytes), cache.suits(node)
+        if cached and (data := cache.get(node)) is not None:
+            buffer[:] = data
+        else:
+            read_into(self._name, node, buffer)
+            if cached:
+                cache.put(node, bytes(buffer))
+        return buffer
+
+    def to_numpy(self, *, raw: bool = False) -> "Array":
+        """A new, writable array. With `raw`, the bits as unsigned integers."""
+        from ckptio._stream import arrays
+
+        if not raw:
+            arrays.check_numpy(self._name, self.dtype)
+        return (arrays.as_bits if raw else arrays.as_values)(self._read(), self.dtype, self.shape)
+
+    def to_arrow(self, *, raw: bool = False) -> "pa.Tensor":
+        from ckptio._stream import arrays
+
+        if not raw:
+            arrays.check_arrow(self._name, self.dtype)
+        return arrays.as_arrow(self.to_numpy(raw=raw))
+
+    def to_torch(self, device: Any = "cpu", *, memory: int | str = "512MiB") -> "torch.Tensor":
+        from ckptio._stream.torch import to_torch
+
+        return to_torch(self._prepared(), device, parse_size(memory))[self._name]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
+        if copy is False:
+            raise ValueError("a lazy tensor has no memory to share: it must be read")
+        array = self.to_numpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        from ckptio._stream.arrays import as_capsule
+
+        return as_capsule(self._read(), self.dtype, self.shape, options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU
+
+
+def as_tensor(value: "Tensor | Array", name: str) -> Tensor:
+    """An array is not copied unless it is strided or big-endian."""
+    if isinstance(value, Tensor):
+        return value
+    import numpy as np
+
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{quote(name)} is a {type(value).__name__}, not a ckptio.Tensor or a numpy array")
+    dtype = DTYPES.get(value.dtype.name)
+    if dtype is None or dtype.block > 1:
+        raise UnsupportedError(f"array {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")
+    array = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder(), order="C")
+    data = Memory(array.reshape(-1).view(np.uint8).data, portable=False)
+    return Tensor(Stored(dtype, array.shape, data, 0), name, Limits())
+
+
+def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
+    """Join tensors along an existing axis, lazily."""
+    parts = [as_tensor(tensor, "array") for tensor in tensors]
+    if not parts:
+        raise ArgumentError("concat needs at least one tensor")
+    first = parts[0]
+    if not -first.ndim <= axis < first.ndim:
+        raise ArgumentError(f"there is no axis {axis} in the shape {first.shape}")
+    return first._with(layout.concat([part._node for part in parts], axis % first.ndim))

@@ -1,0 +1,189 @@
+"""The local disk."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._model.sizes import MIB
+from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Sink, Store, after
+
+_MOST_BUFFERS = 1024  # IOV_MAX
+_WRITEBACK_BYTES = 32 * MIB
+
+
+@contextmanager
+def _explained(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        missing = action == "read" and isinstance(
+            error, FileNotFoundError | NotADirectoryError | IsADirectoryError
+        )
+        denied = isinstance(error, PermissionError)
+        kind = NotFoundError if missing else AccessDeniedError if denied else StorageError
+        raise kind(f"cannot {action} {path}: {error.strerror or error}") from None
+    except ValueError as error:
+        raise StorageError(f"cannot {action} {path!r}: {error}") from None
+
+
+def _info(status: os.stat_result) -> Info:
+    return Info(status.st_size, str(status.st_mtime_ns))
+
+
+def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
+    """False if the file ends first."""
+    while count := os.preadv(descriptor, buffers[:_MOST_BUFFERS], offset):
+        if count == length:
+            return True
+        offset, length, buffers = offset + count, length - count, after(buffers, count)
+    return False
+
+
+class LocalFile(File):
+    """Opened for each read: a replaced file is noticed, and a thousand shards hold no descriptors."""
+
+    _inode: int | None = None
+
+    def _check(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if self._inode is None:
+            if stat.S_ISDIR(status.st_mode):
+                raise NotFoundError(f"cannot read {self.url}: it is a folder")
+            if not stat.S_ISREG(status.st_mode):
+                raise StorageError(
+                    f"cannot read {self.url}: it is a pipe or a device, and ckptio needs a file"
+                )
+            self._inode, self._pin = status.st_ino, self._pin or _info(status)
+        if (status.st_ino, _info(status)) != (self._inode, self._pin):
+            raise self.changed("was cut short" if status.st_size < self.size else "was replaced or changed")
+
+    def _open(self) -> int:
+        try:
+            return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            if self._pin is None:
+                raise
+            raise self.changed("was deleted") from None
+
+    def _read_head(self) -> bytes:
+        with _explained("read", self.url):
+            descriptor = self._open()
+            try:
+                self._check(descriptor)
+            finally:
+                os.close(descriptor)
+        return self.read(0, min(HEAD_BYTES, self.size))
+
+    def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+        with _explained("read", self.url):
+            descriptor = self._open()
+            try:
+                whole = read_exactly(descriptor, offset, buffers, length)
+                self._check(descriptor)
+            finally:
+                os.close(descriptor)
+        if not whole:
+            raise self.changed("was cut short")
+        self.store.count(1, length)
+
+
+class LocalSink(Sink):
+    def __init__(self, path: str, partial: str, fsync: bool) -> None:
+        self._path, self._partial, self._fsync = path, partial, fsync
+        self._written = self._flushing = 0
+        with _explained("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._file = open(partial, "xb")  # noqa: SIM115
+
+    def write(self, data: bytes | memoryview) -> None:
+        with _explained("write", self._path):
+            self._written += self._file.write(data)
+            if self._fsync and self._written - self._flushing >= _WRITEBACK_BYTES:
+                self._start_writeback()
+
+    def _start_writeback(self) -> None:
+        """Let the disk work while we do, so that the last fsync has little left."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
+        self._flushing = self._written
+
+    def commit(self) -> Info:
+        with _explained("write", self._path):
+            self._file.flush()
+            if self._fsync:
+                os.fsync(self._file.fileno())
+            self._file.close()
+            os.replace(self._partial, self._path)
+            if self._fsync:
+                _sync_folder(os.path.dirname(self._path))
+            return _info(os.stat(self._path))
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            os.unlink(self._partial)
+
+
+def _sync_folder(path: str) -> None:
+    # Some network filesystems cannot sync a folder; their renames are already durable.
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class LocalStore(Store):
+    remote = False
+
+    def url(self, path: str) -> str:
+        return path
+
+    def identities(self, path: str) -> set[str]:
+        folder, name = os.path.split(path)
+        return {os.path.join(os.path.realpath(folder), name), os.path.realpath(path)}
+
+    def _new_file(self, path: str, pin: Info | None) -> File:
+        return LocalFile(self, path, pin)
+
+    def list(self, path: str) -> Listing:
+        listing = Listing()
+        with (
+            _explained("list", path),
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(path) as entries,
+        ):
+            for entry in entries:
+                # A dangling link, a link loop, or a file deleted meanwhile.
+                with suppress(OSError):
+                    if not entry.is_dir():
+                        listing.files[entry.name] = _info(entry.stat())
+                    elif not entry.is_symlink() or not _leads_back(entry.path):
+                        listing.folders.append(entry.name)
+        return listing
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def check_writable(self, path: str) -> None:
+        pass
+
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+        return LocalSink(path, self.partial_path(path), fsync)
+
+    def delete(self, path: str) -> None:
+        with _explained("delete", path), suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _leads_back(link: str) -> bool:
+    """Whether a linked folder is one that the path to it has already passed through."""
+    folder = link
+    while folder != (folder := os.path.dirname(folder)):
+        if os.path.samefile(folder, link):
+            return True
+    return False

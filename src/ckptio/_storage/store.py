@@ -1,0 +1,313 @@
+"""What every kind of storage provides: pinned files, listings and atomic sinks."""
+
+import os
+import posixpath
+import threading
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from ckptio._model.blobs import Source
+from ckptio._model.errors import FormatError, SourceChangedError, StorageError, UnsupportedError, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node
+from ckptio._model.sizes import KIB, MIB
+from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
+
+HEAD_BYTES = 256 * KIB
+PARTIAL_SUFFIX = ".ckptio-partial"
+
+
+class Info(NamedTuple):
+    size: int
+    version: str
+    """Changes when the content does; empty if the store gives no such thing."""
+
+
+@dataclass
+class Listing:
+    files: dict[str, Info] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+
+
+class Sink(ABC):
+    """A file being written. Nothing appears at its name before `commit`."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None:
+        """Append `data`, which the caller must not change afterwards."""
+
+    @abstractmethod
+    def commit(self) -> Info: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Remove every trace, as far as the store allows. It does not raise."""
+
+
+class Store(ABC):
+    """One use of a filesystem: its credentials, its limits, and a count of its traffic."""
+
+    remote = True
+    portable = True
+    """Whether another process can reach these files from their URLs and its own credentials."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.requests = self.bytes = 0
+        self.closed = False
+        # Weak, so that a checkpoint that nobody closed still frees its headers and downloads.
+        self._files: WeakValueDictionary[str, File] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def count(self, requests: int = 0, nbytes: int = 0) -> None:
+        with self._lock:
+            self.requests += requests
+            self.bytes += nbytes
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise StorageError("the checkpoint is closed: open it again to read it")
+        check_cancelled()
+
+    def close(self) -> None:
+        self.closed = True
+        for file in list(self._files.values()):
+            file.release()
+
+    def file(self, path: str, pin: Info | None = None) -> "File":
+        """The one `File` for this path. It costs no request."""
+        with self._lock:
+            file = self._files[path] = self._files.get(path) or self._new_file(path, pin)
+            return file
+
+    def join(self, folder: str, name: str) -> str:
+        return posixpath.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return posixpath.split(path)
+
+    def identities(self, path: str) -> set[str]:
+        """Names of the place, such that two paths to one file share at least one."""
+        return {self.url(path)}
+
+    @abstractmethod
+    def url(self, path: str) -> str:
+        """The path as a URL that is safe to show."""
+
+    @abstractmethod
+    def _new_file(self, path: str, pin: Info | None) -> "File": ...
+
+    @abstractmethod
+    def list(self, path: str) -> Listing | None:
+        """What is directly in a folder (nothing, if it is not one); None if the store cannot list."""
+
+    def is_folder(self, path: str) -> bool:
+        """Whether this is a folder even if it lists as empty."""
+        return False
+
+    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
+        """Every file below a folder, by relative path. A folder's files all come together."""
+        listing = self.list(path) or Listing()
+        yield from sorted(listing.files.items())
+        for folder in sorted(listing.folders):
+            yield from ((f"{folder}/{name}", info) for name, info in self.walk(self.join(path, folder)))
+
+    def check_writable(self, path: str) -> None:
+        raise UnsupportedError(
+            f"cannot write to {self.url(path)}: write to a local folder or an object store"
+        )
+
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+        """Start a file of about `size` bytes, holding at most about `memory` of them at a time."""
+        raise NotImplementedError
+
+    def delete(self, path: str) -> None:
+        """Remove just that file, if it exists."""
+        raise NotImplementedError
+
+    def clear_partial(self, path: str) -> None:
+        """Remove what killed writers of `path` left behind."""
+        folder, name = self.split(path)
+        for other in (self.list(folder) or Listing()).files:
+            if other.endswith(PARTIAL_SUFFIX) and other[: -len(PARTIAL_SUFFIX) - 8] == _partial_stem(name):
+                self.delete(self.join(folder, other))
+
+    def partial_path(self, path: str) -> str:
+        folder, name = self.split(path)
+        return self.join(folder, _partial_stem(name) + os.urandom(4).hex() + PARTIAL_SUFFIX)
+
+
+def _partial_stem(name: str) -> str:
+    # Short enough to fit wherever the name itself does.
+    return f".{name[:40]}.{zlib.crc32(name.encode(errors='replace')):08x}."
+
+
+def check_relative(name: str) -> None:
+    """Refuse a stranger's file name that could reach outside its folder."""
+    parts = name.replace("\\", "/").split("/")
+    if ".." in parts or "" in parts or "://" in name or "::" in name or name[1:2] == ":" or "\0" in name:
+        raise FormatError(f"it names the file {quote(name)}, which is not a plain path inside its own folder")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path in a store, which may be a file, a folder or nothing yet."""
+
+    store: Store
+    path: str
+
+    @property
+    def url(self) -> str:
+        return self.store.url(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.store.split(self.path)[1]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.store, self.store.split(self.path)[0])
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.store, self.store.join(self.path, name)) if name else self
+
+    def __repr__(self) -> str:
+        return f"Location({self.url!r})"
+
+    def file(self, pin: Info | None = None) -> "File":
+        return self.store.file(self.path, pin)
+
+    def list(self) -> Listing | None:
+        return self.store.list(self.path)
+
+    def identities(self) -> set[str]:
+        return self.store.identities(self.path)
+
+    def put(self, data: bytes, *, fsync: bool = True) -> Info:
+        """Write a small file, whole or not at all."""
+        sink = self.store.create(self.path, size=len(data), memory=64 * MIB, fsync=fsync)
+        try:
+            sink.write(data)
+            return sink.commit()
+        except BaseException:
+            sink.abort()
+            raise
+
+
+class File(Source):
+    """The checked read: fill these buffers from this range of this version, or raise."""
+
+    def __init__(self, store: Store, path: str, pin: Info | None) -> None:
+        self.store, self.path, self._pin = store, path, pin
+        self.url, self.remote = store.url(path), store.remote
+        self._head: bytes | None = None
+        self._head_lock = threading.Lock()
+        self.located: dict[Deferred, Node] = {}
+        """Tensors of this file that cost a request to find, kept so that they cost it once."""
+
+    @abstractmethod
+    def _read_head(self) -> bytes:
+        """Read up to `HEAD_BYTES`, and set `_pin` if it is unset."""
+
+    @abstractmethod
+    def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None: ...
+
+    def release(self) -> None:
+        self._head = None
+        self.located.clear()
+
+    def __repr__(self) -> str:
+        return f"File({self.url!r})"
+
+    @property
+    def location(self) -> Location:
+        return Location(self.store, self.path)
+
+    @property
+    def pin(self) -> Info:
+        if self._pin is None:
+            self.head()
+        assert self._pin is not None
+        return self._pin
+
+    @property
+    def size(self) -> int:
+        return self.pin.size
+
+    def changed(self, how: str = "was replaced or changed") -> SourceChangedError:
+        return SourceChangedError(f"{self.url} {how} after it was opened. Open it, or run the command, again")
+
+    def head(self) -> bytes:
+        with self._head_lock:
+            if self._head is None:
+                self.store.check_open()
+                self._head = self._read_head()
+            return self._head
+
+    def _check_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise FormatError(
+                f"{self.url} has {self.size:,} bytes, but its header points to bytes {offset:,} to "
+                f"{offset + length:,}: it is cut short or damaged"
+            )
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        self.store.check_open()
+        length = sum(map(len, buffers))
+        self._check_range(offset, length)
+        if length:
+            self._fill(offset, buffers, length)
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._check_range(offset, length)
+        known = (self._head or b"")[offset : offset + length]
+        if len(known) == length:
+            return known
+        rest = bytearray(length - len(known))
+        self.read_into(offset + len(known), [memoryview(rest)])
+        return known + rest
+
+    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        runs: list[list[int]] = []
+        run_of = {}
+        for offset, length in sorted(set(ranges)):
+            self._check_range(offset, length)
+            if not runs or offset > runs[-1][1] + 32 * KIB or offset + length - runs[-1][0] > MIB:
+                runs.append([offset, offset])
+            runs[-1][1] = max(runs[-1][1], offset + length)
+            run_of[offset, length] = len(runs) - 1
+        wanted: list[list[tuple[int, int]]] = [[] for _ in runs]
+        for each, run in run_of.items():
+            wanted[run].append(each)
+
+        def fetch(run: int) -> dict[tuple[int, int], bytes]:
+            start, stop = runs[run]
+            data = self.read(start, stop - start)
+            return {(at, n): data[at - start : at - start + n] for at, n in wanted[run]}
+
+        fetched = parallel_map(fetch, range(len(runs)), HEADER_THREADS if self.remote else 1)
+        return [fetched[run_of[each]][each] for each in ranges]
+
+    def sibling(self, name: str) -> "File":
+        check_relative(name)
+        return (self.location.parent / name).file()
+
+
+def scatter(data: bytes | memoryview, buffers: Sequence[memoryview]) -> None:
+    view, start = memoryview(data), 0
+    for buffer in buffers:
+        buffer[:] = view[start : start + len(buffer)]
+        start += len(buffer)
+
+
+def after(buffers: Sequence[memoryview], count: int) -> Sequence[memoryview]:
+    """What is left of `buffers` once their first `count` bytes are filled."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []

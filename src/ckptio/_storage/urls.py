@@ -1,0 +1,124 @@
+"""From what a user typed to a store and a path in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError
+from ckptio._model.limits import Limits
+from ckptio._storage.local import LocalStore
+from ckptio._storage.redact import redact
+from ckptio._storage.store import Location
+
+Url = str | os.PathLike[str]
+Options = Mapping[str, Any]
+
+_SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(://|::)")
+_OWN_STORES = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "hf": "hub"}
+_HUB_PAGE = re.compile(
+    r"/(?P<repo>(?:(?:datasets|spaces)/)?[\w.-]+/[\w.-]+)"
+    r"(?:/(?:blob|tree|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?P<path>/.*)?)?/?"
+)
+
+
+def locate(
+    url: Url, options: Options | None = None, limits: Limits | None = None, filesystem: Any = None
+) -> Location:
+    """Each call makes a new store, with its own pins and its own count of traffic."""
+    text, options, limits = os.fspath(url), options or {}, limits or Limits()
+    if not text:
+        raise ArgumentError("the path is empty")
+    if filesystem is not None:
+        if options:
+            raise ArgumentError("give storage_options or a filesystem, not both")
+        return _in_filesystem(text, filesystem, limits)
+    match = _SCHEME.match(text)
+    if match is None or (match[2] == "::" and not _is_protocol(match[1])):
+        return _local(text, limits)
+    scheme = match[1].lower()
+    if match[2] == "://" and scheme in ("file", "local"):
+        path = text[match.end() :].removeprefix("localhost")
+        # Path.as_uri() quotes, and fsspec does not.
+        return _local(path if os.path.lexists(path) else unquote(path), limits)
+    if match[2] == "::" or scheme not in _OWN_STORES:
+        return _through_fsspec(text, options, limits)
+    text = scheme + text[len(scheme) :]
+    if page := _hub_address(text, options):
+        text, scheme = page, "hf"
+    return _own(scheme, text, options, limits)
+
+
+def _local(path: str, limits: Limits) -> Location:
+    path = os.path.expanduser(path)
+    # Only the system can say where ".." leads after a link.
+    if ".." in path.split(os.sep):
+        path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    return Location(LocalStore(limits), os.path.abspath(path))
+
+
+def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location:
+    from fsspec.config import conf
+
+    store = import_module(f"ckptio._storage.{_OWN_STORES[scheme]}")
+    location: Location = store.locate(
+        url, {**conf.get(_OWN_STORES[scheme], {}), **conf.get(scheme, {}), **options}, limits
+    )
+    return location
+
+
+def _is_protocol(name: str) -> bool:
+    from fsspec.registry import available_protocols, registry
+
+    return name in registry or name in available_protocols()
+
+
+def _hub_address(url: str, options: Options) -> str | None:
+    """The hf:// form of a link to a repo, folder or file on the Hub's site."""
+    if not url.startswith("http"):
+        return None
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ArgumentError(f"{redact(url)!r} is not a valid URL") from None
+    endpoint = urlsplit(options.get("endpoint") or os.environ.get("HF_ENDPOINT", "")).netloc
+    match = _HUB_PAGE.fullmatch(parts.path)
+    if match is None or parts.netloc not in ("huggingface.co", "www.huggingface.co", "hf.co", endpoint):
+        return None
+    return f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
+
+
+def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
+    from fsspec.core import url_to_fs
+
+    from ckptio._storage.generic import GenericStore
+
+    try:
+        fs, path = url_to_fs(url, **options)
+    except Error:
+        raise
+    except Exception as error:
+        kind = UnsupportedError if isinstance(error, ImportError | ValueError) else StorageError
+        raise kind(f"cannot reach {redact(url)}: {redact(error)}") from None
+    return Location(GenericStore(fs, (path, url), limits), path.rstrip("/") or path)
+
+
+def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
+    """The stock local, S3 and HTTP filesystems get our own checked paths; a subclass is left to itself."""
+    from ckptio._storage.generic import GenericStore
+    from ckptio._storage.http import unknown_options
+
+    path = fs._strip_protocol(url)
+    kind = f"{type(fs).__module__}.{type(fs).__name__}"
+    if kind == "fsspec.implementations.local.LocalFileSystem":
+        location = _local(path, limits)
+    elif kind == "s3fs.core.S3FileSystem" and not fs.storage_args:
+        location = _own("s3", f"s3://{path}", fs.storage_options, limits)
+    elif kind == "fsspec.implementations.http.HTTPFileSystem" and not unknown_options(fs.storage_options):
+        location = _own("http", url, fs.storage_options, limits)
+    else:
+        location = Location(GenericStore(fs, None, limits), path)
+    location.store.portable = False
+    return location

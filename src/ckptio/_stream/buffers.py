@@ -1,0 +1,47 @@
+"""Memory for tensors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptio._model.errors import ArgumentError, LimitError
+from ckptio._model.sizes import format_size
+
+Array = NDArray[Any]
+
+
+def allocate(nbytes: int) -> memoryview:
+    """From Arrow's pool, which aligns to 64 bytes and gets huge pages."""
+    import pyarrow as pa
+
+    try:
+        return memoryview(pa.allocate_buffer(nbytes)).cast("B")
+    except (MemoryError, OverflowError, pa.ArrowException):
+        raise LimitError(
+            f"there is not {format_size(nbytes)} of memory for this: slice the tensor, or stream it with chunks()"
+        ) from None
+
+
+def scratch(nbytes: int) -> memoryview:
+    """For bytes that no caller keeps. It spares a conversion the import of pyarrow."""
+    return np.empty(nbytes, np.uint8).data
+
+
+def writable_bytes(buffer: Any) -> memoryview:
+    """The caller's memory as flat bytes. Torch tensors and bfloat16 arrays lack the buffer protocol."""
+    unusable = ArgumentError("read_into needs a writable, C-contiguous buffer in the CPU's memory")
+    if hasattr(buffer, "data_ptr"):
+        import torch
+
+        if not buffer.is_contiguous() or not buffer.is_cpu:
+            raise unusable
+        buffer = buffer.detach().view(-1).view(torch.uint8).numpy()
+    if isinstance(buffer, np.ndarray):
+        if not buffer.flags.c_contiguous:
+            raise unusable
+        buffer = np.asarray(buffer).reshape(-1).view(np.uint8)
+    view = memoryview(buffer)
+    if view.readonly or not view.c_contiguous:
+        raise unusable
+    return view.cast("B")

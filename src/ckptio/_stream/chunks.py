@@ -1,0 +1,92 @@
+"""The chunk view: as `Chunk` objects, and as Arrow record batches."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+import pyarrow as pa
+
+from ckptio._kernels.schema import CHUNK_SCHEMA
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.nodes import Node
+from ckptio._stream import arrays
+from ckptio._stream.buffers import Array
+from ckptio._stream.windows import Part
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Elements [offset, offset + count) of a tensor in row-major order. `shape` is the whole tensor's."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    offset: int
+    count: int
+    data: pa.Buffer = field(repr=False)
+
+    def _own_shape(self) -> Shape:
+        row = prod(self.shape[1:])
+        if self.count == prod(self.shape):
+            return self.shape
+        if (
+            self.offset % row
+            or self.count % row
+            or (len(self.shape) > 1 and self.shape[-1] % self.dtype.block)
+        ):
+            return (self.count,)
+        return (self.count // row, *self.shape[1:])
+
+    def to_numpy(self, *, raw: bool = False) -> Array:
+        """A view of the data: (rows, *shape[1:]), or flat for a piece of one row."""
+        if not raw:
+            arrays.check_numpy(self.name, self.dtype)
+        return (arrays.as_bits if raw else arrays.as_values)(
+            memoryview(self.data), self.dtype, self._own_shape()
+        )
+
+    def to_arrow(self, *, raw: bool = False) -> pa.Tensor:
+        if not raw:
+            arrays.check_arrow(self.name, self.dtype)
+        return arrays.as_arrow(self.to_numpy(raw=raw))
+
+
+def as_chunks(parts: list[Part], buffer: memoryview) -> Iterator[Chunk]:
+    data = pa.py_buffer(buffer)
+    for part in parts:
+        node = part.node
+        block = node.dtype.block
+        count = (part.stop - part.start) * block
+        yield Chunk(part.name, node.dtype, node.shape, part.start * block, count, data[part.at : part.end])
+
+
+def values_schema(dtype: DType) -> pa.Schema:
+    column = pa.field("values", pa.large_list(pa.from_numpy_dtype(np.dtype(str(dtype)))))
+    return CHUNK_SCHEMA.set(CHUNK_SCHEMA.get_field_index("data"), column)
+
+
+def as_batch(
+    parts: list[Part], buffer: memoryview, schema: pa.Schema, stored: Mapping[str, Node]
+) -> pa.RecordBatch:
+    """`parts` lie back to back. `stored` has the tensors as they were before any cast to values."""
+    first, kind = parts[0].at, schema[-1].type
+    data = pa.py_buffer(buffer[first : parts[-1].end])
+    ends = np.array([first, *(part.end for part in parts)], np.int64) - first
+    if schema is CHUNK_SCHEMA:
+        column = pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(ends), data])
+    else:
+        ends //= kind.value_type.byte_width
+        column = pa.LargeListArray.from_arrays(
+            ends, pa.Array.from_buffers(kind.value_type, ends[-1], [None, data])
+        )
+    description = [
+        [part.name for part in parts],
+        [stored[part.name].dtype for part in parts],
+        [part.node.shape for part in parts],
+        [part.start * part.node.dtype.block for part in parts],
+        [(part.stop - part.start) * part.node.dtype.block for part in parts],
+    ]
+    return pa.record_batch(
+        [*(pa.array(v, f.type) for v, f in zip(description, schema)), column], schema=schema
+    )

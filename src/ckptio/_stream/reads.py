@@ -1,0 +1,153 @@
+"""Turning wanted ranges into tasks: neighbours merged, large ones split, in file order."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+from ckptio._kernels.decoders import decode
+from ckptio._model.blobs import Blob, Encoded, Memory, Source
+from ckptio._model.sizes import MIB, round_up
+from ckptio._storage.workers import check_cancelled
+from ckptio._stream import tuning
+from ckptio._stream.buffers import scratch
+
+# Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
+Target = memoryview | Callable[[memoryview], None]
+Read = tuple[int, int, Target]
+
+_DECODER_BYTES = 16 * MIB
+_MOST_CURSORS = 8
+
+
+class Task(NamedTuple):
+    run: Callable[[], None]
+    scratch: int
+    """The memory that it needs while it runs."""
+    fetched: int = 0
+
+
+def _merge(reads: list[Read], blob: Blob) -> Iterator[list[Read]]:
+    tuned = tuning.for_blob(blob)
+    part, gap = tuned.part, tuned.gap(len(reads))
+    run: list[Read] = []
+    start = end = 0
+    for read in reads:
+        offset, length, target = read
+        direct = type(target) is memoryview
+        if run and not (
+            end <= offset <= end + gap and offset + length - start <= (part if direct else tuned.scratch)
+        ):
+            yield run
+            run = []
+        if isinstance(target, memoryview) and length > part:
+            step = round_up(-(-length // -(-length // part)), 4096)
+            for at in range(0, length, step):
+                yield [(offset + at, min(step, length - at), target[at : at + step])]
+            continue
+        if not run:
+            start = offset
+        run.append(read)
+        end = offset + length
+    if run:
+        yield run
+
+
+def _scratch_needed(run: list[Read]) -> int:
+    return sum(round_up(length, 16) for _, length, target in run if type(target) is not memoryview)
+
+
+def _fetch(source: Source, run: list[Read], needed: int) -> None:
+    spare = scratch(needed)
+    junk = spare[:0]
+    buffers: list[memoryview] = []
+    consumers = []
+    end = run[0][0]
+    for offset, length, target in run:
+        if offset > end:
+            junk = junk if len(junk) >= offset - end else scratch(offset - end)
+            buffers.append(junk[: offset - end])
+        if isinstance(target, memoryview):
+            buffers.append(target)
+        else:
+            buffers.append(spare[:length])
+            consumers.append((target, buffers[-1]))
+            spare = spare[round_up(length, 16) :]
+        end = offset + length
+    source.read_into(run[0][0], buffers)
+    for consume, buffer in consumers:
+        consume(buffer)
+
+
+def _copy(memory: Memory, run: list[Read]) -> None:
+    for offset, length, target in run:
+        if isinstance(target, memoryview):
+            target[:] = memory.data[offset : offset + length]
+        else:
+            target(memory.data[offset : offset + length])
+
+
+class Cursor:
+    """One decoder, kept across tasks. They take turns in the order they were planned, to read forward."""
+
+    def __init__(self, blob: Encoded) -> None:
+        self._blob = blob
+        self._last_turn: threading.Event | None = None
+        self._restart()
+
+    def _restart(self) -> None:
+        self._pieces, self._piece, self._start = decode(self._blob), memoryview(b""), 0
+
+    def task(self, reads: list[Read]) -> Task:
+        previous, self._last_turn = self._last_turn, threading.Event()
+        share = self._blob.length * sum(length for _, length, _ in reads) // self._blob.size
+        return Task(
+            partial(self._run, reads, previous, self._last_turn), min(self._blob.size, _DECODER_BYTES), share
+        )
+
+    def _run(self, reads: list[Read], previous: threading.Event | None, turn: threading.Event) -> None:
+        while previous and not previous.wait(0.1):
+            check_cancelled()
+        try:
+            for offset, length, target in reads:
+                buffer = target if isinstance(target, memoryview) else scratch(length)
+                self._read(offset, buffer)
+                if not isinstance(target, memoryview):
+                    target(buffer)
+        except BaseException:
+            self._restart()
+            raise
+        finally:
+            turn.set()
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        if offset < self._start:
+            self._restart()
+        while buffer:
+            while offset >= self._start + len(self._piece):
+                check_cancelled()
+                self._start += len(self._piece)
+                self._piece = next(self._pieces)
+            piece = self._piece[offset - self._start :][: len(buffer)]
+            buffer[: len(piece)] = piece
+            buffer, offset = buffer[len(piece) :], offset + len(piece)
+
+
+def tasks_for(blob: Blob, reads: list[Read], cursors: dict[Encoded, Cursor]) -> Iterator[Task]:
+    reads.sort(key=itemgetter(0))
+    if isinstance(blob, Encoded):
+        cursor = cursors.pop(blob, None) or Cursor(blob)
+        if reads[-1][0] + reads[-1][1] < blob.size:
+            cursors[blob] = cursor
+            if len(cursors) > _MOST_CURSORS:
+                del cursors[next(iter(cursors))]
+        yield cursor.task(reads)
+        return
+    for run in _merge(reads, blob):
+        if isinstance(blob, Memory):
+            yield Task(partial(_copy, blob, run), 0)
+        else:
+            assert isinstance(blob, Source)
+            needed = _scratch_needed(run)
+            yield Task(partial(_fetch, blob, run, needed), needed, run[-1][0] + run[-1][1] - run[0][0])

@@ -1,0 +1,42 @@
+"""The sizes and thread counts of the read path. docs/architecture.md gives the reasons."""
+
+from typing import NamedTuple
+
+from ckptio._model.blobs import Blob, Source
+from ckptio._model.nodes import Node, sources
+from ckptio._model.sizes import KIB, MIB
+from ckptio._storage.workers import CONNECTIONS, CORES
+
+# Below this many ranges, requests overlap so well that saving one is worth few bytes.
+_FEW_RANGES = 256
+
+
+class Tuning(NamedTuple):
+    threads: int
+    part: int
+    """The most that one read asks for."""
+    scratch: int
+    """The same, for bytes that a kernel will work on."""
+    small_gap: int
+    large_gap: int
+
+    def gap(self, ranges: int) -> int:
+        """The most unwanted bytes to read in order to join two of this many ranges."""
+        return self.small_gap if ranges <= _FEW_RANGES else self.large_gap
+
+    @property
+    def ahead(self) -> int:
+        """Reading further ahead than this gains nothing."""
+        return self.threads * self.part * 3 // 2
+
+
+LOCAL = Tuning(min(32, max(4, CORES)), 8 * MIB, MIB, 16 * KIB, 16 * KIB)
+REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB)
+
+
+def for_blob(blob: Blob) -> Tuning:
+    return REMOTE if isinstance(blob, Source) and blob.remote else LOCAL
+
+
+def for_nodes(nodes: list[Node]) -> Tuning:
+    return REMOTE if any(source.remote for source in sources(nodes)) else LOCAL

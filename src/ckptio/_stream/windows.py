@@ -1,0 +1,94 @@
+"""Packing tensors into windows: the buffers that are read as one."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+from msgspec import Struct
+
+from ckptio._model.dtypes import unit_shape
+from ckptio._model.nodes import Node, Stored, View, children
+from ckptio._stream.strides import is_permuted
+
+
+class Part(Struct, frozen=True, gc=False):
+    """The row-major units [start, stop) of a tensor, which are bytes [at, end) of a window."""
+
+    name: str
+    node: Node
+    start: int
+    stop: int
+    at: int
+    end: int
+
+
+@dataclass
+class Window:
+    parts: list[Part] = field(default_factory=list)
+    joined: bool = False
+    """The parts are consecutive pieces of one tensor: read together, handed out one by one."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.parts[-1].end
+
+    def reads(self) -> list[Part]:
+        first, last = self.parts[0], self.parts[-1]
+        return (
+            [Part(first.name, first.node, first.start, last.stop, 0, last.end)] if self.joined else self.parts
+        )
+
+
+def is_transposed(node: Node) -> bool:
+    """Whether a few rows of the node lie scattered over all of its storage."""
+    if isinstance(node, Stored | View) and node.strides and is_permuted(node.shape, node.strides):
+        return True
+    return any(map(is_transposed, children(node)))
+
+
+def _cuts(node: Node, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of units of about `size` bytes: whole rows where a row fits, else pieces of one row."""
+    shape = unit_shape(node.dtype, node.shape)
+    total, row, most = prod(shape), prod(shape[1:]), max(1, size // node.dtype.unit_bytes)
+    if row <= most:
+        step = most // row * row
+        yield from ((start, min(start + step, total)) for start in range(0, total, step))
+    else:
+        step = -(-row // -(-row // most))
+        for first in range(0, total, row):
+            yield from ((start, min(start + step, first + row)) for start in range(first, first + row, step))
+
+
+def _pieces(name: str, node: Node, size: int, wide: int) -> Iterator[Window]:
+    joined = is_transposed(node)
+    window, unit = Window(joined=joined), node.dtype.unit_bytes
+    for start, stop in _cuts(node, size):
+        nbytes = (stop - start) * unit
+        if window.parts and window.nbytes + nbytes > (wide if joined else 0):
+            yield window
+            window = Window(joined=joined)
+        at = window.nbytes if window.parts else 0
+        window.parts.append(Part(name, node, start, stop, at, at + nbytes))
+    yield window
+
+
+def pack(
+    tensors: Iterable[tuple[str, Node]], size: int, *, align: int = 1, wide: int = 0, whole: bool = False
+) -> Iterator[Window]:
+    """Windows of about `size` bytes, or up to `wide` for a transpose. With `whole`, no tensor is cut."""
+    parts: list[Part] = []
+    at = 0
+    for name, node in tensors:
+        dtype = node.dtype
+        units = prod(node.shape) // dtype.block
+        nbytes = units * dtype.unit_bytes
+        if parts and at + nbytes > size:
+            yield Window(parts)
+            parts, at = [], 0
+        if nbytes > size and not whole:
+            yield from _pieces(name, node, size, wide)
+        else:
+            parts.append(Part(name, node, 0, units, at, at + nbytes))
+            at = -(-(at + nbytes) // align) * align
+    if parts:
+        yield Window(parts)
