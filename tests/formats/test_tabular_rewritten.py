@@ -166,6 +166,23 @@ def test_listing_skips_the_data_and_a_tensor_reads_only_its_groups(tmp_path, to,
     assert_holds(tmp_path / "m.npz", arrays)
 
 
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_a_tensor_in_a_large_parquet_row_group_reads_only_its_pages(tmp_path, use_dictionary):
+    random = np.random.default_rng(0)
+    arrays = {name: random.integers(0, 1 << 16, (2, 1_000_000), dtype="uint16") for name in "abcde"}
+    arrays |= {"scalar": ARRAYS["scalar"], "empty": ARRAYS["empty"]}
+    table = chunk_table(arrays, step=1_000_000).take([3, 8, 0, 10, 5, 2, 11, 9, 1, 4, 7, 6])
+    path = tmp_path / "m.parquet"
+    pq.write_table(table, path, use_dictionary=use_dictionary, write_batch_size=1)
+    with ckptio.open(path) as checkpoint:
+        for name in "dbc":
+            before = checkpoint.traffic.bytes
+            assert np.array_equal(checkpoint[name].to_numpy(), arrays[name])
+            assert checkpoint.traffic.bytes - before < 4_300_000
+    ckptio.Plan.from_json(ckptio.plan(path, tmp_path / "m.npz", fsync=False).to_json()).run()
+    assert_holds(tmp_path / "m.npz", arrays)
+
+
 @both_formats
 def test_a_stale_footer_gives_only_the_metadata(tmp_path, to):
     arrays = {"a": np.zeros(4, "f4"), "b": np.ones(4, "f4")}

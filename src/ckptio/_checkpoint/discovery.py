@@ -144,9 +144,8 @@ class Discovery:
         if not opened:
             raise NoWeights(f"{location.url} is a pipeline, but none of its components has weights")
         contents = shards.merge([(f"{name}.", contents) for name, (_, contents) in opened.items()], limits)
-        return Origin(
-            location, location, {n: model for n, (model, _) in opened.items()}, True, self._notes
-        ), contents
+        models = {name: model for name, (model, _) in opened.items()}
+        return Origin(location, location, models, True, self._notes, names), contents
 
     def _open_model(self, folder: _Folder) -> tuple[Model, Contents]:
         location, limits = folder.location, folder.location.store.limits
@@ -179,7 +178,9 @@ class Discovery:
             if contents is not None:
                 data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
                 files = list(dict.fromkeys([*folder.found, *data]))
-                return Model(folder.location, files, None, format.name, [contents.checksums]), contents
+                return Model(
+                    folder.location, files, None, format.name, [contents.checksums], contents.containers
+                ), contents
         return None
 
     def _only_model(self, folder: _Folder, weights: dict[str, WeightName], entries: list[str]) -> str:

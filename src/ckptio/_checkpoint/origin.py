@@ -31,6 +31,7 @@ class Model:
     name: WeightName | None
     format: str
     checksums: list[Callable[[], Sequence[Checksum]]] = field(default_factory=list)
+    containers: frozenset[str] = frozenset()
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
@@ -56,6 +57,8 @@ class Origin:
     is_repo: bool
     """Whether the user named the folder or its index, and so means its other files too."""
     notes: list[str] = field(default_factory=list)
+    components: list[str] = field(default_factory=list)
+    """All of a pipeline's folders, with weights or without."""
 
     def component(self, name: str) -> "Origin":
         model = self.models[name]

@@ -29,7 +29,7 @@ def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Co
         found, single = registry.read(file, format, limits)
         contents = [single]
     model = Model(location.parent, [file, *files], filenames.parse(location.name), found.name)
-    model.checksums = [each.checksums for each in contents]
+    model.checksums, model.containers = [each.checksums for each in contents], contents[0].containers
     return model, contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
 
 

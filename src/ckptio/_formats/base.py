@@ -42,6 +42,8 @@ class Contents:
     skipped: dict[str, str] = field(default_factory=dict)
     checksums: Callable[[], Sequence[Checksum]] = tuple
     """Called only by a deep verify."""
+    containers: frozenset[str] = frozenset()
+    """Top-level keys that hold nested tensors, as opposed to being the first word of flat names."""
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):

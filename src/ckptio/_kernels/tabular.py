@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from ckptio._kernels.compression import decompress_stream
 from ckptio._kernels.decoders import encoded_pieces
 from ckptio._kernels.parquet.cursor import Cursor
-from ckptio._kernels.parquet.pages import Column, PageHeader, read_column
-from ckptio._model.blobs import Arguments, Encoded
+from ckptio._kernels.parquet.pages import Column, PageHeader, Run, read_column
+from ckptio._model.blobs import Encoded, Source
 from ckptio._model.errors import FormatError
 from ckptio._model.limits import Limits
+from ckptio._model.sizes import KIB, MIB
 
 
 def wrong_length(found: int | None, expected: int) -> FormatError:
@@ -23,14 +24,15 @@ def arrow_buffer(blob: Encoded) -> Iterator[bytes]:
     return decompress_stream(str(blob.args[0]), encoded_pieces(blob))
 
 
-def parquet_arguments(column: Column, lengths: Sequence[int], limits: Limits) -> Arguments:
-    """The arguments of `parquet_column`. The lengths are one string, which keeps its hash."""
+def parquet_blob(source: Source, run: Run, column: Column, lengths: Sequence[int], limits: Limits) -> Encoded:
+    """A blob for `parquet_column`. The lengths go in one string, which keeps its hash."""
     bounds = limits.max_expanded_tensor_bytes, limits.max_expansion, limits.max_file_tensors
-    return column.codec, column.defined, ",".join(map(str, lengths)), *bounds
+    arguments = column.codec, column.defined, ",".join(map(str, lengths)), *bounds
+    return Encoded(source, run.offset, run.length, sum(lengths), "parquet", arguments)
 
 
 def parquet_column(blob: Encoded) -> Iterator[bytes | memoryview]:
-    """The byte strings in a column of a row group, each checked against the length that it should have."""
+    """The byte strings in a run of pages, each checked against the length that it should have."""
     codec, defined, lengths, *bounds = blob.args
     page_bytes, ratio, rows = map(int, bounds)
     limits = Limits(max_expanded_tensor_bytes=page_bytes, max_file_tensors=rows)
@@ -39,7 +41,7 @@ def parquet_column(blob: Encoded) -> Iterator[bytes | memoryview]:
         if page.size > ratio * page.stored_size:
             limits.check("max_expanded_tensor_bytes", page.size, "the size of a decompressed Parquet page")
 
-    cursor = Cursor.over(blob.source, blob.offset, blob.length)
+    cursor = Cursor.over(blob.source, blob.offset, blob.length, 4 * MIB if blob.source.remote else 64 * KIB)
     sizes = list(map(int, str(lengths).split(",")))
     entries = read_column(cursor, Column(str(codec), 0, int(defined)), len(sizes), limits, admit)
     for expected, (_, _, value) in zip(sizes, entries):

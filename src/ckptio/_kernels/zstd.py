@@ -6,39 +6,41 @@ from typing import Any
 
 import pyarrow as pa
 
+from ckptio._kernels.decoders import encoded_pieces
 from ckptio._model.blobs import Encoded
 from ckptio._model.errors import FormatError
-from ckptio._model.sizes import KIB, MIB
+from ckptio._model.sizes import MIB
 
 
 class _Range(io.RawIOBase):
     """A blob's undecoded bytes, as the file that Arrow wants."""
 
     def __init__(self, blob: Encoded) -> None:
-        self._source, self._at, self._stop = blob.source, blob.offset, blob.offset + blob.length
-        self._step, self._held = max(256 * KIB, min(blob.size, 4 * MIB)), memoryview(b"")
+        self._pieces, self._held = encoded_pieces(blob), memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not self._held and self._at < self._stop:
-            self._held = memoryview(self._source.read(self._at, min(self._step, self._stop - self._at)))
-            self._at += len(self._held)
+        self._held = self._held or memoryview(next(self._pieces, b""))
         given, self._held = self._held[: len(buffer)], self._held[len(buffer) :]
         buffer[: len(given)] = given
         return len(given)
 
 
-def decompress(blob: Encoded) -> Iterator[bytes]:
+def _pieces(file: Any, size: int) -> Iterator[bytes]:
     try:
-        with pa.CompressedInputStream(_Range(blob), "zstd") as stream:
-            while piece := stream.read(min(MIB, blob.size)):
+        with pa.CompressedInputStream(file, "zstd") as stream:
+            while piece := stream.read(size):
                 yield piece
     except (OSError, pa.ArrowException) as error:
-        raise FormatError(f"the zstd data at byte {blob.offset:,} is damaged ({error})") from None
+        raise FormatError(f"the zstd data is damaged ({error})") from None
 
 
-def decompress_front(blob: Encoded) -> bytes:
-    """The first `blob.size` bytes, up to 1 MiB, or all that there are."""
-    return next(decompress(blob), b"")
+def decompress(blob: Encoded) -> Iterator[bytes]:
+    return _pieces(_Range(blob), min(MIB, blob.size))
+
+
+def decompress_front(data: bytes, most: int) -> bytes:
+    """Up to `most` bytes, from the start of a stream."""
+    return next(_pieces(pa.BufferReader(data), most), b"")

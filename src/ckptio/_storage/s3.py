@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from fsspec.asyn import sync
 
@@ -67,6 +68,10 @@ class S3Store(WebStore):
 
     def url(self, path: str) -> str:
         return f"s3://{path}"
+
+    def identities(self, path: str) -> set[str]:
+        host = urlsplit(self.endpoint).netloc.lower().replace("localhost", "127.0.0.1")
+        return {f"{host} {self.url(path)}"}
 
     @staticmethod
     def target(path: str) -> dict[str, str]:
@@ -154,6 +159,10 @@ class S3Store(WebStore):
 
     def check_writable(self, path: str) -> None:
         pass
+
+    def can_copy(self, source: File) -> bool:
+        same_endpoint = isinstance(source.store, S3Store) and source.store.endpoint == self.endpoint
+        return same_endpoint and bool(source.pin.version)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         from ckptio._storage.upload import Upload

@@ -19,6 +19,12 @@ from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_ma
 
 HEAD_BYTES = 256 * KIB
 PARTIAL_SUFFIX = ".ckptio-partial"
+# S3's rules for multipart uploads.
+MOST_PARTS, LEAST_PART = 10_000, 5 * MIB
+
+
+class CopyRefused(Exception):
+    """The store will not assemble this file from copies; it must be streamed."""
 
 
 class Info(NamedTuple):
@@ -40,6 +46,14 @@ class Sink(ABC):
     def write(self, data: bytes | memoryview) -> None:
         """Append `data`, which the caller must not change afterwards."""
 
+    def expect(self, length: int) -> None:
+        """Announce that `length` bytes will be written before the next `copy`."""
+        raise CopyRefused
+
+    def copy(self, source: "File", offset: int, length: int) -> None:
+        """Append a range of a file that the store `can_copy`, without its bytes passing through us."""
+        raise CopyRefused
+
     @abstractmethod
     def commit(self) -> Info: ...
 
@@ -54,6 +68,8 @@ class Store(ABC):
     remote = True
     portable = True
     """Whether another process can reach these files from their URLs and its own credentials."""
+    copies = False
+    """Whether the store is believed to assemble files from ranges of its own."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -121,6 +137,9 @@ class Store(ABC):
             f"cannot write to {self.url(path)}: write to a local folder or an object store"
         )
 
+    def can_copy(self, source: "File") -> bool:
+        return False
+
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         """Start a file of about `size` bytes, holding at most about `memory` of them at a time."""
         raise NotImplementedError
@@ -146,10 +165,14 @@ def _partial_stem(name: str) -> str:
     return f".{name[:40]}.{zlib.crc32(name.encode(errors='replace')):08x}."
 
 
-def check_relative(name: str) -> None:
-    """Refuse a stranger's file name that could reach outside its folder."""
+def is_relative(name: str) -> bool:
+    """Whether a stranger's file name is sure to stay inside its folder."""
     parts = name.replace("\\", "/").split("/")
-    if ".." in parts or "" in parts or "://" in name or "::" in name or name[1:2] == ":" or "\0" in name:
+    return not (".." in parts or "" in parts or "::" in name or name[1:2] == ":" or "\0" in name)
+
+
+def check_relative(name: str) -> None:
+    if not is_relative(name):
         raise FormatError(f"it names the file {quote(name)}, which is not a plain path inside its own folder")
 
 

@@ -10,18 +10,12 @@ from ckptio._model.errors import Error, StorageError
 from ckptio._model.sizes import KIB, MIB, round_up
 from ckptio._storage.retry import Fault, Retry
 from ckptio._storage.s3 import S3Store, SignedUrlRefused, error_code
-from ckptio._storage.store import File, Info, Sink
+from ckptio._storage.store import MOST_PARTS, CopyRefused, File, Info, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
-MOST_PARTS = 10_000
-LEAST_PART = 5 * MIB
 _COPY_PART = 256 * MIB
 # A socket's timeout covers a whole send, so a slow link needs small ones.
 _SEND_BYTES = 256 * KIB
-
-
-class CopyRefused(Exception):
-    """The store will not assemble this file from copies; it must be streamed."""
 
 
 def part_size(size: int) -> int:
@@ -56,11 +50,10 @@ class Upload(Sink):
             view = view[len(piece) :]
 
     def expect(self, length: int) -> None:
-        """The next `length` bytes come before a copy: cut them so that no part is too small."""
+        # Equal parts, so that the last one before the copy is not too small.
         self._part = -(-length // max(1, length // self._usual_part))
 
     def copy(self, source: File, offset: int, length: int) -> None:
-        """Append a range of another object on this endpoint, without its bytes passing through us."""
         self._send_pending()
         self._copied = True
         self._size += length

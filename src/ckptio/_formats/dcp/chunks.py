@@ -21,7 +21,8 @@ from ckptio._model.nodes import Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
 
 _FIRST_TRY, _SECOND_TRY = 2 * KIB, 256 * KIB
-_CHUNKS_AT_ONCE = 4096
+_CHUNKS_AT_ONCE = 256
+_ZSTD_BLOCK = 129 * KIB  # it is decoded only once all of it is there
 _ZSTD_CEILING = 32 * KIB + 1  # four bytes can repeat one byte 128 Ki times
 
 
@@ -42,16 +43,17 @@ def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
     end = max(offset + length for offset, length, _ in ranges)
     if end > source.size:
         raise cut_short(end, source.size)
-    plain = iter(
-        source.read_many([(offset, min(length, most)) for offset, length, codec in ranges if not codec])
-    )
-    return [_decoded_front(source, *each, most) if each[2] else next(plain) for each in ranges]
+    wanted = [(at, min(length, most + (_ZSTD_BLOCK if codec else 0))) for at, length, codec in ranges]
+    return [
+        _decompressed(data, most) if codec else data
+        for data, (_, _, codec) in zip(source.read_many(wanted), ranges)
+    ]
 
 
-def _decoded_front(source: Source, offset: int, length: int, codec: str, most: int) -> bytes:
+def _decompressed(data: bytes, most: int) -> bytes:
     from ckptio._kernels.zstd import decompress_front
 
-    return decompress_front(Encoded(source, offset, length, most, codec))
+    return decompress_front(data, most)
 
 
 def _members(front: bytes, at: int, prefix: bytes) -> Iterator[tuple[bytes, int]]:

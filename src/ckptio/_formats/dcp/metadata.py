@@ -7,6 +7,7 @@ from typing import Any
 from ckptio._formats.base import Contents, Metadata, checked_size
 from ckptio._formats.dcp import chunks
 from ckptio._formats.dcp.tiling import assemble
+from ckptio._formats.pickle.collector import collector_paused
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.pickle.values import Call, Global, Pairs
@@ -22,12 +23,14 @@ from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Tile
 
 _MOST_FIELDS = 32
+_LEAST_CHUNK_BYTES = 8
 _CODECS = {"stream.zstd/1": "zstd"}
 
 Range = tuple[Source, int, int, str]
 """A file, an offset, a length, and the codec if any."""
 
 
+@collector_paused()
 def read(sources: Sequence[Source], limits: Limits) -> Contents:
     listing = _Listing(limits)
     for source in sources:
@@ -66,10 +69,12 @@ class _Listing:
         self.skipped: dict[str, str] = {}
         self._limits, self._machine = limits, Machine(limits)
         self._files: dict[str, Source] = {}
-        self._chunks = 0
+        self._names: dict[str, str] = {}
+        self._unspent = 0
 
     def add(self, source: Source) -> None:
-        fields = _fields(Stream(source, self._machine).pickle().value)
+        loaded = Stream(source, self._machine).pickle()
+        fields, self._unspent = _fields(loaded.value), loaded.length
         # Offsets are keyed as text, because a file can choose integers whose hashes collide.
         ranges: dict[tuple[str, str], Range] = {}
         for index, info in mapping_entries(fields.get("storage_data")):
@@ -88,8 +93,10 @@ class _Listing:
     def _name(self, name: Any) -> str:
         if type(name) is not str:
             raise malformed("name")
-        self._limits.check("max_name_bytes", len(name), "the length of a tensor's name")
-        return valid(name)
+        if name not in self._names:
+            self._limits.check("max_name_bytes", len(name), "the length of a tensor's name")
+            self._names[name] = valid(name)
+        return self._names[name]
 
     def _range(self, source: Source, info: dict[str, Any]) -> Range:
         path, offset, length = info.get("relative_path"), info.get("offset", 0), info.get("length", 0)
@@ -112,10 +119,10 @@ class _Listing:
         if dtype is None:
             self.skipped[name] = f"its dtype, {quote(dtype_name)}, is unknown to ckptio"
             return
-        if type(listed) is not list:
+        # Each chunk is spelled out in the pickle. Lists that tensors shared would make the work quadratic.
+        if type(listed) is not list or len(listed) * _LEAST_CHUNK_BYTES > self._unspent:
             raise malformed("list of chunks")
-        self._chunks += len(listed)
-        limits.check("max_pickle_nodes", self._chunks, "the number of chunks")
+        self._unspent -= len(listed) * _LEAST_CHUNK_BYTES
         shape = _in_elements(dtype, shape_of(entry.get("size"), limits), scalar=1)
         checked_size(name, dtype, shape, limits)
         known = self.tensors.setdefault(name, (dtype, shape, []))

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from math import prod
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptio._formats.base import checked_size
 from ckptio._formats.tabular.chunking import Row
 from ckptio._model import layout
-from ckptio._model.blobs import Blob
 from ckptio._model.dtypes import DTYPES, DType, Shape
 from ckptio._model.errors import FormatError, UnsupportedError, quote, some
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
+from ckptio._model.nodes import Deferred, Node, Stored
 
 # The chunk schema's columns, and what each must hold in a file that another tool wrote.
 COLUMNS = {
@@ -55,10 +56,10 @@ def checked_dtype(name: str, dtype_name: str, shape: Shape, limits: Limits) -> D
     return dtype
 
 
-class _Tensor(NamedTuple):
+class _Tensor(Struct, gc=False):
     dtype: DType
     shape: Shape
-    pieces: dict[int, Stored]
+    pieces: dict[int, Stored | Deferred]
 
 
 class Assembly:
@@ -86,8 +87,8 @@ class Assembly:
             )
         return Row(label, kind, extents, offset, count, kind.nbytes((count,)))
 
-    def place(self, row: Row, blob: Blob, start: int) -> None:
-        """Record that the row's data is in `blob`, from `start` on."""
+    def place(self, row: Row, data: Stored | Deferred) -> None:
+        """Record a flat node as the row's data."""
         tensor = self._tensors.get(row.name)
         if tensor is None:
             tensor = self._tensors[row.name] = _Tensor(row.dtype, row.shape, {})
@@ -99,7 +100,7 @@ class Assembly:
         if row.length or 0 in row.shape:
             if row.offset in tensor.pieces:
                 raise _repeated(row.name, row.offset)
-            tensor.pieces[row.offset] = Stored(row.dtype, (row.length,), blob, start)
+            tensor.pieces[row.offset] = data
 
     def finish(self) -> dict[str, Node]:
         return {name: _joined(name, tensor) for name, tensor in self._tensors.items()}
@@ -109,8 +110,14 @@ def _repeated(name: str, offset: int) -> FormatError:
     return FormatError(f"two rows of tensor {quote(name)} both cover element {offset:,}: remove the repeats")
 
 
+def _adjoin(first: Node, second: Node) -> bool:
+    if isinstance(first, Stored) and isinstance(second, Stored):
+        return first.blob is second.blob and first.offset + first.nbytes == second.offset
+    return False
+
+
 def _joined(name: str, tensor: _Tensor) -> Node:
-    pieces: list[Stored] = []
+    pieces: list[Stored | Deferred] = []
     gaps, covered, total = [], 0, prod(tensor.shape)
     for offset, piece in sorted(tensor.pieces.items()):
         if offset < covered:
@@ -118,8 +125,8 @@ def _joined(name: str, tensor: _Tensor) -> Node:
         if offset > covered:
             gaps.append((covered, offset))
         covered = offset + piece.shape[0]
-        if pieces and (last := pieces[-1]).blob is piece.blob and last.offset + last.nbytes == piece.offset:
-            pieces[-1] = Stored(last.dtype, (last.count + piece.count,), last.blob, last.offset)
+        if pieces and _adjoin(pieces[-1], piece):
+            pieces[-1] = replace(pieces[-1], shape=(pieces[-1].count + piece.count,))
         else:
             pieces.append(piece)
     if covered < total:
@@ -131,5 +138,5 @@ def _joined(name: str, tensor: _Tensor) -> Node:
             f"its {total:,}. Keep all of a tensor's rows in one file: filter and partition by name"
         )
     if len(pieces) == 1:
-        return Stored(tensor.dtype, tensor.shape, pieces[0].blob, pieces[0].offset)
+        return replace(pieces[0], shape=tensor.shape)
     return layout.reshape(layout.concat(pieces, 0), tensor.shape)

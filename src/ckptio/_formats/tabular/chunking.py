@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from math import prod
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.sizes import MIB, round_up
 
@@ -11,7 +13,7 @@ GROUP_BYTES = 8 * MIB
 GROUP_ROWS = 4096
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True, gc=False):
     """`length` elements of a tensor, from `offset` on, in `nbytes` bytes."""
 
     name: str

@@ -21,7 +21,7 @@ from ckptio._model.dtypes import Shape
 from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
+from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import KIB
 
 Keys = Mapping[bytes, bytes]
@@ -111,6 +111,6 @@ def read_sealed(
         if not position <= starts[0] <= end <= tail.body_end:
             raise FormatError("the catalog in the footer does not match the data: the file is damaged")
         for row, start in zip(rows, starts):
-            assembly.place(row, source, start)
+            assembly.place(row, Stored(row.dtype, (row.length,), source, start))
         position = end
     return assembly.finish()

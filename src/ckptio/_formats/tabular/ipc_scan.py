@@ -21,7 +21,7 @@ from ckptio._kernels.tabular import wrong_length
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.errors import concerning, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
+from ckptio._model.nodes import Node, Stored
 
 _INLINE_BYTES = 12
 _NOT_COMPRESSED = -1
@@ -57,7 +57,7 @@ def scan(source: Source, footer: IpcFooter, limits: Limits) -> dict[str, Node]:
             if span.length != row.nbytes:
                 with concerning(f"tensor {quote(row.name)}"):
                     raise wrong_length(span.length, row.nbytes)
-            assembly.place(row, *buffers.locate(span))
+            assembly.place(row, Stored(row.dtype, (row.length,), *buffers.locate(span)))
     return assembly.finish()
 
 

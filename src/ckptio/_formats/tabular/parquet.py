@@ -1,5 +1,6 @@
 """Parquet files in the chunk schema."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ckptio._formats.base import Contents, Format
@@ -9,6 +10,7 @@ from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.errors import UnsupportedError
 from ckptio._model.limits import Limits
+from ckptio._model.nodes import Deferred, Node
 from ckptio._model.sizes import GIB
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
@@ -58,6 +60,11 @@ class Parquet(Format):
         ends = [group.chunks["data"].end for group in parsed.groups]
         tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
         return Contents(scan(source, parsed.groups, limits) if tensors is None else tensors, metadata)
+
+    def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
+        from ckptio._formats.tabular.parquet_data import locate
+
+        return locate(nodes, limits)
 
 
 FORMAT = Parquet()

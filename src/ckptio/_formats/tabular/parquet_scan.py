@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any
 
 from ckptio._formats.tabular.assembly import COLUMNS, Assembly, null_in
+from ckptio._formats.tabular.parquet_data import row_nodes
 from ckptio._formats.tabular.parquet_footer import Group
 from ckptio._kernels.parquet.cursor import Cursor, damaged
 from ckptio._kernels.parquet.pages import Column, PageHeader, read_column
-from ckptio._kernels.tabular import parquet_arguments
-from ckptio._model.blobs import Encoded, Source
+from ckptio._model.blobs import Source
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
 
@@ -39,15 +39,8 @@ def scan(source: Source, groups: list[Group], limits: Limits) -> dict[str, Node]
         rows = [assembly.row(*values) for values in islice(zip(*columns), group.rows)]
         if len(rows) < group.rows or any(next(values, None) is not None for values in columns):
             raise damaged("a column's length differs from its row group's")
-        data, lengths = group.chunks["data"], [row.nbytes for row in rows]
-        if max(lengths) >> 31:
-            raise damaged("a row's count calls for more bytes than a Parquet value can have")
-        arguments = parquet_arguments(data.column, lengths, limits)
-        blob = Encoded(source, data.offset, data.length, sum(lengths), "parquet", arguments)
-        start = 0
-        for row in rows:
-            assembly.place(row, blob, start)
-            start += row.nbytes
+        for row, node in zip(rows, row_nodes(source, group.chunks["data"], rows, limits)):
+            assembly.place(row, node)
     return assembly.finish()
 
 

@@ -6,6 +6,8 @@ from io import BytesIO
 from itertools import accumulate
 from typing import Any
 
+from msgspec.structs import astuple
+
 from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import Framing, Row, groups
@@ -50,7 +52,7 @@ def _batch(rows: list[Row], data: Any) -> Any:
 
     from ckptio._kernels.schema import CHUNK_SCHEMA
 
-    *description, sizes = zip(*rows)
+    *description, sizes = zip(*map(astuple, rows))
     offsets = pa.array([0, *accumulate(sizes)], pa.int64()).buffers()[1]
     columns = [pa.array(values, field.type) for values, field in zip(description, CHUNK_SCHEMA)]
     columns.append(pa.Array.from_buffers(pa.large_binary(), len(rows), [None, offsets, data]))

@@ -61,7 +61,7 @@ def _prefix(archive: Archive) -> str:
 def _load(archive: Archive, name: str, machine: Machine) -> Loaded:
     member = archive.members[name]
     machine.limits.check("max_pickle_bytes", max(member.size, member.length), "the size of the pickle")
-    if member.stop > len(archive.source.head()):
+    if member.stop + KIB > len(archive.source.head()):
         # The records that say how to read the storages come right after the pickle.
         stop = member.header + member.length + _SMALL_RECORDS_BYTES
         archive.hold(member.header, min(stop, archive.source.size))
@@ -112,8 +112,10 @@ def _computed_places(archive: Archive, prefix: str, members: dict[str, Member]) 
     source = archive.source
     head = source.head()
     extra = head[LOCAL.size + len(records.local_name(head)) : records.data_start(head)]
+    if not extra.startswith(records.PADDING_MAGIC):
+        return None
     setting = _small_record(archive, prefix + ".storage_alignment", b"%d" % records.ALIGNMENT)
-    if records.PADDING_MAGIC not in (extra[:2], extra[20:22]) or not setting.isdigit() or not int(setting):
+    if not setting.isdigit() or not int(setting):
         return None
     alignment, fixed = int(setting), LOCAL.size + 4
     places: dict[str, Place] = {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ckptio._formats.base import Contents, Format
+from ckptio._formats.pickle.collector import collector_paused
 from ckptio._formats.torch.writer import TorchWriter
 from ckptio._formats.zip_records import LOCAL_MAGIC
 from ckptio._model.blobs import Source
@@ -39,7 +40,9 @@ class TorchFormat(Format):
         return _container(source.head()) is not None
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        contents: Contents = import_module(f"{__package__}.{_container(source.head())}").read(source, limits)
+        reader = import_module(f"{__package__}.{_container(source.head())}")
+        with collector_paused():
+            contents: Contents = reader.read(source, limits)
         return contents
 
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:

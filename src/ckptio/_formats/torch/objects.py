@@ -111,4 +111,5 @@ def object_entries(call: Call, attributes: Entries) -> Entries:
 def shows_class(call: Call) -> bool:
     """Whether the metadata should say what class an object was."""
     plain = call.name in _MAPPINGS or call.name in _NAMESPACES or call.pairs is not None
+    plain = plain or (len(call.args) == 1 and type(call.args[0]) is Pairs)
     return bool(call.name) and not plain and not call.name.startswith("__torch__.")

@@ -17,7 +17,7 @@ def sparse_node(torch_layout: str, shape: Shape, parts: tuple[Node, ...]) -> Spa
         raise Unreadable(f"a sparse tensor of {values.dtype}")
     shapes = [part.shape for part in parts]
     fits = _coordinates_fit(shape, *shapes) if layout == "coo" else _compressed_fit(layout, shape, *shapes)
-    if not fits or any(part.dtype.kind != "int" for part in indices):
+    if not fits or any(part.dtype not in ("int32", "int64") for part in indices):
         raise malformed("sparse tensor")
     return Sparse(values.dtype, shape, layout, parts)
 

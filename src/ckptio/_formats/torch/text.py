@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptio._formats.pickle.values import Call, Global
 
+OTHER_KEY = "<key>"
 _LONGEST_BYTES = 4096
-_LONGEST_TUPLE_KEY = 16
 
 
 def valid(text: str) -> str:
@@ -30,13 +30,14 @@ def json_scalar(value: Any) -> Any:
     return str(value) if type(value) is complex else value
 
 
-def key_text(key: Any, *, nested: bool = False) -> str:
-    """A dict key as part of a name. A tuple's items are joined with commas."""
-    if type(key) is tuple and not nested and len(key) <= _LONGEST_TUPLE_KEY:
-        return ",".join(key_text(item, nested=True) for item in key)
-    if key is None or isinstance(key, str | int | float | bytes | complex):
-        return str(json_scalar(key[:_LONGEST_BYTES] if nested and isinstance(key, str) else key))
-    return f"<{valid(key.name)}>" if type(key) is Call else "<key>"
+def key_text(key: Any) -> str:
+    """A dict key, already made JSON, as part of a name. An enum is its value, and a tuple is "a,b"."""
+    if type(key) is dict and key.keys() == {"__class__", "0"}:
+        key = key["0"]
+    parts = key if type(key) is list else [key]
+    if all(part is None or isinstance(part, str | int | float) for part in parts):
+        return ",".join(map(str, parts))
+    return OTHER_KEY
 
 
 def described(call: Call) -> str | complex | None:

@@ -1,7 +1,7 @@
 """One walk over a pickled object, which names its tensors and keeps everything else as metadata."""
 
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.pickle.machine import Machine
@@ -16,6 +16,7 @@ _NOTHING: Any = object()
 """In place of the metadata of something that has none, such as a tensor."""
 _CONTAINERS = (Call, Pairs, list, tuple, Persistent)
 _LETTERS_PER_NODE = 32
+_NODES_WORTH_KEEPING = 8
 
 Path = str | None
 """The dotted name of a value; None for the root."""
@@ -24,13 +25,19 @@ Path = str | None
 def contents_of(
     root: Any, machine: Machine, find: Finder, *, big_endian: bool = False, constants: Any = None
 ) -> Contents:
-    walk = _Walk(machine, Tensors(machine, find, big_endian=big_endian))
-    try:
-        values = walk.visit(None, root)
-        if type(constants) is tuple:  # named as TorchScript's code names them
-            walk.entries("CONSTANTS", ((f"c{index}", each) for index, each in enumerate(constants)))
-    except RecursionError:
-        raise LimitError("the pickle is nested more deeply than Python's recursion limit allows") from None
+    builder = Tensors(machine, find, big_endian=big_endian)
+    # The first walk only counts the tensors that it meets again, so that a pickle which doubles them at
+    # each level is refused at once. Most pickles repeat no group of tensors, and need no second walk.
+    for abridge in (True, False):
+        walk = _Walk(machine, builder, abridge)
+        try:
+            values = walk.visit(None, root)
+            if type(constants) is tuple:  # named as TorchScript's code names them
+                walk.entries("CONSTANTS", ((f"c{index}", each) for index, each in enumerate(constants)))
+        except RecursionError:
+            raise LimitError("the pickle is nested more deeply than Python's recursion limit") from None
+        if walk.complete:
+            break
     if type(values) is not dict:
         values = {} if values is _NOTHING else {"value": values}
     return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped)
@@ -45,16 +52,25 @@ def _free_name(name: str, repeats: dict[str, int], *taken: Container[str]) -> st
     return free
 
 
+class _Visited(NamedTuple):
+    value: Any
+    """Held so that its id stays its own."""
+    metadata: Any
+    nodes: int
+    height: int
+    has_tensors: bool
+
+
 class _Walk:
-    def __init__(self, machine: Machine, builder: Tensors) -> None:
+    def __init__(self, machine: Machine, builder: Tensors, abridge: bool) -> None:
+        self.complete, self._abridge = True, abridge
         self.tensors: dict[str, Node] = {}
         self.skipped: dict[str, str] = {}
         self._limits, self._builder = machine.limits, builder
         self._nodes = 0
         self._repeats: dict[str, int] = {}
         self._ancestors: set[int] = set()
-        # By id, for what holds no tensors: its metadata, its cost in nodes, its height, and itself.
-        self._plain: dict[int, tuple[Any, int, int, Any]] = {}
+        self._visited: dict[int, _Visited] = {}
         self._deepest = 0
 
     def _spend(self, nodes: int) -> None:
@@ -96,18 +112,20 @@ class _Walk:
         identity, depth = id(value), len(self._ancestors)
         if identity in self._ancestors:
             return "<cycle>"
-        if known := self._plain.get(identity):
-            self._spend(known[1])
-            self._descend(depth + known[2])
-            return known[0]
+        if known := self._visited.get(identity):
+            self._spend(known.nodes)
+            self._descend(depth + known.height)
+            self.complete &= not known.has_tensors
+            return known.metadata
         nodes, found, deepest = self._nodes, self._found(), self._deepest
         self._deepest = depth
         self._descend(depth + 1)
         self._ancestors.add(identity)
         result = self._container(path, value)
         self._ancestors.remove(identity)
-        if found == self._found() and self._nodes - nodes > 8:
-            self._plain[identity] = result, self._nodes - nodes, self._deepest - depth, value
+        nodes, has_tensors = self._nodes - nodes, self._found() > found
+        if nodes > _NODES_WORTH_KEEPING and (self._abridge or not has_tensors):
+            self._visited[identity] = _Visited(value, result, nodes, self._deepest - depth, has_tensors)
         self._deepest = max(deepest, self._deepest)
         return result
 
@@ -136,6 +154,7 @@ class _Walk:
                 key = self._key(prefix, key)
             name = prefix + key
             self._spend(1 + len(name) // _LETTERS_PER_NODE)
+            # Nearly every tensor is of this one kind, and needs none of what `visit` does.
             if type(value) is Call and value.name == PLAIN and len(value.args) == 6:
                 name = self._claim(name)
                 try:
@@ -147,13 +166,8 @@ class _Walk:
         return kept if kept or empty else _NOTHING
 
     def _key(self, prefix: str, key: Any) -> str:
-        if type(key) is Call:
-            # An optimizer's state has parameters for keys, and an enum or a numpy number is its value.
-            value = self.visit(prefix + "<key>", key)
-            if type(value) is dict:
-                value = value.get("0", key)
-            key = key if value is _NOTHING else value
-        return text.key_text(key)
+        # Keys are walked too: a live optimizer's state has parameters for keys.
+        return text.key_text(self.visit(prefix + text.OTHER_KEY, key))
 
     def _reference(self, path: Path, reference: Persistent) -> Any:
         match reference.id:

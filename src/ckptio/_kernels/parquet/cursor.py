@@ -1,10 +1,7 @@
 """Checked forward reads of bytes in memory or of a range of a file."""
 
-from collections.abc import Callable
-
 from ckptio._model.blobs import Source
 from ckptio._model.errors import FormatError
-from ckptio._model.sizes import MIB
 
 
 def damaged(cause: str) -> FormatError:
@@ -14,27 +11,42 @@ def damaged(cause: str) -> FormatError:
 class Cursor:
     def __init__(self, data: bytes | memoryview) -> None:
         self._data, self._at = memoryview(data), 0
-        self._unfetched = 0
-        self._fetch: Callable[[int], bytes] = bytes
+        self._source: Source | None = None
+        self._end = self._unfetched = self._ahead = 0
 
     @classmethod
-    def over(cls, source: Source, offset: int, length: int) -> "Cursor":
+    def over(cls, source: Source, offset: int, length: int, ahead: int) -> "Cursor":
+        """Each request also fetches the `ahead` bytes that follow."""
         cursor = cls(b"")
-        cursor._unfetched = length
-        cursor._fetch = lambda count: source.read(offset + length - cursor._unfetched, count)
+        cursor._source, cursor._end, cursor._unfetched, cursor._ahead = source, offset + length, length, ahead
         return cursor
 
     @property
     def left(self) -> int:
         return len(self._data) - self._at + self._unfetched
 
-    def _hold(self, count: int) -> None:
+    def _check(self, count: int) -> None:
         if not 0 <= count <= self.left:
             raise damaged("a length runs past the end of its page, column or footer")
+
+    def _hold(self, count: int) -> None:
+        self._check(count)
+        assert self._source is not None
+        from pyarrow import allocate_buffer
+
         held = self._data[self._at :]
-        more = min(count - len(held) + 4 * MIB, self._unfetched)
-        self._data, self._at = memoryview(bytes(held) + self._fetch(more)), 0
+        more = min(count - len(held) + self._ahead, self._unfetched)
+        data = memoryview(allocate_buffer(len(held) + more)).cast("B")
+        data[: len(held)] = held
+        self._source.read_into(self._end - self._unfetched, [data[len(held) :]])
+        self._data, self._at = data, 0
         self._unfetched -= more
+
+    def skip(self, count: int) -> None:
+        self._check(count)
+        held = min(count, len(self._data) - self._at)
+        self._at += held
+        self._unfetched -= count - held
 
     def take(self, count: int) -> memoryview:
         if not 0 <= count <= len(self._data) - self._at:

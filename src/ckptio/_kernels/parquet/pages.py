@@ -53,8 +53,45 @@ class PageHeader(Struct):
     data_v2: _DataHeaderV2 | None = field(name="8", default=None)
 
 
+class Run(NamedTuple):
+    """Pages that can be decoded without the ones before them."""
+
+    offset: int
+    length: int
+    entries: int
+
+
 Admit = Callable[[PageHeader], None]
 """Sees each page's header before the page is read, and raises if it is too large."""
+
+
+def _next_page(
+    cursor: Cursor, limits: Limits
+) -> tuple[PageHeader, _DictionaryHeader | _DataHeader | _DataHeaderV2]:
+    page = read_struct(cursor, PageHeader, limits)
+    header = page.dictionary or page.data or page.data_v2
+    if header is None:
+        raise damaged("a page holds neither values nor a dictionary")
+    return page, header
+
+
+def independent_runs(cursor: Cursor, offset: int, limits: Limits) -> list[Run]:
+    """The column at `offset` cut into as many runs as it can be, from its page headers alone."""
+    runs: list[Run] = []
+    end, entries = offset + cursor.left, 0
+    while cursor.left:
+        start = end - cursor.left
+        page, header = _next_page(cursor, limits)
+        cursor.skip(page.stored_size)
+        if isinstance(header, _DictionaryHeader) or not header.count:
+            continue
+        entries += header.count
+        limits.check("max_file_tensors", entries, "the number of rows")
+        if header.encoding in (encodings.PLAIN_DICTIONARY, encodings.RLE_DICTIONARY):
+            runs = [Run(offset, end - cursor.left - offset, entries)]
+        else:
+            runs.append(Run(start, end - cursor.left - start, header.count))
+    return runs
 
 
 def read_column(
@@ -63,10 +100,7 @@ def read_column(
     """The repetition level, definition level and value of each entry. An absent value is None."""
     dictionary: Sequence[Any] = ()
     while cursor.left:
-        page = read_struct(cursor, PageHeader, limits)
-        header = page.dictionary or page.data or page.data_v2
-        if header is None:
-            raise damaged("a page holds neither values nor a dictionary")
+        page, header = _next_page(cursor, limits)
         if header is page.dictionary:
             limits.check("max_file_tensors", header.count, "a dictionary's length")
         elif header.count > rows and not column.listed:

@@ -1,0 +1,106 @@
+"""The options that `convert` and `bulk` share, declared once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from ckptio._cli import options
+from ckptio._model.errors import ArgumentError
+
+
+def _edit(*flags: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel="Edits, in the order they apply")
+
+
+def _renaming(rule: str) -> tuple[str, str]:
+    pattern, equals, replacement = rule.rpartition("=")
+    if not equals:
+        raise ArgumentError(f"--rename takes REGEX=NEW, not {rule!r}")
+    return pattern, replacement
+
+
+def _plan_options(
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help="safetensors (the default for a folder), torch, mila, gguf, npz, parquet or arrow.",
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most tensor data in one file.")
+    ] = "5GB",
+    memory: options.Memory = "512MiB",
+    ties: Annotated[
+        str, typer.Option(metavar="copy|drop", help="Write tied weights under every name, or the first.")
+    ] = "copy",
+    allow_skipped: Annotated[
+        bool, typer.Option("--allow-skipped", help="Go on without unreadable tensors.")
+    ] = False,
+    no_server_copy: Annotated[
+        bool, typer.Option("--no-server-copy", help="Stream even what S3 could copy.")
+    ] = False,
+    no_fsync: Annotated[
+        bool, typer.Option("--no-fsync", help="Do not wait for local files to reach the disk.")
+    ] = False,
+    subtree: Annotated[
+        str | None, _edit(metavar="PREFIX|auto", help="Only what is under a prefix, without it.")
+    ] = None,
+    select: Annotated[list[str] | None, _edit(metavar="GLOB", help="Only the tensors that match.")] = None,
+    exclude: Annotated[list[str] | None, _edit(metavar="GLOB", help="Not the tensors that match.")] = None,
+    rename: Annotated[list[str] | None, _edit(metavar="REGEX=NEW", help="Substitute in every name.")] = None,
+    dequantize: Annotated[bool, _edit("--dequantize", help="Turn quantised blocks into floats.")] = False,
+    recipe: Annotated[
+        str | None, _edit(metavar="NAME", help="mila, or your own package.module:function.")
+    ] = None,
+    cast: Annotated[str | None, _edit(metavar="DTYPE", help="Cast the floating-point tensors.")] = None,
+    keep: Annotated[list[str] | None, _edit(metavar="GLOB", help="Tensors that --cast leaves alone.")] = None,
+    storage_option: options.StorageOptions = None,
+    source_option: options.SourceOptions = None,
+    dest_option: options.DestOptions = None,
+    limit: options.LimitOptions = None,
+) -> dict[str, Any]:
+    return {
+        "to": to,
+        "max_shard_size": max_shard_size,
+        "memory": memory,
+        "ties": ties,
+        "allow_skipped": allow_skipped,
+        "server_copy": not no_server_copy,
+        "fsync": not no_fsync,
+        "subtree": subtree,
+        "select": select or (),
+        "exclude": exclude or (),
+        "rename": [_renaming(rule) for rule in rename or ()],
+        "dequantize": dequantize,
+        "recipe": recipe,
+        "cast": cast,
+        "keep": keep or (),
+        "source_options": options.storage(storage_option, source_option),
+        "dest_options": options.storage(storage_option, dest_option),
+        "limits": options.limits(limit),
+    }
+
+
+def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command these options. Its first parameter gets them, as keywords for `ckptio.plan`."""
+    shared = inspect.signature(_plan_options).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapped(**given: Any) -> None:
+        command(_plan_options(**{name: given.pop(name) for name in shared}), **given)
+
+    signature = inspect.Signature([*own, *shared.values()])
+    wrapped.__signature__ = signature  # type: ignore[attr-defined]
+    wrapped.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    return wrapped
+
+
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the plan, from headers alone, and write nothing.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace other weights at the destination.")]

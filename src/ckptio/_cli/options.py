@@ -1,0 +1,83 @@
+"""Options that several commands share."""
+
+import json
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+import ckptio
+from ckptio._model.errors import ArgumentError
+from ckptio._model.sizes import parse_size
+
+Url = Annotated[str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")]
+Globs = Annotated[list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Memory = Annotated[str, typer.Option(metavar="SIZE", help="The most memory to spend on tensor data.")]
+
+
+def _pairs(*flags: str, help: str) -> Any:
+    return typer.Option(*flags, metavar="KEY=VALUE", help=help, rich_help_panel="Storage and limits")
+
+
+StorageOptions = Annotated[
+    list[str] | None,
+    _pairs(
+        "--storage-option", "-o", help="An fsspec option, such as anon=true or endpoint_url=URL. Repeatable."
+    ),
+]
+SourceOptions = Annotated[list[str] | None, _pairs("--source-option", help="The same, for the source alone.")]
+DestOptions = Annotated[
+    list[str] | None, _pairs("--dest-option", help="The same, for the destination alone.")
+]
+LimitOptions = Annotated[list[str] | None, _pairs("--limit", help="Change a limit, such as max_rank=64.")]
+
+# A key or a token that happens to be all digits is still text.
+_TEXT_KEYS = ("key", "secret", "token", "password", "profile", "username", "revision")
+
+
+def _split(pair: str, flag: str) -> tuple[str, str]:
+    key, equals, value = pair.partition("=")
+    if not key or not equals:
+        raise ArgumentError(f"{flag} takes KEY=VALUE")
+    return key, value
+
+
+def storage(*groups: list[str] | None) -> dict[str, Any]:
+    """Values are JSON where they parse as such, and dotted keys nest: client_kwargs.region_name=eu-west-1."""
+    options: dict[str, Any] = {}
+    for pair in (pair for group in groups for pair in group or ()):
+        key, text = _split(pair, "a storage option")
+        *outer, last = key.split(".")
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            value = text
+        is_text = (last in _TEXT_KEYS or outer == ["headers"]) and not isinstance(value, bool)
+        level = options
+        for name in outer:
+            level = level.setdefault(name, {})
+        level[last] = text if is_text else value
+    return options
+
+
+def limits(pairs: list[str] | None) -> ckptio.Limits:
+    names = [field.name for field in fields(ckptio.Limits)]
+    values: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, text = _split(pair, "--limit")
+        key = key.replace("-", "_")
+        if key not in names:
+            raise ArgumentError(f"{key!r} is not a limit: choose from {', '.join(names)}")
+        try:
+            values[key] = float(text) if key.endswith("_seconds") else parse_size(text)
+        except ValueError:
+            raise ArgumentError(f"--limit {key} takes a positive number, not {text!r}") from None
+    return ckptio.Limits(**values)
+
+
+def opened(
+    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None
+) -> ckptio.Checkpoint:
+    checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
+    return checkpoint.select(*globs) if globs else checkpoint

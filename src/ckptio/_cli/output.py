@@ -1,0 +1,31 @@
+"""Results go to stdout and messages to stderr. Whatever came from a file is printed as plain text."""
+
+import json
+import sys
+from collections.abc import Container, Iterable, Sequence
+
+from ckptio._model.errors import printable
+
+# One very long cell must not push every other row's columns off the screen.
+_WIDEST_COLUMN = 100
+
+
+def line(text: str = "") -> None:
+    print(printable(text))
+
+
+def message(kind: str, text: object) -> None:
+    print(f"ckptio: {kind}: {printable(str(text))}", file=sys.stderr)
+
+
+def as_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Container[str] = ()) -> None:
+    """Aligned columns; those named in `right` are aligned to the right."""
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
+    pads = [str.rjust if name in right else str.ljust for name in header]
+    for row in cells:
+        print("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip())

@@ -1,0 +1,33 @@
+"""ckptio verify"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+import ckptio
+from ckptio._cli import options, output
+
+
+def verify(
+    url: options.Url,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also read the data, and check CRCs and receipts.")
+    ] = False,
+    as_json: options.Json = False,
+    storage_option: options.StorageOptions = None,
+    limit: options.LimitOptions = None,
+) -> None:
+    """Check that a checkpoint is whole. Exits with 1 if it is not."""
+    result = ckptio.verify(
+        url, deep=deep, storage_options=options.storage(storage_option), limits=options.limits(limit)
+    )
+    if as_json:
+        output.as_json({"ok": result.ok} | asdict(result))
+    else:
+        for problem in result.problems:
+            output.line(f"problem: {problem}")
+        for note in result.unchecked:
+            output.line(f"unchecked: {note}")
+        output.line(f"{'ok' if result.ok else 'failed'}: {result.url}{'' if deep else ' (headers only)'}")
+    raise typer.Exit(0 if result.ok else 1)

@@ -1,0 +1,82 @@
+"""`ckptio.plan` and `ckptio.convert`."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.opening import open_at
+from ckptio._convert import records
+from ckptio._convert.edits import Edits, Renaming
+from ckptio._convert.plan import Plan
+from ckptio._convert.planner import Planner
+from ckptio._convert.recipes import Recipe
+from ckptio._convert.report import Report
+from ckptio._convert.spec import Settings
+from ckptio._convert.target import Target, target
+from ckptio._model.errors import concerning
+from ckptio._model.limits import Limits
+from ckptio._model.sizes import parse_size
+from ckptio._storage.store import Location
+from ckptio._storage.urls import Options, Url, locate
+from ckptio._stream.progress import Progress
+
+
+def _open_source(location: Location, dest: Target) -> Checkpoint:
+    """When writing beside the source, our own earlier output must not be taken for it."""
+    claims = records.claims_in(location) if location.identities() & dest.location.identities() else []
+    earlier = [claim for claim in claims if claim.beside_source and claim.format == dest.format]
+    return open_at(location, hidden={(location / file).path for claim in earlier for file in claim.files})
+
+
+def plan(
+    source: Url | Checkpoint,
+    dest: Url,
+    *,
+    to: str | None = None,
+    max_shard_size: int | str = "5GB",
+    memory: int | str = "512MiB",
+    ties: str = "copy",
+    recipe: Recipe | None = None,
+    allow_skipped: bool = False,
+    server_copy: bool = True,
+    fsync: bool = True,
+    source_options: Options | None = None,
+    dest_options: Options | None = None,
+    limits: Limits | None = None,
+    subtree: str | None = None,
+    select: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: Renaming | None = None,
+    dequantize: bool = False,
+    cast: Any = None,
+    keep: str | Iterable[str] = (),
+) -> Plan:
+    """Decide a conversion from headers alone.
+
+    The edits apply in this order: subtree, select and exclude, rename, dequantize, recipe, cast.
+    """
+    shard_size, budget = parse_size(max_shard_size), parse_size(memory)
+    where = target(dest, to or ("mila" if recipe == "mila" else None), dest_options, limits)
+    if isinstance(source, Checkpoint):
+        checkpoint, notes = source._derive(source._nodes), []
+        checkpoint._limits = limits or source._limits
+    else:
+        checkpoint = _open_source(locate(source, source_options, limits), where)
+        notes = list(checkpoint._origin.notes) if checkpoint._origin else []
+    settings = Settings(budget, server_copy, fsync, checkpoint._limits)
+    with concerning(checkpoint.url) if checkpoint.url else nullcontext():
+        edits = Edits(subtree, select, exclude, rename, recipe, dequantize, cast, keep, allow_skipped)
+        edited = edits.apply(checkpoint, notes)
+        planner = Planner(edited, where, settings, shard_size, ties, notes=notes)
+        # The source is protected whole, even where the edits use only a part of it.
+        models = checkpoint._origin.models.values() if checkpoint._origin else ()
+        planner.protected += [file.location for model in models for file in model.files]
+        return Plan(planner.spec(edited._prepared()), where.folder)
+
+
+def convert(
+    source: Url | Checkpoint, dest: Url, *, overwrite: bool = False, progress: Progress = None, **options: Any
+) -> Report:
+    """`plan`, then `Plan.run`. It takes the options of both."""
+    return plan(source, dest, **options).run(overwrite=overwrite, progress=progress)

@@ -1,0 +1,128 @@
+"""A conversion that is decided, and has moved no data yet."""
+
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from ckptio._convert import serial
+from ckptio._convert.copies import Copy, size_of
+from ckptio._convert.execution import Execution, indexes_of
+from ckptio._convert.report import Report
+from ckptio._convert.shard import WINDOW_BYTES, reading_memory, segments_of, write_shard
+from ckptio._convert.spec import Estimate, Job, Spec, Task, writer_for
+from ckptio._formats.base import Entry, StreamWriter
+from ckptio._model.errors import concerning, printable, warn
+from ckptio._model.sizes import MIB, counted, format_size
+from ckptio._storage.store import Location, check_relative
+from ckptio._storage.urls import Options, locate
+from ckptio._storage.workers import CORES, parallel_map
+from ckptio._stream.pipeline import cost
+from ckptio._stream.progress import Progress, metered
+
+_LEAST_SHARD_MEMORY = 128 * MIB
+
+
+class Plan:
+    """Get one from `ckptio.plan` or `Plan.from_json`."""
+
+    def __init__(self, spec: Spec, folder: Location) -> None:
+        self._spec, self._folder = spec, folder
+
+    @property
+    def source(self) -> str | None:
+        return self._spec.source
+
+    @property
+    def dest(self) -> str:
+        return self._spec.dest
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """One for each output shard, with its `file`, `format`, tensor `names` and `nbytes`."""
+        return self._spec.tasks
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._spec.warnings)
+
+    @property
+    def copied(self) -> list[str]:
+        return [extra.file for extra in self._spec.extras]
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return dict(self._spec.left_out)
+
+    def _side_by_side(self, tasks: int) -> int:
+        """How many shards to write at once, so that one's start and end overlap another's middle."""
+        most = 4 if self._folder.store.remote else max(2, CORES // 2)
+        return max(1, min(tasks, most, self._spec.settings.memory // _LEAST_SHARD_MEMORY))
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """`read_bytes`, `write_bytes`, `copy_bytes` and `reads`, from headers alone."""
+        spec = self._spec
+        read = sum(extra.content.nbytes for extra in spec.extras)
+        written = read + sum(index.content.nbytes for index in indexes_of(spec))
+        copied, reads = 0, len(spec.extras)
+        memory = reading_memory(spec.settings, self._folder) // self._side_by_side(len(spec.tasks))
+        for task in spec.tasks:
+            writer = writer_for(task.format)
+            segments = segments_of(task, self._folder, spec.settings) or ()
+            if isinstance(writer, StreamWriter):
+                segments = writer.stored(task.shard)
+            tensors = {each.name: each.node for each in segments if isinstance(each, Entry)}
+            task_bytes, task_reads = cost(tensors, memory, WINDOW_BYTES)
+            read, reads, written = (
+                read + task_bytes,
+                reads + task_reads,
+                written + sum(map(size_of, segments)),
+            )
+            copied += sum(each.length for each in segments if isinstance(each, Copy))
+        return Estimate(read, written, copied, reads)
+
+    def __repr__(self) -> str:
+        tensors, size = sum(len(task.entries) for task in self.tasks), sum(task.nbytes for task in self.tasks)
+        return printable(
+            f"<Plan {self.source or 'tensors'} -> {self.dest}: {counted(tensors, 'tensor')}, {format_size(size)} "
+            f"in {counted(len(self.tasks), self.tasks[0].format + ' file')}>"
+        )
+
+    def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
+        """Write what is not yet written."""
+        execution = Execution(self._spec, self._folder, overwrite=overwrite)
+        tasks = execution.begin()
+        threads = self._side_by_side(len(tasks))
+        settings = replace(self._spec.settings, memory=self._spec.settings.memory // threads)
+        with metered(progress if tasks else False, "converting", sum(task.nbytes for task in tasks)) as meter:
+            receipts = parallel_map(
+                lambda task: write_shard(task, self._folder, settings, meter), tasks, threads
+            )
+        report = execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})
+        for message in report.warnings:
+            warn(message)
+        return report
+
+    def _check_portable(self) -> None:
+        if not self._folder.store.portable:
+            raise serial.not_portable("a destination in memory, or with a password in its URL")
+
+    def _job_json(self, task: Task) -> str:
+        """For `shard.run_job`, in any process."""
+        self._check_portable()
+        return serial.dumps(Job(self._spec.folder, self._spec.settings, task))
+
+    def to_json(self) -> str:
+        """Versioned, and free of credentials."""
+        self._check_portable()
+        return serial.dumps(self._spec)
+
+    @classmethod
+    def from_json(
+        cls, text: str | bytes, *, source_options: Options | None = None, dest_options: Options | None = None
+    ) -> "Plan":
+        spec = serial.loads(text, Spec, source_options)
+        with concerning("the plan"):
+            for file in spec.files:
+                check_relative(file)
+        return cls(spec, locate(spec.folder, dest_options, spec.settings.limits))

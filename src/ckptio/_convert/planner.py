@@ -1,0 +1,192 @@
+"""From a checkpoint and a target to the files to write. Everything that can be refused is refused here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ckptio._checkpoint import filenames
+from ckptio._checkpoint.catalog import first_names
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.origin import CONFIG, Model
+from ckptio._convert import safety, sidecars
+from ckptio._convert.copies import grouped
+from ckptio._convert.execution import literal
+from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
+from ckptio._convert.target import Target
+from ckptio._formats.base import Entry, Metadata
+from ckptio._model.errors import ArgumentError, PlanError, quote, some
+from ckptio._model.nodes import Node
+from ckptio._storage.store import Location
+
+
+@dataclass
+class Planner:
+    checkpoint: Checkpoint
+    target: Target
+    settings: Settings
+    max_shard_size: int
+    ties: str = "copy"
+    in_given_order: bool = False
+    """The data will arrive in the checkpoint's order, and cannot be fetched in another."""
+    protected: list[Location] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def spec(self, nodes: Mapping[str, Node]) -> Spec:
+        """`nodes` are the checkpoint's, ready to read."""
+        if self.ties not in ("copy", "drop"):
+            raise ArgumentError(f"ties is 'copy' or 'drop', not {self.ties!r}")
+        if not nodes:
+            raise PlanError("there are no tensors to convert")
+        origin, folder = self.checkpoint._origin, self.target.folder
+        models = list(origin.models.values()) if origin else []
+        self.protected += safety.source_locations(list(nodes.values()))
+        for model in models:
+            self._check_cast(model)
+        parts = self._components(nodes)
+        tasks: list[Task] = []
+        families: list[Family] = []
+        for component, (own, tensors) in parts.items():
+            shards, metadata = self._shards(own, tensors)
+            family = None if self.target.is_file else self._family(component, own, len(shards))
+            families += [family] if family else []
+            total = sum(map(len, shards))
+            tasks += [
+                Task(file, self.target.format, shard, metadata, number, len(shards), total)
+                for number, (file, shard) in enumerate(
+                    zip(family.files if family else [self.target.location.name], shards), 1
+                )
+            ]
+        extras, left_out = self._other_files(parts)
+        spec = Spec(
+            self.checkpoint.url,
+            self.target.location.url,
+            folder.url,
+            self.settings,
+            tuple(tasks),
+            tuple(families),
+            tuple(extras),
+            left_out,
+            tuple(dict.fromkeys(self.notes)),
+        )
+        # An older file of the same family would have to be deleted.
+        rivals = [
+            folder / family.path(source.name)
+            for family in families
+            for source in self.protected
+            if safety.is_same_family(family, source.name)
+        ]
+        safety.protect(self.protected, [*(folder / file for file in spec.files), *rivals])
+        return spec
+
+    def _check_cast(self, model: Model) -> None:
+        quantization = (model.config or {}).get("quantization_config") if self.checkpoint._cast_to else None
+        if quantization:
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            raise PlanError(
+                f"{model.folder.url} is quantised with {quote(str(method or 'an unnamed method'))} (see "
+                "quantization_config in its config.json), and a cast would part the weights from their scales: "
+                "convert it without --cast"
+            )
+
+    def _components(self, nodes: Mapping[str, Node]) -> dict[str, tuple[Model | None, Mapping[str, Node]]]:
+        """The tensors of each output model, by its folder."""
+        origin = self.checkpoint._origin
+        if origin is None or "" in origin.models or self.target.is_file:
+            return {"": (origin.models.get("") if origin else None, nodes)}
+        tensors: dict[str, dict[str, Node]] = {}
+        for name, node in nodes.items():
+            component, _, rest = name.partition(".")
+            if component not in origin.models:
+                self.notes.append(
+                    "the names no longer start with the pipeline's components: writing one model"
+                )
+                return {"": (None, nodes)}
+            tensors.setdefault(component, {})[rest] = node
+        if missing := sorted(origin.models.keys() - tensors.keys()):
+            self.notes.append(f"no tensors are left for {some(missing)}, so the pipeline will not load whole")
+        return {component: (origin.models[component], each) for component, each in tensors.items()}
+
+    def _drop_ties(self, model: Model | None, nodes: Mapping[str, Node]) -> dict[str, str]:
+        tied = first_names(nodes) if self.ties == "drop" else {}
+        if tied and model and (model.config or {}).get("tie_word_embeddings") is False:
+            self.notes.append(
+                f"kept the tied tensors {some(list(tied))}, as the config has tie_word_embeddings false"
+            )
+            return {}
+        if tied:
+            self.notes.append(
+                f"dropped the tied tensors {some(list(tied))}, and recorded them in the metadata"
+            )
+        return tied
+
+    def _shards(
+        self, model: Model | None, nodes: Mapping[str, Node]
+    ) -> tuple[list[tuple[Entry, ...]], Metadata]:
+        """Filled greedily, in order; a tensor is never split."""
+        writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
+        given = self.checkpoint._metadata
+        metadata, lost = writer.carry(replace(given, values=given.values | dropped))
+        if lost:
+            self.notes.append(
+                f"{self.target.format} cannot hold the metadata {some(lost)}, which is left out"
+            )
+        most = self.max_shard_size if writer.sharded and not self.target.is_file else None
+        shards: list[list[Entry]] = [[]]
+        homes: dict[Node, list[Entry]] = {}
+        size = 0
+        for name, node in nodes.items():
+            if name in dropped:
+                continue
+            entry = Entry(name, node)
+            if not name.isascii() and name.encode(errors="replace").decode() != name:
+                raise PlanError(f"the name {quote(name)} is not valid Unicode: change it with --rename")
+            writer.check(entry)
+            if writer.shares_ties and node in homes:
+                homes[node].append(entry)
+                continue
+            if most is not None and size and size + node.nbytes > most:
+                shards.append([])
+                size = 0
+            shards[-1].append(entry)
+            size += node.nbytes
+            if writer.shares_ties and node.nbytes:
+                homes[node] = shards[-1]
+        regroup = self.target.format == "safetensors" and not self.in_given_order
+        return [tuple(grouped(shard) if regroup else shard) for shard in shards], metadata
+
+    def _is_beside_source(self, folder: Location) -> bool:
+        parents = {source.parent.url: source.parent for source in self.protected}
+        return bool(folder.identities() & safety.identities(parents.values()))
+
+    def _family(self, component: str, model: Model | None, count: int) -> Family:
+        """Loaders look for adapters, diffusers models and variants under their own names."""
+        writer, name = writer_for(self.target.format), model.name if model else None
+        stem = (
+            name.stem
+            if name and name.stem in (filenames.ADAPTER_STEM, "diffusion_pytorch_model")
+            else writer.stem
+        )
+        variant = name.variant if name and name.is_conventional else ""
+        beside = self._is_beside_source(self.target.folder / component)
+        return Family(component, stem, variant, writer.extension, count, writer.indexed, beside)
+
+    def _other_files(
+        self, parts: Mapping[str, tuple[Model | None, Mapping[str, Node]]]
+    ) -> tuple[list[Extra], dict[str, str]]:
+        origin, folder = self.checkpoint._origin, self.target.folder
+        models = {component: model for component, (model, _) in parts.items() if model}
+        if origin is None or self.target.is_file or not models:
+            return [], {}
+        in_place = bool(folder.identities() & origin.folder.identities())
+        if not in_place and not origin.is_repo:
+            return [], {}
+        found = sidecars.Sidecars([], {}) if in_place else sidecars.collect(origin, folder)
+        extras = {extra.file: extra for extra in found.extras}
+        self.protected += safety.source_locations([extra.content for extra in found.extras])
+        for component, model in models.items() if self.checkpoint._cast_to else ():
+            if config := sidecars.config_after_cast(model.config, self.checkpoint._cast_to):
+                path = f"{component}/{CONFIG}".removeprefix("/")
+                extras[path] = literal(path, config)
+                self.protected.append(model.folder / CONFIG)
+        return list(extras.values()), found.left_out

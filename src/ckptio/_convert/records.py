@@ -1,0 +1,91 @@
+"""What a conversion leaves under `.ckptio/`: a claim on its files, and a receipt for each shard."""
+
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ckptio._checkpoint.filenames import STATE_FOLDER
+from ckptio._model.errors import NotFoundError, UnsupportedError
+from ckptio._storage.store import Info, Location
+
+VERSION = 1
+CLAIM_SUFFIX = ".run.json"
+
+
+class _Record(Struct, kw_only=True):
+    version: int = VERSION
+
+
+class Copied(Struct):
+    """Bytes that the store copied by itself, and that we therefore never saw."""
+
+    at: int
+    length: int
+    source: str
+    source_size: int
+    source_version: str
+    source_offset: int
+
+
+class Receipt(_Record):
+    fingerprint: str
+    size: int
+    stored_version: str
+    xxh3: str
+    """XXH3-128 of the file, leaving out the `copied` ranges."""
+    copied: list[Copied] = []
+    overflowed: list[str] = []
+
+    @property
+    def info(self) -> Info:
+        return Info(self.size, self.stored_version)
+
+
+class Claim(_Record):
+    """Written before any output, so that a later run can tell our unfinished files from a stranger's."""
+
+    files: dict[str, str]
+    """The fingerprint of each file, by its path from the destination's folder."""
+    format: str
+    beside_source: bool = False
+    finished: bool = False
+    receipts: dict[str, Receipt] = {}
+    """All of them, once it is finished."""
+
+
+R = TypeVar("R", bound=_Record)
+
+
+def receipt_location(shard: Location) -> Location:
+    return shard.parent / STATE_FOLDER / f"{shard.name}.receipt.json"
+
+
+def claim_location(folder: Location, name: str) -> Location:
+    return folder / STATE_FOLDER / f"{name}{CLAIM_SUFFIX}"
+
+
+def load(location: Location, kind: type[R]) -> R | None:
+    """None if it is absent or torn: its work is then simply done again."""
+    try:
+        file = location.file()
+        location.store.limits.check("max_json_bytes", file.size, f"the size of {location.url}")
+        text = file.read(0, file.size)
+        version = msgspec.json.decode(text, type=_Record).version
+        if version > VERSION:
+            raise UnsupportedError(
+                f"{location.url} has version {version}, from a newer ckptio: upgrade this one"
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (NotFoundError, ValueError, RecursionError):
+        return None
+
+
+def save(location: Location, record: _Record, *, fsync: bool) -> None:
+    location.put(msgspec.json.encode(record), fsync=fsync)
+
+
+def claims_in(folder: Location) -> list[Claim]:
+    listing = (folder / STATE_FOLDER).list()
+    names = sorted(name for name in listing.files if name.endswith(CLAIM_SUFFIX)) if listing else []
+    return list(filter(None, (load(folder / STATE_FOLDER / name, Claim) for name in names)))

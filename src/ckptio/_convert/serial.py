@@ -1,0 +1,137 @@
+"""Plans and jobs as versioned JSON, with no credentials; and their fingerprints."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from ckptio._model.blobs import Arguments, Blob, Encoded, Memory
+from ckptio._model.dtypes import DType, as_dtype
+from ckptio._model.errors import PlanError
+from ckptio._model.limits import Limits
+from ckptio._storage.store import File, Info, Location
+from ckptio._storage.urls import Options, locate
+
+T = TypeVar("T")
+
+VERSION = 1
+
+
+class _File(Struct, tag="file"):
+    url: str
+    size: int
+    version: str
+
+
+class _Bytes(Struct, tag="bytes"):
+    data: bytes
+
+
+class _Encoded(Struct, tag="encoded"):
+    file: int
+    offset: int
+    length: int
+    size: int
+    codec: str
+    args: Arguments
+
+
+class _Version(Struct):
+    ckptio_plan: int
+
+
+class _Document(_Version):
+    blobs: list[_File | _Bytes | _Encoded]
+    body: msgspec.Raw
+
+
+def not_portable(what: str) -> PlanError:
+    return PlanError(
+        f"this plan uses {what}, which another process cannot reach without secrets or state from this one: "
+        "run it here, or plan from plain URLs"
+    )
+
+
+def _encode(value: object, *, portable: bool) -> bytes:
+    """Nodes name their blobs by position in a table, since thousands share one file."""
+    positions: dict[Blob, int] = {}
+    table: list[_File | _Bytes | _Encoded] = []
+
+    def describe(blob: Blob) -> _File | _Bytes | _Encoded:
+        if isinstance(blob, Encoded):
+            return _Encoded(position(blob.source), blob.offset, blob.length, blob.size, blob.codec, blob.args)
+        if isinstance(blob, File):
+            if portable and not blob.store.portable:
+                raise not_portable("a signed URL, a filesystem object or an in-memory store")
+            return _File(blob.url, *blob.pin)
+        assert isinstance(blob, Memory)
+        if portable and not blob.portable:
+            raise not_portable("arrays in memory")
+        return _Bytes(bytes(blob.data) if portable else xxhash.xxh3_128_digest(blob.data))
+
+    def position(blob: Blob) -> int:
+        if blob not in positions:
+            table.append(describe(blob))
+            positions[blob] = len(table) - 1
+        return positions[blob]
+
+    body = msgspec.json.encode(
+        value, enc_hook=lambda item: str(item) if type(item) is DType else position(item)
+    )
+    return msgspec.json.encode(_Document(VERSION, table, msgspec.Raw(body)))
+
+
+def dumps(value: object) -> str:
+    return _encode(value, portable=True).decode()
+
+
+def fingerprint(value: object) -> str:
+    """Equal for work that gives equal bytes: the same layout of the same versions of the same files."""
+    return xxhash.xxh3_128_hexdigest(_encode(value, portable=False))
+
+
+class _Settings(Struct):
+    limits: Limits
+
+
+class _HasSettings(Struct):
+    settings: _Settings
+
+
+def loads(text: str | bytes, kind: type[T], options: Options | None) -> T:
+    """It makes no request: each file is pinned to the version in the text."""
+    blobs: list[Blob] = []
+    folders: dict[str, Location] = {}
+
+    def reopen(url: str, pin: Info) -> File:
+        folder, _, name = url.rpartition("/")
+        if "::" in url or url.startswith("http") or folder.endswith("/") or not folder:
+            return locate(url, options, limits).file(pin)
+        if folder not in folders:  # one store serves all of a folder's shards
+            folders[folder] = locate(folder, options, limits)
+        return (folders[folder] / name).file(pin)
+
+    def revive(wanted: type, item: Any) -> object:
+        return as_dtype(item) if wanted is DType else blobs[item]
+
+    try:
+        version = msgspec.json.decode(text, type=_Version).ckptio_plan
+        if version != VERSION:
+            raise PlanError(
+                f"this plan has version {version}, and this ckptio reads version {VERSION}: upgrade it"
+            )
+        document = msgspec.json.decode(text, type=_Document)
+        limits = msgspec.json.decode(document.body, type=_HasSettings).settings.limits
+        for blob in document.blobs:
+            if isinstance(blob, _File):
+                blobs.append(reopen(blob.url, Info(blob.size, blob.version)))
+            elif isinstance(blob, _Bytes):
+                blobs.append(Memory(blob.data))
+            elif isinstance(source := blobs[blob.file], File):
+                blobs.append(Encoded(source, blob.offset, blob.length, blob.size, blob.codec, blob.args))
+            else:
+                raise ValueError("an encoded blob does not name a file")
+        return msgspec.json.decode(document.body, type=kind, dec_hook=revive)
+    except (ValueError, IndexError, RecursionError) as error:
+        raise PlanError(f"this is not a ckptio plan, or it is damaged: {error}") from None

@@ -1,0 +1,189 @@
+"""Writing one file: its bytes, then its receipt."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import xxhash
+
+from ckptio._convert import records, serial
+from ckptio._convert.copies import Copy, size_of, with_copies
+from ckptio._convert.records import Copied, Receipt
+from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
+from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
+from ckptio._model.sizes import MIB
+from ckptio._storage.store import CopyRefused, Location, Sink
+from ckptio._storage.urls import Options, locate
+from ckptio._storage.workers import check_cancelled
+from ckptio._stream.buffers import scratch
+from ckptio._stream.pipeline import stream
+from ckptio._stream.progress import Meter
+from ckptio._stream.work import Session
+
+# Gives the data of these entries, in this order.
+Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
+
+WINDOW_BYTES = 8 * MIB
+
+
+def reading_memory(settings: Settings, dest: Location) -> int:
+    """An upload needs half of the budget for its parts in flight."""
+    return settings.memory // 2 if dest.store.remote else settings.memory
+
+
+def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segment | Copy] | None:
+    """The file's layout, or None if its format has none ahead of the data."""
+    writer = writer_for(task.format)
+    if not isinstance(writer, LayoutWriter):
+        return None
+    segments = writer.layout(task.shard)
+    return with_copies(segments, dest.store) if settings.server_copy else segments
+
+
+def _read(session: Session, memory: int, entries: Sequence[Entry]) -> Generator[Piece, None, None]:
+    by_name = {entry.name: entry for entry in entries}
+    tensors = {entry.name: entry.node for entry in entries}
+    with closing(stream(tensors, memory, WINDOW_BYTES, allocator=scratch, session=session)) as filled:
+        for parts, buffer in filled:
+            for part in parts:
+                block = part.node.dtype.block
+                count = (part.stop - part.start) * block
+                yield Piece(by_name[part.name], part.start * block, count, buffer[part.at : part.end])
+
+
+class _Output:
+    """One attempt at a file. Leaving it without a commit removes every trace."""
+
+    def __init__(self, dest: Location, size: int, settings: Settings, meter: Meter) -> None:
+        self.sink: Sink = dest.store.create(
+            dest.path, size=size, memory=settings.memory // 2, fsync=settings.fsync
+        )
+        self._meter, self._hash = meter, xxhash.xxh3_128()
+        self._copied: list[Copied] = []
+        self._size = self._metered = 0
+        self._committed = False
+
+    def close(self) -> None:
+        if not self._committed:
+            self.sink.abort()
+
+    def take_back_progress(self) -> None:
+        self._meter.add(total=self._metered)
+
+    def _advance(self, nbytes: int) -> None:
+        self._metered += nbytes
+        self._meter.add(nbytes)
+
+    def metered(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        waiting = 0
+        for piece in pieces:
+            yield piece
+            waiting += len(piece.data)
+            if waiting >= MIB:  # a call for each tiny tensor would cost more than its bytes
+                self._advance(waiting)
+                waiting = 0
+        self._advance(waiting)
+
+    def write(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        if view.nbytes:
+            self._hash.update(view)
+            self.sink.write(view.cast("B"))
+            self._size += view.nbytes
+
+    def _copy(self, copy: Copy) -> None:
+        self.sink.copy(copy.source, copy.offset, copy.length)
+        self._copied.append(Copied(self._size, copy.length, copy.source.url, *copy.source.pin, copy.offset))
+        self._size += copy.length
+        self._advance(copy.length)
+
+    def lay_out(self, segments: Sequence[Segment | Copy], pieces: Iterator[Piece]) -> None:
+        before_copy, start = {}, 0
+        for at, segment in enumerate(segments):
+            if isinstance(segment, Copy):
+                before_copy[start], start = sum(map(size_of, segments[start:at])), at + 1
+        for at, segment in enumerate(segments):
+            if before_copy.get(at):
+                self.sink.expect(before_copy[at])
+            if isinstance(segment, Entry):
+                end = segment.node.count
+                for piece in pieces:
+                    self.write(piece.data)
+                    if piece.offset + piece.count == end:
+                        break
+            elif isinstance(segment, Copy):
+                self._copy(segment)
+            else:
+                self.write(segment)
+
+    def commit(self, fingerprint: str, overflowed: set[str]) -> Receipt:
+        check_cancelled()
+        info = self.sink.commit()
+        self._committed = True
+        return Receipt(fingerprint, *info, self._hash.hexdigest(), self._copied, sorted(overflowed))
+
+
+def _attempt(
+    task: Task, dest: Location, settings: Settings, meter: Meter, supplier: Supplier | None
+) -> Receipt:
+    session, writer = Session(), writer_for(task.format)
+    supplier = supplier or partial(_read, session, reading_memory(settings, dest))
+    segments = segments_of(task, dest, settings)
+    if segments is None:
+        assert isinstance(writer, StreamWriter)
+        entries, size = writer.stored(task.shard), task.nbytes
+    else:
+        entries, size = [each for each in segments if isinstance(each, Entry)], sum(map(size_of, segments))
+    with closing(_Output(dest, size, settings, meter)) as output, closing(supplier(entries)) as supplied:
+        pieces = output.metered(supplied)
+        try:
+            if segments is None:
+                assert isinstance(writer, StreamWriter)
+                for data in writer.encode(task.shard, pieces):
+                    output.write(data)
+            else:
+                output.lay_out(segments, pieces)
+            # The supplier makes its last checks as it ends.
+            for _ in pieces:
+                pass
+            return output.commit(serial.fingerprint(task), session.overflowed)
+        except CopyRefused:
+            output.take_back_progress()
+            raise
+
+
+def write_shard(
+    task: Task, folder: Location, settings: Settings, meter: Meter, supplier: Supplier | None = None
+) -> Receipt:
+    """Safe to repeat, since the same task gives the same bytes."""
+    dest = folder / task.file
+    try:
+        receipt = _attempt(task, dest, settings, meter, supplier)
+    except CopyRefused:
+        dest.store.copies = False
+        receipt = _attempt(task, dest, settings, meter, supplier)
+    records.save(records.receipt_location(dest), receipt, fsync=False)
+    return receipt
+
+
+def write_extra(extra: Extra, folder: Location, settings: Settings) -> Receipt:
+    entry = Entry(extra.file, extra.content)
+    with (
+        closing(_Output(folder / extra.file, entry.node.nbytes, settings, Meter(0))) as output,
+        closing(_read(Session(), settings.memory // 2, [entry])) as pieces,
+    ):
+        output.lay_out([entry], pieces)
+        return output.commit(serial.fingerprint(extra), set())
+
+
+def run_job(
+    text: str, source_options: Options | None, dest_options: Options | None, *, retry: bool = False
+) -> Receipt:
+    """Write the shard that a serialised `Job` describes. `retry` clears what a killed attempt left."""
+    job = serial.loads(text, Job, source_options)
+    folder = locate(job.folder, dest_options, job.settings.limits)
+    if retry:
+        dest = folder / job.task.file
+        for location in (dest, records.receipt_location(dest)):
+            location.store.clear_partial(location.path)
+    return write_shard(job.task, folder, job.settings, Meter(0))

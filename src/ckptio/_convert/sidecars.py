@@ -1,0 +1,128 @@
+"""The files of a repo that are not its weights: which to carry over, and which to leave."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckptio._checkpoint import filenames
+from ckptio._checkpoint.origin import Origin
+from ckptio._convert.hashing import byte_range
+from ckptio._convert.safety import identities
+from ckptio._convert.spec import Extra
+from ckptio._formats.diagnose import is_html
+from ckptio._model.dtypes import DType
+from ckptio._model.errors import AccessDeniedError, NotFoundError
+from ckptio._model.sizes import MIB, format_size
+from ckptio._storage.store import PARTIAL_SUFFIX, Info, Listing, Location, is_relative
+from ckptio._storage.workers import parallel_map
+
+_LARGEST = 256 * MIB
+_MODULES = "modules.json"
+_CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
+# What to try where a folder cannot be listed.
+_USUAL = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
+    special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tokenizer.model spiece.model
+    sentencepiece.bpe.model chat_template.jinja preprocessor_config.json processor_config.json
+    scheduler_config.json model_index.json README.md LICENSE""".split()  # noqa: SIM905
+
+
+class Sidecars(NamedTuple):
+    extras: list[Extra]
+    left_out: dict[str, str]
+
+
+def _probe(folder: Location) -> Listing:
+    def info(name: str) -> Info | None:
+        with suppress(NotFoundError, AccessDeniedError):
+            file = (folder / name).file()
+            return None if is_html(file.head()) and not name.endswith(".md") else file.pin
+        return None
+
+    return Listing({name: found for name, found in zip(_USUAL, parallel_map(info, _USUAL)) if found})
+
+
+def _module_folders(root: Location, listing: Listing) -> set[str]:
+    """sentence-transformers keeps small layers, with weights of their own, in the folders that it names."""
+    if _MODULES not in listing.files or listing.files[_MODULES].size > MIB:
+        return set()
+    file = (root / _MODULES).file()
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        return {module["path"] for module in json.loads(file.read(0, file.size))} - {""}
+    return set()
+
+
+def _is_weights(name: str) -> bool:
+    parsed = filenames.parse(name)
+    return filenames.is_foreign_weights(name) or (parsed is not None and not parsed.may_be_data)
+
+
+def _reason_to_leave(name: str, info: Info, in_module: bool) -> str | None:
+    if filenames.is_leftover(name):
+        return "left over from training"
+    if _is_weights(name) and not in_module:
+        return "other weights, or another copy of them"
+    if info.size > _LARGEST:
+        return f"not a small file ({format_size(info.size)})"
+    return None if is_relative(name) else "not a plain file name"
+
+
+def collect(origin: Origin, dest: Location) -> Sidecars:
+    root, found = origin.folder, Sidecars([], {})
+    used = {file.path for model in origin.models.values() for file in model.files}
+    top = root.list() or _probe(root)
+    modules, destination = _module_folders(root, top), identities([dest])
+    top.folders = top.folders or origin.components  # with no listing, a pipeline's index names them
+
+    def visit(prefix: str, listing: Listing) -> Iterator[tuple[str, Info | str]]:
+        """Each file with its size and version, or with the reason to leave it."""
+        for name, info in sorted(listing.files.items()):
+            if (root / (prefix + name)).path not in used and not name.endswith(PARTIAL_SUFFIX):
+                yield prefix + name, _reason_to_leave(name, info, prefix[:-1] in modules) or info
+        for name in sorted(listing.folders):
+            path = prefix + name
+            if name.startswith(".") or (root / path).identities() & destination:
+                continue
+            if filenames.is_leftover_folder(name) or not is_relative(name):
+                yield f"{path}/", "left over from training"
+                continue
+            below = (root / path).list() or _probe(root / path)
+            ours = (
+                path in origin.models
+                or path in modules
+                or any(file.startswith(f"{(root / path).path}/") for file in used)
+            )
+            if not ours and (any(map(_is_weights, below.files)) or filenames.STATE_FOLDER in below.folders):
+                yield f"{path}/", "other weights, or another copy of them"
+            else:
+                yield from visit(f"{path}/", below)
+
+    for path, verdict in visit("", top):
+        if isinstance(verdict, str):
+            found.left_out[path] = verdict
+        else:
+            found.extras.append(Extra(path, byte_range((root / path).file(verdict), 0, verdict.size)))
+    return found
+
+
+def _with_dtype(config: dict[str, Any], dtype: str, *, add: bool) -> dict[str, Any]:
+    changed = {
+        key: _with_dtype(value, dtype, add=False)
+        if isinstance(value, dict) and key.endswith("_config")
+        else value
+        for key, value in config.items()
+    }
+    # Older transformers reads one key, and newer the other.
+    keys = ("dtype", "torch_dtype")
+    if add or any(config.get(key) in _CONFIG_DTYPES for key in keys):
+        changed |= dict.fromkeys(keys, dtype)
+    return changed
+
+
+def config_after_cast(config: dict[str, Any] | None, dtype: DType | None) -> bytes | None:
+    """The new config.json, or None if the old one still holds."""
+    if config is None or dtype not in _CONFIG_DTYPES:
+        return None
+    # diffusers records no dtype, and warns of keys that it does not know.
+    changed = _with_dtype(config, str(dtype), add="_class_name" not in config)
+    return None if changed == config else json.dumps(changed, indent=2).encode() + b"\n"

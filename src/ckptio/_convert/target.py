@@ -1,0 +1,46 @@
+"""What a destination's name asks for."""
+
+import os
+from typing import NamedTuple
+
+from ckptio._convert.spec import writer_for
+from ckptio._model.errors import PlanError
+from ckptio._model.limits import Limits
+from ckptio._storage.store import Location
+from ckptio._storage.urls import Options, Url, locate
+
+# A closed list, so that a name which means a folder today always will.
+_FILE_FORMATS = {
+    ".safetensors": "safetensors",
+    ".pt": "torch",
+    ".pth": "torch",
+    ".bin": None,
+    ".gguf": "gguf",
+    ".npz": "npz",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+
+
+class Target(NamedTuple):
+    location: Location
+    is_file: bool
+    format: str
+
+    @property
+    def folder(self) -> Location:
+        return self.location.parent if self.is_file else self.location
+
+
+def target(dest: Url, to: str | None, options: Options | None, limits: Limits | None) -> Target:
+    location = locate(dest, options, limits)
+    location.store.check_writable(location.path)
+    extension = os.path.splitext(location.name)[1].lower()
+    is_file = extension in _FILE_FORMATS and not os.fspath(dest).endswith("/")
+    format = to or (_FILE_FORMATS[extension] if is_file else "safetensors")
+    if format is None:
+        raise PlanError(f"{location.url} could be either of two formats: choose with --to torch or --to mila")
+    writer_for(format)
+    if is_file and location.store.is_folder(location.path):
+        raise PlanError(f"{location.url} is a folder, though its name asks for one file: end it with '/'")
+    return Target(location, is_file, format)

@@ -1,0 +1,141 @@
+"""`ckptio.verify`: is this checkpoint whole?"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.opening import open_at
+from ckptio._checkpoint.origin import Origin
+from ckptio._checkpoint.prepare import prepare
+from ckptio._convert import hashing, records
+from ckptio._convert.hashing import byte_range
+from ckptio._convert.records import Copied, Receipt
+from ckptio._model.errors import AccessDeniedError, FormatError, NotFoundError, StorageError, quote
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import sources
+from ckptio._model.sizes import MIB
+from ckptio._storage.store import File, Info, is_relative
+from ckptio._storage.urls import Options, Url, locate
+from ckptio._storage.workers import parallel_map
+from ckptio._stream.buffers import scratch
+from ckptio._stream.pipeline import stream
+
+
+@dataclass
+class Verification:
+    url: str
+    problems: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """What a deep check had nothing to compare with."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def _receipts(origin: Origin, result: Verification) -> dict[File, Receipt]:
+    """Those of the weights and, for a repo that we wrote, of its other files."""
+    weights = [file for model in origin.models.values() for file in model.files]
+    found: dict[File, Receipt] = {}
+
+    def own(file: File) -> Receipt | None:
+        with suppress(AccessDeniedError):  # a signed link reaches only its own file
+            return records.load(records.receipt_location(file.location), Receipt)
+        return None
+
+    for claim in records.claims_in(origin.folder) if origin.is_repo else ():
+        files = {name: (origin.folder / name).file() for name in claim.files if is_relative(name)}
+        if set(files.values()).intersection(weights):
+            if not claim.finished:
+                result.problems.append(f"a conversion to {origin.folder.url} did not finish: run it again")
+            found |= {files[name]: receipt for name, receipt in claim.receipts.items() if name in files}
+    rest = [file for file in weights if file not in found]
+    return found | {file: receipt for file, receipt in zip(rest, parallel_map(own, rest)) if receipt}
+
+
+def _check_copy(file: File, copy: Copied, options: Options | None, result: Verification) -> None:
+    where = f"bytes {copy.at:,} to {copy.at + copy.length:,} of {file.url}"
+    try:
+        # A receipt is a stranger's text: it may not send us to another kind of store.
+        if not (copy.source.startswith("s3://") and file.url.startswith("s3://")) or "::" in copy.source:
+            raise StorageError("the file is no longer in the store that holds its source")
+        source = locate(copy.source, options, file.store.limits).file(
+            Info(copy.source_size, copy.source_version)
+        )
+        expected = hashing.digest([byte_range(source, copy.source_offset, copy.length)])
+    except StorageError as error:
+        result.unchecked.append(f"{where} were copied by the store from {copy.source}: {error}")
+        return
+    if hashing.digest([byte_range(file, copy.at, copy.length)]) != expected:
+        result.problems.append(f"{where} differ from {copy.source}, from which they were copied")
+
+
+def _check_receipt(
+    file: File, receipt: Receipt, deep: bool, options: Options | None, result: Verification
+) -> None:
+    try:
+        size = file.size
+    except NotFoundError:
+        result.problems.append(f"{file.url} was written with the weights, and is missing")
+        return
+    if size != receipt.size:
+        result.problems.append(f"{file.url} has {size:,} bytes, and its receipt says {receipt.size:,}")
+    elif deep and not hashing.matches(file, receipt):
+        result.problems.append(f"{file.url} does not match the checksum in its receipt")
+    elif deep:
+        for copy in receipt.copied:
+            _check_copy(file, copy, options, result)
+
+
+def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterator[object]:
+    """Yields the files that the checksums cover."""
+    checksums = [each for model in origin.models.values() for listed in model.checksums for each in listed()]
+    nodes = prepare({str(number): each.node for number, each in enumerate(checksums)}, limits)
+    crcs = dict.fromkeys(nodes, 0)
+    with closing(stream(nodes, hashing.MEMORY, 8 * MIB, allocator=scratch)) as filled:
+        for parts, buffer in filled:
+            for part in parts:
+                crcs[part.name] = zlib.crc32(buffer[part.at : part.end], crcs[part.name])
+    for checksum, crc in zip(checksums, crcs.values()):
+        if crc != checksum.crc32:
+            urls = ", ".join(source.url for source in sources([checksum.node]))
+            result.problems.append(f"{urls}: the member {quote(checksum.label)} fails its CRC check")
+    yield from sources(list(nodes.values()))
+
+
+def _check_data(checkpoint: Checkpoint, origin: Origin, receipts: set[File], result: Verification) -> None:
+    covered = {*receipts, *_check_crcs(origin, checkpoint._limits, result)}
+    nodes = checkpoint._prepared()
+    bare = [node for node in nodes.values() if not covered.issuperset(sources([node]))]
+    for _ in hashing.data_of(bare):
+        pass
+    result.unchecked += [
+        f"{file.url} reads whole, but has no checksum" for file in sources(bare) if file not in covered
+    ]
+
+
+def verify(
+    url: Url, *, deep: bool = False, storage_options: Options | None = None, limits: Limits | None = None
+) -> Verification:
+    """Check headers, lengths and the index. With `deep`, read the data and check every checksum there is.
+
+    Damage is a problem in the result. Failing to reach the files at all is an error.
+    """
+    location = locate(url, storage_options, limits)
+    result = Verification(location.url)
+    try:
+        with open_at(location) as checkpoint:
+            assert checkpoint._origin is not None
+            receipts = _receipts(checkpoint._origin, result)
+            for file, receipt in receipts.items():
+                _check_receipt(file, receipt, deep, storage_options, result)
+            if deep:
+                _check_data(checkpoint, checkpoint._origin, set(receipts), result)
+    except FormatError as error:
+        result.problems.append(str(error))
+    return result

@@ -1,0 +1,149 @@
+"""`ckptio.write`: any Arrow stream in the chunk view to files."""
+
+import tempfile
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._convert import safety
+from ckptio._convert.execution import Execution
+from ckptio._convert.planner import Planner
+from ckptio._convert.report import Report
+from ckptio._convert.shard import WINDOW_BYTES, write_shard
+from ckptio._convert.spec import Settings
+from ckptio._convert.target import target
+from ckptio._formats.base import Entry, Piece, checked_size
+from ckptio._kernels.schema import CHUNK_SCHEMA
+from ckptio._model.blobs import Memory
+from ckptio._model.dtypes import as_dtype
+from ckptio._model.errors import PlanError, quote, some, warn
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Node, Stored
+from ckptio._model.sizes import parse_size
+from ckptio._storage.urls import Options, Url
+from ckptio._stream.progress import Progress, metered
+
+
+def _placeholders(catalog: Any, limits: Limits) -> dict[str, Node]:
+    """Nodes that only describe, and of which no two are tied."""
+    table = pa.table(catalog.table() if isinstance(catalog, Checkpoint) else catalog)
+    if missing := sorted({"name", "dtype", "shape"}.difference(table.column_names)):
+        raise PlanError(f"the catalog lacks the columns {some(missing)}")
+    nothing = Memory(b"", portable=False)
+    nodes: dict[str, Node] = {}
+    for name, dtype, shape in zip(*(table[column].to_pylist() for column in ("name", "dtype", "shape"))):
+        if name in nodes:
+            raise PlanError(f"the catalog lists {quote(name)} twice")
+        nodes[name] = node = Stored(as_dtype(dtype), tuple(shape), nothing, len(nodes))
+        checked_size(name, node.dtype, node.shape, limits)
+    return nodes
+
+
+def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
+    if hasattr(batches, "__arrow_c_stream__") and not isinstance(batches, pa.RecordBatchReader):
+        batches = pa.RecordBatchReader.from_stream(batches)
+    for item in batches:
+        for batch in [item] if isinstance(item, pa.RecordBatch) else pa.table(item).to_batches():
+            if missing := sorted(set(CHUNK_SCHEMA.names).difference(batch.schema.names)):
+                raise PlanError(
+                    f"the batches are not in the chunk view: they lack the columns {some(missing)}"
+                )
+            if any(batch[column].null_count for column in CHUNK_SCHEMA.names):
+                raise PlanError("a batch has nulls, which the chunk view does not allow")
+            data = batch["data"]
+            data = data if data.type in (pa.large_binary(), pa.binary()) else data.cast(pa.large_binary())
+            described = (batch[column].to_pylist() for column in CHUNK_SCHEMA.names[:-1])
+            yield from zip(*described, (memoryview(value.as_buffer()) for value in data))
+
+
+class _Feed:
+    """Checks each chunk against the catalog, and hands it to the shard that wants it."""
+
+    def __init__(self, batches: Any, nodes: Mapping[str, Node], memory: int) -> None:
+        self._rows, self._memory = _rows(batches), memory
+        self._expected = iter(nodes.items())
+        self._left = len(nodes)
+
+    def _next_tensor(self) -> Iterator[Piece]:
+        name, node = next(self._expected)
+        entry, done = Entry(name, node), 0
+        for got, dtype, shape, offset, count, data in self._rows:
+            if (got, offset) != (name, done):
+                raise PlanError(
+                    f"expected the chunk of {quote(name)} at offset {done:,}, and got that of {quote(got)} at "
+                    f"{offset:,}: chunks must come once each, in the order of the catalog"
+                )
+            if (dtype, tuple(shape)) != (node.dtype, node.shape):
+                raise PlanError(
+                    f"a chunk of {quote(name)} is {dtype} {shape}, and the catalog says {node.dtype} {list(node.shape)}"
+                )
+            done += count
+            if done > node.count or count % node.dtype.block or len(data) != node.dtype.nbytes((count,)):
+                raise PlanError(
+                    f"a chunk of {quote(name)} has {len(data):,} bytes and count {count:,}, which do not fit"
+                )
+            yield Piece(entry, offset, count, data.cast("B") if data else data)
+            if done == node.count:
+                break
+        else:
+            raise PlanError(f"the batches end before the chunk of {quote(name)} at offset {done:,}")
+        self._left -= 1
+        if not self._left and (extra := next(self._rows, None)):
+            raise PlanError(f"a chunk of {quote(extra[0])} follows the catalog's last tensor")
+
+    def supply(self, arriving: Sequence[Entry], wanted: Sequence[Entry]) -> Generator[Piece, None, None]:
+        """A file may put a few tensors later than they arrive, to keep the others aligned; those wait."""
+        arrivals, waiting = iter(arriving), {}
+        with tempfile.SpooledTemporaryFile(self._memory // 4) as spool:
+            for entry in wanted:
+                while entry.name not in waiting and (early := next(arrivals)).name != entry.name:
+                    waiting[early.name] = spool.seek(0, 2)
+                    for piece in self._next_tensor():
+                        spool.write(piece.data)
+                if entry.name not in waiting:
+                    yield from self._next_tensor()
+                    continue
+                spool.seek(waiting[entry.name])
+                dtype, total = entry.node.dtype, entry.node.count
+                step = WINDOW_BYTES // dtype.unit_bytes * dtype.block
+                for offset in range(0, max(total, 1), step):
+                    count = min(step, total - offset)
+                    yield Piece(entry, offset, count, memoryview(spool.read(dtype.nbytes((count,)))))
+
+
+def write(
+    batches: Any,
+    dest: Url,
+    *,
+    catalog: Any,
+    metadata: Mapping[str, Any] | None = None,
+    to: str | None = None,
+    max_shard_size: int | str = "5GB",
+    memory: int | str = "512MiB",
+    fsync: bool = True,
+    dest_options: Options | None = None,
+    limits: Limits | None = None,
+    overwrite: bool = False,
+    progress: Progress = None,
+) -> Report:
+    """Write chunks that arrive in the order of `catalog`: a `Checkpoint`, or a table of name, dtype and shape."""
+    settings = Settings(parse_size(memory), False, fsync, limits or Limits())
+    where, nodes = target(dest, to, dest_options, limits), _placeholders(catalog, settings.limits)
+    described = Checkpoint({}, metadata=metadata)
+    planner = Planner(described, where, settings, parse_size(max_shard_size), in_given_order=True)
+    if isinstance(catalog, Checkpoint):
+        planner.protected += safety.source_locations(list(catalog._nodes.values()))
+        described._metadata = catalog._metadata if metadata is None else described._metadata
+    execution = Execution(spec := planner.spec(nodes), where.folder, overwrite=overwrite, streamed=True)
+    tasks, feed = execution.begin(), _Feed(batches, nodes, settings.memory)
+    with metered(progress, "writing", sum(task.nbytes for task in tasks)) as meter:
+        receipts = {
+            task.file: write_shard(task, where.folder, settings, meter, partial(feed.supply, task.entries))
+            for task in tasks
+        }
+    for message in spec.warnings:
+        warn(message)
+    return execution.finish(receipts)
