@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.diagnose import explain
@@ -51,12 +50,7 @@ def named(name: str) -> Format:
 
 
 def every() -> Iterator[Format]:
-    for name in _BUILT_IN:
-        try:  # TEMPORARY
-            find_spec(f"ckptio._formats.{_BUILT_IN[name]}").name
-        except (ImportError, AttributeError):
-            continue
-        yield named(name)
+    yield from map(named, _BUILT_IN)
     yield from plugins().values()
 
 
