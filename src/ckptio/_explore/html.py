@@ -1,0 +1,57 @@
+"""The pieces of every HTML repr. They need no script, and take their colours from the page."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from html import escape
+from importlib.resources import files
+
+from ckptio._model.errors import printable
+
+_MOST_ROWS, _LONGEST_TEXT = 50, 300
+
+
+def text(value: str, most: int = _LONGEST_TEXT) -> str:
+    """A stranger's text as HTML. Notebooks typeset what lies between dollar signs, unless `frame` holds it."""
+    return escape(printable(value if len(value) <= most else value[:most] + "…"))
+
+
+@cache
+def _style() -> str:
+    return " ".join(files(__package__).joinpath("style.css").read_text().split())
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{text(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = "".join(row("td", cells) for cells in rows[:_MOST_ROWS])
+    rest = len(rows) - _MOST_ROWS
+    more = f'<div class="ck-dim">and {rest:,} more</div>' if rest > 0 else ""
+    return f"<table>{row('th', header) if header else ''}{body}</table>{more}"
+
+
+def frame(title: str, facts: Mapping[str, str], body: str = "") -> str:
+    """`body` is HTML; the rest is text."""
+    listed = "".join(
+        f'<div><span class="ck-dim">{text(key)}</span> <b>{text(value)}</b></div>'
+        for key, value in facts.items()
+    )
+    return (
+        f'<div class="ckptio tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
+        f'<div class="ck-title">{text(title)}</div><div class="ck-facts">{listed}</div>{body}</div>'
+    )
+
+
+def card(
+    title: str,
+    facts: Mapping[str, str],
+    header: Sequence[str] = (),
+    rows: Sequence[Sequence[str]] = (),
+    notes: Sequence[str] = (),
+) -> str:
+    """A title, some facts, a table and some notes, all given as plain text."""
+    body = table(header, rows) if rows else ""
+    body += "".join(f'<div class="ck-note">{text(note, 1000)}</div>' for note in notes[:_MOST_ROWS])
+    if len(notes) > _MOST_ROWS:
+        body += f'<div class="ck-dim">and {len(notes) - _MOST_ROWS:,} more</div>'
+    return frame(title, facts, body)
