@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from support.fuzzing import TARGETS, exercise, seed_files
 
 ROUNDS = 600

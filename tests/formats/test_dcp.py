@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from seeds.dcp import save_alone, save_rank
 from support import dcp_rank
 from support.torch_samples import assert_holds, described
+from support.values import assert_same
 from support.web import serving
 
 import ckptio
@@ -141,3 +142,11 @@ def test_an_overlap_that_makes_up_for_a_gap_is_refused(tmp_path):
         save_rank(tmp_path, rank, {"w": (torch.ones(length), [start])})
     with pytest.raises(ckptio.FormatError, match="'w' overlap or leave a gap"):
         ckptio.open(tmp_path)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_subtree_auto_knows_a_container_from_a_layer_named_model(tmp_path, nested):
+    state = {"model.w": torch.ones(2), "head.w": torch.zeros(3)}
+    folder = save_alone(tmp_path / "dcp", {"model": state, "teacher": state} if nested else state)
+    ckptio.convert(folder, tmp_path / "out.safetensors", subtree="auto")
+    assert_same(load_file(tmp_path / "out.safetensors"), state)

@@ -407,3 +407,12 @@ def test_a_zip_of_something_else_says_what_it_holds(tmp_path):
         archive.writestr("model.pt", inner.getvalue())
     with pytest.raises(ckptio.UnsupportedError, match=r"holds 'model\.pt'.*unzip"):
         ckptio.open(tmp_path / "release.zip")
+
+
+@pytest.mark.parametrize("kind", ["nested", "flat", "module"])
+def test_subtree_auto_knows_a_container_from_a_layer_named_model(save, tmp_path, kind):
+    module = torch.nn.ModuleDict({"model": torch.nn.Linear(1, 1), "head": torch.nn.Linear(1, 1)})
+    state = module.state_dict()
+    source = save({"nested": {"model": state, "teacher": state}, "flat": state, "module": module}[kind])
+    ckptio.convert(source, tmp_path / "out.safetensors", subtree="auto")
+    assert_holds(tmp_path / "out.safetensors", state)

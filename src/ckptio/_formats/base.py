@@ -175,3 +175,8 @@ def unwritable_dtype(entry: Entry, format: str) -> PlanError:
         f"{format} cannot hold tensor {quote(entry.name)}, which is {dtype}: "
         f"{remedies.get(dtype.kind, '')}leave it out with --exclude"
     )
+
+
+def worth_reporting(metadata: Metadata) -> list[str]:
+    """The keys whose loss a user should hear of: all but the mark that nearly every safetensors file has."""
+    return [key for key, value in metadata.values.items() if (key, value) != ("format", "pt")]

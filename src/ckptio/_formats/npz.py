@@ -15,6 +15,7 @@ from ckptio._formats.base import (
     Shard,
     StreamWriter,
     unwritable_dtype,
+    worth_reporting,
 )
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member
@@ -74,7 +75,7 @@ class NpzWriter(StreamWriter):
             raise PlanError(f"tensor {quote(entry.name)} has more axes than numpy allows: use --exclude")
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
-        return Metadata(), list(metadata.values)
+        return Metadata(), worth_reporting(metadata)
 
     def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
         def members() -> Iterator[tuple[str, int, Iterator[Data]]]:

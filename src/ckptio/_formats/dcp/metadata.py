@@ -38,7 +38,8 @@ def read(sources: Sequence[Source], limits: Limits) -> Contents:
             listing.add(source)
     tensors = {name: assemble(name, *found) for name, found in listing.tensors.items()}
     checksums = partial(chunks.checksums, tensors, limits)
-    return Contents(tensors, Metadata(listing.values, "dcp"), listing.skipped, checksums)
+    metadata, containers = Metadata(listing.values, "dcp"), frozenset(listing.containers)
+    return Contents(tensors, metadata, listing.skipped, checksums, containers)
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -67,6 +68,7 @@ class _Listing:
         self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
         self.values: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
+        self.containers: set[str] = set()
         self._limits, self._machine = limits, Machine(limits)
         self._files: dict[str, Source] = {}
         self._names: dict[str, str] = {}
@@ -89,6 +91,10 @@ class _Listing:
             else:
                 self._add_tensor(name, _fields(entry), ranges)
             self._limits.check("max_file_tensors", len(self.tensors), "the number of tensors in the file")
+        for key, path in mapping_entries(fields.get("planner_data")):
+            match path:
+                case (str(top), _, *_) if self._name(key) in self.tensors:
+                    self.containers.add(self._name(top))
 
     def _name(self, name: Any) -> str:
         if type(name) is not str:

@@ -40,7 +40,8 @@ def contents_of(
             break
     if type(values) is not dict:
         values = {} if values is _NOTHING else {"value": values}
-    return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped)
+    containers = frozenset(walk.containers)
+    return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped, containers=containers)
 
 
 def _free_name(name: str, repeats: dict[str, int], *taken: Container[str]) -> str:
@@ -66,6 +67,7 @@ class _Walk:
         self.complete, self._abridge = True, abridge
         self.tensors: dict[str, Node] = {}
         self.skipped: dict[str, str] = {}
+        self.containers: set[str] = set()
         self._limits, self._builder = machine.limits, builder
         self._nodes = 0
         self._repeats: dict[str, int] = {}
@@ -161,7 +163,12 @@ class _Walk:
                     self.tensors[name] = view(name, value.args)
                 except Unreadable as reason:
                     self.skipped[name] = str(reason)
-            elif (result := self.visit(name, value)) is not _NOTHING:
+                continue
+            listed = len(self.tensors)
+            result = self.visit(name, value)
+            if path is None and len(self.tensors) > listed and name not in self.tensors:
+                self.containers.add(name)
+            if result is not _NOTHING:
                 kept[_free_name(key, repeats, kept) if key in kept else key] = result
         return kept if kept or empty else _NOTHING
 
@@ -210,6 +217,13 @@ class _Walk:
         for state in states:
             self.entries(name, objects.attributes_in(state))
 
+    def _layers(self, path: Path, entries: objects.Entries) -> Any:
+        """A module's children are parts of one model, even if one of them is named "model"."""
+        kept = self.entries(path, entries)
+        if path is None:
+            self.containers.clear()
+        return kept
+
     def _object(self, path: Path, call: Call) -> Any:
         attributes = objects.attributes_in(call.state)
         self._spend(len(attributes) + len(call.args))
@@ -217,9 +231,11 @@ class _Walk:
         if objects.is_module(named):
             entries, looked_at = objects.module_entries(named)
             self._spend(looked_at)
-            self.entries(path, entries)
+            self._layers(path, entries)
             return _NOTHING
+        if call.name.startswith("__torch__."):
+            return self._layers(path, objects.object_entries(call, attributes)) or _NOTHING
         kept = self.entries(path, objects.object_entries(call, attributes))
         if kept is _NOTHING or not objects.shows_class(call):
-            return _NOTHING if call.name.startswith("__torch__.") and not kept else kept
+            return kept
         return {"__class__": self._scalar(call.name), **kept}

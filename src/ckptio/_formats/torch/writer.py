@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter, unwritable_dtype
+from ckptio._formats.base import (
+    Entry,
+    Metadata,
+    Piece,
+    Shard,
+    StreamWriter,
+    unwritable_dtype,
+    worth_reporting,
+)
 from ckptio._formats.torch.dtypes import NAMES
 from ckptio._formats.torch.state_dict import pickle_state_dict
 from ckptio._formats.zip_writer import Data, data_of_next, encode_zip
@@ -20,8 +28,8 @@ class TorchWriter(StreamWriter):
             raise unwritable_dtype(entry, "PyTorch")
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
-        # Any other key would make `load_state_dict` fail. That the file is PyTorch's goes without saying.
-        return Metadata(), [key for key, value in metadata.values.items() if (key, value) != ("format", "pt")]
+        # Any other key would make `load_state_dict` fail.
+        return Metadata(), worth_reporting(metadata)
 
     def stored(self, shard: Shard) -> Sequence[Entry]:
         first: dict[Node, Entry] = {}
