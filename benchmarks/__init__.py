@@ -1,0 +1,1 @@
+"""ckptio beside its peers and the physical limit. `python -m benchmarks` runs them all."""
