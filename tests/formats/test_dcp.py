@@ -56,12 +56,13 @@ def test_the_metadata_file_opens_by_its_own_name(saved):
 
 def test_listing_reads_only_the_metadata_and_a_subtree_only_its_files(saved, tmp_path):
     where = pickle.loads((saved / "scattered/.metadata").read_bytes()).storage_data
-    needed = {info.relative_path for index, info in where.items() if index.fqn in MODEL}
+    optimizer = {info.relative_path for index, info in where.items() if index.fqn not in MODEL}
     with serving(saved / "scattered") as web:
         checkpoint = ckptio.open(web.url())
         assert not any(request.path.endswith(".distcp") for request in web.log)
         ckptio.convert(checkpoint.subtree("model"), tmp_path / "model.safetensors")
-    assert {request.path[1:] for request in web.log if request.path.endswith(".distcp")} == needed
+    assert len(optimizer) > 2
+    assert optimizer.isdisjoint(request.path[1:] for request in web.log)
     written = load_file(tmp_path / "model.safetensors")
     assert {f"model.{k}": described(v) for k, v in written.items()} == {
         k: described(v) for k, v in MODEL.items()

@@ -140,10 +140,15 @@ def test_a_part_from_elsewhere_is_refused(parts, replacement, message):
         ckptio.open(parts[0].parent)
 
 
-def test_a_folder_of_several_models_is_not_taken_for_one(parts):
-    model(parts[0].with_name("other.gguf"), split_max_tensors=8)
-    with pytest.raises(ckptio.Error, match="other-00001-of-00002"):
-        ckptio.open(parts[0].parent)
+@pytest.mark.parametrize("other", [{}, {"split_max_tensors": 8}], ids=["whole", "split"])
+def test_a_set_among_other_models_opens_by_its_name_without_numbers(parts, other):
+    folder = parts[0].parent
+    model(folder / "other.gguf", **other)
+    with pytest.raises(ckptio.FormatError, match=r"several checkpoints \('other.gguf', 'tiny.gguf'\)"):
+        ckptio.open(folder)
+    assert_reads_as(ckptio.open(folder / "tiny.gguf"), *reference(*parts))
+    with pytest.raises(ckptio.StorageError, match=r"absent\.gguf"):
+        ckptio.open(folder / "absent.gguf")
 
 
 def huge_array(kind):

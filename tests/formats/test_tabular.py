@@ -1,8 +1,10 @@
 """The Parquet and Arrow files that ckptio writes, read by ckptio, pyarrow, DuckDB and Polars."""
 
 import json
+from pathlib import Path
 
 import duckdb
+import ml_dtypes
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -10,6 +12,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from seeds.parquet import ARRAYS, chunk_table
+from support.values import assert_same
 
 import ckptio
 from ckptio._model.dtypes import DTYPES
@@ -153,3 +156,28 @@ def test_a_cut_file_is_explained(tmp_path, to):
 def test_limits_apply(tmp_path, to, setting):
     with pytest.raises(ckptio.LimitError, match=setting):
         ckptio.open(write(tmp_path / f"m.{to}"), limits=ckptio.Limits(**{setting: 2}))
+
+
+def test_files_of_version_1_still_open_from_their_footer(to, monkeypatch):
+    """Never write these files again: they stand for the ones that users keep."""
+    from ckptio._formats.tabular import footer
+
+    sealed, read_sealed = [], footer.read_sealed
+    monkeypatch.setattr(footer, "read_sealed", lambda *args: sealed.append(read_sealed(*args)) or sealed[-1])
+    checkpoint = ckptio.open(Path(__file__).parent / f"version1/model.{to}")
+    expected = {
+        "weight": np.arange(24, dtype="f4").reshape(2, 3, 4),
+        "é": np.arange(5).astype(ml_dtypes.bfloat16),
+        "scalar": np.array(True),
+        "empty": np.zeros((0, 3), "i8"),
+    }
+    assert_same(checkpoint, expected)
+    assert checkpoint.metadata == {"step": 3, "args": {"rate": 0.5}}
+    assert list(sealed[0]) == list(expected)
+
+
+def test_a_later_version_is_refused(tmp_path, to):
+    table = chunk_table().replace_schema_metadata({"ckptio.version": "2"})
+    (pq.write_table if to == "parquet" else pa.feather.write_feather)(table, tmp_path / f"m.{to}")
+    with pytest.raises(ckptio.UnsupportedError, match=r"version '2'.*Upgrade ckptio"):
+        ckptio.open(tmp_path / f"m.{to}")

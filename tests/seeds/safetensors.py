@@ -20,7 +20,7 @@ def write(folder: Path) -> list[Path]:
     arrays = {
         "w": np.arange(6, dtype="f4").reshape(2, 3),
         "é": np.array(True),
-        "none": np.zeros((0, 2), "i8"),
+        "no": np.zeros((0, 2), "i8"),
     }
     save_file(arrays, folder / "usual.safetensors", {"format": "pt", "mila_config": '{"num_layers": 1}'})
     header = {

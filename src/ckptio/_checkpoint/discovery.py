@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Set
 from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 from ckptio._checkpoint import filenames, shards
@@ -17,6 +18,9 @@ from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_LIKELIEST = 4
+"""How many of the conventional names are those of a whole model in safetensors."""
 
 
 class NoWeights(FormatError):
@@ -73,6 +77,13 @@ class _Folder:
         self.found.append(file)
         return file
 
+    def first(self, names: list[str]) -> File | None:
+        """The first of these that exists. With no listing, ask for the likeliest together, then the rest."""
+        if self.listing is not None:
+            return next(filter(None, map(self.find, names)), None)
+        rounds = (self.map(self.find, each) for each in (names[:_LIKELIEST], names[_LIKELIEST:]))
+        return next(filter(None, chain.from_iterable(rounds)), None)
+
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return parallel_map(function, items, HEADER_THREADS if self.location.store.remote else 1)
 
@@ -99,6 +110,8 @@ class Discovery:
             return self._open_file(file)
         if folder.is_listed():
             return self._open_folder(folder)
+        if named_as_file and (parts := self._open_parts(location)):
+            return parts
         if named_as_file or folder.denial or folder.listing is not None:
             raise failure if named_as_file else folder.denial or failure
         try:
@@ -113,13 +126,25 @@ class Discovery:
         model, contents = shards.open_file(file, self._format, limits)
         return Origin(location, location.parent, {"": model}, len(model.files) > 1), contents
 
+    def _open_parts(self, location: Location) -> tuple[Origin, Contents] | None:
+        """`x.gguf`, if there is no such file, means `x-00001-of-00002.gguf` and the rest of that set."""
+        folder = _Folder(location.parent, self._hidden)
+        if not filenames.is_split(location.name) or not folder.is_listed() or folder.listing is None:
+            return None
+        folder.listing = Listing(
+            {n: info for n, info in folder.listing.files.items() if filenames.set_name(n) == location.name}
+        )
+        opened = self._open_without_index(folder)
+        return opened and (Origin(location, folder.location, {"": opened[0]}, False), opened[1])
+
     def _open_folder(self, folder: _Folder) -> tuple[Origin, Contents]:
         location = folder.location
         try:
             # Without a listing, a pipeline is tried last, as the rarer case.
             if folder.listing is None or PIPELINE_INDEX not in folder.listing.files:
                 model, contents = self._open_model(folder)
-                return Origin(location, location, {"": model}, True, self._notes), contents
+                origin = Origin(location, location, {"": model}, True, self._notes, listing=folder.listing)
+                return origin, contents
         except NoWeights:
             if folder.find(PIPELINE_INDEX) is None:
                 raise
@@ -145,7 +170,7 @@ class Discovery:
             raise NoWeights(f"{location.url} is a pipeline, but none of its components has weights")
         contents = shards.merge([(f"{name}.", contents) for name, (_, contents) in opened.items()], limits)
         models = {name: model for name, (model, _) in opened.items()}
-        return Origin(location, location, models, True, self._notes, names), contents
+        return Origin(location, location, models, True, self._notes, names, folder.listing), contents
 
     def _open_model(self, folder: _Folder) -> tuple[Model, Contents]:
         location, limits = folder.location, folder.location.store.limits
@@ -159,9 +184,7 @@ class Discovery:
         entries = sorted(
             (n for n in weights if weights[n].role != "shard"), key=lambda n: weights[n].precedence()
         )
-        file = next(
-            filter(None, (folder.find(name) for name in entries if weights[name].is_conventional)), None
-        )
+        file = folder.first([name for name in entries if weights[name].is_conventional])
         if file is None:
             if spread := self._open_without_index(folder):
                 return spread
@@ -190,28 +213,31 @@ class Discovery:
             raise NoWeights(
                 f"{url} has none of the usual names, such as model.safetensors or pytorch_model.bin"
             )
+        parts = sorted(name for name, parsed in weights.items() if parsed.role == "shard")
+        sets = {filenames.set_name(name): weights[name].stem for name in parts if filenames.is_split(name)}
         likely = [name for name in entries if not weights[name].may_be_data]
-        orphans = sorted(name for name, parsed in weights.items() if parsed.role == "shard")
-        if orphans and not likely:
-            index = filenames.index_name(*weights[orphans[0]].family)
+        if parts and not likely and not sets:
+            index = filenames.index_name(*weights[parts[0]].family)
             raise FormatError(
-                f"{url} has shards, such as {some(orphans[:1])}, but not their index, {some([index])}: a download "
-                "or a conversion did not finish. Run it again, or name one shard to open it alone"
+                f"{url} has shards, such as {some(parts[:1])}, but not their index, {some([index])}: a "
+                "download or a conversion did not finish. Run it again, or name one shard to open it alone"
             )
-        entries = likely or entries
+        entries = likely if likely or sets else entries
+        stems = {name: weights[name].stem for name in entries} | sets
+        if len(set(stems.values())) > 1 or (sets and not entries):
+            choices = some(sorted(stems))
+            raise FormatError(f"{url} holds several checkpoints ({choices}): name the one that you mean")
         if not entries:
-            below = [name for name in folder.listing.folders if not name.startswith(".")]
-            inside = f"; its folders are {some(sorted(below))}" if below else ""
-            foreign = sorted(filter(filenames.is_foreign_weights, folder.listing.files))
-            inside += f"; ckptio does not read the format of {some(foreign)}" if foreign else ""
-            raise NoWeights(
-                f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}{inside}"
-            )
-        if len({weights[name].stem for name in entries}) > 1:
-            raise FormatError(
-                f"{url} holds several checkpoints ({some(entries)}): name the one that you mean"
-            )
+            raise self._no_weights(url, folder.listing)
         return entries[0]
+
+    def _no_weights(self, url: str, listing: Listing) -> NoWeights:
+        message = f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}"
+        if below := sorted(name for name in listing.folders if not name.startswith(".")):
+            message += f"; its folders are {some(below)}"
+        if foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):
+            message += f"; ckptio does not read the format of {some(foreign)}"
+        return NoWeights(message)
 
     def _note_strays(self, model: Model, weights: dict[str, WeightName]) -> None:
         """Copies in other formats and variants are usual. Other files of this format may be a mistake."""

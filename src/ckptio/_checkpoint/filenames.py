@@ -96,6 +96,16 @@ def parse(name: str) -> WeightName | None:
     return WeightName(base, variant, extension.lower(), role)
 
 
+def is_split(name: str) -> bool:
+    """Whether a set of such files has no index, and is known by its names alone."""
+    return name.lower().endswith(".gguf")
+
+
+def set_name(shard: str) -> str:
+    """`x.gguf` for `x-00001-of-00002.gguf`."""
+    return _SHARD.sub("", shard)
+
+
 def is_leftover(name: str) -> bool:
     """Whether training left this file, which a model does not need."""
     return _LEFTOVER.fullmatch(name) is not None

@@ -10,7 +10,7 @@ from ckptio._formats.base import Checksum
 from ckptio._model.errors import AccessDeniedError, NotFoundError, concerning
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
-from ckptio._storage.store import File, Location
+from ckptio._storage.store import File, Listing, Location
 
 CONFIG = "config.json"
 
@@ -59,6 +59,8 @@ class Origin:
     notes: list[str] = field(default_factory=list)
     components: list[str] = field(default_factory=list)
     """All of a pipeline's folders, with weights or without."""
+    listing: Listing | None = None
+    """What `folder` holds, if opening had to list it."""
 
     def component(self, name: str) -> "Origin":
         model = self.models[name]

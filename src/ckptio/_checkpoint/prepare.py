@@ -18,8 +18,8 @@ def stores_of(nodes: list[Node]) -> list[Store]:
     return list(dict.fromkeys(source.store for source in sources(nodes) if isinstance(source, File)))
 
 
-def _locate(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
-    """One batch for each file, and only for the tensors asked for."""
+def located(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
+    """The tensors with every `Deferred` resolved, in one batch for each file."""
     waiting = {
         name: deferred
         for name, node in tensors.items()
@@ -41,12 +41,12 @@ def _locate(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
                 zip(batches[key], registry.named(format).locate(list(batches[key]), limits))
             )
 
-    def located(leaf: Deferred) -> Node:
+    def found(leaf: Deferred) -> Node:
         assert isinstance(leaf.source, File)
         return leaf.source.located[leaf]
 
     parallel_map(locate, batches)
-    return {name: substitute(node, located) if name in waiting else node for name, node in tensors.items()}
+    return {name: substitute(node, found) if name in waiting else node for name, node in tensors.items()}
 
 
 def _held(leaf: Stored) -> int:
@@ -77,6 +77,6 @@ def _check_expansion(tensors: Mapping[str, Node], limits: Limits) -> None:
 
 def prepare(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
     """The same tensors, ready for the stream layer."""
-    tensors = _locate(tensors, limits)
+    tensors = located(tensors, limits)
     _check_expansion(tensors, limits)
     return tensors

@@ -16,7 +16,8 @@ def is_json(file: File) -> bool:
     head = file.head()[:64]
     # A safetensors file may start with a brace too, as part of a length whose high bytes are zero.
     looks_like = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in head
-    return looks_like or (file.path.lower().endswith(".json") and not head.startswith((b"<", b"version ")))
+    explained = not head or head.startswith((b"<", b"version "))  # as an empty file, a page or a pointer
+    return looks_like or (file.path.lower().endswith(".json") and not explained)
 
 
 def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Contents]:

@@ -29,16 +29,21 @@ def explain(source: Source, expected: str | None = None) -> Error:
     head = source.head()[:1024]
     if not head:
         return FormatError("the file is empty (0 bytes). Download or copy it again")
+    if not any(head):
+        return FormatError(
+            "the file starts with nothing but zeros, as one does whose download set space aside and did not "
+            "finish. Download or copy it again"
+        )
     if pointer := _LFS_POINTER.match(head):
         size = int(pointer[1])
         return FormatError(
-            f"this is a Git LFS pointer, not the file itself, which has {size:,} bytes ({format_size(size)}). "
-            "Run 'git lfs pull' in the repository, or open it as hf://owner/repo"
+            f"this is a Git LFS pointer, not the file itself, which has {size:,} bytes "
+            f"({format_size(size)}). Run 'git lfs pull' in the repository, or open it as hf://owner/repo"
         )
     if is_html(head):
         return FormatError(
-            "this is an HTML page, not a checkpoint: perhaps a login or error page, or a page about the file. "
-            "Use the direct download link"
+            "this is an HTML page, not a checkpoint: perhaps a login or error page, or a page about the "
+            "file. Use the direct download link"
         )
     for pattern, kind in _UNREAD.items():
         if re.match(pattern, head, re.DOTALL):

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from contextlib import suppress
 
 from ckptio._formats.base import (
     Contents,
@@ -26,16 +27,17 @@ from ckptio._model.nodes import Node, Stored
 _MAGIC = b"ALIM"
 _HEADER = struct.Struct("<4sIII")
 _NAMES = ("float32", "float16", "bfloat16", "int32", "uint8", "float8_e4m3fn", "float8_e5m2", "int8")
-_LONGEST_NAME, _HIGHEST_RANK = 1024, 6
+_LONGEST_NAME, _HIGHEST_RANK, _HIGHEST_RANK_EVER = 1024, 6, 8
 # Vocabulary and dataset files share the magic, with their file type where a model has its tensor count.
 _LAST_FILE_TYPE = 6
 
 # The keys that Mila's own reader looks for. It takes the first match in the text, so these go first.
 _KNOWN_KEYS = frozenset(
-    """architecture model_name activation norm_type attention_type positional_encoding vocab_size max_seq_length
-    embedding_dim num_layers num_heads num_kv_heads head_dim hidden_dim use_bias tie_word_embeddings rope_theta
-    norm_epsilon global_head_dim num_global_kv_heads key_equals_value window sliding_window_pattern
-    global_rotary_dim rope_theta_local rope_theta_global final_logit_softcapping""".split()  # noqa: SIM905
+    """architecture model_name activation norm_type attention_type positional_encoding vocab_size
+    max_seq_length embedding_dim num_layers num_heads num_kv_heads head_dim hidden_dim use_bias
+    tie_word_embeddings rope_theta norm_epsilon global_head_dim num_global_kv_heads key_equals_value
+    window sliding_window_pattern global_rotary_dim rope_theta_local rope_theta_global
+    final_logit_softcapping""".split()  # noqa: SIM905
 )
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]*")
 
@@ -70,7 +72,8 @@ def _read_entry(cursor: _Cursor, source: Source, limits: Limits) -> tuple[str, S
     code, rank = cursor.unpack("<II")
     if code >= len(_NAMES):
         raise FormatError(f"tensor {quote(name)} has the unknown dtype code {code}")
-    limits.check("max_rank", rank, f"the rank of {quote(name)}")
+    if rank > _HIGHEST_RANK_EVER:
+        raise FormatError(f"the index is damaged: it gives {quote(name)} {rank:,} axes")
     *shape, offset, size = cursor.unpack(f"<{rank}IQQ")
     node = Stored(DTYPES[_NAMES[code]], tuple(shape), source, offset)
     if size != checked_size(name, node.dtype, node.shape, limits):
@@ -114,6 +117,7 @@ class _Reader(Format):
         entries = _read_index(cursor, count, source, limits)
         tensors: dict[str, Node] = {}
         end = cursor.offset
+        limits.check("max_header_bytes", end, "the size of the header")
         for name, node in entries:
             if name in tensors:
                 raise FormatError(f"the index names {quote(name)} twice")
@@ -153,7 +157,9 @@ class _Writer(LayoutWriter):
         if metadata.format == "safetensors":
             values.pop("format", None)
             if isinstance(values.get("mila_config"), str):
-                values |= parse_object(values.pop("mila_config"), Limits())
+                with suppress(FormatError):  # Otherwise it is a text like any other.
+                    values |= parse_object(values["mila_config"], Limits())
+                    del values["mila_config"]
         kept = [key for key, value in values.items() if _is_safe(key, value)]
         if metadata.format != "mila":
             kept.sort(key=lambda key: key not in _KNOWN_KEYS)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import msgspec
 
@@ -19,10 +19,11 @@ from ckptio._formats.base import (
     cut_short,
     unwritable_dtype,
 )
+from ckptio._formats.collector import collector_paused
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DTYPES, DType, Shape
 from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote
-from ckptio._model.json import parse_object
+from ckptio._model.json import check_items, parse_object
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 
@@ -59,21 +60,52 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _record = msgspec.json.Decoder(_Record).decode
 
 
-def _parse(header: bytes, limits: Limits) -> tuple[list[tuple[tuple[int, int], str, _Record]], Metadata]:
-    subject = "the header"
+def _parse(header: bytes, limits: Limits) -> tuple[dict[str, _Record], Metadata]:
+    check_items(header, limits)
+    name, records = None, {}
     try:
         fields = _split(header)
         text = bytes(fields.pop(_METADATA, b"null"))
         limits.check("max_file_tensors", len(fields), "the number of tensors")
-        records = []
-        for subject, raw in fields.items():
-            record = _record(raw)
-            records.append((record.data_offsets, subject, record))
+        for name, raw in fields.items():
+            records[name] = _record(raw)
     except (ValueError, RecursionError) as error:
-        subject = subject if subject == "the header" else f"the header's entry for {quote(subject)}"
+        subject = "the header" if name is None else f"the header's entry for {quote(name)}"
         raise FormatError(f"{subject} is damaged ({error})") from None
-    records.sort(key=itemgetter(0))
     return records, Metadata({} if text == b"null" else parse_object(text, limits), "safetensors")
+
+
+def _describe(name: str, record: _Record, limits: Limits) -> tuple[DType, Shape, int]:
+    dtype = _DTYPES.get(record.dtype)
+    if dtype is None:
+        raise UnsupportedError(f"tensor {quote(name)} has the unknown dtype {quote(record.dtype)}")
+    return dtype, record.shape, checked_size(name, dtype, record.shape, limits)
+
+
+def _place(
+    records: dict[str, _Record], source: Source, start: int, limits: Limits
+) -> tuple[dict[str, Node], int]:
+    """The tensors in data order, and where the last one ends."""
+    tensors: dict[str, Node] = {}
+    # A model repeats a few shapes, so each is checked once. A longer name may be over the limit.
+    checked: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
+    end, short_name = 0, limits.max_name_bytes // 4
+    offsets = map(attrgetter("data_offsets"), records.values())
+    for (begin, stop), name, record in sorted(zip(offsets, records, records.values()), key=itemgetter(0)):
+        known = checked.get((record.dtype, record.shape))
+        if known is None or len(name) > short_name:
+            known = checked[record.dtype, record.shape] = _describe(name, record, limits)
+        dtype, shape, size = known
+        if stop - begin != size:
+            raise FormatError(
+                f"tensor {quote(name)} needs {size:,} bytes, but its offsets span {stop - begin:,}"
+            )
+        if begin != end:
+            fault = "overlaps another" if begin < end else "follows a gap, perhaps left by a repeated name"
+            raise FormatError(f"the data of tensor {quote(name)} {fault}")
+        tensors[name] = Stored(dtype, shape, source, start + begin)
+        end = stop
+    return tensors, start + end
 
 
 class _Reader(Format):
@@ -86,33 +118,17 @@ class _Reader(Format):
     def read(self, source: Source, limits: Limits) -> Contents:
         length = int.from_bytes(source.head()[:8], "little")
         limits.check("max_header_bytes", length, "the size of the header")
-        start = 8 + length
-        if start > source.size:
-            raise cut_short(start, source.size)
-        records, metadata = _parse(source.read(8, length), limits)
-        tensors: dict[str, Node] = {}
-        end = 0
-        for (begin, stop), name, record in records:
-            dtype = _DTYPES.get(record.dtype)
-            if dtype is None:
-                raise UnsupportedError(f"tensor {quote(name)} has the unknown dtype {quote(record.dtype)}")
-            size = checked_size(name, dtype, record.shape, limits)
-            if stop - begin != size:
-                raise FormatError(
-                    f"tensor {quote(name)} needs {size:,} bytes, but its offsets span {stop - begin:,}"
-                )
-            if begin != end:
-                fault = (
-                    "overlaps another" if begin < end else "follows a gap, perhaps left by a repeated name"
-                )
-                raise FormatError(f"the data of tensor {quote(name)} {fault}")
-            tensors[name] = Stored(dtype, record.shape, source, start + begin)
-            end = stop
-        if start + end > source.size:
-            raise cut_short(start + end, source.size)
-        if start + end < source.size:
+        if 8 + length > source.size:
+            raise cut_short(8 + length, source.size)
+        header = source.read(8, length)
+        with collector_paused():
+            records, metadata = _parse(header, limits)
+            tensors, end = _place(records, source, 8 + length, limits)
+        if end > source.size:
+            raise cut_short(end, source.size)
+        if end < source.size:
             raise FormatError(
-                f"{source.size - start - end:,} bytes follow the last tensor: the file is damaged, or its header "
+                f"{source.size - end:,} bytes follow the last tensor: the file is damaged, or its header "
                 "repeats a name"
             )
         return Contents(tensors, metadata)
@@ -171,8 +187,8 @@ class _Writer(LayoutWriter):
         header += b" " * (-len(header) % 8)
         if len(header) > _LONGEST_HEADER:
             raise PlanError(
-                f"a shard's header would take {len(header):,} bytes, and safetensors allows {_LONGEST_HEADER:,}: "
-                "lower --max-shard-size"
+                f"a shard's header would take {len(header):,} bytes, and safetensors allows "
+                f"{_LONGEST_HEADER:,}: lower --max-shard-size"
             )
         return [len(header).to_bytes(8, "little") + header, *entries]
 

@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any
+
+import msgspec
 
 from ckptio._model.errors import ArgumentError, FormatError, quote
 from ckptio._model.limits import Limits
@@ -24,11 +27,26 @@ def _depth(value: object) -> int:
     return depth
 
 
+def _finite(text: str) -> float | str:
+    return number if isfinite(number := float(text)) else text
+
+
+def check_items(data: bytes, limits: Limits) -> None:
+    """Two bytes of JSON can make an object of fifty, so bound their number before parsing."""
+    if len(data) > limits.max_array_items:
+        items = data.count(b",") + data.count(b"[") + data.count(b"{")
+        limits.check("max_array_items", items, "the number of items in the JSON")
+
+
 def parse_object(data: bytes | str, limits: Limits, *, finite: bool = True) -> dict[str, Any]:
     """A JSON object. With `finite`, NaN and Infinity become text, so that the result is strict JSON."""
+    data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
     limits.check("max_json_bytes", len(data), "the size of the JSON")
+    check_items(data, limits)
+    number = _finite if finite else float
     try:
-        value = json.loads(data, object_pairs_hook=_unique, parse_constant=str if finite else float)
+        value = json.loads(data, object_pairs_hook=_unique, parse_float=number, parse_constant=number)
+        msgspec.json.encode(value)  # Refuses half a surrogate pair, which nothing could write or print.
     except RecursionError:
         raise FormatError("the JSON is nested too deeply") from None
     except ValueError as error:

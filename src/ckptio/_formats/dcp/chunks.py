@@ -15,7 +15,7 @@ from ckptio._formats.torch.walk import contents_of
 from ckptio._kernels.decoders import decode
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
@@ -41,8 +41,12 @@ def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
     """The first `most` bytes of each chunk's zip."""
     source, ranges = nodes[0].source, [_range(node) for node in nodes]
     end = max(offset + length for offset, length, _ in ranges)
-    if end > source.size:
-        raise cut_short(end, source.size)
+    try:
+        size = source.size
+    except NotFoundError:
+        raise FormatError("the metadata names this file, which is missing. Download or copy it too") from None
+    if end > size:
+        raise cut_short(end, size)
     wanted = [(at, min(length, most + (_ZSTD_BLOCK if codec else 0))) for at, length, codec in ranges]
     return [
         _decompressed(data, most) if codec else data

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from ckptio._formats.base import Contents, Metadata, checked_size
+from ckptio._formats.collector import collector_paused
 from ckptio._formats.dcp import chunks
 from ckptio._formats.dcp.tiling import assemble
-from ckptio._formats.pickle.collector import collector_paused
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.pickle.values import Call, Global, Pairs

@@ -30,6 +30,7 @@ def read_file(source: Source, limits: Limits) -> Contents:
     if not spec.is_alignment(alignment):
         raise FormatError(f"{spec.ALIGNMENT_KEY} is not a power of two, so the data cannot be found")
     listed = [_tensor(header, limits) for _ in range(tensor_count)]
+    limits.check("max_gguf_header_bytes", header.position, "the size of the header")
     data_start = round_up(header.position, alignment)
 
     end, last = 0, ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ckptio._formats.base import Contents, Format
-from ckptio._formats.pickle.collector import collector_paused
+from ckptio._formats.collector import collector_paused
 from ckptio._formats.torch.writer import TorchWriter
 from ckptio._formats.zip_records import LOCAL_MAGIC
 from ckptio._model.blobs import Source
@@ -33,7 +33,7 @@ def _container(head: bytes) -> str | None:
 
 class TorchFormat(Format):
     name = "torch"
-    extensions = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
+    extensions = (".bin", ".pt", ".pth", ".ckpt", ".tar")
     writer = TorchWriter()
 
     def sniff(self, source: Source) -> bool:

@@ -1,0 +1,72 @@
+"""Every cap in `Limits` refuses by name, in each format that it applies to, and lifts when raised."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from seeds.dcp import save_alone
+
+import ckptio
+
+ARRAYS = {f"layer.{number}": np.ones((2, 2, 2), "f4") for number in range(3)}
+SHAPES = ["max_file_tensors", "max_rank", "max_name_bytes"]
+PICKLES = ["max_pickle_bytes", "max_pickle_opcodes", "max_pickle_memory"]
+SETTINGS = {
+    "safetensors": [*SHAPES, "max_header_bytes", "max_array_items"],
+    "mila": [*SHAPES, "max_header_bytes", "max_json_bytes"],
+    "torch": [*SHAPES, *PICKLES, "max_pickle_nodes", "max_depth", "max_zip_members", "max_header_bytes"],
+    "gguf": [*SHAPES, "max_gguf_header_bytes", "max_array_items"],
+    "npz": [*SHAPES, "max_zip_members", "max_header_bytes"],
+    "parquet": [*SHAPES, "max_header_bytes"],
+    "arrow": [*SHAPES, "max_header_bytes"],
+    "dcp": [*SHAPES, *PICKLES],
+    "index": ["max_tensors", "max_json_bytes", "max_array_items", "max_depth"],
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("limits")
+    source = ckptio.Checkpoint(ARRAYS, metadata={"a": 1, "b": 2})
+    for to in SETTINGS.keys() - {"dcp", "index", "torch", "npz"}:
+        ckptio.convert(source, folder / to, to=to)
+    ckptio.convert(source, folder / "index", max_shard_size=1)
+    ckptio.convert(ckptio.Checkpoint(ARRAYS), folder / "npz", to="npz")
+    tensors = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
+    torch.save({"model": tensors}, folder / "torch")
+    save_alone(folder / "dcp", tensors)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "setting"), [(n, each) for n in SETTINGS for each in SETTINGS[n]])
+def test_a_refusal_names_its_setting(saved, name, setting):
+    assert len(ckptio.open(saved / name)) == 3
+    with pytest.raises(ckptio.LimitError, match=rf"Limits\({setting}=...\) or --limit {setting}=N"):
+        ckptio.open(saved / name, limits=ckptio.Limits(**{setting: 1}))
+
+
+@pytest.mark.parametrize("setting", ["max_expanded_tensor_bytes", "max_expanded_bytes"])
+def test_repeated_bytes_list_but_are_read_only_within_the_limits(tmp_path, setting):
+    torch.save({"w": torch.ones(1).expand(100_000)}, tmp_path / "m.pt")
+    checkpoint = ckptio.open(tmp_path / "m.pt", limits=ckptio.Limits(**{setting: 399_999}))
+    with pytest.raises(ckptio.LimitError, match=f"{setting}="):
+        checkpoint.to_numpy()
+    for lifted in {setting: 400_000}, {setting: 399_999, "max_expansion": 100_000}:
+        assert ckptio.open(tmp_path / "m.pt", limits=ckptio.Limits(**lifted))["w"].to_numpy().all()
+
+
+def test_the_command_line_takes_a_limit(saved, cli):
+    result = cli("ls", saved / "gguf", "--limit", "max_rank=2")
+    assert result.returncode == 2
+    assert "max_rank=N" in result.stderr
+
+
+def test_the_docs_give_every_setting_with_its_default():
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    units = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20, " GiB": 1 << 30}
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+)( .iB)? \|", page, re.MULTILINE)
+    documented = {name: int(number.replace(",", "")) * units[unit] for name, number, unit in rows}
+    assert documented == dataclasses.asdict(ckptio.Limits())
