@@ -243,6 +243,21 @@ def test_a_pipeline_puts_each_components_name_first(tmp_path, open_in_store):
     assert list(open_in_store(tmp_path / "pipe")) == expected
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["../outside"], "not a plain path"),
+        ([f"tokenizer{n}" for n in range(1000)], "1,000 components"),
+        (["scheduler"], "none of its components has weights"),
+        (["unet"], "unet is a folder with no weights"),
+    ],
+)
+def test_a_bad_pipeline_is_explained(tmp_path, names, message):
+    (tmp_path / "model_index.json").write_text(json.dumps({name: ["diffusers", "X"] for name in names}))
+    with pytest.raises(ckptio.FormatError, match=message):
+        ckptio.open(tmp_path)
+
+
 def test_an_http_folder_with_no_usual_name_says_so(tmp_path, web):
     fill(tmp_path / "repo", "unusual.safetensors")
     with pytest.raises(ckptio.StorageError, match="none of the usual names"):

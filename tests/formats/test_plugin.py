@@ -32,7 +32,7 @@ def test_a_plugin_is_written_detected_and_read(tmp_path, cli, installed, web):
     written = cli("convert", tmp_path / "m.safetensors", tmp_path / "tiny", *options, env=installed)
     assert written.returncode == 0, written.stderr
     assert "ignoring the format plugin 'broken'" in written.stderr
-    assert len(list(tmp_path.glob("tiny/model-*.tiny"))) == 2
+    assert len(list(tmp_path.glob("tiny/model-*.tiny"))) == 3
 
     listing = json.loads(cli("ls", web.url("tiny/model.tiny.index.json"), "--json", env=installed).stdout)
     assert (listing["format"], len(listing["tensors"])) == ("tiny", 4)

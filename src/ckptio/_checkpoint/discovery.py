@@ -19,6 +19,8 @@ from ckptio._storage.workers import HEADER_THREADS, parallel_map
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Each costs requests, even if it has no weights. Real pipelines have about ten.
+_MOST_COMPONENTS = 256
 _LIKELIEST = 4
 """How many of the conventional names are those of a whole model in safetensors."""
 
@@ -165,6 +167,10 @@ class Discovery:
                 raise
 
         names = sorted(key for key, value in index.items() if isinstance(value, list) and value and value[-1])
+        if len(names) > _MOST_COMPONENTS:
+            raise FormatError(
+                f"{(location / PIPELINE_INDEX).url} is damaged: it has {len(names):,} components"
+            )
         opened = {name: each for name, each in zip(names, folder.map(open_component, names)) if each}
         if not opened:
             raise NoWeights(f"{location.url} is a pipeline, but none of its components has weights")

@@ -73,10 +73,10 @@ class _PieceFile(RawIOBase):
         return count
 
 
-def decompress_stream(codec: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
+def decompress_stream(codec: str, pieces: Iterator[bytes], step: int = MIB) -> Iterator[bytes]:
     import pyarrow as pa
 
     with _translated(codec):
         stream = pa.CompressedInputStream(pa.PythonFile(_PieceFile(pieces), "r"), codec)
-        while piece := stream.read(MIB):
+        while piece := stream.read(step):
             yield piece

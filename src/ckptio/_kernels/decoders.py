@@ -13,7 +13,7 @@ Decoder = Callable[[Encoded], Iterator[bytes | memoryview]]
 # Codec name -> the module of this package, and the function in it.
 _DECODERS = {
     "deflate": ("decoders", "inflate"),
-    "zstd": ("zstd", "decompress"),
+    "zstd": ("decoders", "unzstd"),
     "parquet": ("tabular", "parquet_column"),
     "arrow": ("tabular", "arrow_buffer"),
 }
@@ -35,6 +35,12 @@ def inflate(blob: Encoded) -> Iterator[bytes]:
                 data = inflater.unconsumed_tail
     except zlib.error as error:
         raise FormatError(f"the deflated data at byte {blob.offset:,} is damaged ({error})") from None
+
+
+def unzstd(blob: Encoded) -> Iterator[bytes]:
+    from ckptio._kernels.compression import decompress_stream
+
+    return decompress_stream("zstd", encoded_pieces(blob), min(MIB, blob.size))
 
 
 def decode(blob: Encoded) -> Iterator[memoryview]:

@@ -55,9 +55,9 @@ def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
 
 
 def _decompressed(data: bytes, most: int) -> bytes:
-    from ckptio._kernels.zstd import decompress_front
+    from ckptio._kernels.compression import decompress_stream
 
-    return decompress_front(data, most)
+    return next(decompress_stream("zstd", iter([data]), most), b"")
 
 
 def _members(front: bytes, at: int, prefix: bytes) -> Iterator[tuple[bytes, int]]:

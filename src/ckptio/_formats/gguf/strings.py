@@ -20,7 +20,8 @@ def _surrogate(match: re.Match[str]) -> str:
 
 
 def to_text(data: bytes) -> str:
-    return _NEEDS_STAND_INS.sub(_stand_ins, data.decode("utf-8", "surrogateescape"))
+    text = data.decode("utf-8", "surrogateescape")
+    return text if text.isprintable() else _NEEDS_STAND_INS.sub(_stand_ins, text)
 
 
 def to_bytes(text: str) -> bytes:
