@@ -98,13 +98,13 @@ def to_torch(tensors: Mapping[str, Node], device: Any, memory: int) -> dict[str,
     except ImportError:
         raise UnsupportedError("to_torch needs PyTorch: run pip install torch") from None
     device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UnsupportedError("torch finds no CUDA device on this machine")
     dtypes = {name: _torch_dtype(torch, name, node) for name, node in tensors.items()}
     shapes = {name: unit_shape(node.dtype, node.shape) for name, node in tensors.items()}
     results = {n: torch.empty(shapes[n], dtype=dtypes[n], device=device) for n in tensors if 0 in shapes[n]}
     tensors = {name: node for name, node in tensors.items() if name not in results}
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise UnsupportedError("torch finds no CUDA device on this machine")
         for name, data in through_ring(tensors, CudaLink(torch, device), memory).items():
             results[name] = data.view(dtypes[name]).view(shapes[name])
         return results

@@ -1,0 +1,38 @@
+"""The cast kernel alone, on one thread, into memory that is already mapped."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Row, main, race
+from ckptio._kernels.cast import cast
+from ckptio._model.dtypes import DTYPES, FLOAT32
+
+
+def _race(values: torch.Tensor, dtype: str) -> list[Row]:
+    ours, theirs = np.ones(len(values), np.uint16), torch.ones(len(values), dtype=getattr(torch, dtype))
+    return race(
+        f"Cast 256 MB of float32 to {dtype}, one thread",
+        {
+            "ckptio": partial(cast, values.numpy().view(np.uint32), FLOAT32, ours, DTYPES[dtype]),
+            "torch": partial(theirs.copy_, values),
+        },
+        lambda name, _: (ours if name == "ckptio" else theirs.view(torch.uint16).numpy()).tobytes(),
+        rounds=7,
+        targets={"torch": 0.8},
+    )
+
+
+def run(data: Path, tiny: bool) -> list[Row]:
+    values, threads = torch.randn(1000 if tiny else 64_000_000), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [*_race(values, "bfloat16"), *_race(values, "float16")]
+    finally:
+        torch.set_num_threads(threads)
+
+
+if __name__ == "__main__":
+    main(run)

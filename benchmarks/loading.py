@@ -1,0 +1,108 @@
+"""Loading a local file into memory that the caller owns."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+from runai_model_streamer import SafetensorsStreamer
+
+import ckptio
+from benchmarks import models
+from benchmarks.harness import Row, main, race
+
+_PART = 8 << 20
+
+
+def _preadv(path: Path, buffer: memoryview) -> None:
+    with path.open("rb") as file, ThreadPoolExecutor(os.cpu_count()) as pool:
+        offsets = range(0, path.stat().st_size, _PART)
+        list(pool.map(lambda at: os.preadv(file.fileno(), [buffer[at : at + _PART]], at), offsets))
+
+
+def runai(path: Path, device: str = "cpu") -> models.Tensors:
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path))
+        return {name: tensor.to(device) for name, tensor in streamer.get_tensors()}
+
+
+def _contenders(plain: Path, pickled: Path) -> dict[str, Callable[[], Any]]:
+    return {
+        "ckptio": lambda: ckptio.open(plain).to_torch(),
+        "ckptio, .bin": lambda: ckptio.open(pickled).to_torch(),
+        "Run:ai Model Streamer": partial(runai, plain),
+        "safetensors, mmap + clone": lambda: {
+            name: tensor.clone() for name, tensor in safetensors.torch.load_file(plain).items()
+        },
+        "safetensors, pread": lambda: safetensors.torch.load_file(plain, backend="pread"),
+        "torch.load": lambda: torch.load(pickled, weights_only=True),
+    }
+
+
+def _digest(contender: str, tensors: models.Tensors | None) -> object:
+    return tensors and models.digest(tensors)
+
+
+def _start_afresh(*evicted: Path) -> None:
+    # Otherwise we alone would get back memory that is already mapped.
+    pa.default_memory_pool().release_unused()
+    for path in evicted:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _split(rows: list[Row], bin_job: str, shared: tuple[str, ...] = ()) -> list[Row]:
+    """One job for each of the two formats, since each is compared with its own peers."""
+    by_name = {row.contender: row for row in rows}
+    pickled = [replace(by_name.pop("ckptio, .bin"), contender="ckptio"), *map(by_name.get, shared)]
+    pickled.append(by_name.pop("torch.load"))
+    return [*by_name.values(), *(replace(row, job=bin_job) for row in pickled)]
+
+
+def run(data: Path, tiny: bool) -> list[Row]:
+    rounds = 1 if tiny else 5
+    files = [models.model(data, "bf16-2GB", extension, tiny) for extension in (".safetensors", ".bin")]
+    contenders, limit = _contenders(*files), "threaded preadv (limit)"
+    touched = np.ones(files[0].stat().st_size, np.uint8).data
+    peers = [name for name in contenders if not name.startswith("ckptio")]
+    warm = race(
+        "Load 2 GB safetensors, warm",
+        contenders | {limit: partial(_preadv, files[0], touched)},
+        _digest,
+        rounds=rounds,
+        targets=dict(zip([*peers, limit], [1.8, 3.5, 3.5, 5, 1 / 1.5])),
+        before=_start_afresh,
+    )
+    del touched
+    cold = race(
+        "Load 2 GB safetensors, cold",
+        contenders,
+        _digest,
+        rounds=min(rounds, 3),
+        targets=dict.fromkeys(peers, 1.0),
+        before=partial(_start_afresh, *files),
+    )
+    small = race(
+        "Load 20,000 small tensors, safetensors",
+        _contenders(*(models.model(data, "20000-small", each.suffix, tiny) for each in files)),
+        _digest,
+        rounds=min(rounds, 3),
+        targets=dict(zip(peers[1:], [1.5, 1.5, 8])),
+        before=_start_afresh,
+    )
+    return [
+        *_split(warm, "Load 2 GB .bin, warm", (limit,)),
+        *_split(cold, "Load 2 GB .bin, cold"),
+        *_split(small, "Load 20,000 small tensors, .bin"),
+    ]
+
+
+if __name__ == "__main__":
+    main(run)
