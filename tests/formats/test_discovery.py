@@ -1,6 +1,7 @@
 """From what a user names to the checkpoint there: folders, indexes and pipelines."""
 
 import json
+import shutil
 import threading
 import zipfile
 from contextlib import suppress
@@ -328,6 +329,16 @@ def test_a_keras_zip_says_what_it_holds(tmp_path):
         archive.writestr("model.weights.h5", b"\x89HDF")
     with pytest.raises(ckptio.UnsupportedError, match=r"model\.weights\.h5"):
         ckptio.open(tmp_path / "m.keras")
+
+
+def test_an_unzipped_pytorch_file_is_named_and_the_remedy_works(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "m.pt")
+    shutil.unpack_archive(tmp_path / "m.pt", tmp_path, "zip")
+    with pytest.raises(ckptio.FormatError, match="unzipped: zip the folder again"):
+        ckptio.open(tmp_path / "m")
+    assert_same(
+        ckptio.open(shutil.make_archive(tmp_path / "again", "zip", tmp_path, "m")), {"w": torch.ones(2)}
+    )
 
 
 def test_a_folder_with_no_weights_says_what_it_has(tmp_path):

@@ -14,18 +14,9 @@ import ckptio
 ONE = np.ones(2, "f4")
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def saved(content):
-        (tmp_path / "m.bin").write_bytes(content)
-        return tmp_path / "m.bin"
-
-    return saved
-
-
 @pytest.mark.parametrize("padding", [0, 3])
-def test_all_eight_dtypes(saved, padding):
-    checkpoint = ckptio.open(saved(build(ARRAYS, padding=padding)))
+def test_all_eight_dtypes(file_of, padding):
+    checkpoint = ckptio.open(file_of(build(ARRAYS, padding=padding)))
     assert (checkpoint.format, list(checkpoint), checkpoint.metadata) == ("mila", list(ARRAYS), METADATA)
     assert_same(checkpoint, ARRAYS)
 
@@ -36,8 +27,8 @@ def test_the_writer_gives_the_same_bytes(tmp_path):
     assert (tmp_path / "m.bin").read_bytes() == build(arrays)
 
 
-def test_typed_metadata_survives_safetensors_under_the_key_that_mila_reads(tmp_path, saved):
-    source = saved(build({"w": ONE}))
+def test_typed_metadata_survives_safetensors_under_the_key_that_mila_reads(tmp_path, file_of):
+    source = file_of(build({"w": ONE}))
     ckptio.convert(source, tmp_path / "m.safetensors")
     with safe_open(tmp_path / "m.safetensors", "np") as file:
         assert json.loads(file.metadata()["mila_config"]) == METADATA
@@ -61,8 +52,8 @@ def test_metadata_that_would_mislead_milas_reader_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "requests"), [(1000, 1), (10_000, 2)])
-def test_listing_takes_one_request_and_one_more_for_a_long_index(saved, web, count, requests):
-    saved(build({f"tf_layer_{n}.weight": np.ones(300, "u1") for n in range(count)}))
+def test_listing_takes_one_request_and_one_more_for_a_long_index(file_of, web, count, requests):
+    file_of(build({f"tf_layer_{n}.weight": np.ones(300, "u1") for n in range(count)}))
     assert len(ckptio.open(web.url("m.bin"))) == count
     assert len(web.log) == requests
 
@@ -89,17 +80,17 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("case", BAD_FILES)
-def test_a_bad_file_is_explained(saved, case):
+def test_a_bad_file_is_explained(file_of, case):
     content, message = BAD_FILES[case]
     with pytest.raises(ckptio.Error, match=rf"m\.bin: .*{message}"):
-        ckptio.open(saved(content))
+        ckptio.open(file_of(content))
 
 
 @pytest.mark.parametrize("file_type", range(7))
-def test_a_vocabulary_file_is_named(saved, file_type):
+def test_a_vocabulary_file_is_named(file_of, file_type):
     tokens = b"".join(struct.pack("<I", 3) + b"the" for _ in range(50))
     with pytest.raises(ckptio.FormatError, match="Mila vocabulary"):
-        ckptio.open(saved(b"ALIM" + struct.pack("<3I", 1, file_type, 2) + b"{}" + tokens))
+        ckptio.open(file_of(b"ALIM" + struct.pack("<3I", 1, file_type, 2) + b"{}" + tokens))
 
 
 @pytest.mark.parametrize(

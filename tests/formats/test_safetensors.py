@@ -27,15 +27,6 @@ def by_library(path):
     }
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def saved(content):
-        (tmp_path / "m.safetensors").write_bytes(content)
-        return tmp_path / "m.safetensors"
-
-    return saved
-
-
 @pytest.mark.parametrize("dtype", HELD, ids=str)
 def test_each_dtype_both_ways(tmp_path, dtype):
     state = {"w": random_tensor(dtype, [3, 5]), "scalar": random_tensor(dtype, [])}
@@ -49,9 +40,9 @@ def test_each_dtype_both_ways(tmp_path, dtype):
     ("code", "name", "size"),
     [("F4", "float4_e2m1fn", 6), ("F6_E2M3", "float6_e2m3fn", 9), ("F6_E3M2", "float6_e3m2fn", 9)],
 )
-def test_dtypes_of_less_than_a_byte(tmp_path, saved, code, name, size):
+def test_dtypes_of_less_than_a_byte(tmp_path, file_of, code, name, size):
     data = bytes(range(size))
-    source = saved(build({"w": record(code, [4, 3], 0, size)}, data))
+    source = file_of(build({"w": record(code, [4, 3], 0, size)}, data))
     tensor = ckptio.open(source)["w"]
     assert (tensor.dtype, tensor.shape, tensor.to_numpy(raw=True).tobytes()) == (name, (4, 3), data)
     ckptio.convert(source, tmp_path / "out.safetensors")
@@ -97,15 +88,15 @@ ODD_HEADERS = {
 
 
 @pytest.mark.parametrize("case", ODD_HEADERS)
-def test_odd_headers_read_as_in_the_library(saved, case):
-    path = saved(build(ODD_HEADERS[case], bytes(range(1, 6))))
+def test_odd_headers_read_as_in_the_library(file_of, case):
+    path = file_of(build(ODD_HEADERS[case], bytes(range(1, 6))))
     checkpoint = ckptio.open(path)
     assert_same(checkpoint, load_file(path))
     assert checkpoint.metadata == {}
 
 
-def test_a_file_of_no_tensors(saved):
-    checkpoint = ckptio.open(saved(build({"__metadata__": {"a": "b"}})))
+def test_a_file_of_no_tensors(file_of):
+    checkpoint = ckptio.open(file_of(build({"__metadata__": {"a": "b"}})))
     assert (len(checkpoint), checkpoint.metadata) == (0, {"a": "b"})
 
 
@@ -129,16 +120,16 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("case", BAD_FILES)
-def test_what_the_library_refuses_is_explained(saved, case):
+def test_what_the_library_refuses_is_explained(file_of, case):
     content, message = BAD_FILES[case]
     with pytest.raises(safetensors.SafetensorError):
         safetensors.deserialize(content)
-    with pytest.raises(ckptio.Error, match=rf"m\.safetensors: .*({message})"):
-        ckptio.open(saved(content))
+    with pytest.raises(ckptio.Error, match=rf"m\.bin: .*({message})"):
+        ckptio.open(file_of(content))
 
 
-def test_numbers_that_overflow_stay_strict_json(saved):
-    checkpoint = ckptio.open(saved(build(b'{"__metadata__": {"a": 1e999, "c": 0.5}}')))
+def test_numbers_that_overflow_stay_strict_json(file_of):
+    checkpoint = ckptio.open(file_of(build(b'{"__metadata__": {"a": 1e999, "c": 0.5}}')))
     assert checkpoint.metadata == {"a": "1e999", "c": 0.5}
 
 

@@ -416,3 +416,46 @@ def test_subtree_auto_knows_a_container_from_a_layer_named_model(save, tmp_path,
     source = save({"nested": {"model": state, "teacher": state}, "flat": state, "module": module}[kind])
     ckptio.convert(source, tmp_path / "out.safetensors", subtree="auto")
     assert_holds(tmp_path / "out.safetensors", state)
+
+
+@pytest.mark.parametrize("wrap", [torch.fx.symbolic_trace, torch.compile, torch.nn.DataParallel])
+def test_a_traced_or_wrapped_module_gives_its_state_dict(save, wrap):
+    module = wrap(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
+    assert_holds(save(module), module.state_dict())
+
+
+def test_a_lazy_module_that_has_not_run_is_skipped_with_a_reason(save):
+    module = torch.nn.LazyBatchNorm1d()
+    skipped = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], "lazy module")
+    assert_holds(save(module), {"num_batches_tracked": module.num_batches_tracked}, skipped=skipped)
+
+
+def test_a_lightning_checkpoint(save):
+    module = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(module.parameters())
+    module(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = {
+        "epoch": 2,
+        "state_dict": module.state_dict(),
+        "optimizer_states": [optimizer.state_dict()],
+        "callbacks": {
+            "ModelCheckpoint{'monitor': 'loss'}": {"best": torch.tensor(0.5), "worst": float("inf")}
+        },
+        "hyper_parameters": argparse.Namespace(rate=np.float64(0.1), dtype=torch.bfloat16),
+    }
+    path = save(state)
+    assert_holds(path, flattened(state))
+    metadata = ckptio.open(path).metadata
+    assert (metadata["epoch"], metadata["hyper_parameters"]) == (2, {"rate": 0.1, "dtype": "torch.bfloat16"})
+
+
+def test_a_deepspeed_checkpoint(save, tmp_path):
+    weights = torch.nn.Linear(2, 3).half().state_dict()
+    shapes = [collections.OrderedDict((name, each.shape) for name, each in weights.items())]
+    path = save(
+        {"module": weights, "param_shapes": shapes, "sparse_tensor_module_names": set(), "optimizer": None}
+    )
+    assert ckptio.open(path).metadata["param_shapes"] == [{"weight": [3, 2], "bias": [3]}]
+    ckptio.convert(path, tmp_path / "out.pt", subtree="auto")
+    assert_holds(tmp_path / "out.pt", weights)

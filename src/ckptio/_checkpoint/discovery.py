@@ -243,6 +243,8 @@ class Discovery:
             message += f"; its folders are {some(below)}"
         if foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):
             message += f"; ckptio does not read the format of {some(foreign)}"
+        if "data.pkl" in listing.files and "data" in listing.folders:
+            message += ". It is a PyTorch file that was unzipped: zip the folder again, and open the zip"
         return NoWeights(message)
 
     def _note_strays(self, model: Model, weights: dict[str, WeightName]) -> None:

@@ -31,11 +31,17 @@ def attributes_in(state: Any) -> Entries:
 
 
 def normalized(call: Call) -> Call:
-    """Protocols 0 and 1 make instances through a helper, whose first argument is the class."""
+    """The same object, as it would be had it been pickled in the usual way."""
     match call:
+        # Protocols 0 and 1 make instances through a helper, whose first argument is the class.
         case Call(name="copyreg._reconstructor", args=(kind, _, content)):
             name = kind if type(kind) is Global else ""
             return Call(name, () if content is None else (content,), call.state, call.pairs, call.items)
+        case Call(name="torch.fx.graph_module.reduce_graph_module", args=(Pairs() as attributes, *_)):
+            return Call(call.name, (), attributes)
+        case Call(name="torch._dynamo.eval_frame.OptimizedModule", args=(original, *_)):
+            children = Pairs(["_orig_mod", original])
+            return Call(call.name, (), Pairs(["_parameters", None, "_buffers", None, "_modules", children]))
     return call
 
 

@@ -26,7 +26,8 @@ _DENSE = (PLAIN, _UTILS + "tensor", _UTILS + "tensor_v3")
 _PARAMETERS = (_UTILS + "parameter", _UTILS + "parameter_with_state")
 _VARIABLES = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
 _TYPED = {f"torch.{module}._rebuild_from_type{v}" for module in ("_tensor", "tensor") for v in ("", "_v2")}
-_TENSOR_NAMES = {*_VARIABLES, *_TYPED, *embedded.ARRAYS}
+_LAZY = ("torch.nn.parameter.UninitializedParameter", "torch.nn.parameter.UninitializedBuffer")
+_TENSOR_NAMES = {*_VARIABLES, *_LAZY, *_TYPED, *embedded.ARRAYS}
 _FLOAT64 = DTYPES["float64"]
 
 
@@ -231,4 +232,5 @@ _WITHOUT_DATA = {
     "meta_tensor_no_storage": "a meta tensor, which has a shape but no data",
     "wrapper_subclass": "a tensor subclass with no data of its own; its parts are listed under its name",
     "nested_tensor": "a nested tensor, whose rows differ in length",
+    **dict.fromkeys(_LAZY, "a lazy module's tensor, which has no shape or data until the module has run"),
 }
