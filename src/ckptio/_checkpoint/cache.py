@@ -8,50 +8,49 @@ from ckptio._model.nodes import Node, Stored, leaves, sources
 from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.store import File
 
-_LARGEST_PIECE, _CAPACITY, _OVERHEAD = MIB, 32 * MIB, 4 * KIB
-
-_pieces: OrderedDict[Node, bytes] = OrderedDict()
-_held = 0
-_lock = threading.Lock()
-
-
-def _is_open(node: Node) -> bool:
-    files = [file for file in sources([node]) if isinstance(file, File)]
-    return any(file.remote for file in files) and not any(file.store.closed for file in files)
+_LARGEST_PIECE, _CAPACITY = MIB, 32 * MIB
 
 
 def suits(node: Node) -> bool:
-    """Not if the caller's own arrays are part of it, since those can change."""
+    """Not if the caller's own arrays are part of it, since those can change; nor once it is closed."""
+    if node.nbytes > _LARGEST_PIECE:
+        return False
+    files = [file for file in sources([node]) if isinstance(file, File)]
     return (
-        node.nbytes <= _LARGEST_PIECE
-        and _is_open(node)
+        any(file.remote for file in files)
+        and not any(file.store.closed for file in files)
         and not any(isinstance(leaf, Stored) and isinstance(leaf.blob, Memory) for leaf in leaves(node))
     )
 
 
-def get(node: Node) -> bytes | None:
-    with _lock:
-        if node in _pieces:
-            _pieces.move_to_end(node)
-        return _pieces.get(node)
+def _cost(node: Node) -> int:
+    """The key takes memory too, and a list of rows has a leaf for each."""
+    return node.nbytes + KIB * (1 + sum(1 for _ in leaves(node)))
 
 
-def _drop(node: Node) -> None:
-    global _held
-    _held -= len(_pieces.pop(node)) + _OVERHEAD
+class Cache:
+    """Shared by a checkpoint and all that is derived from it. The least recently used piece goes first."""
 
+    def __init__(self) -> None:
+        self._pieces: OrderedDict[Node, bytes] = OrderedDict()
+        self._held = 0
+        self._lock = threading.Lock()
 
-def put(node: Node, data: bytes) -> None:
-    global _held
-    with _lock:
-        if node not in _pieces:
-            _pieces[node] = data
-            _held += len(data) + _OVERHEAD
-        while _held > _CAPACITY:
-            _drop(next(iter(_pieces)))
+    def get(self, node: Node) -> bytes | None:
+        with self._lock:
+            if node in self._pieces:
+                self._pieces.move_to_end(node)
+            return self._pieces.get(node)
 
+    def put(self, node: Node, data: bytes) -> None:
+        with self._lock:
+            if node not in self._pieces:
+                self._pieces[node] = data
+                self._held += _cost(node)
+            while self._held > _CAPACITY:
+                self._held -= _cost(self._pieces.popitem(last=False)[0])
 
-def drop_closed() -> None:
-    with _lock:
-        for node in [node for node in _pieces if not _is_open(node)]:
-            _drop(node)
+    def clear(self) -> None:
+        with self._lock:
+            self._pieces.clear()
+            self._held = 0

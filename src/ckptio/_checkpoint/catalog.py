@@ -1,10 +1,13 @@
 """The catalog view: one row a tensor."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.nodes import Node, leaves, source_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Row(NamedTuple):
@@ -32,3 +35,10 @@ def rows(nodes: Mapping[str, Node]) -> Iterator[Row]:
         leaf = next(leaves(node), None)
         source = leaf and source_of(leaf)
         yield Row(name, node.dtype, node.shape, node.nbytes, source.url if source else None, tied.get(name))
+
+
+def as_table(records: Iterable[tuple[Any, ...]], schema: "pa.Schema") -> "pa.Table":
+    import pyarrow as pa
+
+    columns = list(zip(*records)) or [()] * len(schema)
+    return pa.table([pa.array(column, field.type) for column, field in zip(columns, schema)], schema=schema)

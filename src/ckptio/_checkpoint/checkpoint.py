@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from ckptio._checkpoint import cache, casting
-from ckptio._checkpoint.catalog import Row, first_names, rows
+from ckptio._checkpoint.catalog import Row, as_table, first_names, rows
 from ckptio._checkpoint.names import matching, nearest
 from ckptio._checkpoint.origin import Origin
 from ckptio._checkpoint.prepare import prepare, stores_of
@@ -23,13 +23,17 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
+    from ckptio._explore.overview import Overview
     from ckptio._stream.buffers import Array
     from ckptio._stream.chunks import Chunk
     from ckptio._stream.pipeline import Filled
+    from ckptio._stream.progress import Progress
 
 T = TypeVar("T")
 Size = int | str
 Globs = str | Iterable[str]
+
+_PRINTED_ROWS = 80
 
 
 class Traffic(NamedTuple):
@@ -56,6 +60,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self._origin: Origin | None = None
         self._cast_to: DType | None = None
         self._tensors: dict[str, Tensor] = {}
+        self._cache = cache.Cache()
+        self._seen: Overview | None = None
 
     @classmethod
     def _opened(cls, origin: Origin, contents: Contents) -> Self:
@@ -70,7 +76,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _derive(self, nodes: dict[str, Node], skipped: dict[str, str] | None = None) -> Self:
         derived = copy.copy(self)
-        derived._nodes, derived._tensors = nodes, {}
+        derived._nodes, derived._tensors, derived._seen = nodes, {}, None
         derived._skipped = self._skipped if skipped is None else skipped
         return derived
 
@@ -80,7 +86,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 raise KeyError(f"tensor {quote(name)} was skipped: {self._skipped[name]}")
             raise KeyError(f"there is no tensor {quote(str(name))}{nearest(str(name), self._nodes)}")
         if name not in self._tensors:
-            self._tensors[name] = Tensor(self._nodes[name], name, self._limits)
+            self._tensors[name] = Tensor(self._nodes[name], name, self._limits, self._cache)
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -101,6 +107,24 @@ class Checkpoint(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         where = f" {self.format} {quote(self.url)}" if self.url else ""
         return f"<Checkpoint{where}: {counted(len(self), 'tensor')}, {format_size(self.nbytes)}>"
+
+    def _overview(self) -> "Overview":
+        from ckptio._explore.overview import Overview
+
+        # A notebook asks for both the text and the HTML.
+        self._seen = self._seen or Overview(self)
+        return self._seen
+
+    def __str__(self) -> str:
+        return "\n".join(self._overview().lines(_PRINTED_ROWS))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self) if printer.indentation else str(self))
+
+    def _repr_html_(self) -> str:
+        from ckptio._explore.view import checkpoint_html
+
+        return checkpoint_html(self._overview())
 
     @property
     def url(self) -> str | None:
@@ -148,7 +172,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """Stop all read-ahead, here and in what was derived from the same files. Arrays stay valid."""
         for store in self._stores:
             store.close()
-        cache.drop_closed()
+        self._cache.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -161,12 +185,20 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def table(self) -> "pa.Table":
         """The catalog: one row a tensor, from the headers alone."""
-        import pyarrow as pa
-
         from ckptio._kernels.schema import CATALOG_SCHEMA
 
-        columns = list(zip(*self._rows())) or [()] * len(CATALOG_SCHEMA)
-        return pa.table([pa.array(c, f.type) for c, f in zip(columns, CATALOG_SCHEMA)], schema=CATALOG_SCHEMA)
+        return as_table(self._rows(), CATALOG_SCHEMA)
+
+    def stats(
+        self, *, sample: Size | None = None, memory: Size = "512MiB", progress: "Progress" = None
+    ) -> "pa.Table":
+        """One row a tensor, from one streaming pass. Moments are over the finite values, in float64.
+
+        With `sample`, a larger tensor is estimated from that many of its bytes, and its row says `sampled`.
+        """
+        from ckptio._explore.stats import stats
+
+        return stats(self, sample, memory, progress)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table().__arrow_c_stream__(requested_schema)

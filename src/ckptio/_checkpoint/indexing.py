@@ -13,11 +13,8 @@ _HELP = (
 
 
 def _position(value: Any, extent: int, axis: int) -> int:
-    if (
-        type(value).__name__.startswith("bool")
-        or not hasattr(value, "__index__")
-        or getattr(value, "ndim", 0)
-    ):
+    is_mask = "bool" in str(getattr(value, "dtype", type(value)))
+    if is_mask or _is_list(value) or not hasattr(value, "__index__"):
         raise IndexError(_HELP)
     position = operator.index(value)
     if not -extent <= position < extent:

@@ -32,13 +32,13 @@ def _integers(values: Sequence[Any]) -> Shape:
 class Tensor:
     """Where a tensor's bytes are. Only `to_*` and `read_into` read them."""
 
-    __slots__ = ("_limits", "_name", "_node")
+    __slots__ = ("_cache", "_limits", "_name", "_node")
 
-    def __init__(self, node: Node, name: str, limits: Limits) -> None:
-        self._node, self._name, self._limits = node, name, limits
+    def __init__(self, node: Node, name: str, limits: Limits, pieces: cache.Cache | None = None) -> None:
+        self._node, self._name, self._limits, self._cache = node, name, limits, pieces
 
     def _with(self, node: Node) -> "Tensor":
-        return Tensor(node, self._name, self._limits)
+        return Tensor(node, self._name, self._limits, self._cache)
 
     @property
     def dtype(self) -> DType:
@@ -59,14 +59,25 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<Tensor {quote(self._name)} {self.dtype} {list(self.shape)} {format_size(self.nbytes)}>"
 
+    def _repr_html_(self) -> str:
+        from ckptio._explore.view import tensor_html
+
+        return tensor_html(self)
+
     def __getitem__(self, key: Any) -> "Tensor":
         with concerning(f"tensor {quote(self._name)}"):
             return self._with(indexing.index(self._node, key))
 
-    def __iter__(self) -> Iterator["Tensor"]:
+    def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no rows")
-        return map(self.__getitem__, range(self.shape[0]))
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a lazy tensor has no truth value: call .to_numpy() first, or compare it with None")
 
     @property
     def T(self) -> "Tensor":
@@ -98,8 +109,17 @@ class Tensor:
         target = as_dtype(dtype)
         return self._with(casting.dequantized(self._name, self._node, target)).cast(target)
 
-    def _prepared(self) -> dict[str, Node]:
-        return dict(prepare({self._name: self._node}, self._limits))
+    def _source(self) -> Node:
+        """What to read: the node once it is located, or for a small remote piece its cached bytes."""
+        from ckptio._stream.pipeline import read_into
+
+        node = prepare({self._name: self._node}, self._limits)[self._name]
+        if self._cache is None or not cache.suits(node):
+            return node
+        if (data := self._cache.get(node)) is None:
+            read_into(self._name, node, buffer := memoryview(bytearray(node.nbytes)))
+            self._cache.put(node, data := bytes(buffer))
+        return Stored(node.dtype, node.shape, Memory(memoryview(data), portable=False), 0)
 
     def read_into(self, buffer: Any) -> None:
         """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
@@ -111,20 +131,13 @@ class Tensor:
             raise ArgumentError(
                 f"tensor {quote(self._name)} has {self.nbytes:,} bytes, and the buffer {view.nbytes:,}"
             )
-        read_into(self._name, self._prepared()[self._name], view)
+        read_into(self._name, self._source(), view)
 
     def _read(self) -> memoryview:
         from ckptio._stream.buffers import allocate
         from ckptio._stream.pipeline import read_into
 
-        node = self._prepared()[self._name]
-        buffer, cached = allocate(self.nbytes), cache.suits(node)
-        if cached and (data := cache.get(node)) is not None:
-            buffer[:] = data
-        else:
-            read_into(self._name, node, buffer)
-            if cached:
-                cache.put(node, bytes(buffer))
+        read_into(self._name, self._source(), buffer := allocate(self.nbytes))
         return buffer
 
     def to_numpy(self, *, raw: bool = False) -> "Array":
@@ -145,7 +158,7 @@ class Tensor:
     def to_torch(self, device: Any = "cpu", *, memory: int | str = "512MiB") -> "torch.Tensor":
         from ckptio._stream.torch import to_torch
 
-        return to_torch(self._prepared(), device, parse_size(memory))[self._name]
+        return to_torch({self._name: self._source()}, device, parse_size(memory))[self._name]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
         if copy is False:

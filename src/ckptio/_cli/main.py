@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._cli import convert, ls, output, verify
+from ckptio._cli import bulk, convert, diff, ls, output, show, stats, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (ls.ls, convert.convert, verify.verify):
+for command in (ls.ls, show.show, stats.stats, diff.diff, convert.convert, bulk.bulk, verify.verify):
     app.command()(command)
 
 

@@ -30,6 +30,8 @@ SourceOptions = Annotated[list[str] | None, _pairs("--source-option", help="The 
 DestOptions = Annotated[
     list[str] | None, _pairs("--dest-option", help="The same, for the destination alone.")
 ]
+AOptions = Annotated[list[str] | None, _pairs("--a-option", help="The same, for A alone.")]
+BOptions = Annotated[list[str] | None, _pairs("--b-option", help="The same, for B alone.")]
 LimitOptions = Annotated[list[str] | None, _pairs("--limit", help="Change a limit, such as max_rank=64.")]
 
 # A key or a token that happens to be all digits is still text.
@@ -57,6 +59,8 @@ def storage(*groups: list[str] | None) -> dict[str, Any]:
         level = options
         for name in outer:
             level = level.setdefault(name, {})
+            if not isinstance(level, dict):
+                raise ArgumentError(f"the storage option {name} has a value already, so {key} cannot be set")
         level[last] = text if is_text else value
     return options
 

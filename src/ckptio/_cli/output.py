@@ -19,7 +19,15 @@ def message(kind: str, text: object) -> None:
 
 
 def as_json(value: object) -> None:
-    print(json.dumps(value, allow_nan=False))
+    """Strict JSON, in which NaN, Infinity and -Infinity are strings."""
+    text = json.dumps(value)
+    print(json.dumps(json.loads(text, parse_constant=str)) if "NaN" in text or "Infinity" in text else text)
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Container[str] = ()) -> None:

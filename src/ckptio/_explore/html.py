@@ -11,7 +11,7 @@ _MOST_ROWS, _LONGEST_TEXT = 50, 300
 
 
 def text(value: str, most: int = _LONGEST_TEXT) -> str:
-    """A stranger's text as HTML. Notebooks typeset what lies between dollar signs, unless `frame` holds it."""
+    """A stranger's text as HTML."""
     return escape(printable(value if len(value) <= most else value[:most] + "…"))
 
 
@@ -24,14 +24,16 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{text(cell)}</{tag}>' for cell in cells)}</tr>"
 
-    body = "".join(row("td", cells) for cells in rows[:_MOST_ROWS])
-    rest = len(rows) - _MOST_ROWS
-    more = f'<div class="ck-dim">and {rest:,} more</div>' if rest > 0 else ""
-    return f"<table>{row('th', header) if header else ''}{body}</table>{more}"
+    body = "".join(row("td", cells) for cells in rows)
+    return f"<table>{row('th', header) if header else ''}{body}</table>"
+
+
+def more(count: int) -> str:
+    return f'<div class="ck-dim">and {count:,} more</div>' if count > 0 else ""
 
 
 def frame(title: str, facts: Mapping[str, str], body: str = "") -> str:
-    """`body` is HTML; the rest is text."""
+    """`body` is HTML; the rest is text. The classes stop notebooks from typesetting $names$ as maths."""
     listed = "".join(
         f'<div><span class="ck-dim">{text(key)}</span> <b>{text(value)}</b></div>'
         for key, value in facts.items()
@@ -50,8 +52,6 @@ def card(
     notes: Sequence[str] = (),
 ) -> str:
     """A title, some facts, a table and some notes, all given as plain text."""
-    body = table(header, rows) if rows else ""
+    body = table(header, rows[:_MOST_ROWS]) + more(len(rows) - _MOST_ROWS) if rows else ""
     body += "".join(f'<div class="ck-note">{text(note, 1000)}</div>' for note in notes[:_MOST_ROWS])
-    if len(notes) > _MOST_ROWS:
-        body += f'<div class="ck-dim">and {len(notes) - _MOST_ROWS:,} more</div>'
-    return frame(title, facts, body)
+    return frame(title, facts, body + more(len(notes) - _MOST_ROWS))

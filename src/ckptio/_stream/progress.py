@@ -14,7 +14,7 @@ from ckptio._model.sizes import format_size
 Callback = Callable[[int, int], object]
 Progress = bool | Callback | None
 
-# An operation that ends sooner shows no bar.
+# In a notebook, an operation that ends sooner shows no bar unless it is asked to.
 _QUIET_SECONDS = 0.5
 
 
@@ -38,26 +38,27 @@ def _in_notebook() -> bool:
 
 
 @contextmanager
-def _terminal_bar(label: str) -> Iterator[Callback]:
+def terminal_bar(label: object) -> Iterator[Callback]:
+    """`label` is turned into text anew at each refresh."""
     from rich import progress
     from rich.console import Console
 
     columns = (
-        progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn("{task.fields[label]}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
+        task = bar.add_task("", total=None, label=label)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 @contextmanager
-def _notebook_bar(label: str) -> Iterator[Callback]:
+def _notebook_bar(label: str, quiet_seconds: float) -> Iterator[Callback]:
     """Plain HTML, since widgets need an extension."""
-    from IPython.display import HTML, display
+    from IPython.display import display
 
     handle: Any = None
     start = shown = time.monotonic()
@@ -65,16 +66,18 @@ def _notebook_bar(label: str) -> Iterator[Callback]:
     def show(done: int, total: int) -> None:
         nonlocal handle, shown
         now = time.monotonic()
-        if now - start < _QUIET_SECONDS or (now - shown < 0.2 and done < total):
+        if now - start <= quiet_seconds or (now - shown < 0.2 and done < total):
             return
         shown, rate = now, done / (now - start)
-        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
-        text = f"{format_size(done)} of {format_size(total)}, {format_size(rate)}/s, {left} left"
-        html = HTML(f'{escape(label)} <progress value="{done}" max="{total}"></progress> {text}')
+        text = f"{format_size(done)} of {format_size(total)}, {format_size(rate)}/s"
+        if 0 < done < total:
+            text += f", {timedelta(seconds=round((total - done) / rate))} left"
+        bar = f'<progress value="{done}" max="{total}"></progress>'
+        forms = {"text/plain": f"{label}: {text}", "text/html": f"{escape(label)} {bar} {text}"}
         if handle is None:
-            handle = display(html, display_id=True)
+            handle = display(forms, raw=True, display_id=True)
         else:
-            handle.update(html)
+            handle.update(forms, raw=True)
 
     yield show
 
@@ -84,9 +87,9 @@ def metered(progress: Progress, label: str, total: int) -> Iterator[Meter]:
     bar: Any = nullcontext(progress if callable(progress) else None)
     if progress is None or progress is True:
         if _in_notebook():
-            bar = _notebook_bar(label)
+            bar = _notebook_bar(label, 0 if progress else _QUIET_SECONDS)
         elif progress or (sys.stderr is not None and sys.stderr.isatty()):
-            bar = _terminal_bar(label)
+            bar = terminal_bar(label)
     with bar as callback:
         meter = Meter(total, callback)
         meter.add()

@@ -1,0 +1,54 @@
+"""ckptio diff"""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+import ckptio
+from ckptio._cli import options, output
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder, an index or hf://owner/repo.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format and any store.")],
+    atol: Annotated[float, typer.Option(metavar="X", help="Count values this close as equal.")] = 0.0,
+    header_only: Annotated[
+        bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
+    ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
+    memory: options.Memory = "512MiB",
+    as_json: options.Json = False,
+    storage_option: options.StorageOptions = None,
+    a_option: options.AOptions = None,
+    b_option: options.BOptions = None,
+    limit: options.LimitOptions = None,
+) -> None:
+    """Compare two checkpoints, streaming. Exits with 1 if they differ."""
+    sides = (
+        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit)
+        for url, own in [(a, a_option), (b, b_option)]
+    )
+    rows = ckptio.diff(*sides, data=not header_only, atol=atol, memory=memory).to_pylist()
+    counts = Counter(row["status"] for row in rows)
+    equal = counts["equal"] == len(rows)
+    if as_json:
+        output.as_json({"equal": equal, "header_only": header_only, "tensors": rows})
+        raise typer.Exit(0 if equal else 1)
+    # Four digits would show nearly every cosine as 1.
+    digits = {} if header_only else {"max_abs": 4, "rel_l2": 4, "cosine": 7, "differing": 0}
+    if cells := [
+        [
+            row["name"],
+            row["status"],
+            *(output.number(row[key], n) for key, n in digits.items()),
+            row["note"] or "",
+        ]
+        for row in rows
+        if everything or row["status"] != "equal"
+    ]:
+        output.table(["name", "status", *digits, "note"], cells, right=digits)
+        output.line()
+    totals = ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no tensors"
+    output.line(totals + (" (headers only)" if header_only else ""))
+    raise typer.Exit(0 if equal else 1)

@@ -1,0 +1,115 @@
+"""ckptio show"""
+
+import ast
+import sys
+from math import prod
+from typing import Annotated, Any
+
+import typer
+
+import ckptio
+from ckptio._cli import options, output
+from ckptio._model.errors import ArgumentError, quote
+from ckptio._model.sizes import counted, format_size, parse_size
+
+_MOST_PRINTED, _EDGE = 1000, 3
+# What one value takes on its way to becoming text.
+_BYTES_A_VALUE = 100
+
+
+def _literal(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Slice):
+        return slice(*map(_literal, (node.lower, node.upper, node.step)))
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_literal, node.elts))
+    return None if node is None else ast.literal_eval(node)
+
+
+def _split(checkpoint: ckptio.Checkpoint, wanted: str) -> tuple[str, str]:
+    """The name and the index. A name may have brackets of its own, so the longest one wins."""
+    cuts = [at for at, character in enumerate(wanted + "[") if character == "["]
+    cut = next((at for at in reversed(cuts) if wanted[:at] in checkpoint), cuts[0])
+    return wanted[:cut], wanted[cut:]
+
+
+def _indexed(tensor: ckptio.Tensor, index: str) -> ckptio.Tensor:
+    try:
+        match ast.parse(f"_{index or '[...]'}", mode="eval").body:
+            case ast.Subscript(value=ast.Name(), slice=inside):
+                key = _literal(inside)
+            case _:
+                raise ValueError
+    except (SyntaxError, ValueError, TypeError):
+        raise ArgumentError(
+            f"{quote(index)} is not an index: write one such as [0:4,:8] or [[1,5],-1]"
+        ) from None
+    try:
+        return tensor[key]
+    except (IndexError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"cannot take {index} of a tensor of shape {list(tensor.shape)}: {error}"
+        ) from None
+
+
+def _edges(tensor: ckptio.Tensor) -> ckptio.Tensor:
+    """Only the values that numpy's summary prints, and on each long axis one more for it to leave out."""
+    for axis, extent in enumerate(tensor.shape):
+        if extent > 2 * _EDGE + 1:
+            ends = slice(_EDGE + 1), slice(-_EDGE, None)
+            tensor = ckptio.concat([tensor[(*[slice(None)] * axis, end)] for end in ends], axis)
+    return tensor
+
+
+def _printable(tensor: ckptio.Tensor) -> ckptio.Tensor:
+    """In a type that plain numpy has, without loss."""
+    if tensor.dtype == "complex32":
+        return tensor.cast("complex64")
+    is_small_float = (
+        tensor.dtype.kind == "float" and tensor.dtype.unit_bytes < 4 and tensor.dtype != "float16"
+    )
+    return tensor.dequantize() if is_small_float or tensor.dtype.kind == "quantized" else tensor
+
+
+def show(
+    url: options.Url,
+    wanted: Annotated[
+        str, typer.Argument(metavar="NAME[INDEX]", help="A tensor, or part of one: 'embed.weight[0:4,:8]'.")
+    ],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Print every value of a large tensor, and not only its corners.")
+    ] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
+    memory: options.Memory = "512MiB",
+    as_json: options.Json = False,
+    storage_option: options.StorageOptions = None,
+    limit: options.LimitOptions = None,
+) -> None:
+    """Print a tensor's values, reading only those."""
+    import numpy as np
+
+    from ckptio._explore.values import has_values
+
+    checkpoint = options.opened(url, None, storage_option, limit)
+    name, index = _split(checkpoint, wanted)
+    try:
+        stored = checkpoint[name]
+    except KeyError as error:
+        raise ArgumentError(error.args[0]) from None
+    raw = raw or not has_values(stored.dtype)
+    tensor = _indexed(stored if raw else _printable(stored), index)
+    summary = not (everything or as_json) and prod(tensor.shape) > _MOST_PRINTED
+    needed = _edges(tensor) if summary and tensor.dtype.block == 1 else tensor
+    cost = needed.nbytes if summary else prod(needed.shape) * _BYTES_A_VALUE
+    if cost > parse_size(memory):
+        raise ArgumentError(f"printing this takes {format_size(cost)}: ask for a slice, or raise --memory")
+    before = checkpoint.traffic
+    values = needed.to_numpy(raw=raw)
+    traffic = {key: now - then for key, now, then in zip(before._fields, checkpoint.traffic, before)}
+    if as_json:
+        listed = np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
+        about = {"name": name, "dtype": stored.dtype, "shape": tensor.shape, "raw": raw}
+        output.as_json(about | {"values": listed.tolist(), "traffic": traffic})
+        return
+    output.line(f"{wanted}: {stored.dtype} {list(tensor.shape)}{', raw bits' if raw else ''}")
+    print(np.array2string(values, 110, threshold=0 if summary else sys.maxsize, edgeitems=_EDGE))
+    output.line(f"read {format_size(traffic['bytes'])} in {counted(traffic['requests'], 'request')}")

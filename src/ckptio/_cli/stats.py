@@ -1,0 +1,49 @@
+"""ckptio stats"""
+
+from typing import Annotated
+
+import typer
+
+from ckptio._cli import options, output
+from ckptio._model.sizes import counted, format_size
+
+_NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
+
+
+def stats(
+    url: options.Url,
+    globs: options.Globs = None,
+    sample: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Estimate from this much of each tensor, such as 1MiB.")
+    ] = None,
+    memory: options.Memory = "512MiB",
+    as_json: options.Json = False,
+    storage_option: options.StorageOptions = None,
+    limit: options.LimitOptions = None,
+) -> None:
+    """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
+    checkpoint = options.opened(url, globs, storage_option, limit)
+    rows = checkpoint.stats(sample=sample, memory=memory).to_pylist()
+    if as_json:
+        output.as_json({"tensors": rows, "skipped": checkpoint.skipped})
+        return
+    cells = (
+        [
+            row["name"],
+            row["dtype"],
+            *(output.number(row[key]) for key in _NUMBERS),
+            (row["hash"] or "sampled")[:12],
+        ]
+        for row in rows
+    )
+    output.table(["name", "dtype", *_NUMBERS, "hash"], cells, right=_NUMBERS)
+    output.line()
+    odd = sum(bool(row["nans"] or row["infs"]) for row in rows)
+    read = format_size(checkpoint.traffic.bytes)
+    output.line(f"{counted(len(rows), 'tensor')}, {odd:,} with NaN or infinity; read {read}")
+    if sampled := sum(row["sampled"] for row in rows):
+        output.line(f"{sampled:,} estimated from a sample, which can miss rare values")
+    if opaque := sum(row["nans"] is None for row in rows):
+        output.line(f"{opaque:,} of a type that cannot be decoded")
+    for name, reason in checkpoint.skipped.items():
+        output.line(f"skipped {name}: {reason}")

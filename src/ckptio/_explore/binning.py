@@ -1,0 +1,120 @@
+"""A tensor boiled down, in one streaming pass, to what a plot can show."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from math import floor, frexp, inf, ldexp, prod, ulp
+
+import numpy as np
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.tensor import Tensor
+from ckptio._explore.scan import Scan
+from ckptio._explore.values import has_values, reals
+from ckptio._model.errors import ArgumentError, UnsupportedError, quote
+from ckptio._stream.buffers import Array
+from ckptio._stream.progress import metered
+
+
+def _strips(tensor: Tensor, memory: int | str) -> Iterator[Array]:
+    if not has_values(tensor.dtype):
+        raise UnsupportedError(f"tensor {quote(tensor._name)} is {tensor.dtype}, which ckptio cannot decode")
+    if 0 in tensor.shape:
+        raise ArgumentError(f"tensor {quote(tensor._name)} is empty, so there is nothing to plot")
+    scan, alone = Scan(memory), Checkpoint({tensor._name: tensor})
+    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(alone, alone._nodes)) as windows:
+        for (piece,) in windows:
+            for strip in scan.strips(piece):
+                with np.errstate(invalid="ignore"):  # from signalling NaNs
+                    values = reals(piece.units[strip], piece.dtype).astype(np.float64)
+                yield values
+            meter.add(piece.units.nbytes)
+
+
+@dataclass
+class Histogram:
+    """Exact counts without knowing the range first: the width is a power of two, and doubles as need be."""
+
+    most_bins: int
+    width: float
+    low: float = inf
+    high: float = -inf
+    counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    not_finite: int = 0
+
+    @property
+    def first(self) -> int:
+        return floor(self.low / self.width)
+
+    @property
+    def edges(self) -> Array:
+        return (self.first + np.arange(len(self.counts) + 1.0)) * self.width
+
+    def add(self, strip: Array) -> None:
+        values = strip[np.isfinite(strip)]
+        self.not_finite += len(strip) - len(values)
+        if not len(values):
+            return
+        starts = self.edges[:-1] if len(self.counts) else values[:0]
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self.width = max(self.width, ulp(max(-self.low, self.high)))
+        if (least := self.high / self.most_bins - self.low / self.most_bins) > self.width:
+            self.width = ldexp(0.5, frexp(least)[1])
+        while (bins := floor(self.high / self.width) - self.first + 1) > self.most_bins:
+            self.width *= 2
+        counts = np.bincount(self._bin(values), minlength=bins)
+        np.add.at(counts, self._bin(starts), self.counts)
+        self.counts = counts
+
+    def _bin(self, values: Array) -> Array:
+        return np.floor(values / self.width).astype(np.int64) - self.first
+
+
+def histogram(tensor: Tensor, most_bins: int, memory: int | str) -> Histogram:
+    result = Histogram(most_bins, 1.0 if tensor.dtype.kind in ("bool", "int", "uint") else ulp(0))
+    for strip in _strips(tensor, memory):
+        result.add(strip)
+    return result
+
+
+@dataclass
+class Grid:
+    """A matrix of `shape` in cells of `step`. A cell is NaN if any value in it is not finite."""
+
+    shape: tuple[int, int]
+    step: tuple[int, int]
+    cells: Array
+
+
+def _rectangles(strip: Array, offset: int, columns: int) -> Iterator[tuple[int, int, Array]]:
+    """The end of a row, whole rows and the start of a row, each after its first row and column."""
+    while len(strip):
+        row, column = divmod(offset, columns)
+        width = min(columns - column, len(strip))
+        count = len(strip) // width * width if width == columns else width
+        yield row, column, strip[:count].reshape(-1, width)
+        strip, offset = strip[count:], offset + count
+
+
+def _cuts(start: int, length: int, step: int) -> Array:
+    """Where each cell begins, within a stretch that may begin inside one."""
+    return np.maximum(0, np.arange(-(start % step), length, step))
+
+
+def grid(tensor: Tensor, most_cells: int, memory: int | str) -> Grid:
+    """The values themselves if they fit, and otherwise each cell's root mean square."""
+    rows, columns = (tensor.shape[0], prod(tensor.shape[1:])) if tensor.ndim > 1 else (1, prod(tensor.shape))
+    down, across = (max(1, -(-extent // most_cells)) for extent in (rows, columns))
+    sums, offset = np.zeros((-(-rows // down), -(-columns // across))), 0
+    reduced = down * across > 1
+    with np.errstate(all="ignore"):
+        for strip in _strips(tensor, memory):
+            for row, column, block in _rectangles(strip * strip if reduced else strip, offset, columns):
+                block = np.add.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
+                block = np.add.reduceat(block, _cuts(row, block.shape[0], down), axis=0)
+                sums[row // down :, column // across :][: block.shape[0], : block.shape[1]] += block
+            offset += len(strip)
+    if reduced:
+        sizes = (np.diff(_cuts(0, n, step), append=n) for n, step in [(rows, down), (columns, across)])
+        sums = np.sqrt(sums / np.outer(*sizes))
+    return Grid((rows, columns), (down, across), np.where(np.isfinite(sums), sums, np.nan))

@@ -1,0 +1,169 @@
+"""`ckptio.diff`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from ckptio._checkpoint.casting import dequantized
+from ckptio._checkpoint.catalog import as_table
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.opening import open
+from ckptio._explore.difference import Difference, compare
+from ckptio._explore.scan import Piece, Scan
+from ckptio._explore.values import has_values
+from ckptio._model.dtypes import FLOAT32
+from ckptio._model.errors import ArgumentError, quote, some, warn
+from ckptio._model.nodes import Node
+from ckptio._model.sizes import counted
+from ckptio._storage.urls import Url
+from ckptio._stream.progress import Progress, metered
+
+SCHEMA = pa.schema(
+    [
+        ("name", pa.string()),
+        ("status", pa.string()),
+        *((name, pa.float64()) for name in ("max_abs", "rel_l2", "cosine")),
+        ("differing", pa.int64()),
+        ("note", pa.string()),
+    ]
+)
+_UNMEASURED = (None,) * 4
+
+Job = list[tuple[Piece, Piece]]
+
+
+def _comparable(a: Node, b: Node) -> bool:
+    return a.shape == b.shape and (a.dtype is b.dtype or (has_values(a.dtype) and has_values(b.dtype)))
+
+
+def _paired(a: Iterable[list[Piece]], b: Iterable[list[Piece]], window: int) -> Iterator[Job]:
+    """Cuts two streams of the same tensors at the same places. A job spans about a window of each."""
+    others = chain.from_iterable(b)
+    right: Piece | None = None
+    for pieces in a:
+        job: Job = []
+        held = 0
+        for left in pieces:
+            while len(left.units):
+                if right is None or not len(right.units):
+                    right = next(others)
+                count = min(len(left.units), len(right.units))
+                job.append(
+                    (left._replace(units=left.units[:count]), right._replace(units=right.units[:count]))
+                )
+                held += count * right.dtype.unit_bytes
+                left, right = (
+                    left._replace(units=left.units[count:]),
+                    right._replace(units=right.units[count:]),
+                )
+                if held >= window:
+                    yield job
+                    job, held = [], 0
+        yield job
+
+
+def _measure(
+    a: Checkpoint, b: Checkpoint, scan: Scan, atol: float, progress: Progress
+) -> dict[str, Difference]:
+    pairs = {
+        name: (node, b._nodes[name])
+        for name, node in a._nodes.items()
+        if name in b and _comparable(node, b._nodes[name])
+    }
+    # Names that are tied on both sides are read once.
+    first = {pair: name for name, pair in reversed(pairs.items())}
+    totals = {name: Difference() for name, pair in pairs.items() if first[pair] == name}
+
+    def elementwise(side: Checkpoint) -> dict[str, Node]:
+        nodes = ((name, side._nodes[name]) for name in totals)
+        return {n: dequantized(n, node, FLOAT32) if has_values(node.dtype) else node for n, node in nodes}
+
+    def compared(job: Job) -> tuple[int, list[tuple[str, Difference]]]:
+        return sum(left.units.nbytes + right.units.nbytes for left, right in job), [
+            (left.name, compare(left.units[strip], left.dtype, right.units[strip], right.dtype, atol))
+            for left, right in job
+            for strip in scan.strips(left)
+        ]
+
+    a_nodes, b_nodes = elementwise(a), elementwise(b)
+    with (
+        metered(progress, "diff", sum(n.nbytes for n in chain(a_nodes.values(), b_nodes.values()))) as meter,
+        closing(scan.read(a, a_nodes)) as a_windows,
+        closing(scan.read(b, b_nodes)) as b_windows,
+        closing(scan.map(compared, _paired(a_windows, b_windows, scan.window))) as results,
+    ):
+        for nbytes, strips in results:
+            for name, difference in strips:
+                totals[name].add(difference)
+            meter.add(nbytes)
+    return {name: totals[first[pair]] for name, pair in pairs.items()}
+
+
+def _only_in(side: Checkpoint, other: Checkpoint, here: str, there: str) -> dict[str, tuple[Any, ...]]:
+    missing = {name: node for name, node in side._nodes.items() if name not in other}
+    shared = {node: name for name, node in side._nodes.items() if missing and name in other and node.count}
+
+    def note(name: str, node: Node) -> str | None:
+        if name in other._skipped:
+            return f"skipped in {there}: {other._skipped[name]}"
+        return f"tied to {quote(shared[node])} in {here}, which {there} has" if node in shared else None
+
+    return {name: (name, f"only_{here}", *_UNMEASURED, note(name, node)) for name, node in missing.items()}
+
+
+def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[Any, ...]:
+    if a.shape != b.shape:
+        return name, "shape", *_UNMEASURED, f"{list(a.shape)} in a, {list(b.shape)} in b"
+    status, notes = "changed" if difference and difference.differing else "equal", []
+    if a.dtype is not b.dtype:
+        status, notes = "dtype", [f"{a.dtype} in a, {b.dtype} in b"]
+    measures: tuple[float | None, ...] = _UNMEASURED
+    if difference is None:
+        notes.append("values not compared")
+    elif not has_values(a.dtype):
+        notes.append(f"compared as bytes, since {a.dtype} cannot be decoded")
+    else:
+        measures = difference.largest, difference.relative, difference.cosine, difference.differing
+        if difference.not_finite:
+            notes.append(f"NaN or infinity at {counted(difference.not_finite, 'differing position')}")
+    return name, status, *measures, "; ".join(notes) or None
+
+
+def diff(
+    a: Url | Mapping[str, Any],
+    b: Url | Mapping[str, Any],
+    *,
+    data: bool = True,
+    atol: float = 0.0,
+    memory: int | str = "512MiB",
+    progress: Progress = None,
+) -> pa.Table:
+    """Compare two checkpoints, URLs or mappings of arrays, streaming: one row for each name in either.
+
+    `status` is equal, changed, only_a, only_b, shape or dtype. A tensor is equal if no two values are further
+    apart than `atol`, and NaN equals NaN. `max_abs`, `rel_l2` (relative to a) and `cosine` are over the
+    positions where both sides are finite. With `data=False`, only names, shapes and dtypes are compared.
+    """
+    if not atol >= 0:
+        raise ArgumentError(f"atol must be zero or more, not {atol}")
+    scan = Scan(memory, streams=2)
+    with ExitStack() as stack:
+
+        def opened(side: Url | Mapping[str, Any]) -> Checkpoint:
+            if isinstance(side, Mapping):
+                return side if isinstance(side, Checkpoint) else Checkpoint(side)
+            return stack.enter_context(open(side))
+
+        a, b = opened(a), opened(b)
+        if unread := [name for name in a._skipped | b._skipped if name not in a and name not in b]:
+            warn(f"not compared, because they cannot be read: {some(unread)}")
+        measured = _measure(a, b, scan, atol, progress) if data else {}
+    only_a = _only_in(a, b, "a", "b")
+    rows = (
+        only_a.get(name) or _row(name, node, b._nodes[name], measured.get(name))
+        for name, node in a._nodes.items()
+    )
+    return as_table(chain(rows, _only_in(b, a, "b", "a").values()), SCHEMA)

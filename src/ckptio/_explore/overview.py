@@ -1,0 +1,116 @@
+"""What the headers say of a checkpoint, ready to be shown as text or as HTML."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from ckptio._checkpoint.catalog import first_names
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._explore import tree
+from ckptio._model.dtypes import DType
+from ckptio._model.errors import printable
+from ckptio._model.sizes import counted, format_size
+
+_MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
+
+
+def short_count(count: float) -> str:
+    for unit in ("", " k", " M", " B"):
+        if count < 999.95:
+            return f"{count:.1f}{unit}" if unit else f"{count:.0f}"
+        count /= 1000
+    return f"{count:,.1f} T"
+
+
+def brief(value: object) -> str:
+    """The start of a metadata value, which may be a vocabulary of 100,000 tokens."""
+    pieces = islice(json.JSONEncoder(ensure_ascii=False).iterencode(value), _LONGEST_VALUE + 1)
+    text = value if isinstance(value, str) else "".join(pieces)
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return text[:_LONGEST_VALUE] + (f"… ({len(value):,} items)" if isinstance(value, list | dict) else "…")
+
+
+def listing(kind: str, items: Mapping[str, Any], most: int | None = _MOST_LISTED) -> Iterator[str]:
+    for key, value in islice(items.items(), most):
+        yield f"{kind} {brief(key)}: {brief(value)}"
+    if most is not None and len(items) > most:
+        yield f"{kind}: and {len(items) - most:,} more"
+
+
+def detail(row: tree.Row) -> str:
+    what = f"{row.dtype} {list(row.shape)}" if row.dtype else counted(row.tensors // row.copies, "tensor")
+    return f"{row.copies:,} × {what}" if row.copies > 1 else what
+
+
+def size(row: tree.Row) -> str:
+    return "tied" if row.tied else format_size(row.nbytes)
+
+
+class Overview:
+    """Tied tensors count once in every figure, apart from the number of tensors."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.title = checkpoint.url or "Checkpoint"
+        self.metadata, self.skipped = checkpoint.metadata, checkpoint.skipped
+        self.ties = first_names(checkpoint._nodes)
+        self.root = tree.fold(checkpoint._nodes, self.ties)
+        self.dtypes: Counter[DType] = Counter()
+        """The number of parameters of each."""
+        self._count(self.root, 1)
+        self.parameters = self.dtypes.total()
+        self.facts = {"format": checkpoint.format} if checkpoint.format else {}
+        self.facts |= {
+            "size": format_size(self.root.nbytes),
+            "parameters": short_count(self.parameters),
+            "tensors": f"{len(checkpoint):,}",
+        }
+        if (
+            checkpoint._origin
+            and (files := sum(len(m.files) for m in checkpoint._origin.models.values())) > 1
+        ):
+            self.facts["files"] = f"{files:,}"
+
+    def _count(self, entry: tree.Entry, copies: int) -> None:
+        for child in entry.children:
+            if child.dtype is None:
+                self._count(child, copies * child.repeats)
+            elif child.nbytes:
+                units = child.nbytes // child.dtype.unit_bytes
+                self.dtypes[child.dtype] += copies * child.repeats * units * child.dtype.block
+
+    def shares(self) -> Iterator[tuple[DType, float, str]]:
+        for dtype, count in self.dtypes.most_common():
+            share = count / self.parameters
+            text = "<0.1%" if share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+            yield dtype, share, text
+
+    def share(self, row: tree.Row) -> float:
+        return row.nbytes / self.root.nbytes if row.nbytes else 0.0
+
+    def _cells(self, rows: list[tree.Row], indent: str | None) -> Iterator[tuple[str, str, str, str]]:
+        for row in rows:
+            branch, below = (
+                ("", "") if indent is None else ("└─ ", "   ") if row is rows[-1] else ("├─ ", "│  ")
+            )
+            whole, eighths = divmod(round(self.share(row) * _BAR_WIDTH * 8), 8)
+            bar = "█" * whole + " ▏▎▍▌▋▊▉"[eighths]
+            yield (indent or "") + branch + printable(brief(row.label)), detail(row), size(row), bar
+            yield from self._cells(row.children, (indent or "") + below)
+
+    def lines(self, most_rows: int | None = None) -> Iterator[str]:
+        yield printable(self.title)
+        yield ", ".join(f"{key} {value}" for key, value in self.facts.items())
+        if self.dtypes:
+            yield ", ".join(f"{dtype} {text}" for dtype, _, text in self.shares())
+        if cells := list(self._cells(tree.rows(self.root, most_rows), None)):
+            yield ""
+            widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
+            for label, what, nbytes, bar in cells:
+                yield f"{label:{widths[0]}}  {what:{widths[1]}}  {nbytes:>{widths[2]}}  {bar}".rstrip()
+        if self.ties or self.metadata or self.skipped:
+            yield ""
+        for kind, items in [("tied", self.ties), ("metadata", self.metadata), ("skipped", self.skipped)]:
+            yield from map(printable, listing(kind, items))

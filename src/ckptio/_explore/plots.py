@@ -1,0 +1,219 @@
+"""What `ckptio.plot` draws."""
+
+from itertools import takewhile
+from math import isfinite, nan
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pyarrow as pa
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.tensor import Tensor, as_tensor
+from ckptio._explore import binning
+from ckptio._explore.layers import Parts, by_layer
+from ckptio._explore.scan import sampled
+from ckptio._explore.stats import SCHEMA as STATS_SCHEMA
+from ckptio._model.errors import ArgumentError, printable, quote
+from ckptio._model.sizes import format_size, parse_size
+from ckptio._stream.buffers import Array
+
+# Otherwise matplotlib reads $names$ as formulas.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_LONGEST_LABEL, _MOST_LINES, _MOST_ROWS, _MOST_LAYER_TICKS = 60, 20, 50, 16
+_NOT_FINITE = "#00e676"
+_MEASURES = {
+    "max_abs": "largest absolute difference",
+    "rel_l2": "relative L2 difference",
+    "cosine": "cosine similarity",
+    "differing": "differing values",
+}
+
+
+def _label(name: str) -> str:
+    """The end of a long name says most."""
+    name = printable(name[-_LONGEST_LABEL - 1 :])
+    return name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]
+
+
+def _axes(ax: Axes | None, title: str, facts: list[str], x: str, y: str, size: tuple[float, float]) -> Axes:
+    ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
+    ax.set_title("\n".join(filter(None, [title, "; ".join(facts)])), fontsize="medium", **_PLAIN)
+    ax.set_xlabel(x, **_PLAIN)
+    ax.set_ylabel(y, **_PLAIN)
+    return ax
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _quantity(tensor: Tensor) -> str:
+    return "magnitude" if tensor.dtype.kind == "complex" else "value"
+
+
+def histogram(
+    tensor: Tensor | Array,
+    *,
+    bins: int = 128,
+    log: bool = False,
+    sample: int | str | None = None,
+    memory: int | str = "512MiB",
+    ax: Axes | None = None,
+) -> Axes:
+    """A tensor's finite values in at most `bins` bins. With `sample`, only that many bytes are read."""
+    if bins < 2:
+        raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
+    read = tensor = as_tensor(tensor, "array")
+    facts = [_described(tensor)]
+    if sample is not None and tensor.nbytes > parse_size(sample):
+        read = tensor._with(sampled(tensor._source(), parse_size(sample)))
+        facts.append(f"a sample of {format_size(read.nbytes)}")
+    found = binning.histogram(read, bins, memory)
+    if found.not_finite:
+        facts.append(f"{found.not_finite:,} NaN or infinite, not shown")
+    ax = _axes(ax, _label(tensor._name), facts, _quantity(tensor), "count", (6.4, 3.6))
+    if found.low == found.high:
+        half = max(0.5, abs(found.low) / 100)
+        ax.stairs(found.counts, [found.low - half / 20, found.low + half / 20], fill=True)
+        ax.set_xlim(found.low - half, found.low + half)
+    elif len(found.counts):
+        is_integer = tensor.dtype.kind in ("bool", "int", "uint")
+        ax.stairs(found.counts, found.edges - (0.5 if is_integer else 0), fill=True)
+    if log and len(found.counts):
+        ax.set_yscale("log")
+        ax.set_ylim(bottom=0.5)
+    return ax
+
+
+def heatmap(
+    tensor: Tensor | Array, *, size: int = 256, memory: int | str = "512MiB", ax: Axes | None = None
+) -> Axes:
+    """A tensor as a matrix of at most `size` cells a side. A cell of several values shows their magnitude."""
+    if size < 1:
+        raise ArgumentError(f"a heat map needs at least 1 cell a side, not {size}")
+    tensor = as_tensor(tensor, "array")
+    grid = binning.grid(tensor, size, memory)
+    (rows, columns), (down, across) = grid.shape, grid.step
+    finite = grid.cells[np.isfinite(grid.cells)]
+    facts = [_described(tensor), *(["green: NaN or infinite"] if finite.size < grid.cells.size else [])]
+    x = (
+        "index"
+        if tensor.ndim < 2
+        else "axis 1"
+        if tensor.ndim == 2
+        else f"axes 1 to {tensor.ndim - 1}, flattened"
+    )
+    flat = tensor.ndim < 2
+    ax = _axes(ax, _label(tensor._name), facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
+    # A few outliers must not wash out the rest: they take the colour at the end of the scale.
+    top = float(np.quantile(abs(finite), 0.995, method="higher") or abs(finite).max()) if finite.size else 0
+    signed = bool(finite.size and finite.min() < 0)
+    image = ax.imshow(
+        grid.cells,
+        plt.get_cmap("RdBu_r" if signed else "magma").with_extremes(bad=_NOT_FINITE),
+        vmin=-top if signed else None if top else 0,
+        vmax=top or 1,
+        aspect="auto",
+        interpolation="nearest",
+        extent=(-0.5, grid.cells.shape[1] * across - 0.5, grid.cells.shape[0] * down - 0.5, -0.5),
+    )
+    ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    if flat:
+        ax.set_yticks([])
+    quantity = _quantity(tensor) if down * across == 1 else f"RMS of {down} × {across} values"
+    clipped = "neither" if (abs(finite) <= top).all() else "both" if signed else "max"
+    ax.figure.colorbar(image, ax=ax, label=quantity, extend=clipped)
+    return ax
+
+
+def _check_column(column: str, schema: pa.Schema) -> None:
+    numeric = [f.name for f in schema if pa.types.is_floating(f.type) or pa.types.is_integer(f.type)]
+    if "name" not in schema.names:
+        raise ArgumentError("the table has no column 'name': give the result of stats() or of diff()")
+    if column not in numeric:
+        raise ArgumentError(f"{quote(column)} is not a column of numbers: choose from {', '.join(numeric)}")
+
+
+def _values(table: pa.Table, column: str) -> list[tuple[str, float]]:
+    _check_column(column, table.schema)
+    pairs = zip(table["name"].to_pylist(), table[column].to_pylist())
+    return [(name, value) for name, value in pairs if value is not None and isfinite(value)]
+
+
+def _parts(values: list[tuple[str, float]], most: int, facts: list[str], *, unnumbered: bool) -> Parts:
+    """At most `most` parts. What it takes to get there is added to `facts`."""
+    parts = by_layer(values, most)
+    if sum(map(len, parts.values())) < len(values):
+        facts.append("averaged over the later *")
+    parts = {part: layers for part, layers in parts.items() if unnumbered or None not in layers}
+    if len(parts) <= most:
+        return parts
+    facts.append(f"the {most} largest of {len(parts):,} parts")
+    kept = set(sorted(parts, key=lambda part: -max(map(abs, parts[part].values())))[:most])
+    return {part: values for part, values in parts.items() if part in kept}
+
+
+def _shortened(names: list[str]) -> tuple[str, list[str]]:
+    """The modules that all the names begin with, and the rest of each name."""
+    levels = zip(*(name.split(".")[:-1] for name in names))
+    stem = "".join(f"{level[0]}." for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    return _label(stem[:-1]), [_label(name[len(stem) :]) for name in names]
+
+
+def layers(stats: Any, column: str = "std", *, ax: Axes | None = None) -> Axes:
+    """A statistic from layer to layer, with a line for each part of a layer.
+
+    `stats` is the result of `Checkpoint.stats()` as a table or a data frame, or a checkpoint to read.
+    """
+    if isinstance(stats, Checkpoint):
+        _check_column(column, STATS_SCHEMA)
+        stats = stats.stats()
+    table = pa.table(stats)
+    is_estimate = "sampled" in table.schema.names and any(table["sampled"].to_pylist())
+    facts = ["estimated from samples"] if is_estimate else []
+    parts = _parts(_values(table, column), _MOST_LINES, facts, unnumbered=False)
+    if not parts:
+        raise ArgumentError(f"no tensor has both a {column} and a layer number, as in 'layers.3.mlp.weight'")
+    stem, labels = _shortened(list(parts))
+    ax = _axes(ax, f"{column} by layer" + (stem and f" of {stem}"), facts, "layer", column, (9, 4.8))
+    lines = [
+        ax.plot(*zip(*sorted(values.items())), "o-" if n < 10 else "s--", color=f"C{n % 10}", markersize=4)[0]
+        for n, values in enumerate(parts.values())
+    ]
+    ax.xaxis.set_major_locator(MaxNLocator(_MOST_LAYER_TICKS, integer=True, min_n_ticks=1))
+    ax.grid(alpha=0.3)
+    legend = ax.legend(lines, ["?"] * len(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    # Set afterwards, since a legend drops the labels that begin with an underscore.
+    for text, label in zip(legend.get_texts(), labels):
+        text.set(text=label, fontsize="small", **_PLAIN)
+    return ax
+
+
+def diff(table: Any, column: str = "rel_l2", *, ax: Axes | None = None) -> Axes:
+    """The result of `ckptio.diff` as a grid: a column for each layer, and a row for each part of one."""
+    table = pa.table(table)
+    values = _values(table, column)
+    if not values:
+        raise ArgumentError(f"no tensor has a {column}: compare the data of tensors that both sides have")
+    facts = [f"{len(values):,} of {len(table):,} tensors have a value"] if len(values) < len(table) else []
+    parts = _parts(values, _MOST_ROWS, facts, unnumbered=True)
+    found = {layer for each in parts.values() for layer in each}
+    across = sorted(found, key=lambda layer: -1 if layer is None else layer)
+    measure = _MEASURES.get(column, column)
+    stem, labels = _shortened(list(parts))
+    size = 9, max(3, 1.4 + 0.22 * len(parts))
+    ax = _axes(ax, f"{measure} by layer", facts, "layer", "tensor" + (stem and f" in {stem}"), size)
+    cells = [[each.get(layer, nan) for layer in across] for each in parts.values()]
+    colours, low = ("viridis_r", None) if column == "cosine" else ("viridis", 0)
+    top = max(value for each in parts.values() for value in each.values()) or 1
+    image = ax.imshow(cells, colours, vmin=low, vmax=top, aspect="auto", interpolation="nearest")
+    ticks = range(0, len(across), -(-len(across) // _MOST_LAYER_TICKS))
+    ax.set_xticks(ticks, ["none" if across[at] is None else str(across[at]) for at in ticks])
+    ax.set_yticks(range(len(parts)), labels, fontsize="small", **_PLAIN)
+    ax.figure.colorbar(image, ax=ax, label=measure)
+    return ax

@@ -1,0 +1,92 @@
+"""One pass over tensors: read ahead by some threads and measured by others, within a memory budget."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._model import layout
+from ckptio._model.dtypes import DType, unit_dtype
+from ckptio._model.nodes import Node, Stored
+from ckptio._model.sizes import MIB, parse_size
+from ckptio._storage.workers import CORES, Workers
+from ckptio._stream.buffers import Array
+from ckptio._stream.strides import storage_order
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WINDOW_BYTES = 8 * MIB
+# Elements at a time: few enough to stay in a core's cache, and enough to hide Python's overhead.
+_STRIP = 1 << 17
+# The most that the temporaries of one element take, which is in a diff of complex numbers.
+_SCRATCH_BYTES = 128
+_SAMPLE_RANGES = 8
+
+
+class Piece(NamedTuple):
+    """Consecutive units of one tensor."""
+
+    name: str
+    dtype: DType
+    units: Array
+
+
+class Scan:
+    """Half of the memory is for reading, a quarter for windows being measured, and a quarter for scratch."""
+
+    def __init__(self, memory: int | str, streams: int = 1) -> None:
+        total = parse_size(memory)
+        self._reading = max(1, total // 2 // streams)
+        self.window = max(1, min(_WINDOW_BYTES, total // 16 // streams))
+        self._strip = max(256, min(_STRIP, total // 4 // _SCRATCH_BYTES))
+        room = total // 4 // max(self.window * streams, self._strip * _SCRATCH_BYTES)
+        self._threads = max(1, min(CORES, room))
+
+    def read(self, checkpoint: Checkpoint, nodes: dict[str, Node]) -> Generator[list[Piece], None, None]:
+        """`nodes`, which draw on the files of `checkpoint`, in order and a window at a time."""
+        with closing(checkpoint._derive(nodes)._stream(self._reading, self.window, 64)) as filled:
+            for parts, buffer in filled:
+                yield [
+                    Piece(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))
+                    for p in parts
+                    if p.end > p.at
+                ]
+
+    def strips(self, piece: Piece) -> Iterator[slice]:
+        step = self._strip // piece.dtype.block
+        return (slice(start, start + step) for start in range(0, len(piece.units), step))
+
+    def map(self, function: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None, None]:
+        """Results in order, so that sums do not depend on which thread finishes first."""
+
+        def quietly(job: T) -> R:
+            with np.errstate(all="ignore"):
+                return function(job)
+
+        running: deque[Future[R]] = deque()
+        with Workers(self._threads) as workers:
+            for job in jobs:
+                running.append(workers.submit(quietly, job))
+                if len(running) > self._threads:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+
+
+def sampled(node: Node, nbytes: int) -> Node:
+    """At most `nbytes` of a prepared node, from the middles of a few equal stretches of it."""
+    if node.nbytes <= nbytes:
+        return node
+    if isinstance(node, Stored) and node.strides and node.dtype.block == 1:
+        # A few rows of a transpose lie scattered over all of its storage.
+        node = layout.transpose(node, tuple(storage_order(node.shape, node.strides)))
+    total, wanted = node.count // node.dtype.block, max(1, nbytes // node.dtype.unit_bytes)
+    ranges = min(_SAMPLE_RANGES, wanted)
+    length = wanted // ranges
+    starts = (total * each // ranges + (total // ranges - length) // 2 for each in range(ranges))
+    return layout.concat([layout.restride(node, (length * node.dtype.block,), at, None) for at in starts], 0)

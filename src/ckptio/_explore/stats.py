@@ -1,0 +1,92 @@
+"""`Checkpoint.stats`: one row a tensor, from one pass."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from math import sqrt
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from ckptio._checkpoint.catalog import as_table, first_names
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._explore.moments import Moments, measure
+from ckptio._explore.scan import Piece, Scan, sampled
+from ckptio._explore.values import has_values, reals
+from ckptio._model.nodes import Node
+from ckptio._model.sizes import parse_size
+from ckptio._stream.progress import Progress, metered
+
+SCHEMA = pa.schema(
+    [
+        ("name", pa.string()),
+        ("dtype", pa.string()),
+        ("count", pa.int64()),
+        *((name, pa.float64()) for name in ("min", "max", "mean", "std", "l2")),
+        *((name, pa.int64()) for name in ("zeros", "nans", "infs")),
+        ("hash", pa.string()),
+        ("sampled", pa.bool_()),
+    ]
+)
+_HASH_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
+
+
+def _hashing(windows: Iterable[list[Piece]], hashes: dict[str, str]) -> Iterator[list[Piece]]:
+    """Passes the windows on. A hash cannot be computed in pieces, so it is left to the calling thread."""
+    running = xxhash.xxh3_128()
+    for pieces in windows:
+        yield pieces
+        for name, _, units in pieces:
+            if name not in hashes:
+                running.reset()
+            running.update(units.data)
+            hashes[name] = running.hexdigest()
+
+
+def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tuple[Any, ...]:
+    partial = read.count < node.count
+    scale = node.count / read.count if partial else 1
+    spread: tuple[float | None, ...] = (None,) * 4
+    totals: tuple[float | None, ...] = (None,) * 4
+    if moments.finite:
+        spread = moments.low, moments.high, moments.mean, sqrt(moments.deviations / moments.finite)
+    if has_values(node.dtype):
+        counts = moments.zeros, moments.nans, moments.infs
+        totals = sqrt(moments.squares * scale), *(round(count * scale) for count in counts)
+    return name, node.dtype, node.count, *spread, *totals, None if partial else digest, partial
+
+
+def stats(
+    checkpoint: Checkpoint, sample: int | str | None, memory: int | str, progress: Progress
+) -> pa.Table:
+    scan, nodes = Scan(memory), checkpoint._nodes
+    most = None if sample is None else parse_size(sample)
+    first = first_names(nodes)
+    wanted = {name: node for name, node in nodes.items() if name not in first}
+    if most is not None:
+        wanted = {name: sampled(node, most) for name, node in checkpoint._derive(wanted)._prepared().items()}
+
+    def measured(pieces: list[Piece]) -> tuple[int, list[tuple[str, Moments]]]:
+        return sum(piece.units.nbytes for piece in pieces), [
+            (piece.name, measure(reals(piece.units[strip], piece.dtype)))
+            for piece in pieces
+            if has_values(piece.dtype)
+            for strip in scan.strips(piece)
+        ]
+
+    totals = {name: Moments() for name in wanted}
+    hashes: dict[str, str] = {}
+    with (
+        metered(progress, "stats", sum(node.nbytes for node in wanted.values())) as meter,
+        closing(scan.read(checkpoint, wanted)) as windows,
+        closing(scan.map(measured, _hashing(windows, hashes))) as results,
+    ):
+        for nbytes, strips in results:
+            for name, moments in strips:
+                totals[name].add(moments)
+            meter.add(nbytes)
+    rows = (
+        _row(name, node, wanted[key := first.get(name, name)], totals[key], hashes.get(key, _HASH_OF_NOTHING))
+        for name, node in nodes.items()
+    )
+    return as_table(rows, SCHEMA)

@@ -1,0 +1,168 @@
+"""Tensor names as a tree of modules, with repeated layers folded."""
+
+import re
+from collections import deque
+from collections.abc import Container, Mapping
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.nodes import Node
+
+_DEEPEST = 16
+_NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,9})(?![0-9])(.*)", re.DOTALL)
+# `layers.[0-2]` and `layers.[3-60]` read better side by side than under a row of their own.
+_MOST_LIFTED = 3
+_FEWEST_SHOWN = 8
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """A module, or a tensor if it has a dtype. `tensors` and `nbytes` are of one of its `repeats`."""
+
+    label: str
+    repeats: int
+    tensors: int
+    nbytes: int
+    children: "tuple[Entry, ...]" = ()
+    dtype: DType | None = None
+    shape: Shape = ()
+    tied: bool = False
+
+
+class Row(Struct, gc=False):
+    """An entry in its place. The figures are totals over its own repeats and those of the modules above."""
+
+    label: str
+    copies: int
+    tensors: int
+    nbytes: int
+    dtype: DType | None
+    shape: Shape
+    tied: bool
+    children: "list[Row]"
+
+
+def _ranges(numbers: list[str]) -> str:
+    ordered = sorted(numbers, key=int)
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda at: int(at[1]) - at[0])]
+    parts = [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return ",".join(parts if len(parts) <= 6 else [*parts[:3], "…", parts[-1]])
+
+
+class _Folder:
+    """Gives modules of the same structure the same number, so that each structure is folded once."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = {}
+        self.entries: list[Entry] = []
+
+    def tensor(self, node: Node, tied: bool) -> int:
+        key = node.dtype, node.shape, tied
+        number = self.numbers.get(key)
+        if number is None:
+            number = self._add(key, Entry("", 1, 1, 0 if tied else node.nbytes, (), *key))
+        return number
+
+    def module(self, members: dict[str, Any]) -> int:
+        """A member is a tensor's number, or a dict whose key ends in a dot."""
+        key = frozenset(
+            listed := [(name, m if type(m) is int else self.module(m)) for name, m in members.items()]
+        )
+        number = self.numbers.get(key)
+        if number is None:
+            children = tuple(lifted for entry in self._folded(listed) for lifted in _lifted(entry))
+            tensors = sum(child.tensors * child.repeats for child in children)
+            nbytes = sum(child.nbytes * child.repeats for child in children)
+            number = self._add(key, Entry("", 1, tensors, nbytes, children))
+        return number
+
+    def _add(self, key: object, entry: Entry) -> int:
+        self.numbers[key] = len(self.entries)
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+    def _folded(self, members: list[tuple[str, int]]) -> list[Entry]:
+        alike: dict[tuple[str, str | None, int], list[str]] = {}
+        for name, number in members:
+            label = name if self.entries[number].dtype else name[:-1]
+            before, digits, after = m.groups() if (m := _NUMBERED.fullmatch(label)) else (label, "", None)
+            alike.setdefault((before, after, number), []).append(digits)
+        groups = list(alike.items())
+        if all(not before and after == "" for before, after, _ in alike):
+            groups.sort(key=lambda group: min(map(int, group[1])))
+        folded = []
+        for (before, after, number), found in groups:
+            entry = self.entries[number]
+            # Pairs such as ln_1 and ln_2 are different parts that happen to look alike.
+            if len(found) > (2 if before or after else 1):
+                folded.append(replace(entry, label=f"{before}[{_ranges(found)}]{after}", repeats=len(found)))
+            else:
+                folded += (replace(entry, label=f"{before}{digits}{after or ''}") for digits in found)
+        return folded
+
+
+def _lifted(entry: Entry) -> list[Entry]:
+    """A module with nothing to choose between gives way to its children."""
+    children = entry.children
+    if len(children) == 1 or (
+        0 < len(children) <= _MOST_LIFTED and all(c.label[:1] == "[" for c in children)
+    ):
+        return [
+            replace(child, label=f"{entry.label}.{child.label}", repeats=entry.repeats * child.repeats)
+            for child in children
+        ]
+    return [entry]
+
+
+def fold(nodes: Mapping[str, Node], tied: Container[str]) -> Entry:
+    folder = _Folder()
+    root: dict[str, Any] = {}
+    modules = {"": root}
+
+    def module(path: str) -> dict[str, Any]:
+        cut = path.rfind(".", 0, -1) + 1
+        parent = modules.get(path[:cut])
+        members = modules[path] = {}
+        (module(path[:cut]) if parent is None else parent)[path[cut:]] = members
+        return members
+
+    for name, node in nodes.items():
+        cut = name.rfind(".") + 1
+        if name.count(".") > _DEEPEST:
+            cut = len(name) - len(name.split(".", _DEEPEST)[-1])
+        members = modules.get(name[:cut])
+        if members is None:
+            members = module(name[:cut])
+        members[name[cut:]] = folder.tensor(node, name in tied)
+    return folder.entries[folder.module(root)]
+
+
+def rows(root: Entry, most: int | None = None) -> list[Row]:
+    """The tree as about `most` rows, outer levels first. One row stands for the end of a long list."""
+    top: list[Row] = []
+    waiting = deque([(root, 1, top)])
+    made = 0
+    while waiting:
+        entry, copies, siblings = waiting.popleft()
+        room = len(entry.children) if most is None else min(most // 3, most - made)
+        if room < min(len(entry.children), _FEWEST_SHOWN):
+            continue
+        room += len(entry.children) == room + 1
+        shown, rest = entry.children[:room], entry.children[room:]
+        for child in shown:
+            n = copies * child.repeats
+            row = Row(
+                child.label, n, n * child.tensors, n * child.nbytes, child.dtype, child.shape, child.tied, []
+            )
+            siblings.append(row)
+            if child.children:
+                waiting.append((child, n, row.children))
+        if rest:
+            tensors = copies * sum(child.repeats * child.tensors for child in rest)
+            nbytes = copies * sum(child.repeats * child.nbytes for child in rest)
+            siblings.append(Row(f"… {len(rest):,} more", 1, tensors, nbytes, None, (), False, []))
+        made += len(siblings)
+    return top

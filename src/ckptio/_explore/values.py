@@ -1,0 +1,56 @@
+"""Stored units as numbers to compute on."""
+
+from functools import cache
+
+import numkong
+import numpy as np
+
+from ckptio._kernels import blocks
+from ckptio._kernels.cast import cast
+from ckptio._model.dtypes import FLOAT32, DType
+from ckptio._stream.buffers import Array
+
+
+def has_values(dtype: DType) -> bool:
+    return dtype in blocks.DEQUANTIZABLE if dtype.block > 1 else dtype.kind != "bits"
+
+
+def _widened(units: Array, dtype: DType) -> Array:
+    out = np.empty(len(units), np.float32)
+    cast(units, dtype, out.view(np.uint32), FLOAT32)
+    return out
+
+
+@cache
+def _every_value(dtype: DType) -> Array:
+    return _widened(np.arange(256, dtype=np.uint8), dtype)
+
+
+def numbers(units: Array, dtype: DType) -> Array:
+    """Flat float32 where that is exact, and otherwise float64 or complex128."""
+    if dtype.block > 1:
+        out = np.empty((len(units), dtype.block), np.float32)
+        blocks.dequantize(dtype, units.view(np.uint8).reshape(len(units), -1), out)
+        return out.reshape(-1)
+    if dtype.kind == "complex":
+        return units.view(f"f{dtype.unit_bytes // 2}").astype(np.float64).view(np.complex128)
+    if dtype.kind != "float":
+        return units.view(str(dtype)).astype(np.float32 if dtype.unit_bytes < 4 else np.float64)
+    if dtype.unit_bytes == 1:
+        return _every_value(dtype).take(units)
+    return _widened(units, dtype) if dtype.unit_bytes == 2 else units.view(str(dtype))
+
+
+def reals(units: Array, dtype: DType) -> Array:
+    """`numbers`, with each complex one as its magnitude."""
+    values = numbers(units, dtype)
+    return np.where(np.isnan(values), np.nan, abs(values)) if dtype.kind == "complex" else values
+
+
+def dot(a: Array, b: Array) -> float:
+    """The real part of the inner product, summed in float64. BLAS's own threads would fight with ours."""
+    if a.dtype == b.dtype == np.float32:
+        return float(numkong.dot(a, b))  # type: ignore[arg-type]
+    if a.dtype.kind == "c" or b.dtype.kind == "c":
+        return dot(a.real, b.real) + dot(a.imag, b.imag)
+    return float(np.einsum("i,i", a, b, dtype=np.float64))

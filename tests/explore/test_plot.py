@@ -1,0 +1,149 @@
+"""What the plots draw, against numpy."""
+
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.dtypes import random_array, wide
+
+import ckptio
+from ckptio import plot
+from ckptio._explore.binning import Histogram
+
+plt.switch_backend("agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def drawn(ax):
+    ax.figure.savefig(io.BytesIO(), format="png", dpi=30)
+    assert ax.get_xlabel()
+    assert ax.get_title()
+    return ax
+
+
+def cells(ax):
+    return ax.images[0].get_array().filled(np.nan)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "int8", "uint64", "bool"])
+def test_a_histogram_has_exact_counts(dtype):
+    array = random_array(dtype, (20_000,))
+    ax = drawn(plot.histogram(array[np.argsort(abs(wide(array)))], bins=40, memory="64KiB", log=True))
+    counts, edges, _ = ax.patches[0].get_data()
+    finite = wide(array)[np.isfinite(wide(array))]
+    assert counts.tolist() == np.histogram(finite, edges)[0].tolist()
+    assert counts.sum() == len(finite)
+    assert len(counts) == 2 if dtype == "bool" else 20 <= len(counts) <= 40
+    assert ("NaN" in ax.get_title()) == (len(finite) < array.size)
+    assert (ax.get_ylabel(), ax.get_yscale()) == ("count", "log")
+
+
+@given(st.lists(st.lists(st.floats(width=32), max_size=5), max_size=5), st.integers(2, 20))
+def test_bins_widen_to_take_any_values(strips, most):
+    histogram = Histogram(most, 5e-324)
+    for strip in strips:
+        histogram.add(np.array(strip, np.float64))
+    finite = [value for strip in strips for value in strip if np.isfinite(value)]
+    assert len(histogram.counts) <= most
+    if finite:
+        assert histogram.counts.tolist() == np.histogram(finite, histogram.edges)[0].tolist()
+    assert histogram.counts.sum() == len(finite)
+
+
+def test_a_sampled_histogram_says_so():
+    ax = plot.histogram(np.arange(100_000.0), sample=8000)
+    assert ax.patches[0].get_data().values.sum() == 1000
+    assert "a sample of 8.0 kB" in ax.get_title()
+
+
+@pytest.mark.parametrize("shape", [(101, 67), (3, 5000), (9000,), (50, 4, 9), (5000, 1)])
+def test_a_heat_map_shows_the_magnitude_of_each_cell(shape):
+    array = np.random.default_rng(0).standard_normal(shape)
+    array.flat[777] = np.inf
+    ax = drawn(plot.heatmap(array, size=10, memory="32KiB"))
+    matrix = array.reshape(len(array) if array.ndim > 1 else 1, -1)
+    down, across = (-(-extent // 10) for extent in matrix.shape)
+    expected = [
+        [
+            np.sqrt((matrix[r : r + down, c : c + across] ** 2).mean())
+            for c in range(0, matrix.shape[1], across)
+        ]
+        for r in range(0, len(matrix), down)
+    ]
+    np.testing.assert_allclose(cells(ax), np.where(np.isinf(expected), np.nan, expected))
+    assert ax.images[0].colorbar.ax.get_ylabel() == f"RMS of {down} × {across} values"
+
+
+def test_a_small_heat_map_shows_the_values_on_the_given_axes():
+    array, ax = np.arange(-6, 6).reshape(3, 4), plt.subplots()[1]
+    assert plot.heatmap(array, ax=ax) is ax
+    np.testing.assert_array_equal(cells(ax), array)
+
+
+@pytest.mark.parametrize("draw", [plot.histogram, plot.heatmap])
+def test_degenerate_tensors(draw):
+    for array in (np.array(3.0), np.zeros((4, 4)), np.full(3, np.nan), np.array([1j, 2])):
+        drawn(draw(array))
+    with pytest.raises(ValueError, match="empty"):
+        draw(np.zeros((0, 4)))
+
+
+def model(scale=1.0):
+    tensors = {
+        f"net.h.{n}.{part}": np.full(3, scale**n + len(part)) for n in (10, 2, 0) for part in ("q", "up")
+    }
+    return ckptio.Checkpoint(tensors | {"net.embed": np.full(3, scale)})
+
+
+def test_layers_are_in_numeric_order_with_a_line_for_each_part():
+    table = model(2.0).stats()
+    for source in (table, table.to_pandas(), model(2.0)):
+        ax = plot.layers(source, "mean")
+        assert [line.get_xydata().tolist() for line in ax.lines] == [
+            [[n, 2**n + extra] for n in (0, 2, 10)] for extra in (1, 2)
+        ]
+    assert [text.get_text() for text in drawn(ax).get_legend().get_texts()] == ["q", "up"]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("layer", "mean")
+
+
+def test_experts_are_averaged():
+    experts = {f"h.{n}.experts.{e}.w": np.array([n + e]) for n in range(2) for e in range(31)}
+    ax = plot.layers(ckptio.Checkpoint(experts), "max")
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[15, 16]]
+    assert "averaged" in ax.get_title()
+
+
+def test_a_diff_is_a_grid_of_parts_and_layers():
+    ax = drawn(plot.diff(ckptio.diff(model(), {**model(2.0), "extra": np.ones(1)}), "max_abs"))
+    nan = np.nan
+    np.testing.assert_array_equal(cells(ax), [[nan, 0, 3, 1023], [nan, 0, 3, 1023], [1, nan, nan, nan]])
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["none", "0", "2", "10"]
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["h.*.q", "h.*.up", "embed"]
+    assert "7 of 8 tensors" in ax.get_title()
+
+
+def test_tables_that_cannot_be_drawn():
+    with pytest.raises(ValueError, match=r"choose from .*std"):
+        plot.layers(model(), "stdev")
+    with pytest.raises(ValueError, match="layer number"):
+        plot.layers(model().select("*embed"))
+    with pytest.raises(ValueError, match="compare the data"):
+        plot.diff(ckptio.diff(model(), model(), data=False))
+
+
+def test_names_stay_text():
+    """Drawing would fail if any of them were read as a formula."""
+    part = "_$\\unknown{$\x1b"
+    checkpoint = ckptio.Checkpoint({f"{part}.0.{part}": np.ones(2), f"{part}.0.b": np.ones(2)})
+    tensor = checkpoint[f"{part}.0.{part}"]
+    for ax in (plot.histogram(tensor), plot.heatmap(tensor), plot.diff(ckptio.diff(checkpoint, checkpoint))):
+        assert "\x1b" not in drawn(ax).get_title()
+    assert drawn(plot.layers(checkpoint)).get_legend().get_texts()[0].get_text() == "_$\\unknown{$\\x1b"
