@@ -1,16 +1,20 @@
 """The chunk view, read-ahead and the caller's buffers."""
 
+import asyncio
 import gc
 import threading
+import tracemalloc
+import weakref
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from safetensors.numpy import save_file
+from support.values import assert_same
 
 import ckptio
 from ckptio._stream.pipeline import stream
-from support.values import assert_same
 
 MIB = 1 << 20
 
@@ -83,8 +87,6 @@ def test_chunks_are_zero_copy_and_outlive_the_checkpoint(path, arrays):
 
 @pytest.mark.parametrize("change", [lambda t: t, lambda t: t.T, lambda t: t.cast("float16")])
 def test_a_tensor_many_times_the_budget_is_held_within_it(path, change):
-    import weakref
-
     held, most = weakref.WeakValueDictionary(), 0
 
     def allocator(nbytes):
@@ -138,10 +140,6 @@ def test_a_slice_fetches_only_its_bytes(web, path, arrays):
 
 
 def test_read_into_fills_each_kind_of_buffer_without_a_copy(path, arrays):
-    import tracemalloc
-
-    import torch
-
     tensor, expected = ckptio.open(path)["large"], arrays["large"]
     for buffer in (np.empty_like(expected), bytearray(expected.nbytes), torch.empty(expected.shape)):
         pool = pa.default_memory_pool().total_bytes_allocated()
@@ -170,8 +168,6 @@ def test_arrow_names_the_choices_for_types_that_it_lacks():
 
 
 def test_it_works_inside_an_event_loop(bucket, path, arrays):
-    import asyncio
-
     async def cell():
         return ckptio.open(bucket.upload(path, path.name), storage_options=bucket.s3.options).to_numpy()
 

@@ -68,6 +68,5 @@ def convert(
     else:
         _print_other_files(report)
         shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")
-        output.line(
-            f"converted to {report.dest}: {shards}, {format_size(report.bytes)} written in {report.seconds:.1f} s"
-        )
+        written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
+        output.line(f"converted to {report.dest}: {shards}, {written}")

@@ -81,12 +81,21 @@ class Plan:
             copied += sum(each.length for each in segments if isinstance(each, Copy))
         return Estimate(read, written, copied, reads)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> str:
         tensors, size = sum(len(task.entries) for task in self.tasks), sum(task.nbytes for task in self.tasks)
-        return printable(
-            f"<Plan {self.source or 'tensors'} -> {self.dest}: {counted(tensors, 'tensor')}, {format_size(size)} "
-            f"in {counted(len(self.tasks), self.tasks[0].format + ' file')}>"
-        )
+        files = counted(len(self.tasks), f"{self.tasks[0].format} file")
+        return f"{counted(tensors, 'tensor')}, {format_size(size)} in {files}"
+
+    def __repr__(self) -> str:
+        return printable(f"<Plan {self.source or 'tensors'} -> {self.dest}: {self._summary()}>")
+
+    def _repr_html_(self) -> str:
+        from ckptio._explore.html import card
+
+        facts = {"from": self.source or "tensors", "to": self.dest, "writes": self._summary()}
+        facts |= {"carries over": counted(len(self.copied), "file")} if self.copied else {}
+        rows = [[task.file, f"{len(task.entries):,}", format_size(task.nbytes)] for task in self.tasks]
+        return card("Plan", facts, ["file", "tensors", "size"], rows, self.warnings)
 
     def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
         """Write what is not yet written."""

@@ -24,11 +24,23 @@ class Report:
     left_out: dict[str, str] = field(default_factory=dict)
     """Those that were not, each with the reason."""
 
-    def __repr__(self) -> str:
-        outcome = {
-            "converted": f"{counted(len(self.files), 'file')}, {format_size(self.bytes)} in {self.seconds:.1f} s",
+    def _outcome(self) -> str:
+        output = f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}"
+        return {
+            "converted": f"{output} in {self.seconds:.1f} s",
             "skipped": "already done",
-            "failed": self.error,
-            "planned": f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}",
+            "failed": self.error or "",
+            "planned": output,
         }[self.status]
-        return printable(f"<Report {self.status} {self.source or 'tensors'} -> {self.dest}: {outcome}>")
+
+    def __repr__(self) -> str:
+        return printable(
+            f"<Report {self.status} {self.source or 'tensors'} -> {self.dest}: {self._outcome()}>"
+        )
+
+    def _repr_html_(self) -> str:
+        from ckptio._explore.html import card
+
+        facts = {"from": self.source or "tensors", "to": self.dest, self.status: self._outcome()}
+        rows = [[file.removeprefix(f"{self.dest}/")] for file in self.files]
+        return card("Report", facts, ["file"], rows, self.warnings)

@@ -19,7 +19,7 @@ def allocate(nbytes: int) -> memoryview:
         return memoryview(pa.allocate_buffer(nbytes)).cast("B")
     except (MemoryError, OverflowError, pa.ArrowException):
         raise LimitError(
-            f"there is not {format_size(nbytes)} of memory for this: slice the tensor, or stream it with chunks()"
+            f"there is not {format_size(nbytes)} of memory for this: slice the tensor, or use chunks()"
         ) from None
 
 

@@ -131,7 +131,7 @@ class Work:
                 self._stage(view.node, shape, strides_of(view), view.offset, out, kernel)
 
     def _before(self, node: Map, then: Kernel) -> Kernel:
-        """The node's kernel followed by `then`, so that a chain runs on each piece while it is in the cache."""
+        """The node's kernel followed by `then`, so that a chain runs on a piece while it is in the cache."""
         name, overflowed = self._name, self._session.overflowed
         blocks = (_expansion(node),) if _expansion(node) > 1 else ()
 
@@ -177,10 +177,12 @@ class Work:
         self, node: Node, shape: Shape, strides: Shape, start: int, out: Array, kernel: Kernel
     ) -> None:
         """Fill `out` from a strided view of `node`, by way of temporaries that each task makes for itself."""
-        tuned, unit, name = tuning.for_nodes([node]), node.dtype.unit_bytes, self._name
+        tuned, unit = tuning.for_nodes([node]), node.dtype.unit_bytes
+        # A task that held `self` would make a cycle, and keep its window until the next garbage collection.
+        session, name = self._session, self._name
 
         def run(each: Span) -> None:
-            units = _compute(self._session, name, node, each.start, each.start + each.count)
+            units = _compute(session, name, node, each.start, each.start + each.count)
             _put(each.view(units), each.out, kernel)
 
         for each in spans(
