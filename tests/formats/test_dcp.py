@@ -151,3 +151,10 @@ def test_subtree_auto_knows_a_container_from_a_layer_named_model(tmp_path, neste
     folder = save_alone(tmp_path / "dcp", {"model": state, "teacher": state} if nested else state)
     ckptio.convert(folder, tmp_path / "out.safetensors", subtree="auto")
     assert_same(load_file(tmp_path / "out.safetensors"), state)
+
+
+def test_values_that_listing_does_not_read_are_reported_as_lost(tmp_path):
+    folder = save_alone(tmp_path / "dcp", {"w": torch.ones(1), "step": 3})
+    with pytest.warns(UserWarning, match="'step', which is left out"):
+        ckptio.convert(folder, tmp_path / "out.safetensors")
+    assert ckptio.open(tmp_path / "out.safetensors").metadata == {"format": "pt"}

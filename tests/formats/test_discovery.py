@@ -1,6 +1,7 @@
 """From what a user names to the checkpoint there: folders, indexes and pipelines."""
 
 import json
+import re
 import shutil
 import threading
 import zipfile
@@ -269,23 +270,21 @@ def test_an_http_folder_with_no_usual_name_says_so(tmp_path, web):
 def test_64_shards_list_in_a_few_round_trips(tmp_path, to, trips):
     arrays = random_arrays(64, (300, 256))
     ckptio.convert(ckptio.Checkpoint(arrays), tmp_path / "repo", to=to, max_shard_size=1, fsync=False)
-    # Every shard's request must be waiting before any is answered, so all of them take one trip.
-    together = threading.Barrier(64, timeout=20)
+    # No request of a group is answered until all of the group wait, so each opening of a gate is one trip.
+    opened = []
+    sizes = {"-of-": 64, r"/(diffusion_pytorch_)?model\.safetensors": 4, "/repo/": 18, "": 1}
+    gates = {pattern: threading.Barrier(n, lambda: opened.append(1), 20) for pattern, n in sizes.items()}
 
-    class Gate(FileHandler):
+    class Gated(FileHandler):
         def serve(self):
-            if "-of-" in self.path:
-                with suppress(threading.BrokenBarrierError):
-                    together.wait()
+            with suppress(threading.BrokenBarrierError):
+                next(gate for pattern, gate in gates.items() if re.search(pattern, self.path)).wait()
             super().serve()
 
-    with serving(tmp_path, Gate) as web:
+    with serving(tmp_path, Gated) as web:
         assert len(ckptio.open(web.url("repo"))) == 64
-    assert not together.broken
-    shards = sum("-of-" in request.path for request in web.log)
-    # The address itself, then the names of safetensors together, then all other names together.
-    others = len(web.log) - shards
-    assert {5: 2, 23: 3}[others] + shards / 64 == trips
+    assert not any(gate.broken for gate in gates.values())
+    assert len(opened) == trips
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90868376\n"

@@ -162,7 +162,12 @@ BAD_FILES = {
     "cut header": (awkward()[:100], ckptio.FormatError, "cut short"),
     "cut data": (assemble([], [tensor("w", [9])], bytes(35)), ckptio.FormatError, "100 bytes but it has 99"),
     "many tensors": (b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), ckptio.LimitError, "max_file_tensors"),
-    "many keys": (b"GGUF" + struct.pack("<IQQ", 3, 0, 1 << 60), ckptio.FormatError, "cut short"),
+    "many keys": (b"GGUF" + struct.pack("<IQQ", 3, 0, 2_000_000), ckptio.LimitError, "max_array_items"),
+    "many arrays": (
+        assemble([key("k", Type.ARRAY, struct.pack("<IQ", Type.ARRAY, 2_000_000))]),
+        ckptio.LimitError,
+        "max_array_items",
+    ),
     "many numbers": (huge_array(Type.UINT8), ckptio.LimitError, "max_array_items"),
     "many strings": (huge_array(Type.STRING), ckptio.LimitError, "max_array_items"),
     "long string": (assemble([key("k", Type.STRING, b"\xff" * 8)]), ckptio.FormatError, "cut short"),

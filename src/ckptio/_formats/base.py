@@ -14,6 +14,9 @@ from ckptio._model.errors import FormatError, PlanError, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node
 
+UNREAD = "<a pickled value, which listing does not read>"
+"""In `Metadata.values`, in place of a value that is kept among the data."""
+
 
 class Metadata(Struct, frozen=True, omit_defaults=True):
     """A checkpoint's non-tensor values, as strict JSON: no NaN, and text for keys."""
@@ -180,3 +183,10 @@ def unwritable_dtype(entry: Entry, format: str) -> PlanError:
 def worth_reporting(metadata: Metadata) -> list[str]:
     """The keys whose loss a user should hear of: all but the mark that nearly every safetensors file has."""
     return [key for key, value in metadata.values.items() if (key, value) != ("format", "pt")]
+
+
+def carried(writer: Writer, metadata: Metadata) -> tuple[Metadata, list[str]]:
+    """`writer.carry`, with the values that were never read counted as lost."""
+    read = {key: value for key, value in metadata.values.items() if value != UNREAD}
+    kept, lost = writer.carry(Metadata(read, metadata.format, metadata.types))
+    return kept, [*lost, *(key for key in metadata.values if key not in read)]

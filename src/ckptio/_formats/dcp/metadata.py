@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ckptio._formats.base import Contents, Metadata, checked_size
+from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.collector import collector_paused
 from ckptio._formats.dcp import chunks
 from ckptio._formats.dcp.tiling import assemble
@@ -87,7 +87,7 @@ class _Listing:
         for key, entry in entries:
             name = self._name(key)
             if type(entry) is Call and entry.name.endswith(".BytesStorageMetadata"):
-                self.values[name] = "<a pickled value, which listing does not read>"
+                self.values[name] = UNREAD
             else:
                 self._add_tensor(name, _fields(entry), ranges)
             self._limits.check("max_file_tensors", len(self.tensors), "the number of tensors in the file")

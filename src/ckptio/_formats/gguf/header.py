@@ -13,6 +13,8 @@ from ckptio._model.limits import Limits
 
 # A generous guess at what a token takes, with its length, so that a vocabulary arrives in one request.
 _TOKEN_BYTES = 32
+# A key or an array takes about as much time and memory as this many numbers.
+_ITEMS_IN_A_CONTAINER = 16
 
 
 class Header:
@@ -53,6 +55,9 @@ class Header:
         self._items += count
         self._limits.check("max_array_items", self._items, "the number of metadata items")
 
+    def count_containers(self, count: int) -> None:
+        self.count_items(count * _ITEMS_IN_A_CONTAINER)
+
     def unpack(self, codes: str) -> tuple[Any, ...]:
         layout = self._order + codes
         length = struct.calcsize(layout)
@@ -83,7 +88,7 @@ class Header:
         return tags[-1]
 
     def _values(self, kind: str, count: int, tags: list[str], depth: int) -> list[Any]:
-        self.count_items(count)
+        (self.count_containers if kind == "array" else self.count_items)(count)
         if kind == "string":
             return self._strings(count)
         if kind != "array":

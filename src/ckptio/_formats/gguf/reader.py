@@ -66,6 +66,7 @@ def read_file(source: Source, limits: Limits) -> Contents:
 def _metadata(header: Header, count: int) -> Metadata:
     values: dict[str, Any] = {}
     types = {}
+    header.count_containers(count)
     for _ in range(count):
         key = header.name("a metadata key")
         if key in values:
