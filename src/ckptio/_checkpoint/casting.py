@@ -1,9 +1,10 @@
 """Which casts exist, and which tensors a checkpoint's cast leaves alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ckptio._model.dtypes import FLOAT32, DType
-from ckptio._model.errors import UnsupportedError, quote
+from ckptio._model.errors import PlanError, UnsupportedError, quote
 from ckptio._model.layout import mapped
 from ckptio._model.nodes import Node
 
@@ -47,3 +48,12 @@ def known_to_need_float32(names: Iterable[str], dtype: DType) -> set[str]:
     if dtype == "float16":  # T5's activations overflow there
         endings.append(".DenseReluDense.wo.weight")
     return {name for name in names if name.endswith(tuple(endings))}
+
+
+def check_unquantised(config: Mapping[str, Any] | None, remedy: str) -> None:
+    if quantization := (config or {}).get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise PlanError(
+            f"the model is quantised with {quote(str(method or 'an unnamed method'))} (see config.json), and "
+            f"a cast would part the weights from their scales: {remedy}"
+        )

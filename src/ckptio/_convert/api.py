@@ -1,7 +1,9 @@
 """`ckptio.plan` and `ckptio.convert`."""
 
+import inspect
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import fields
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint
@@ -9,12 +11,12 @@ from ckptio._checkpoint.opening import open_at
 from ckptio._convert import records
 from ckptio._convert.edits import Edits, Renaming
 from ckptio._convert.plan import Plan
-from ckptio._convert.planner import Planner
+from ckptio._convert.planner import Planner, check_ties
 from ckptio._convert.recipes import Recipe
 from ckptio._convert.report import Report
-from ckptio._convert.spec import Settings
+from ckptio._convert.spec import Settings, writer_for
 from ckptio._convert.target import Target, target
-from ckptio._model.errors import concerning
+from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.limits import Limits
 from ckptio._model.sizes import parse_size
 from ckptio._storage.store import Location
@@ -27,6 +29,15 @@ def _open_source(location: Location, dest: Target) -> Checkpoint:
     claims = records.claims_in(location) if location.identities() & dest.location.identities() else []
     earlier = [claim for claim in claims if claim.beside_source and claim.format == dest.format]
     return open_at(location, hidden={(location / file).path for claim in earlier for file in claim.files})
+
+
+def _check(edits: Edits, ties: str) -> None:
+    edits.check()
+    check_ties(ties)
+    if edits.recipe == "mila" and ties == "drop":
+        raise ArgumentError(
+            "Mila needs the head beside the embedding that it is tied to: leave out --ties drop"
+        )
 
 
 def plan(
@@ -56,6 +67,8 @@ def plan(
 
     The edits apply in this order: subtree, select and exclude, rename, dequantize, recipe, cast.
     """
+    edits = Edits(subtree, select, exclude, rename, recipe, dequantize, cast, keep, allow_skipped)
+    _check(edits, ties)
     shard_size, budget = parse_size(max_shard_size), parse_size(memory)
     where = target(dest, to or ("mila" if recipe == "mila" else None), dest_options, limits)
     if isinstance(source, Checkpoint):
@@ -66,13 +79,22 @@ def plan(
         notes = list(checkpoint._origin.notes) if checkpoint._origin else []
     settings = Settings(budget, server_copy, fsync, checkpoint._limits)
     with concerning(checkpoint.url) if checkpoint.url else nullcontext():
-        edits = Edits(subtree, select, exclude, rename, recipe, dequantize, cast, keep, allow_skipped)
         edited = edits.apply(checkpoint, notes)
         planner = Planner(edited, where, settings, shard_size, ties, notes=notes)
         # The source is protected whole, even where the edits use only a part of it.
         models = checkpoint._origin.models.values() if checkpoint._origin else ()
         planner.protected += [file.location for model in models for file in model.files]
         return Plan(planner.spec(edited._prepared()), where.folder)
+
+
+def check_options(**options: Any) -> None:
+    """Refuse the options of `plan` that would fail whatever the source."""
+    bound = inspect.signature(plan).bind(None, None, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    _check(Edits(**{field.name: given[field.name] for field in fields(Edits)}), given["ties"])
+    parse_size(given["max_shard_size"])
+    writer_for(given["to"] or "safetensors")
 
 
 def convert(

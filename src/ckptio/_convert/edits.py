@@ -9,6 +9,7 @@ from ckptio._checkpoint.checkpoint import Checkpoint
 from ckptio._convert import recipes
 from ckptio._model.dtypes import as_dtype
 from ckptio._model.errors import ArgumentError, PlanError, quote, some
+from ckptio._model.sizes import counted
 
 Renaming = Mapping[str, str] | Callable[[str], str] | Sequence[tuple[str, str]]
 
@@ -25,6 +26,7 @@ _CONTAINERS = (
     "ema",
     "model_ema",
 )
+_OPTIMIZER = re.compile(r"(\w+_)?optim(i[sz]er)?s?(_?\d+|_[a-zA-Z]|_state\w*)?")
 _WRAPPERS = ("module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _INNER_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(_WRAPPERS[1:])})\.")
 
@@ -34,37 +36,54 @@ def _is_wrapped(checkpoint: Checkpoint) -> str | None:
     return top if len(tops) == 1 and (top := tops.pop()) in _WRAPPERS else None
 
 
-def pick_model(checkpoint: Checkpoint) -> tuple[Checkpoint, str | None]:
-    """The model in a training checkpoint, and a sentence on what was done. A plain state dict is left alone."""
+def _container(checkpoint: Checkpoint, tops: set[str], in_training: bool) -> str | None:
     model = checkpoint._origin.models.get("") if checkpoint._origin else None
-    tops = {name.partition(".")[0] for name in checkpoint if "." in name}
     # In a flat state dict, "model." is only the start of a name.
-    beside_optimizer = any(top.startswith("optim") for top in tops)
-    nested = tops if beside_optimizer else tops & {*_ALWAYS_CONTAINERS, *(model.containers if model else ())}
-    path = [key for key in _CONTAINERS if key in nested][:1]
+    nested = tops if in_training else tops & {*_ALWAYS_CONTAINERS, *(model.containers if model else ())}
+    if "state" in nested and any(name.startswith("state.model.") for name in checkpoint):  # Composer's
+        return "state.model"
+    return next((key for key in _CONTAINERS if key in nested), None)
+
+
+def pick_model(checkpoint: Checkpoint) -> tuple[Checkpoint, str | None]:
+    """The model in a training checkpoint, and a sentence on what was done, if anything."""
+    tops = {name.partition(".")[0] for name in checkpoint if "." in name}
+    in_training = any(map(_OPTIMIZER.fullmatch, tops))
+    container = _container(checkpoint, tops, in_training)
+    if in_training and container is None:
+        return (
+            checkpoint,
+            f"subtree auto cannot tell which of {some(sorted(tops))} is the model, and keeps all",
+        )
+    path = [container] if container else []
     picked = checkpoint.subtree(path[0]) if path else checkpoint
     while wrapper := _is_wrapped(picked):
         picked = picked.subtree(wrapper)
         path.append(wrapper)
     done = [f"chose {quote('.'.join(path))}"] if path else []
     if len(picked) < len(checkpoint):
-        done.append(
-            f"left out {len(checkpoint) - len(picked):,} tensors under {some(sorted(tops - {path[0]}))}"
-        )
+        others = {name.partition(".")[0] for name in checkpoint if not name.startswith(f"{container}.")}
+        done.append(f"left out {counted(len(checkpoint) - len(picked), 'tensor')} of {some(sorted(others))}")
     if any(map(_INNER_WRAPPER.search, picked)):
         picked = picked.rename(lambda name: _INNER_WRAPPER.sub("", name))
         done.append("removed wrappers from inside the names")
     return picked, f"subtree auto {' and '.join(done)}" if done else None
 
 
-def _substitute(checkpoint: Checkpoint, pattern: str, replacement: str) -> Checkpoint:
+def _expression(pattern: str, replacement: str) -> re.Pattern[str]:
     try:
         expression = re.compile(pattern)
-        if not any(map(expression.search, checkpoint)):
-            raise ArgumentError(f"the renaming pattern {quote(pattern)} matches no tensor")
-        return checkpoint.rename(lambda name: expression.sub(replacement, name))
+        expression.sub(replacement, "")
     except (re.error, IndexError) as error:
         raise ArgumentError(f"cannot rename {quote(pattern)} to {quote(replacement)}: {error}") from None
+    return expression
+
+
+def _substitute(checkpoint: Checkpoint, pattern: str, replacement: str) -> Checkpoint:
+    expression = _expression(pattern, replacement)
+    if not any(map(expression.search, checkpoint)):
+        raise ArgumentError(f"the renaming pattern {quote(pattern)} matches no tensor")
+    return checkpoint.rename(lambda name: expression.sub(replacement, name))
 
 
 def _as_list(globs: str | Iterable[str]) -> list[str]:
@@ -82,6 +101,19 @@ class Edits:
     cast: Any
     keep: str | Iterable[str]
     allow_skipped: bool
+
+    def check(self) -> None:
+        """Refuse what would suit no checkpoint."""
+        if self.cast is not None:
+            Checkpoint({}).cast(self.cast)
+        elif self.keep:
+            raise ArgumentError("--keep names the tensors that --cast leaves alone: give --cast too")
+        for rule in self.rename if isinstance(self.rename, Sequence) else ():
+            if isinstance(rule, str) or len(rule) != 2:
+                raise ArgumentError("rename takes a mapping, a function or a list of (regex, new) pairs")
+            _expression(*rule)
+        if isinstance(self.recipe, str) and self.recipe != "mila":
+            recipes.load(self.recipe)
 
     def apply(self, checkpoint: Checkpoint, notes: list[str]) -> Checkpoint:
         if self.subtree == "auto":
@@ -101,15 +133,13 @@ class Edits:
         if self.dequantize:
             checkpoint = checkpoint.dequantize()
         if self.recipe is not None:
-            checkpoint = recipes.apply(self.recipe, checkpoint, dtype)
+            checkpoint = recipes.apply(self.recipe, checkpoint, dtype, notes)
         if dtype is not None:
             checkpoint = checkpoint.cast(dtype, keep=self.keep)
             _note_uncast(checkpoint, notes)
-        elif self.keep:
-            raise ArgumentError("--keep names the tensors that --cast leaves alone: give --cast too")
         if wrapper := _is_wrapped(checkpoint):
             notes.append(
-                f"every name starts with '{wrapper}.', which loaders will not expect: --subtree auto strips it"
+                f"every name starts with '{wrapper}.', which no loader expects: --subtree auto strips it"
             )
         return checkpoint
 

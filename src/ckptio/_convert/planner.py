@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ckptio._checkpoint import filenames
+from ckptio._checkpoint.casting import check_unquantised
 from ckptio._checkpoint.catalog import first_names
 from ckptio._checkpoint.checkpoint import Checkpoint
 from ckptio._checkpoint.origin import CONFIG, Model
@@ -15,9 +16,14 @@ from ckptio._convert.execution import literal
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
 from ckptio._formats.base import Entry, Metadata
-from ckptio._model.errors import ArgumentError, PlanError, quote, some
+from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
 from ckptio._model.nodes import Node
 from ckptio._storage.store import Location
+
+
+def check_ties(ties: str) -> None:
+    if ties not in ("copy", "drop"):
+        raise ArgumentError(f"ties is 'copy' or 'drop', not {ties!r}")
 
 
 @dataclass
@@ -34,15 +40,15 @@ class Planner:
 
     def spec(self, nodes: Mapping[str, Node]) -> Spec:
         """`nodes` are the checkpoint's, ready to read."""
-        if self.ties not in ("copy", "drop"):
-            raise ArgumentError(f"ties is 'copy' or 'drop', not {self.ties!r}")
+        check_ties(self.ties)
         if not nodes:
             raise PlanError("there are no tensors to convert")
         origin, folder = self.checkpoint._origin, self.target.folder
         models = list(origin.models.values()) if origin else []
         self.protected += safety.source_locations(list(nodes.values()))
-        for model in models:
-            self._check_cast(model)
+        for model in models if self.checkpoint._cast_to else ():
+            with concerning(model.folder.url):
+                check_unquantised(model.config, "convert it without --cast")
         parts = self._components(nodes)
         tasks: list[Task] = []
         families: list[Family] = []
@@ -78,16 +84,6 @@ class Planner:
         ]
         safety.protect(self.protected, [*(folder / file for file in spec.files), *rivals])
         return spec
-
-    def _check_cast(self, model: Model) -> None:
-        quantization = (model.config or {}).get("quantization_config") if self.checkpoint._cast_to else None
-        if quantization:
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            raise PlanError(
-                f"{model.folder.url} is quantised with {quote(str(method or 'an unnamed method'))} (see "
-                "quantization_config in its config.json), and a cast would part the weights from their scales: "
-                "convert it without --cast"
-            )
 
     def _components(self, nodes: Mapping[str, Node]) -> dict[str, tuple[Model | None, Mapping[str, Node]]]:
         """The tensors of each output model, by its folder."""

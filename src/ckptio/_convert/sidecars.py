@@ -18,7 +18,7 @@ from ckptio._storage.store import PARTIAL_SUFFIX, Info, Listing, Location, is_re
 from ckptio._storage.workers import parallel_map
 
 _LARGEST = 256 * MIB
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What to try where a folder cannot be listed.
 _USUAL = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
@@ -44,9 +44,9 @@ def _probe(folder: Location) -> Listing:
 
 def _module_folders(root: Location, listing: Listing) -> set[str]:
     """sentence-transformers keeps small layers, with weights of their own, in the folders that it names."""
-    if _MODULES not in listing.files or listing.files[_MODULES].size > MIB:
+    file = (root / MODULES).file()
+    if MODULES not in listing.files or file.size > MIB:
         return set()
-    file = (root / _MODULES).file()
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         return {module["path"] for module in json.loads(file.read(0, file.size))} - {""}
     return set()
@@ -57,10 +57,16 @@ def _is_weights(name: str) -> bool:
     return filenames.is_foreign_weights(name) or (parsed is not None and not parsed.may_be_data)
 
 
-def _reason_to_leave(name: str, info: Info, in_module: bool) -> str | None:
+def _is_adapter(name: str) -> bool:
+    parsed = filenames.parse(name)
+    return parsed is not None and parsed.stem == filenames.ADAPTER_STEM
+
+
+def _reason_to_leave(name: str, info: Info, is_part: bool) -> str | None:
+    """`is_part` says that the file adds to the converted weights, and is no copy of them."""
     if filenames.is_leftover(name):
         return "left over from training"
-    if _is_weights(name) and not in_module:
+    if _is_weights(name) and not is_part:
         return "other weights, or another copy of them"
     if info.size > _LARGEST:
         return f"not a small file ({format_size(info.size)})"
@@ -70,15 +76,23 @@ def _reason_to_leave(name: str, info: Info, in_module: bool) -> str | None:
 def collect(origin: Origin, dest: Location) -> Sidecars:
     root, found = origin.folder, Sidecars([], {})
     used = {file.path for model in origin.models.values() for file in model.files}
-    top = root.list() or _probe(root)
+    # Loaders that find an adapter's config beside a base model want the adapter too.
+    is_base = not any(_is_adapter(path.rpartition("/")[2]) for path in used)
+    top = origin.listing or root.list() or _probe(root)
     modules, destination = _module_folders(root, top), identities([dest])
-    top.folders = top.folders or origin.components  # with no listing, a pipeline's index names them
+    top = Listing(
+        top.files, top.folders or origin.components
+    )  # with no listing, a pipeline's index names them
 
     def visit(prefix: str, listing: Listing) -> Iterator[tuple[str, Info | str]]:
         """Each file with its size and version, or with the reason to leave it."""
         for name, info in sorted(listing.files.items()):
             if (root / (prefix + name)).path not in used and not name.endswith(PARTIAL_SUFFIX):
-                yield prefix + name, _reason_to_leave(name, info, prefix[:-1] in modules) or info
+                is_part = prefix[:-1] in modules or (not prefix and is_base and _is_adapter(name))
+                # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
+                if not info.size and not _reason_to_leave(name, info, is_part):
+                    info = (root / (prefix + name)).file().pin
+                yield prefix + name, _reason_to_leave(name, info, is_part) or info
         for name in sorted(listing.folders):
             path = prefix + name
             if name.startswith(".") or (root / path).identities() & destination:

@@ -1,0 +1,1 @@
+"""Many conversions at once, on local processes or on Ray."""

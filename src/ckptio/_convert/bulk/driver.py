@@ -1,0 +1,159 @@
+"""Feeding an engine with the steps of many jobs, and turning their results into reports."""
+
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptio._convert.bulk.engine import Engine, Lost
+from ckptio._convert.bulk.jobs import Job
+from ckptio._convert.bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
+from ckptio._convert.report import Report
+from ckptio._model.sizes import GIB
+from ckptio._stream.progress import Meter
+
+_MOST_BATCH_STEPS = 48
+# A larger shard keeps a worker busy by itself.
+_MOST_BATCH_BYTES = GIB
+# A step that was there for two deaths runs alone, so that it can take no other with it.
+_LOSSES_TO_ISOLATE, _LOSSES_TO_FAIL = 2, 4
+
+
+def _most_open_jobs(workers: int) -> int:
+    """Each holds its plan in the driver's memory."""
+    return min(_MOST_BATCH_STEPS * workers, 1024 + 2 * workers)
+
+
+@dataclass
+class _Open:
+    job: Job
+    start: float = field(default_factory=time.monotonic)
+    steps: int = 0
+    """Queued or in flight."""
+    last: Finish | Whole | None = None
+    report: Report | None = None
+    written: int = 0
+
+
+@dataclass
+class _Queued:
+    owner: _Open
+    step: Step
+    losses: int = 0
+
+
+class Driver:
+    def __init__(self, jobs: Sequence[Job], engine: Engine, shared: bytes, memory: int, meter: Meter) -> None:
+        self._waiting, self._engine, self._shared, self._memory = deque(jobs), engine, shared, memory
+        self._queue: deque[_Queued] = deque()
+        self._in_flight: dict[Hashable, list[_Queued]] = {}
+        self._open = 0
+        self._ended: list[Report] = []
+        self._meter, self._jobs = meter, len(jobs)
+        self._sized_jobs = self._sized_bytes = 0
+
+    def reports(self) -> Iterator[Report]:
+        self._feed()
+        while self._in_flight:
+            for ticket, results in self._engine.wait():
+                batch = self._in_flight.pop(ticket)
+                if isinstance(results, Lost):
+                    self._retry(batch, results)
+                else:
+                    for queued, result in zip(batch, results):
+                        self._accept(queued, result)
+            # Workers go on while the caller looks at the reports.
+            self._feed()
+            ended, self._ended = self._ended, []
+            yield from ended
+
+    def _feed(self) -> None:
+        width = self._engine.width()
+        while (free := width - len(self._in_flight)) > 0:
+            while self._waiting and self._open < _most_open_jobs(width):
+                if len(self._queue) >= free * _MOST_BATCH_STEPS:
+                    break
+                owner = _Open(self._waiting.popleft())
+                self._open += 1
+                self._enqueue(owner, Begin(owner.job.source, owner.job.dest))
+            if not self._queue:
+                return
+            batch = self._take(min(_MOST_BATCH_STEPS, -(-len(self._queue) // free)))
+            steps = [(each.step, each.losses > 0) for each in batch]
+            self._in_flight[self._engine.submit(run_batch, self._shared, steps)] = batch
+
+    def _enqueue(self, owner: _Open, step: Step) -> None:
+        owner.steps += 1
+        self._queue.append(_Queued(owner, step))
+
+    def _take(self, most: int) -> list[_Queued]:
+        """The steps from the head of the queue that one worker can run at once."""
+        batch = [self._queue.popleft()]
+        memory, nbytes = batch[0].step.memory, batch[0].step.nbytes
+        while self._queue and len(batch) < most:
+            following = self._queue[0]
+            memory, nbytes = memory + following.step.memory, nbytes + following.step.nbytes
+            suspect = max(batch[0].losses, following.losses) >= _LOSSES_TO_ISOLATE
+            if suspect or memory > self._memory or nbytes > _MOST_BATCH_BYTES:
+                break
+            batch.append(self._queue.popleft())
+        return batch
+
+    def _retry(self, batch: list[_Queued], lost: Lost) -> None:
+        for queued in batch:
+            queued.losses += 1
+            if queued.losses < _LOSSES_TO_FAIL and not queued.owner.report:
+                self._queue.append(queued)
+            else:
+                error = (
+                    f"its worker died {queued.losses} times ({lost.cause}). If the machine ran out of "
+                    "memory, lower --memory or --workers"
+                )
+                self._accept(queued, Failure(error))
+
+    def _accept(self, queued: _Queued, result: Any) -> None:
+        owner, step = queued.owner, queued.step
+        owner.steps -= 1
+        if isinstance(step, Begin):
+            rest = [*result.writes, result.last] if isinstance(result, Rest) else []
+            self._size(sum(each.nbytes for each in rest))
+        self._meter.add(step.nbytes)
+        if isinstance(result, Failure):
+            self._fail(owner, result.error)
+        elif isinstance(result, Report):
+            owner.report = result
+        elif isinstance(result, Rest):
+            owner.last = result.last
+            for write in result.writes:
+                self._enqueue(owner, write)
+        else:
+            assert isinstance(step, Write) and isinstance(owner.last, Finish)
+            owner.last.receipts[step.file] = result
+            owner.written += result.size
+        if not owner.steps:
+            self._move_on(owner)
+
+    def _size(self, nbytes: int) -> None:
+        """The total to show takes the jobs that are yet to be planned to be like the others."""
+        self._sized_jobs += 1
+        self._sized_bytes += nbytes
+        self._meter.add(total=self._sized_bytes * self._jobs // self._sized_jobs - self._meter.total)
+
+    def _fail(self, owner: _Open, error: str) -> None:
+        owner.report = owner.report or owner.job.failed(error)
+        if owner.steps:
+            dropped = [each.step for each in self._queue if each.owner is owner]
+            self._queue = deque(each for each in self._queue if each.owner is not owner)
+            owner.steps -= len(dropped)
+            self._meter.add(sum(step.nbytes for step in dropped))
+
+    def _move_on(self, owner: _Open) -> None:
+        if owner.report is None:
+            assert owner.last
+            self._enqueue(owner, owner.last)
+            return
+        self._open -= 1
+        report, seconds = owner.report, time.monotonic() - owner.start
+        written = owner.written if report.status == "failed" else report.bytes
+        self._ended.append(replace(report, **owner.job.shown, bytes=written, seconds=seconds))

@@ -1,0 +1,35 @@
+"""What a bulk run needs from whatever runs its work."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
+
+from ckptio._model.errors import PlanError
+
+
+class Lost(NamedTuple):
+    """In place of a result: the worker died, perhaps after doing some or all of the work."""
+
+    cause: str
+
+
+class Engine(Protocol):
+    """Runs each call once, in a process of its own. Retrying is the caller's business."""
+
+    def width(self) -> int:
+        """How many calls to have in flight."""
+
+    def submit(self, function: Callable[..., object], *args: object) -> Hashable: ...
+
+    def wait(self) -> list[tuple[Hashable, Any]]:
+        """At least one call that has ended, by its ticket, with its result or `Lost`."""
+
+    def cancel(self) -> None:
+        """Stop whatever is in flight, and give the workers back."""
+
+
+def unfit_workers(cause: object) -> PlanError:
+    """A job's own errors come back as values, so an exception means that no job could run."""
+    return PlanError(
+        f"the workers cannot run the conversion ({cause}). They need the same ckptio as this process, and "
+        "the modules that a recipe uses"
+    )

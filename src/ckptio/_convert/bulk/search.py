@@ -1,0 +1,163 @@
+"""Finding every repo and lone checkpoint under a prefix, from the names in one recursive listing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ckptio._checkpoint import filenames
+from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
+from ckptio._checkpoint.origin import CONFIG
+from ckptio._convert.sidecars import MODULES
+from ckptio._model.errors import PlanError, UnsupportedError, some
+from ckptio._model.limits import Limits
+from ckptio._storage.store import Listing, Location, is_relative
+from ckptio._storage.urls import Options, locate
+
+_DISTRIBUTED = re.compile(r"\.metadata|__\d+\.metadata|.+\.distcp")
+_TARRED = re.compile(r"(.+)\.(pth?|ckpt)\.tar", re.IGNORECASE)
+
+
+class Found(NamedTuple):
+    jobs: list[tuple[str, str]]
+    notes: list[str]
+
+
+def _local_files(folder: Location, wanted: Callable[[str], bool], prefix: str = "") -> Iterator[str]:
+    """On a disk every folder costs a listing, so the unwanted ones are not entered."""
+    listing = folder.list() or Listing()
+    yield from (prefix + name for name in listing.files)
+    for name in listing.folders:
+        if name == STATE_FOLDER or wanted(prefix + name):
+            yield from _local_files(folder / name, wanted, f"{prefix}{name}/")
+
+
+def _below(root: Location, other: Location) -> str | None:
+    """The path from `root` down to `other`, if there is one."""
+    tops = [top.rstrip("/") + "/" for top in root.identities()]
+    paths = (place.removeprefix(top) for top in tops for place in other.identities() if place.startswith(top))
+    return next(filter(None, paths), None)
+
+
+def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
+    """Only the names that say what a folder is."""
+    output = _below(root, dest)
+
+    def wanted(folder: str) -> bool:
+        return "/." not in f"/{folder}" and not (output and f"{folder}/".startswith(f"{output}/"))
+
+    remote = root.store.remote
+    paths = (path for path, _ in root.store.walk(root.path)) if remote else _local_files(root, wanted)
+    folders = defaultdict(list)
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if folder.rpartition("/")[2] == STATE_FOLDER:
+            folder, name = folder.rpartition("/")[0], STATE_FOLDER
+        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER) or _DISTRIBUTED.fullmatch(name)
+        if (telling or filenames.parse(name) or filenames.is_foreign_weights(name)) and wanted(folder):
+            folders[folder].append(name)
+    return folders
+
+
+def _is_checkpoint(name: str, parsed: WeightName) -> bool:
+    return not parsed.may_be_data or parsed.extension == ".npz" or bool(_TARRED.fullmatch(name))
+
+
+def _stem(name: str, parsed: WeightName) -> str:
+    return match[1] if (match := _TARRED.fullmatch(name)) else parsed.stem + parsed.variant
+
+
+def _sort_out(names: list[str]) -> tuple[bool, dict[str, str]]:
+    """Whether a folder is a repo, and the checkpoints in it that stand alone, each with its output's name."""
+    weights = {n: parsed for n, parsed in filenames.weights_among(names).items() if _is_checkpoint(n, parsed)}
+    indexed = {parsed.family for parsed in weights.values() if parsed.role == "index"}
+    own = {
+        name
+        for name, parsed in weights.items()
+        # One shard alone would pass for a whole model: as a folder, it is joined to the others or refused.
+        if parsed.is_conventional or (parsed.role == "shard" and parsed.family not in indexed)
+    }
+    is_repo = bool(own) or PIPELINE_INDEX in names or any(map(_DISTRIBUTED.fullmatch, names))
+    if CONFIG in names or PIPELINE_INDEX in names:
+        one_model = len({parsed.stem for parsed in weights.values()}) == 1
+        if is_repo or one_model or (not weights and any(map(filenames.is_foreign_weights, names))):
+            return True, {}
+    lone = {n: _stem(n, parsed) for n, parsed in weights.items() if n not in own and parsed.role != "shard"}
+    return is_repo, lone
+
+
+def _ancestors(folder: str) -> Iterator[tuple[str, str]]:
+    """Each folder above, nearest first, with the name of its child on the way down."""
+    while folder:
+        folder, _, child = folder.rpartition("/")
+        yield folder, child
+
+
+def _join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tuple[str, str]]:
+    """The path of each source and of its destination."""
+    # Repos that answer for what is below them: carried over, or reported as left out.
+    owners: set[str] = set()
+    passed_over: list[str] = []
+    for folder, names in sorted(folders.items()):
+        is_repo, lone = _sort_out(names)
+        above = [(top, child) for top, child in _ancestors(folder) if top in owners]
+        if any(
+            {PIPELINE_INDEX, MODULES}.intersection(folders[top]) or filenames.is_leftover_folder(child)
+            for top, child in above
+        ):
+            continue
+        described = CONFIG in names or PIPELINE_INDEX in names
+        readable = PIPELINE_INDEX in names or filenames.weights_among(names)
+        if is_repo and (readable or not above):
+            yield folder, folder
+            owners.update([folder] if described else [])
+        if not above:
+            yield from ((_join(folder, name), _join(folder, stem)) for name, stem in sorted(lone.items()))
+        if not above and not is_repo:
+            doubtful = [n for n, parsed in filenames.weights_among(names).items() if parsed.role == "whole"]
+            doubtful += filter(filenames.is_foreign_weights, names)
+            doubtful += [CONFIG] if CONFIG in names and not lone else []
+            passed_over += [_join(folder, name) for name in doubtful if name not in lone]
+    if passed_over:
+        notes.append(
+            f"passed over {some(passed_over)}: data, weights in a format that ckptio does not read, or a "
+            "config without weights. To convert such a file, list it with --jobs"
+        )
+
+
+def find_jobs(
+    source: str, dest: str, source_options: Options, dest_options: Options, limits: Limits | None
+) -> Found:
+    root, output = locate(source, source_options, limits), locate(dest, dest_options, limits)
+    output.store.check_writable(output.path)
+    if source.startswith("http") and root.list() is None:
+        raise UnsupportedError(f"{root.url} cannot be listed: name each checkpoint in a file, with --jobs")
+    found, folders = Found([], []), _names_by_folder(root, output)
+    paths = list(_checkpoints(folders, found.notes))
+    if root.identities() & output.identities():
+        # Converting in place: what an earlier run made of x.pt is not another repo.
+        made = {to for path, to in paths if path != to and STATE_FOLDER in folders.get(to, ())}
+        paths = [(path, to) for path, to in paths if path not in made]
+    if odd := [path for path, to in paths if path and not (is_relative(path) and is_relative(to))]:
+        found.notes.append(f"passed over {some(odd)}, which cannot be mirrored as plain paths")
+        paths = [each for each in paths if each[0] not in odd]
+    if not paths:
+        raise PlanError(
+            f"found no repo or checkpoint under {root.url}"
+            + "".join(f"; {note}" for note in found.notes)
+            + ". It must be a folder or a prefix; for one file, use ckptio convert"
+        )
+
+    def url(top: Location, typed: str, path: str) -> str:
+        # A URL that we print has lost its password.
+        return (top / path).url if top.store.portable else f"{typed.rstrip('/')}/{path}"
+
+    for path, to in paths:
+        folder = url(output, dest, to)
+        may_pass_for_a_file = "." in folder.rpartition("/")[2]
+        found.jobs.append((url(root, source, path), folder + "/" * may_pass_for_a_file))
+    return found

@@ -1,0 +1,162 @@
+"""The three steps of a job, as workers run them: begin it, write each shard, finish it.
+
+Each is plain data and safe to repeat. Only `Finish` marks a destination as done, so a job whose worker died
+is never mistaken for one that an earlier run converted.
+"""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from ckptio._convert import shard
+from ckptio._convert.api import plan
+from ckptio._convert.execution import Begun, Execution
+from ckptio._convert.plan import Plan
+from ckptio._convert.records import Receipt
+from ckptio._convert.report import Report
+from ckptio._model.errors import Error, PlanError
+from ckptio._model.sizes import MIB
+from ckptio._storage.redact import redact
+from ckptio._storage.workers import Cancelled, Workers, gather
+
+_LEAST_MEMORY, _MOST_MEMORY = 8 * MIB, 128 * MIB
+
+
+class Shared(NamedTuple):
+    """What every job of a run has in common."""
+
+    options: dict[str, Any]
+    """For `ckptio.plan`."""
+    memory: int
+    overwrite: bool
+    dry_run: bool
+
+    @property
+    def storage(self) -> dict[str, Any]:
+        return {name: self.options.get(name) for name in ("source_options", "dest_options")}
+
+
+class Failure(NamedTuple):
+    error: str
+
+
+def _within(planned: Plan, memory: int) -> Plan:
+    spec = planned._spec
+    return Plan(replace(spec, settings=replace(spec.settings, memory=memory)), planned._folder)
+
+
+def _execution(planned: Plan, shared: Shared, memory: int) -> Execution:
+    return Execution(_within(planned, memory)._spec, planned._folder, overwrite=shared.overwrite)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    nbytes: int = 0
+    """The tensor data that it moves."""
+
+    @property
+    def memory(self) -> int:
+        """The share of a worker's memory that it asks for."""
+        return min(_MOST_MEMORY, max(_LEAST_MEMORY, self.nbytes))
+
+    def run(self, shared: Shared, memory: int, retry: bool) -> "Report | Rest | Receipt":
+        raise NotImplementedError
+
+
+class Rest(NamedTuple):
+    """What is left of a job once it has begun."""
+
+    writes: "list[Write]"
+    last: "Finish | Whole"
+
+
+@dataclass(frozen=True)
+class Begin(Step):
+    source: str
+    dest: str
+
+    def run(self, shared: Shared, memory: int, retry: bool) -> Report | Rest:
+        planned = plan(self.source, self.dest, **shared.options)
+        if shared.dry_run:
+            return _forecast(planned)
+        try:
+            text = planned.to_json()
+        except PlanError:
+            return Rest([], Whole(self.source, self.dest, nbytes=sum(task.nbytes for task in planned.tasks)))
+        execution = _execution(planned, shared, memory)
+        tasks = execution.begin()
+        begun = execution.hand_over()
+        if begun is None:
+            return execution.finish({})
+        writes = [Write(task.file, planned._job_json(task), nbytes=task.nbytes) for task in tasks]
+        return Rest(writes, Finish(text, begun, {}))
+
+
+@dataclass(frozen=True)
+class Write(Step):
+    file: str
+    job: str
+
+    def run(self, shared: Shared, memory: int, retry: bool) -> Receipt:
+        return shard.run_job(self.job, **shared.storage, retry=retry, memory=memory)
+
+
+@dataclass(frozen=True)
+class Finish(Step):
+    plan: str
+    begun: Begun
+    receipts: dict[str, Receipt]
+
+    def run(self, shared: Shared, memory: int, retry: bool) -> Report:
+        execution = _execution(Plan.from_json(self.plan, **shared.storage), shared, memory)
+        execution.take_over(self.begun, retry=retry)
+        return execution.finish(self.receipts)
+
+
+@dataclass(frozen=True)
+class Whole(Step):
+    """For a plan that cannot leave its process, as it holds a signed link or arrays that a recipe made."""
+
+    source: str
+    dest: str
+
+    def run(self, shared: Shared, memory: int, retry: bool) -> Report:
+        planned = _within(plan(self.source, self.dest, **shared.options), memory)
+        return planned.run(overwrite=shared.overwrite, progress=False)
+
+
+def _forecast(planned: Plan) -> Report:
+    return Report(
+        source=planned.source,
+        dest=planned.dest,
+        status="planned",
+        files=[(planned._folder / file).url for file in planned._spec.files],
+        bytes=planned.estimate.write_bytes,
+        warnings=planned.warnings,
+        copied=planned.copied,
+        left_out=planned.left_out,
+    )
+
+
+def run_batch(pickled: bytes, batch: list[tuple[Step, bool]]) -> list[object]:
+    """Run steps side by side in one worker's memory, so that they wait for the store together.
+
+    Each comes with whether it is a retry. A failure stays with its own step.
+    """
+    shared: Shared = pickle.loads(pickled)
+    wanted = sum(step.memory for step, _ in batch)
+
+    def run(step: Step, retry: bool) -> object:
+        try:
+            return step.run(shared, shared.memory * step.memory // wanted, retry)
+        except Error as error:
+            return Failure(str(error))
+        except Cancelled:
+            raise
+        except BaseException as error:  # a recipe may even call sys.exit
+            return Failure(f"{type(error).__name__}: {redact(error)}")
+
+    with Workers(len(batch)) as threads:
+        return gather([threads.submit(run, *each) for each in batch])

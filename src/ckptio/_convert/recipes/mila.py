@@ -1,0 +1,190 @@
+"""A Hugging Face GPT-2 or Llama repo, with the names, layout and metadata that Mila loads."""
+
+import re
+from typing import Any
+
+from ckptio._checkpoint.casting import check_unquantised
+from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.names import nearest
+from ckptio._checkpoint.tensor import Tensor, concat
+from ckptio._formats.base import Metadata
+from ckptio._model.dtypes import DType, as_dtype
+from ckptio._model.errors import PlanError, quote, some
+
+_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+_GPT2_LAYER = {
+    "ln_1": "ln_1",
+    "attn.c_attn": "fc_qkv_proj",
+    "attn.c_proj": "fc_out_proj",
+    "ln_2": "ln_2",
+    "mlp.c_fc": "mlp.fc_1",
+    "mlp.c_proj": "mlp.fc_2",
+}
+_LLAMA_LAYER = {
+    "rmsn_1": ["input_layernorm"],
+    "fc_qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "fc_out_proj": ["self_attn.o_proj"],
+    "rmsn_2": ["post_attention_layernorm"],
+    "fc_gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "fc_down": ["mlp.down_proj"],
+}
+
+
+class _Repo:
+    """The source, with errors that say what the recipe missed."""
+
+    def __init__(self, checkpoint: Checkpoint, config: dict[str, Any], prefix: str, notes: list[str]) -> None:
+        self.config, self.notes = config, notes
+        # Files saved from the bare model lack the prefix.
+        self.unused = {name.removeprefix(prefix): tensor for name, tensor in checkpoint.items()}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self.unused:
+            hint = nearest(name, self.unused) if self.unused else ""
+            raise PlanError(f"the Mila recipe needs the tensor {quote(name)}{hint}")
+        tensor = self.unused.pop(name)
+        if shape and tensor.shape != shape:
+            raise PlanError(
+                f"tensor {quote(name)} has the shape {tensor.shape}, but config.json describes {shape}"
+            )
+        return tensor
+
+    def head(self, embedding: Tensor, *, tied: bool) -> Tensor:
+        absent = "lm_head.weight" not in self.unused
+        return embedding if tied and absent else self.take("lm_head.weight", *embedding.shape)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.config.get(key) or default
+        if type(value) is not int or not 0 < value < 1 << 32:
+            raise PlanError(f"the Mila recipe needs {quote(key)} in config.json, as a positive integer")
+        return value
+
+    def note_unless(self, key: str, *usual: object) -> None:
+        if self.config.get(key) not in (None, *usual):
+            self.notes.append(f"Mila has no setting for the config's {key} of {self.config[key]!r}")
+
+
+def _real(key: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
+        raise PlanError(f"the Mila recipe needs {quote(key)} in config.json as a positive number")
+    return float(value)
+
+
+def _gpt2(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    vocabulary, positions, width, layers = map(repo.count, ("vocab_size", "n_positions", "n_embd", "n_layer"))
+    tensors = {
+        "lenc.wte": repo.take("wte.weight", vocabulary, width),
+        "lenc.wpe": repo.take("wpe.weight", positions, width),
+    }
+    for layer in range(layers):
+        for theirs, ours in _GPT2_LAYER.items():
+            # GPT-2 stores its matrices as [in, out]. A norm's vector is its own transpose.
+            tensors[f"tf_layer_{layer}.{ours}.weight"] = repo.take(f"h.{layer}.{theirs}.weight").T
+            tensors[f"tf_layer_{layer}.{ours}.bias"] = repo.take(f"h.{layer}.{theirs}.bias")
+    tensors |= {f"ln_final.{kind}": repo.take(f"ln_f.{kind}") for kind in ("weight", "bias")}
+    tied = repo.config.get("tie_word_embeddings") is not False
+    tensors["lm_head.weight"] = repo.head(tensors["lenc.wte"], tied=tied)
+    repo.note_unless("activation_function", "gelu_new", "gelu", "gelu_fast", "gelu_pytorch_tanh")
+    repo.note_unless("scale_attn_by_inverse_layer_idx", False)
+    return tensors, {
+        "vocab_size": vocabulary,
+        "max_seq_length": positions,
+        "embedding_dim": width,
+        "num_layers": layers,
+        "num_heads": repo.count("n_head"),
+        "hidden_dim": repo.count("n_inner", 4 * width),
+        "use_bias": True,
+        "activation": "gelu",
+        "norm_type": "layernorm",
+        "attention_type": "standard",
+        "positional_encoding": "learned",
+    }
+
+
+def _rope_theta(repo: _Repo) -> float:
+    """transformers 5 moved it into `rope_parameters`, with the scaling."""
+    rope = repo.config.get("rope_parameters") or repo.config.get("rope_scaling")
+    rope = rope if isinstance(rope, dict) else {}
+    if (scaling := rope.get("rope_type") or rope.get("type")) not in (None, "default"):
+        repo.notes.append(f"Mila has no setting for the config's {scaling!r} rope scaling, which is left out")
+    return _real("rope_theta", rope.get("rope_theta", repo.config.get("rope_theta", 10000.0)))
+
+
+def _llama(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if biases := [name for name in repo.unused if name.endswith("_proj.bias")]:
+        raise PlanError(f"Mila's Llama has no biases, and this model has {some(biases, 3)}")
+    vocabulary, width, layers = map(repo.count, ("vocab_size", "hidden_size", "num_hidden_layers"))
+    heads, hidden = repo.count("num_attention_heads"), repo.count("intermediate_size")
+    kv_heads, head_dim = repo.count("num_key_value_heads", heads), repo.count("head_dim", width // heads)
+    rows = {"self_attn.q_proj": heads * head_dim, "mlp.gate_proj": hidden, "mlp.up_proj": hidden}
+    rows |= dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), kv_heads * head_dim)
+    tensors = {"temb.wte": repo.take("embed_tokens.weight", vocabulary, width)}
+    for layer in range(layers):
+        for ours, theirs in _LLAMA_LAYER.items():
+            parts = [
+                repo.take(f"layers.{layer}.{name}.weight", *((rows[name], width) if name in rows else ()))
+                for name in theirs
+            ]
+            if len({part.dtype for part in parts}) > 1:
+                parts = [part.cast("float32") for part in parts]
+            tensors[f"tf_layer_{layer}.{ours}.weight"] = concat(parts) if len(parts) > 1 else parts[0]
+    tied = repo.config.get("tie_word_embeddings") is True
+    tensors["rmsn_final.weight"] = repo.take("norm.weight")
+    tensors["lm_head.weight"] = repo.head(tensors["temb.wte"], tied=tied)
+    repo.note_unless("hidden_act", "silu", "swish")
+    epsilon = _real("rms_norm_eps", repo.config.get("rms_norm_eps", 1e-6))
+    return tensors, {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "embedding_dim": width,
+        "num_layers": layers,
+        "num_heads": heads,
+        "num_kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "hidden_dim": hidden,
+        "max_seq_length": repo.count("max_position_embeddings"),
+        # Mila's converter writes the one, and its reader looks for the other.
+        "norm_eps": epsilon,
+        "norm_epsilon": epsilon,
+        "rope_theta": _rope_theta(repo),
+        "use_bias": False,
+        "activation": "silu",
+        "norm_type": "rmsnorm",
+        "attention_type": "gqa",
+        "positional_encoding": "rope",
+        "tie_word_embeddings": tied,
+    }
+
+
+_ARCHITECTURES = {"gpt2": (_gpt2, "transformer.", "float32"), "llama": (_llama, "model.", "bfloat16")}
+
+
+def _repo_name(url: str) -> str:
+    """The last part of the path; for a repo on the Hub or in its cache, the repo's own name."""
+    return re.split("/|--", re.sub(r"(@|/snapshots/)[0-9a-f]{40}$", "", url))[-1]
+
+
+def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Checkpoint:
+    """`cast` is the cast that will follow. Without one, the architecture's usual dtype is applied here."""
+    config, origin = checkpoint.config, checkpoint._origin
+    if config is None or origin is None:
+        raise PlanError("the Mila recipe needs the model's config.json beside its weights")
+    architecture = str(config.get("model_type"))
+    if architecture not in _ARCHITECTURES:
+        found = f"has the model_type {quote(architecture)}" if "model_type" in config else "has no model_type"
+        raise PlanError(
+            f"the Mila recipe converts GPT-2 ('gpt2') and Llama ('llama'), and this config {found}"
+        )
+    check_unquantised(config, "convert the unquantised model")
+    build, prefix, usual = _ARCHITECTURES[architecture]
+    repo, dtype = _Repo(checkpoint, config, prefix, notes), cast or as_dtype(usual)
+    tensors, settings = build(repo)
+    if unused := [name for name in repo.unused if not _BUFFER.fullmatch(name)]:
+        notes.append(f"the Mila recipe has no place for {some(unused)}, and leaves them out")
+    name = _repo_name(origin.folder.url)
+    name = name.replace(".", "_") if architecture == "llama" else name
+    about = {"architecture": architecture, "model_name": name, "dtype": str(dtype)}
+    result = Checkpoint(tensors, metadata=about | settings)
+    # Labelled as Mila's own, it is written in this order, and into a safetensors file as `mila_config`.
+    result._metadata, result._origin = Metadata(result.metadata, "mila"), origin
+    return result if cast else result.cast(dtype)
