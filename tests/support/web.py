@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 class Request(NamedTuple):
     path: str
     headers: dict
+    time: float
 
 
 class FileHandler(BaseHTTPRequestHandler):
@@ -62,7 +64,7 @@ class FileHandler(BaseHTTPRequestHandler):
         self.reply(*self.answer())
 
     def do_GET(self):
-        self.server.log.append(Request(self.path, dict(self.headers)))
+        self.server.log.append(Request(self.path, dict(self.headers), time.monotonic()))
         self.serve()
 
 

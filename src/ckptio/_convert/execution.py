@@ -5,18 +5,20 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, parse
 from ckptio._convert import hashing, records, safety, serial
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import Report
-from ckptio._convert.shard import write_extra
+from ckptio._convert.shard import rehearse, write_extra
 from ckptio._convert.spec import Extra, Spec, Task
 from ckptio._formats import registry
 from ckptio._model.blobs import Memory
-from ckptio._model.errors import FormatError, PlanError, quote, some
-from ckptio._storage.store import Info, Listing, Location, is_relative
+from ckptio._model.errors import FormatError, NotFoundError, PlanError, quote, some
+from ckptio._storage.store import File, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
 
 T = TypeVar("T")
@@ -30,6 +32,14 @@ class _State(Enum):
     TO_DO = auto()
     FOREIGN = auto()
     EDITED = auto()
+
+
+class Begun(NamedTuple):
+    """What `finish` needs to know of `begin`, where another process calls it."""
+
+    receipts: dict[str, Receipt]
+    stale: list[str]
+    written: int
 
 
 def literal(file: str, data: bytes) -> Extra:
@@ -61,12 +71,20 @@ class Execution:
         name = f"{first.stem}{first.variant}{first.extension}" if first else spec.tasks[0].file
         self._claim_location = records.claim_location(folder, PIPELINE_INDEX if spec.is_pipeline else name)
         self._receipts: dict[str, Receipt] = {}
+        self._recovered: list[str] = []
+        """Shards that turned out whole, and still need their receipts saved."""
         self._stale: list[str] = []
         self._written = 0
         self._nothing_to_do = False
 
     def _survey(self) -> tuple[dict[str, Info], bool]:
-        """The files in the folders that we write to, and whether any run has been there."""
+        """The files in the folders that we write to, and whether a run may have been there."""
+        if not self._spec.families:  # one file, perhaps among millions that are not worth listing
+            file = self._spec.tasks[0].file
+            try:
+                return {file: (self._folder / file).current().pin}, True
+            except NotFoundError:
+                return {}, True
         folders = sorted({"", *(file.rpartition("/")[0] for file in self._work)})
         listings = self._each(lambda name: (self._folder / name).list() or Listing(), folders)
         present = {
@@ -81,40 +99,71 @@ class Execution:
         return parallel_map(function, items, _SMALL_FILE_THREADS if remote else 1)
 
     def _state_of(self, file: str, info: Info, claim: Claim | None) -> _State:
-        work, location = self._work[file], self._folder / file
-        receipt = claim.receipts.get(file) if claim else None
-        if receipt is None and claim and isinstance(work, Task):
-            receipt = records.load(records.receipt_location(location), Receipt)
+        work, fingerprint = self._work[file], self._fingerprints[file]
+        stored = (self._folder / file).current(info)
         if self._streamed and (claim is None or claim.finished):
             return _State.FOREIGN
-        if isinstance(work, Extra) and receipt and receipt.info != info:
-            receipt = None
-        if receipt and receipt.fingerprint == self._fingerprints[file]:
-            return self._judge(file, info, receipt)
-        if isinstance(work, Extra) and info.size == work.content.nbytes:
-            digest = hashing.digest([work.content])
-            if digest == hashing.digest([hashing.byte_range(location.file(info), 0, info.size)]):
-                self._receipts[file] = Receipt(self._fingerprints[file], *info, digest)
-                return _State.DONE
-        if claim is None or claim.files.get(file) != self._fingerprints[file]:
+        receipt = claim.receipts.get(file) if claim else None
+        if isinstance(work, Extra):
+            if receipt and receipt.fingerprint == fingerprint and self._is_unchanged(work, info, receipt):
+                return self._done(file, receipt)
+            if info.size == work.content.nbytes:
+                receipt = Receipt(fingerprint, *info, hashing.digest([work.content]))
+                if hashing.matches(stored, receipt):
+                    return self._done(file, receipt)
+            ours = claim is not None and claim.finished and claim.files.get(file) == fingerprint
+            return _State.EDITED if ours else _State.FOREIGN
+        receipt = receipt or records.load(records.receipt_location(stored.location), Receipt)
+        if receipt and receipt.fingerprint == fingerprint:
+            return self._state_by_receipt(work, stored, receipt)
+        if claim is None or claim.files.get(file) != fingerprint:
             return _State.FOREIGN
-        return _State.EDITED if claim.finished else _State.TO_DO
+        return self._state_by_content(work, stored)
 
-    def _judge(self, file: str, info: Info, receipt: Receipt) -> _State:
-        """A file that this same work once wrote."""
-        work, stored = self._work[file], (self._folder / file).file(info)
-        if not (info.version and receipt.info == info) and not hashing.matches(stored, receipt):
-            try:
-                registry.read(stored, None, self._spec.settings.limits)
-            except FormatError:
-                return _State.TO_DO  # it no longer opens, so nobody's weights are lost
-            return _State.EDITED
-        nodes = work.nodes if isinstance(work, Task) else [work.content]
-        unversioned = any(not location.file().pin.version for location in safety.source_locations(nodes))
-        if self._streamed or unversioned:
-            return _State.TO_DO
+    def _done(self, file: str, receipt: Receipt) -> _State:
         self._receipts[file] = receipt
         return _State.DONE
+
+    def _is_unchanged(self, work: Task | Extra, info: Info, receipt: Receipt) -> bool:
+        return bool(info.version) and receipt.info == info and self._is_pinned(work)
+
+    def _is_pinned(self, work: Task | Extra) -> bool:
+        """Whether the same fingerprint is sure to mean the same data."""
+        nodes = work.nodes if isinstance(work, Task) else [work.content]
+        return not self._streamed and all(each.file().pin.version for each in safety.source_locations(nodes))
+
+    def _state_by_receipt(self, task: Task, stored: File, receipt: Receipt) -> _State:
+        """A shard that this same work once wrote."""
+        if not (stored.pin.version and receipt.info == stored.pin):
+            if receipt.copied:  # its checksum leaves those ranges out
+                return self._state_by_content(task, stored)
+            if not hashing.matches(stored, receipt):
+                return _State.EDITED if self._opens(stored) else _State.TO_DO
+        if not self._is_pinned(task):
+            return _State.TO_DO
+        return self._done(task.file, replace(receipt, stored_version=stored.pin.version))
+
+    def _state_by_content(self, task: Task, stored: File) -> _State:
+        """Either a run was killed before this shard's receipt, or somebody has put other weights here."""
+        if self._overwrite or not self._opens(stored):
+            return _State.TO_DO
+        if self._streamed:
+            return _State.FOREIGN
+        receipt = replace(
+            rehearse(task, self._folder, self._spec.settings), stored_version=stored.pin.version
+        )
+        if not hashing.matches(stored, receipt):
+            return _State.FOREIGN
+        self._recovered.append(task.file)
+        return self._done(task.file, receipt)
+
+    def _opens(self, stored: File) -> bool:
+        """If it does not, then nobody's weights are lost with it."""
+        try:
+            registry.read(stored, None, self._spec.settings.limits)
+        except FormatError:
+            return False
+        return True
 
     def _refuse_conflicts(self, states: Mapping[str, _State], others: list[str]) -> None:
         if edited := [file for file, state in states.items() if state is _State.EDITED]:
@@ -149,33 +198,43 @@ class Execution:
             safety.source_locations(spec.nodes), [folder / file for file in (*self._work, *self._stale)]
         )
         to_do = [task for task in spec.tasks if task.file not in self._receipts]
-        if (
-            claim
-            and claim.finished
-            and resuming
-            and len(self._receipts) == len(self._work)
-            and not self._stale
-        ):
+        finished = claim is not None and claim.finished and resuming
+        if finished and len(self._receipts) == len(self._work) and not self._stale:
             self._nothing_to_do = True
             return []
-        if visited:
+        # An upload cannot begin before its claim, but a claim's own temporary file can.
+        if claim or (visited and not folder.store.remote):
             self._clear_partial_files(claim)
         self._save_claim(finished=False)
+        for file in self._recovered:
+            records.save(records.receipt_location(folder / file), self._receipts[file], fsync=False)
+        for file in existing if self._streamed else ():
+            if states[file] is _State.FOREIGN:  # its receipt would pass it off as this run's own
+                folder.store.delete(records.receipt_location(folder / file).path)
         if to_do:
             self._withdraw(present, to_do)
-        if not self._has_last_file():
+        # With no index to go last, the weights are the sign that all is there. But old weights keep their
+        # own config for as long as they last.
+        has_last_file = spec.is_pipeline or any(family.index for family in spec.families)
+        if not has_last_file and not self._stale and not any(task.file in present for task in to_do):
             self._write_extras(self._extras)
         return to_do
 
-    def _has_last_file(self) -> bool:
-        """Without an index to go last, the weights themselves are the sign that all is there."""
-        return self._spec.is_pipeline or any(family.index for family in self._spec.families)
+    def hand_over(self) -> Begun | None:
+        """None if there is nothing to do."""
+        return None if self._nothing_to_do else Begun(dict(self._receipts), self._stale, self._written)
+
+    def take_over(self, begun: Begun, *, retry: bool) -> None:
+        """In place of `begin`. `retry` clears what a killed `finish` left."""
+        self._receipts, self._stale, self._written = dict(begun.receipts), begun.stale, begun.written
+        if retry:
+            self._clear_partial_files(None)
 
     def _clear_partial_files(self, claim: Claim | None) -> None:
-        files = {*self._work, *(claim.files if claim else ())} - self._receipts.keys()
-        locations = [self._folder / file for file in sorted(files) if is_relative(file)]
-        locations += [*map(records.receipt_location, locations), self._claim_location]
-        self._each(lambda location: location.store.clear_partial(location.path), locations)
+        files = filter(is_relative, {*self._work, *(claim.files if claim else ())})
+        locations = [self._folder / file for file in sorted(files)]
+        own = [*map(records.receipt_location, locations), self._claim_location]
+        self._folder.store.clear_partial([each.path for each in locations], [each.path for each in own])
 
     def _withdraw(self, present: Mapping[str, Info], to_do: list[Task]) -> None:
         """While shards are replaced, nothing may present a mixture of old and new as one model."""
@@ -225,7 +284,8 @@ class Execution:
                 self._write_extras(list(extras))
             self._save_claim(finished=True)
         overflows = [
-            f"tensor {quote(name)} has finite values that overflowed in the cast: leave it as it is with --keep"
+            f"tensor {quote(name)} has finite values that overflowed in the cast: "
+            "leave it as it is with --keep"
             for task in spec.tasks
             for name in self._receipts[task.file].overflowed
         ]

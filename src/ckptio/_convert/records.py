@@ -1,6 +1,6 @@
 """What a conversion leaves under `.ckptio/`: a claim on its files, and a receipt for each shard."""
 
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,8 @@ from ckptio._storage.store import Info, Location
 VERSION = 1
 CLAIM_SUFFIX = ".run.json"
 
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
 
 class _Record(Struct, kw_only=True):
     version: int = VERSION
@@ -20,12 +22,12 @@ class _Record(Struct, kw_only=True):
 class Copied(Struct):
     """Bytes that the store copied by itself, and that we therefore never saw."""
 
-    at: int
-    length: int
+    at: _Count
+    length: _Count
     source: str
-    source_size: int
+    source_size: _Count
     source_version: str
-    source_offset: int
+    source_offset: _Count
 
 
 class Receipt(_Record):
@@ -36,6 +38,11 @@ class Receipt(_Record):
     """XXH3-128 of the file, leaving out the `copied` ranges."""
     copied: list[Copied] = []
     overflowed: list[str] = []
+
+    def __post_init__(self) -> None:
+        edges = [*(edge for copy in self.copied for edge in (copy.at, copy.at + copy.length)), self.size]
+        if edges != sorted(edges):
+            raise ValueError("the copied ranges are out of order")
 
     @property
     def info(self) -> Info:
@@ -68,7 +75,7 @@ def claim_location(folder: Location, name: str) -> Location:
 def load(location: Location, kind: type[R]) -> R | None:
     """None if it is absent or torn: its work is then simply done again."""
     try:
-        file = location.file()
+        file = location.current()
         location.store.limits.check("max_json_bytes", file.size, f"the size of {location.url}")
         text = file.read(0, file.size)
         version = msgspec.json.decode(text, type=_Record).version

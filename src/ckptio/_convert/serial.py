@@ -1,14 +1,16 @@
 """Plans and jobs as versioned JSON, with no credentials; and their fingerprints."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
+from ckptio._convert.spec import Spec
+from ckptio._convert.validation import check_spec
 from ckptio._model.blobs import Arguments, Blob, Encoded, Memory
 from ckptio._model.dtypes import DType, as_dtype
-from ckptio._model.errors import PlanError
+from ckptio._model.errors import FormatError, PlanError, quote
 from ckptio._model.limits import Limits
 from ckptio._storage.store import File, Info, Location
 from ckptio._storage.urls import Options, locate
@@ -17,10 +19,12 @@ T = TypeVar("T")
 
 VERSION = 1
 
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
 
 class _File(Struct, tag="file"):
     url: str
-    size: int
+    size: _Count
     version: str
 
 
@@ -29,10 +33,10 @@ class _Bytes(Struct, tag="bytes"):
 
 
 class _Encoded(Struct, tag="encoded"):
-    file: int
-    offset: int
-    length: int
-    size: int
+    file: _Count
+    offset: _Count
+    length: _Count
+    size: _Count
     codec: str
     args: Arguments
 
@@ -64,7 +68,9 @@ def _encode(value: object, *, portable: bool) -> bytes:
         if isinstance(blob, File):
             if portable and not blob.store.portable:
                 raise not_portable("a signed URL, a filesystem object or an in-memory store")
-            return _File(blob.url, *blob.pin)
+            return _File(
+                blob.url if portable else blob.url.encode(errors="backslashreplace").decode(), *blob.pin
+            )
         assert isinstance(blob, Memory)
         if portable and not blob.portable:
             raise not_portable("arrays in memory")
@@ -76,10 +82,16 @@ def _encode(value: object, *, portable: bool) -> bytes:
             positions[blob] = len(table) - 1
         return positions[blob]
 
-    body = msgspec.json.encode(
-        value, enc_hook=lambda item: str(item) if type(item) is DType else position(item)
-    )
-    return msgspec.json.encode(_Document(VERSION, table, msgspec.Raw(body)))
+    def plain(item: Any) -> object:
+        return str(item) if type(item) is DType else position(item)
+
+    try:
+        body = msgspec.json.encode(value, enc_hook=plain)
+        return msgspec.json.encode(_Document(VERSION, table, msgspec.Raw(body)))
+    except UnicodeEncodeError as error:
+        raise PlanError(
+            f"{quote(error.object)} is not valid Unicode, so a plan cannot name it: rename it"
+        ) from None
 
 
 def dumps(value: object) -> str:
@@ -113,7 +125,11 @@ def loads(text: str | bytes, kind: type[T], options: Options | None) -> T:
         return (folders[folder] / name).file(pin)
 
     def revive(wanted: type, item: Any) -> object:
-        return as_dtype(item) if wanted is DType else blobs[item]
+        if wanted is DType and isinstance(item, str):
+            return as_dtype(item)
+        if wanted is DType or type(item) is not int or not 0 <= item < len(blobs):
+            raise ValueError("it names a dtype or a file that it does not have")
+        return blobs[item]
 
     try:
         version = msgspec.json.decode(text, type=_Version).ckptio_plan
@@ -132,6 +148,9 @@ def loads(text: str | bytes, kind: type[T], options: Options | None) -> T:
                 blobs.append(Encoded(source, blob.offset, blob.length, blob.size, blob.codec, blob.args))
             else:
                 raise ValueError("an encoded blob does not name a file")
-        return msgspec.json.decode(document.body, type=kind, dec_hook=revive)
-    except (ValueError, IndexError, RecursionError) as error:
+        value = msgspec.json.decode(document.body, type=kind, dec_hook=revive)
+        if isinstance(value, Spec):
+            check_spec(value)
+        return value
+    except (ValueError, IndexError, RecursionError, FormatError) as error:
         raise PlanError(f"this is not a ckptio plan, or it is damaged: {error}") from None

@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 
 import xxhash
+from msgspec.structs import replace
 
 from ckptio._convert import records, serial
 from ckptio._convert.copies import Copy, size_of, with_copies
@@ -12,9 +13,9 @@ from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
 from ckptio._model.sizes import MIB
-from ckptio._storage.store import CopyRefused, Location, Sink
+from ckptio._storage.store import CopyRefused, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
-from ckptio._storage.workers import check_cancelled
+from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import stream
 from ckptio._stream.progress import Meter
@@ -51,13 +52,26 @@ def _read(session: Session, memory: int, entries: Sequence[Entry]) -> Generator[
                 yield Piece(by_name[part.name], part.start * block, count, buffer[part.at : part.end])
 
 
+class _Nowhere(Sink):
+    def write(self, data: bytes | memoryview) -> None:
+        pass
+
+    def commit(self) -> Info:
+        return Info(0, "")
+
+    def abort(self) -> None:
+        pass
+
+
+def _create(dest: Location, size: int, settings: Settings) -> Sink:
+    return dest.store.create(dest.path, size=size, memory=settings.memory // 2, fsync=settings.fsync)
+
+
 class _Output:
     """One attempt at a file. Leaving it without a commit removes every trace."""
 
-    def __init__(self, dest: Location, size: int, settings: Settings, meter: Meter) -> None:
-        self.sink: Sink = dest.store.create(
-            dest.path, size=size, memory=settings.memory // 2, fsync=settings.fsync
-        )
+    def __init__(self, sink: Sink, meter: Meter) -> None:
+        self.sink = sink
         self._meter, self._hash = meter, xxhash.xxh3_128()
         self._copied: list[Copied] = []
         self._size = self._metered = 0
@@ -120,11 +134,17 @@ class _Output:
         check_cancelled()
         info = self.sink.commit()
         self._committed = True
-        return Receipt(fingerprint, *info, self._hash.hexdigest(), self._copied, sorted(overflowed))
+        digest = self._hash.hexdigest()
+        return Receipt(fingerprint, self._size, info.version, digest, self._copied, sorted(overflowed))
 
 
 def _attempt(
-    task: Task, dest: Location, settings: Settings, meter: Meter, supplier: Supplier | None
+    task: Task,
+    dest: Location,
+    settings: Settings,
+    meter: Meter,
+    supplier: Supplier | None,
+    sink: Sink | None = None,
 ) -> Receipt:
     session, writer = Session(), writer_for(task.format)
     supplier = supplier or partial(_read, session, reading_memory(settings, dest))
@@ -134,7 +154,10 @@ def _attempt(
         entries, size = writer.stored(task.shard), task.nbytes
     else:
         entries, size = [each for each in segments if isinstance(each, Entry)], sum(map(size_of, segments))
-    with closing(_Output(dest, size, settings, meter)) as output, closing(supplier(entries)) as supplied:
+    with (
+        closing(_Output(sink or _create(dest, size, settings), meter)) as output,
+        closing(supplier(entries)) as supplied,
+    ):
         pieces = output.metered(supplied)
         try:
             if segments is None:
@@ -162,14 +185,22 @@ def write_shard(
     except CopyRefused:
         dest.store.copies = False
         receipt = _attempt(task, dest, settings, meter, supplier)
-    records.save(records.receipt_location(dest), receipt, fsync=False)
+    with uncancellable():  # another shard's failure must not cost us this one
+        records.save(records.receipt_location(dest), receipt, fsync=False)
     return receipt
+
+
+def rehearse(task: Task, folder: Location, settings: Settings) -> Receipt:
+    """The receipt that writing the shard would give. Nothing is written."""
+    return _attempt(
+        task, folder / task.file, replace(settings, server_copy=False), Meter(0), None, _Nowhere()
+    )
 
 
 def write_extra(extra: Extra, folder: Location, settings: Settings) -> Receipt:
     entry = Entry(extra.file, extra.content)
     with (
-        closing(_Output(folder / extra.file, entry.node.nbytes, settings, Meter(0))) as output,
+        closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
         closing(_read(Session(), settings.memory // 2, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
@@ -177,13 +208,19 @@ def write_extra(extra: Extra, folder: Location, settings: Settings) -> Receipt:
 
 
 def run_job(
-    text: str, source_options: Options | None, dest_options: Options | None, *, retry: bool = False
+    text: str,
+    source_options: Options | None,
+    dest_options: Options | None,
+    *,
+    retry: bool = False,
+    memory: int | None = None,
 ) -> Receipt:
     """Write the shard that a serialised `Job` describes. `retry` clears what a killed attempt left."""
     job = serial.loads(text, Job, source_options)
     folder = locate(job.folder, dest_options, job.settings.limits)
     if retry:
         dest = folder / job.task.file
-        for location in (dest, records.receipt_location(dest)):
-            location.store.clear_partial(location.path)
-    return write_shard(job.task, folder, job.settings, Meter(0))
+        folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])
+    return write_shard(
+        job.task, folder, replace(job.settings, memory=memory or job.settings.memory), Meter(0)
+    )

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from ckptio._checkpoint.checkpoint import Checkpoint
 from ckptio._checkpoint.opening import open_at
 from ckptio._checkpoint.origin import Origin
-from ckptio._checkpoint.prepare import prepare
+from ckptio._checkpoint.prepare import located, prepare
 from ckptio._convert import hashing, records
 from ckptio._convert.hashing import byte_range
 from ckptio._convert.records import Copied, Receipt
-from ckptio._model.errors import AccessDeniedError, FormatError, NotFoundError, StorageError, quote
+from ckptio._model.errors import AccessDeniedError, FormatError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import sources
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import File, Info, is_relative
 from ckptio._storage.urls import Options, Url, locate
-from ckptio._storage.workers import parallel_map
+from ckptio._storage.workers import HEADER_THREADS, parallel_map
 from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import stream
 
@@ -58,15 +58,14 @@ def _receipts(origin: Origin, result: Verification) -> dict[File, Receipt]:
     return found | {file: receipt for file, receipt in zip(rest, parallel_map(own, rest)) if receipt}
 
 
-def _check_copy(file: File, copy: Copied, options: Options | None, result: Verification) -> None:
+def _check_copy(file: File, copy: Copied, result: Verification) -> None:
     where = f"bytes {copy.at:,} to {copy.at + copy.length:,} of {file.url}"
     try:
         # A receipt is a stranger's text: it may not send us to another kind of store.
-        if not (copy.source.startswith("s3://") and file.url.startswith("s3://")) or "::" in copy.source:
+        if not (copy.source.startswith("s3://") and file.url.startswith("s3://")):
             raise StorageError("the file is no longer in the store that holds its source")
-        source = locate(copy.source, options, file.store.limits).file(
-            Info(copy.source_size, copy.source_version)
-        )
+        pin = Info(copy.source_size, copy.source_version)
+        source = file.store.new_file(copy.source.removeprefix("s3://"), pin)
         expected = hashing.digest([byte_range(source, copy.source_offset, copy.length)])
     except StorageError as error:
         result.unchecked.append(f"{where} were copied by the store from {copy.source}: {error}")
@@ -75,9 +74,12 @@ def _check_copy(file: File, copy: Copied, options: Options | None, result: Verif
         result.problems.append(f"{where} differ from {copy.source}, from which they were copied")
 
 
-def _check_receipt(
-    file: File, receipt: Receipt, deep: bool, options: Options | None, result: Verification
-) -> None:
+def _look_up(file: File) -> None:
+    with suppress(NotFoundError):
+        file.head()
+
+
+def _check_receipt(file: File, receipt: Receipt, deep: bool, result: Verification) -> None:
     try:
         size = file.size
     except NotFoundError:
@@ -86,10 +88,12 @@ def _check_receipt(
     if size != receipt.size:
         result.problems.append(f"{file.url} has {size:,} bytes, and its receipt says {receipt.size:,}")
     elif deep and not hashing.matches(file, receipt):
-        result.problems.append(f"{file.url} does not match the checksum in its receipt")
+        result.problems.append(
+            f"{file.url} does not match the checksum in its receipt: delete it, and convert again"
+        )
     elif deep:
         for copy in receipt.copied:
-            _check_copy(file, copy, options, result)
+            _check_copy(file, copy, result)
 
 
 def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterator[object]:
@@ -104,7 +108,7 @@ def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterato
     for checksum, crc in zip(checksums, crcs.values()):
         if crc != checksum.crc32:
             urls = ", ".join(source.url for source in sources([checksum.node]))
-            result.problems.append(f"{urls}: the member {quote(checksum.label)} fails its CRC check")
+            result.problems.append(f"{urls}: {checksum.label} fails its CRC check")
     yield from sources(list(nodes.values()))
 
 
@@ -131,9 +135,11 @@ def verify(
     try:
         with open_at(location) as checkpoint:
             assert checkpoint._origin is not None
+            located(checkpoint._nodes, checkpoint._limits)
             receipts = _receipts(checkpoint._origin, result)
+            parallel_map(_look_up, receipts, HEADER_THREADS if location.store.remote else 1)
             for file, receipt in receipts.items():
-                _check_receipt(file, receipt, deep, storage_options, result)
+                _check_receipt(file, receipt, deep, result)
             if deep:
                 _check_data(checkpoint, checkpoint._origin, set(receipts), result)
     except FormatError as error:

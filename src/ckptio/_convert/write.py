@@ -32,6 +32,8 @@ def _placeholders(catalog: Any, limits: Limits) -> dict[str, Node]:
     table = pa.table(catalog.table() if isinstance(catalog, Checkpoint) else catalog)
     if missing := sorted({"name", "dtype", "shape"}.difference(table.column_names)):
         raise PlanError(f"the catalog lacks the columns {some(missing)}")
+    if any(table[column].null_count for column in ("name", "dtype", "shape")):
+        raise PlanError("the catalog has nulls in its names, dtypes or shapes")
     nothing = Memory(b"", portable=False)
     nodes: dict[str, Node] = {}
     for name, dtype, shape in zip(*(table[column].to_pylist() for column in ("name", "dtype", "shape"))):
@@ -53,9 +55,13 @@ def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
                 )
             if any(batch[column].null_count for column in CHUNK_SCHEMA.names):
                 raise PlanError("a batch has nulls, which the chunk view does not allow")
-            data = batch["data"]
-            data = data if data.type in (pa.large_binary(), pa.binary()) else data.cast(pa.large_binary())
-            described = (batch[column].to_pylist() for column in CHUNK_SCHEMA.names[:-1])
+            try:
+                *columns, data = (batch[field.name].cast(field.type) for field in CHUNK_SCHEMA)
+            except pa.ArrowException as error:
+                raise PlanError(
+                    f"a batch's columns do not have the types of the chunk view: {error}"
+                ) from None
+            described = (column.to_pylist() for column in columns)
             yield from zip(*described, (memoryview(value.as_buffer()) for value in data))
 
 
@@ -73,12 +79,13 @@ class _Feed:
         for got, dtype, shape, offset, count, data in self._rows:
             if (got, offset) != (name, done):
                 raise PlanError(
-                    f"expected the chunk of {quote(name)} at offset {done:,}, and got that of {quote(got)} at "
-                    f"{offset:,}: chunks must come once each, in the order of the catalog"
+                    f"expected the chunk of {quote(name)} at offset {done:,}, and got that of {quote(got)} "
+                    f"at {offset:,}: chunks must come once each, in the order of the catalog"
                 )
             if (dtype, tuple(shape)) != (node.dtype, node.shape):
                 raise PlanError(
-                    f"a chunk of {quote(name)} is {dtype} {shape}, and the catalog says {node.dtype} {list(node.shape)}"
+                    f"a chunk of {quote(name)} is {dtype} {shape}, "
+                    f"and the catalog says {node.dtype} {list(node.shape)}"
                 )
             done += count
             if done > node.count or count % node.dtype.block or len(data) != node.dtype.nbytes((count,)):
@@ -129,7 +136,10 @@ def write(
     overwrite: bool = False,
     progress: Progress = None,
 ) -> Report:
-    """Write chunks that arrive in the order of `catalog`: a `Checkpoint`, or a table of name, dtype and shape."""
+    """Write a stream of chunks, which must arrive in the order of `catalog`.
+
+    That is a `Checkpoint`, or a table with the columns name, dtype and shape.
+    """
     settings = Settings(parse_size(memory), False, fsync, limits or Limits())
     where, nodes = target(dest, to, dest_options, limits), _placeholders(catalog, settings.limits)
     described = Checkpoint({}, metadata=metadata)

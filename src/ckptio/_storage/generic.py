@@ -7,9 +7,13 @@ from glob import has_magic
 from typing import Any
 
 from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, StorageError
 from ckptio._model.limits import Limits
+from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
 from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Sink, Store, scatter
 
@@ -115,7 +119,8 @@ class GenericStore(Store):
         self.portable = root is not None and redact(root[1]) == root[1]
         protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
         self.portable &= "memory" not in protocols
-        serial = isinstance(fs, AbstractArchiveFileSystem) or protocols & _ONE_CONNECTION
+        # These share one file or one connection between calls.
+        serial = isinstance(fs, AbstractArchiveFileSystem | CachingFileSystem) or protocols & _ONE_CONNECTION
         self.turn: AbstractContextManager[Any] = threading.RLock() if serial else nullcontext()
 
     def url(self, path: str) -> str:
@@ -128,10 +133,19 @@ class GenericStore(Store):
         return redact(self.fs.unstrip_protocol(path))
 
     def identities(self, path: str) -> set[str]:
-        plain = self.url(path).rpartition("::")[2]
-        return {plain, plain.removeprefix("file://")}
+        """Those of the file behind any caches, so that a source is known however it is reached."""
+        fs, inner = self.fs, path
+        while isinstance(fs, CachingFileSystem | DirFileSystem):
+            fs, inner = fs.fs, fs._join(inner) if isinstance(fs, DirFileSystem) else inner
+        if isinstance(fs, LocalFileSystem):
+            return LocalStore(self.limits).identities(fs._strip_protocol(inner))
+        if "s3" in fs.protocol and hasattr(fs, "s3"):
+            from ckptio._storage.s3_client import endpoint_name
 
-    def _new_file(self, path: str, pin: Info | None) -> File:
+            return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{fs._strip_protocol(inner)}"}
+        return {redact(fs.unstrip_protocol(inner))}
+
+    def new_file(self, path: str, pin: Info | None) -> File:
         return GenericFile(self, path, pin)
 
     def stat(self, path: str) -> Info:

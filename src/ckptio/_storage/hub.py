@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote, unquote
 
 import msgspec
 
-from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, missing_extra
+from ckptio._model.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, missing_extra
 from ckptio._model.limits import Limits
-from ckptio._storage.ranged import WebFile, WebStore
+from ckptio._storage.http import Site, SiteFile
+from ckptio._storage.redact import redact
 from ckptio._storage.retry import Fault, Retry
 from ckptio._storage.store import File, Info, Listing, Location
 from ckptio._storage.transport import Reply, Route
@@ -28,11 +29,11 @@ class _Sibling(msgspec.Struct):
 
 
 class _Revision(msgspec.Struct):
-    sha: str
+    sha: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{40}\Z")]
     siblings: list[_Sibling] = []
 
 
-class HubFile(WebFile):
+class HubFile(SiteFile):
     """The commit is its version; the ETag belongs to whichever host serves it today."""
 
     def __init__(self, store: "HubStore", path: str, pin: Info | None) -> None:
@@ -44,7 +45,7 @@ class HubFile(WebFile):
         super()._check_identity(size, validator)
 
 
-class HubStore(WebStore):
+class HubStore(Site):
     def __init__(
         self, kind: str, repo: str, revision: str, options: Mapping[str, Any], limits: Limits
     ) -> None:
@@ -54,7 +55,10 @@ class HubStore(WebStore):
             raise missing_extra("hf", "reading hf://") from None
         token = options.get("token")
         token = get_token() if token in (None, True) else token
-        super().__init__(limits, Route(), {"Authorization": f"Bearer {token}"} if token else {})
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        super().__init__(
+            limits, Route(verify=options.get("verify", True)), headers | options.get("headers", {})
+        )
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._api = f"{self._endpoint}/api/{kind}/{repo}"
         self._repo = repo if kind == "models" else f"{kind}/{repo}"
@@ -68,7 +72,7 @@ class HubStore(WebStore):
         url = f"hf://{self._repo}@{self.commit}"
 
         def attempt() -> _Revision:
-            with self.get(address, address, {}) as (reply, _):
+            with self.get(address, address, self.credentials, {}) as (reply, _):
                 if reply.status != 200:
                     raise self.refusal(reply, url)
                 body = bytearray()
@@ -86,7 +90,7 @@ class HubStore(WebStore):
             self._sizes = {each.rfilename: each.size for each in revision.siblings}
         return self._sizes
 
-    def refusal(self, reply: Reply, url: str) -> Exception:
+    def refusal(self, reply: Reply, url: str) -> Error:
         code = reply.headers.get("X-Error-Code")
         if code == "GatedRepo":
             return AccessDeniedError(
@@ -108,7 +112,7 @@ class HubStore(WebStore):
     def address(self, path: str) -> str:
         return f"{self._endpoint}/{self._repo}/resolve/{self.commit}/{quote(path)}"
 
-    def _new_file(self, path: str, pin: Info | None) -> File:
+    def new_file(self, path: str, pin: Info | None) -> File:
         size = (self._sizes or {}).get(path)
         return HubFile(self, path, pin or (Info(size, self.commit) if size else None))
 
@@ -127,7 +131,7 @@ class HubStore(WebStore):
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
     match = _URL.fullmatch(url.rstrip("/"))
     if match is None:
-        raise ArgumentError(f"{url!r} is not a Hub address: write hf://owner/repo[@revision][/path]")
+        raise ArgumentError(f"{redact(url)!r} is not a Hub address: write hf://owner/repo[@revision][/path]")
     revision = unquote(match["revision"] or options.get("revision") or "main")
     store = HubStore(match["kind"] or "models", match["repo"], revision, options, limits)
     return Location(store, match["path"] or "")

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
@@ -145,9 +145,14 @@ class LocalStore(Store):
 
     def identities(self, path: str) -> set[str]:
         folder, name = os.path.split(path)
-        return {os.path.join(os.path.realpath(folder), name), os.path.realpath(path)}
+        found = {os.path.join(os.path.realpath(folder), name), os.path.realpath(path)}
+        # Bind mounts and disks that ignore case give one entry several paths. A hard link is another entry.
+        with suppress(OSError, ValueError):
+            parent, own = os.stat(folder), os.lstat(path)
+            found.add(f"{parent.st_dev} {parent.st_ino} {own.st_ino} {name.casefold()}")
+        return found
 
-    def _new_file(self, path: str, pin: Info | None) -> File:
+    def new_file(self, path: str, pin: Info | None) -> File:
         return LocalFile(self, path, pin)
 
     def list(self, path: str) -> Listing:
@@ -165,6 +170,11 @@ class LocalStore(Store):
                     elif not entry.is_symlink() or not _leads_back(entry.path):
                         listing.folders.append(entry.name)
         return listing
+
+    def _names_in(self, folder: str) -> Iterable[str]:
+        with _explained("list", folder), suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(folder)
+        return ()
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)

@@ -5,65 +5,44 @@ import tempfile
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import IO
 from urllib.parse import urljoin, urlsplit
 
-from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError, warn
+from ckptio._model.errors import Error, NotFoundError, StorageError, warn
 from ckptio._model.limits import Limits
 from ckptio._storage.local import read_exactly
-from ckptio._storage.retry import Fault, Retry
+from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.store import HEAD_BYTES, File, Info, Store, after
 from ckptio._storage.transport import LEAST_PROGRESS, Reply, Route, Transport
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})", re.IGNORECASE)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-# Tries for a wrong answer, as opposed to a busy or a broken one.
-_FEW = 4
 
 
 class WebStore(Store):
-    follows_redirects = True
-
-    def __init__(self, limits: Limits, route: Route, headers: Mapping[str, str]) -> None:
+    def __init__(self, limits: Limits, route: Route) -> None:
         super().__init__(limits)
-        self.transport, self._headers = Transport(self, route), headers
-
-    @abstractmethod
-    def address(self, path: str) -> str:
-        """Where to ask for the file. It may hold credentials."""
-
-    def _new_file(self, path: str, pin: Info | None) -> File:
-        return WebFile(self, path, pin)
+        self.transport = Transport(self, route)
 
     @contextmanager
-    def get(self, url: str, home: str, headers: Mapping[str, str]) -> Iterator[tuple[Reply, str]]:
-        """The reply at the end of any redirects, and its URL. Only `home`'s host gets our own headers."""
+    def get(
+        self, url: str, home: str, credentials: Mapping[str, str], headers: Mapping[str, str]
+    ) -> Iterator[tuple[Reply, str]]:
+        """The reply at the end of any redirects, and its URL. Only `home`'s host gets the `credentials`."""
         for _ in range(_MOST_REDIRECTS):
-            own = self._headers if _same_host(home, url) else {}
+            own = credentials if _same_host(home, url) else {}
             with self.transport.exchange("GET", url, {**own, **headers}) as reply:
-                if (
-                    reply.status not in _REDIRECTS
-                    or "Location" not in reply.headers
-                    or not self.follows_redirects
-                ):
+                # A bucket in another region needs another signature, not just another address.
+                onward = None if "x-amz-bucket-region" in reply.headers else reply.headers.get("Location")
+                if reply.status not in _REDIRECTS or not onward:
                     reply.raise_if_busy()
                     yield reply, url
                     return
                 reply.text()
-                url = urljoin(url, reply.headers["Location"])
+                url = urljoin(url, onward)
         raise Fault("the server redirects in a loop", tries=2)
-
-    def refusal(self, reply: Reply, url: str) -> Exception:
-        """The error for a status that is neither success nor overload."""
-        if reply.status in (401, 403):
-            return AccessDeniedError(
-                f"cannot read {url}: access denied ({reply.describe()}). Check the credentials, or "
-                "whether a signed link has expired"
-            )
-        kind = NotFoundError if reply.status in (404, 410) else StorageError
-        return kind(f"cannot read {url}: {reply.describe()}")
 
 
 def _same_host(home: str, url: str) -> bool:
@@ -75,16 +54,49 @@ def _validator(reply: Reply) -> str:
     return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or ""
 
 
+def _is_date(validator: str) -> bool:
+    return validator.endswith(" GMT")
+
+
+def is_the_file(reply: Reply) -> bool:
+    """As opposed to an error or a login page."""
+    page = "text/html" in reply.headers.get("Content-Type", "")
+    return reply.status == 206 or (reply.status == 200 and not page)
+
+
 class WebFile(File):
     store: WebStore
 
     def __init__(self, store: WebStore, path: str, pin: Info | None) -> None:
         super().__init__(store, path, pin)
         self._validator = pin.version if pin else ""
-        self._home = self._link = ""
         self._link_lock, self._download_lock = threading.Lock(), threading.Lock()
         self._ranges_work = False
         self._download: IO[bytes] | None = None
+
+    @abstractmethod
+    def _get(self, headers: dict[str, str]) -> AbstractContextManager[Reply]:
+        """A reply with the status 200, 206 or 416."""
+
+    @contextmanager
+    def _finding_link(self) -> Iterator[None]:
+        """One thread finds where to ask for the file; the others wait and use its link."""
+        if not self._link_lock.acquire(timeout=self.store.limits.stall_seconds):
+            raise Fault("the server stalled")
+        try:
+            self.store.check_open()
+            yield
+        finally:
+            self._link_lock.release()
+
+    def _condition(self) -> dict[str, str]:
+        return {"If-Match": self._validator} if self._validator.startswith('"') else {}
+
+    def _raise_if_gone(self, reply: Reply, error: Error) -> None:
+        if reply.status == 412:
+            raise self.changed()
+        if isinstance(error, NotFoundError):
+            raise self.changed("was deleted") if self._pin else error
 
     def release(self) -> None:
         super().release()
@@ -99,89 +111,54 @@ class WebFile(File):
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         """`length` passes the end of the file only for the head."""
         retry = Retry(self.store, "read", self.url)
-        done = noted = 0
+        done = 0
 
         def left() -> int:
             return (length if self._pin is None else min(length, self._pin.size - offset)) - done
 
         def attempt() -> None:
-            nonlocal done, noted
+            nonlocal done
             while left() and not self._read_download(offset + done, after(buffers, done), left()):
-                with self._get(offset + done, left(), retry) as reply:
+                with self._get({"Range": f"bytes={offset + done}-{offset + done + left() - 1}"}) as reply:
                     expected = self._accept(reply, offset + done, left(), retry)
                     try:
                         reply.read_into(after(buffers, done), expected)
                         if expected and reply.length is None and reply.text():
                             reply.received = 0
-                            raise Fault("the server sends more bytes than the range it names", tries=_FEW)
+                            raise Fault("the server sends more bytes than the range it names", tries=FEW)
                     finally:
                         done += min(expected, reply.received)
-                        if done - noted >= LEAST_PROGRESS:
-                            noted = done
+                        # Time lost in stalls adds up, or a few bytes before each would keep us for hours.
+                        if reply.stalled:
+                            retry.extend(reply.flowing_seconds)
+                        elif expected and reply.received >= LEAST_PROGRESS:
                             retry.progressed()
                     if reply.received < expected:
                         raise reply.broke_off()
+                if 0 < expected < min(LEAST_PROGRESS, left() // 8):
+                    raise Fault("the server sends only a few bytes of each range")
 
         retry.run(attempt)
-
-    @contextmanager
-    def _get(self, offset: int, length: int, retry: Retry) -> Iterator[Reply]:
-        headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
-        with ExitStack() as stack:
-            # One thread finds where the file really is; the others wait and use its link.
-            with self._link_lock:
-                link = self._link
-                if not link:
-                    self._home = self.store.address(self.path)
-                    if self.store.follows_redirects:
-                        reply, final = stack.enter_context(self.store.get(self._home, self._home, headers))
-                        self._link = final if self._is_the_file(reply) else ""
-                    else:
-                        link = self._link = self._home
-            if link:
-                # Only the server that gave the ETag can match it.
-                if self._validator.startswith('"'):
-                    headers["If-Match"] = self._validator
-                reply, final = stack.enter_context(self.store.get(link, self._home, headers))
-            if not self._is_the_file(reply):
-                with self._link_lock:
-                    self._link = "" if self._link == link else self._link
-                if reply.status not in (200, 206, 416):
-                    raise self._refused(reply, retry, may_pass=self._ranges_work or final != self._home)
-            yield reply
-
-    def _is_the_file(self, reply: Reply) -> bool:
-        """A login page must not be remembered as the file's address."""
-        page = "text/html" in reply.headers.get("Content-Type", "")
-        return reply.status == 206 or (reply.status == 200 and not page)
-
-    def _refused(self, reply: Reply, retry: Retry, *, may_pass: bool) -> Exception:
-        if reply.status == 412:
-            return self.changed()
-        if may_pass and retry.failures < _FEW - 1:
-            return Fault(f"the server answers {reply.describe()}")  # a link that expired is found anew
-        error = self.store.refusal(reply, self.url)
-        return self.changed("was deleted") if isinstance(error, NotFoundError) and self._pin else error
 
     def _check_identity(self, size: int, validator: str) -> None:
         if self._pin is None:
             self._pin = Info(size, validator)
         # Caches weaken ETags, and some replies have only the date.
-        ours, theirs = self._validator.removeprefix("W/"), validator.removeprefix("W/")
-        comparable = ours and theirs and ours.startswith('"') == theirs.startswith('"')
+        ours, theirs = (each.removeprefix("W/").strip('"') for each in (self._validator, validator))
+        comparable = ours and theirs and _is_date(ours) == _is_date(theirs)
         if size != self._pin.size or (comparable and ours != theirs):
             raise self.changed()
         self._validator = self._validator or validator
 
     def _accept(self, reply: Reply, offset: int, length: int, retry: Retry) -> int:
         """How many bytes of the body are the file's from `offset`, once its headers prove that they are."""
-        encoding = reply.headers.get("Content-Encoding", "identity")
-        if encoding.lower() not in ("identity", "aws-chunked", ""):
-            raise Fault(
-                f"the server sends it with Content-Encoding {encoding!r}, so its ranges are not the file's "
-                "bytes. Store or serve it uncompressed",
-                tries=_FEW,
-            )
+        for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
+            if (encoding := reply.headers.get(header, "")).lower() not in ("", "identity", plain):
+                raise Fault(
+                    f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
+                    "bytes. Store or serve it uncompressed",
+                    tries=FEW,
+                )
         if reply.status == 416:
             if offset:
                 raise self.changed("was cut short")
@@ -192,13 +169,13 @@ class WebFile(File):
             return 0
         match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
         if match is None:
-            raise Fault("the server's reply has no usable Content-Range", tries=_FEW)
+            raise Fault("the server's reply has no usable Content-Range", tries=FEW)
         first, last, size = map(int, match.groups())
         count = last - first + 1
         if first != offset or not 0 < count <= length or last >= size:
-            raise Fault(f"asked for bytes from {offset} and got the wrong range, {first}-{last}", tries=_FEW)
+            raise Fault(f"asked for bytes from {offset} and got the wrong range, {first}-{last}", tries=FEW)
         if reply.length not in (None, count):
-            raise Fault("the server's Content-Length disagrees with its Content-Range", tries=_FEW)
+            raise Fault("the server's Content-Length disagrees with its Content-Range", tries=FEW)
         self._check_identity(size, _validator(reply))
         self._ranges_work = True
         return count
@@ -206,10 +183,10 @@ class WebFile(File):
     def _accept_whole(self, reply: Reply, retry: Retry) -> None:
         """The server ignored the range: keep the whole file, once."""
         if self._pin is not None:
-            if reply.length != self._pin.size and not self._is_the_file(reply):
-                raise Fault("the server sends an HTML page, perhaps a login page, in its place", tries=_FEW)
-            if self._ranges_work and retry.failures < _FEW - 1:
-                raise Fault("the server ignored the range")
+            if (self._ranges_work or reply.length != self._pin.size) and not is_the_file(reply):
+                raise Fault("the server sends an HTML page, perhaps a login page, in its place", tries=FEW)
+            if self._ranges_work and retry.wrong_answers < FEW - 1:
+                raise Fault("the server ignored the range", tries=FEW)
             if reply.length is not None:
                 self._check_identity(reply.length, _validator(reply))
         with self._download_lock:

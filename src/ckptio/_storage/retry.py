@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ckptio._model.errors import StorageError, warn
+from ckptio._model.errors import Error, StorageError, warn
 from ckptio._storage.store import Store
 from ckptio._storage.workers import pause
 
@@ -13,15 +13,22 @@ R = TypeVar("R")
 
 # The Hub counts requests in windows of five minutes.
 _LONGEST_RATE_LIMIT = 310.0
+# Tries for a wrong answer, as opposed to a busy or a broken one.
+FEW = 4
 
 
 class Fault(Exception):
     """A failed attempt that another might not meet."""
 
-    def __init__(self, cause: str, *, wait: float = 0.0, tries: int = 0, rate_limit: bool = False) -> None:
-        """`wait` is what the server asked for. `tries` caps the attempts where patience seldom helps."""
+    def __init__(
+        self, cause: str | Error, *, wait: float = 0.0, tries: int = 0, rate_limit: bool = False
+    ) -> None:
+        """`wait` is what the server asked for. `tries` caps the attempts where patience seldom helps.
+
+        If `cause` is an error, it is what the last attempt raises.
+        """
         super().__init__(cause)
-        self.wait, self.tries, self.rate_limit = wait, tries, rate_limit
+        self.cause, self.wait, self.tries, self.rate_limit = cause, wait, tries, rate_limit
 
 
 class Retry:
@@ -33,8 +40,11 @@ class Retry:
         self.progressed()
 
     def progressed(self) -> None:
-        self.failures = 0
+        self._failures = self.wrong_answers = 0
         self._deadline = time.monotonic() + self._store.limits.retry_seconds
+
+    def extend(self, seconds: float) -> None:
+        self._deadline += seconds
 
     def run(self, attempt: Callable[[], R]) -> R:
         while True:
@@ -47,20 +57,29 @@ class Retry:
             pause(wait, self._store.check_open)
 
     def _wait_after(self, fault: Fault) -> float:
-        self.failures += 1
-        if fault.rate_limit and fault.wait <= _LONGEST_RATE_LIMIT and not self._sat_out_rate_limit:
-            if fault.wait > 5:
-                self._sat_out_rate_limit = True
-                self._deadline += fault.wait
-                warn("the Hub's rate limit is reached: waiting for it to reset. A token (HF_TOKEN) raises it")
-        left = self._deadline - time.monotonic()
-        if self.failures == fault.tries:
-            raise StorageError(f"{self._failure}: {fault} (tried {self.failures} times)") from None
-        if left <= fault.wait:
-            asked = f", and it asks us to wait {fault.wait:.0f} s" if fault.wait else ""
-            raise StorageError(
-                f"{self._failure}: {fault}{asked} (tries: {self.failures}). Run it again later, or wait longer "
-                "with Limits(retry_seconds=...) or --limit retry_seconds=N"
-            ) from None
-        backoff = min(8.0, 0.05 * 2 ** min(self.failures - 1, 10)) * random.uniform(0.5, 1)
+        self._failures += 1
+        self.wrong_answers += bool(fault.tries)
+        if fault.rate_limit and 5 < fault.wait <= _LONGEST_RATE_LIMIT and not self._sat_out_rate_limit:
+            self._sat_out_rate_limit = True
+            self.extend(fault.wait)
+            warn(
+                "the server's rate limit is reached: waiting for it to reset. On the Hub, HF_TOKEN raises it"
+            )
+        left = max(0.0, self._deadline - time.monotonic())
+        # A long transfer may use up the time by itself, and still deserves a second try.
+        out_of_time = left < fault.wait or (not left and self._failures > 1)
+        if 0 < fault.tries <= self.wrong_answers or out_of_time:
+            raise self._giving_up(fault, out_of_time) from None
+        backoff = min(8.0, 0.05 * 2 ** min(self._failures - 1, 10)) * random.uniform(0.5, 1)
         return min(left, fault.wait + backoff)
+
+    def _giving_up(self, fault: Fault, out_of_time: bool) -> Error:
+        if isinstance(fault.cause, Error):
+            return fault.cause
+        asked = f", and it asks us to wait {fault.wait:.0f} s" if fault.wait else ""
+        remedy = (
+            ". Run it again later, or wait longer with Limits(retry_seconds=...) or --limit retry_seconds=N"
+        )
+        return StorageError(
+            f"{self._failure}: {fault}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
+        )

@@ -5,7 +5,7 @@ import posixpath
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -97,7 +97,7 @@ class Store(ABC):
     def file(self, path: str, pin: Info | None = None) -> "File":
         """The one `File` for this path. It costs no request."""
         with self._lock:
-            file = self._files[path] = self._files.get(path) or self._new_file(path, pin)
+            file = self._files[path] = self._files.get(path) or self.new_file(path, pin)
             return file
 
     def join(self, folder: str, name: str) -> str:
@@ -115,7 +115,8 @@ class Store(ABC):
         """The path as a URL that is safe to show."""
 
     @abstractmethod
-    def _new_file(self, path: str, pin: Info | None) -> "File": ...
+    def new_file(self, path: str, pin: Info | None) -> "File":
+        """A `File` that shares no pin with any other, for a path that we ourselves change."""
 
     @abstractmethod
     def list(self, path: str) -> Listing | None:
@@ -148,12 +149,16 @@ class Store(ABC):
         """Remove just that file, if it exists."""
         raise NotImplementedError
 
-    def clear_partial(self, path: str) -> None:
-        """Remove what killed writers of `path` left behind."""
-        folder, name = self.split(path)
-        for other in (self.list(folder) or Listing()).files:
-            if other.endswith(PARTIAL_SUFFIX) and other[: -len(PARTIAL_SUFFIX) - 8] == _partial_stem(name):
-                self.delete(self.join(folder, other))
+    def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
+        """Remove what killed writers of these files left behind. `small` ones were written by `put`."""
+        stems = {(folder, _partial_stem(name)) for folder, name in map(self.split, (*paths, *small))}
+        for folder in {folder for folder, _ in stems}:
+            for name in self._names_in(folder):
+                if name.endswith(PARTIAL_SUFFIX) and (folder, name[: -len(PARTIAL_SUFFIX) - 8]) in stems:
+                    self.delete(self.join(folder, name))
+
+    def _names_in(self, folder: str) -> Iterable[str]:
+        return (self.list(folder) or Listing()).files
 
     def partial_path(self, path: str) -> str:
         folder, name = self.split(path)
@@ -203,6 +208,9 @@ class Location:
 
     def file(self, pin: Info | None = None) -> "File":
         return self.store.file(self.path, pin)
+
+    def current(self, pin: Info | None = None) -> "File":
+        return self.store.new_file(self.path, pin)
 
     def list(self) -> Listing | None:
         return self.store.list(self.path)

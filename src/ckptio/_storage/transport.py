@@ -98,11 +98,20 @@ class Reply:
         self._body: http.client.HTTPResponse = response._fp
         self._watch, self._store = watch, store
         self._step = self._due = LEAST_PROGRESS
-        self._step_began = time.monotonic()
+        self._began = self._step_began = time.monotonic()
 
     @property
     def finished(self) -> bool:
         return self._body.isclosed() and not self._body.length and not self._watch.fired
+
+    @property
+    def stalled(self) -> bool:
+        return self._watch.fired or time.monotonic() - self._step_began >= self._watch.seconds
+
+    @property
+    def flowing_seconds(self) -> float:
+        """For how long the body came at a healthy rate."""
+        return self._step_began - self._began
 
     @property
     def length(self) -> int | None:
@@ -152,17 +161,27 @@ class Reply:
         return buffer[: self.read_into([memoryview(buffer)], len(buffer))].decode(errors="replace")
 
     def describe(self) -> str:
-        return f"HTTP {self.status} {http.client.responses.get(self.status, '')}".strip()
+        return _describe(self.status)
 
     def raise_if_busy(self) -> None:
-        if self.status not in (408, 425, 429) and (self.status < 500 or self.status == 501):
-            return
-        wait = 0.0
-        with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-            wait = urllib3.Retry().parse_retry_after(self.headers.get("Retry-After", "0"))
-        reset = re.search(r"\bt=(\d{1,9})", self.headers.get("RateLimit", "")) if self.status == 429 else None
-        wait = max(wait, int(reset[1])) if reset else wait
-        raise Fault(f"the server answers {self.describe()}", wait=wait, rate_limit=bool(reset))
+        if fault := busy(self.status, self.headers):
+            raise fault
+
+
+def _describe(status: int) -> str:
+    return f"HTTP {status} {http.client.responses.get(status, '')}".strip()
+
+
+def busy(status: int, headers: Mapping[str, str]) -> Fault | None:
+    """The fault, if the status says to come back later."""
+    if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
+        return None
+    wait = 0.0
+    with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        wait = urllib3.Retry().parse_retry_after(headers.get("retry-after", "0"))
+    reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
+    wait = max(wait, int(reset[1])) if reset else wait
+    return Fault(f"the server answers {_describe(status)}", wait=wait, rate_limit=bool(reset))
 
 
 def _stalled(watch: Watch) -> Fault:
@@ -207,13 +226,16 @@ class Transport:
                     url,
                     headers=headers,
                     body=body,
-                    timeout=seconds,
+                    # The watch must bite first, since a socket's timeout loses what was read.
+                    timeout=urllib3.Timeout(connect=seconds, read=2 * seconds + 1),
                     retries=False,
                     redirect=False,
                     preload_content=False,
                     decode_content=False,
                 )
                 self._reached = True
+                if watch.fired:  # its headers may end anywhere
+                    raise _stalled(watch)
                 yield (reply := Reply(response, watch, self._store))
         except (*_NETWORK_ERRORS, ValueError) as error:
             raise self._fault(error, watch) from None

@@ -6,16 +6,19 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from ckptio._model.errors import Error, StorageError
+from ckptio._model.errors import AccessDeniedError, Error, StorageError
 from ckptio._model.sizes import KIB, MIB, round_up
-from ckptio._storage.retry import Fault, Retry
-from ckptio._storage.s3 import S3Store, SignedUrlRefused, error_code
+from ckptio._storage.ranged import WebStore
+from ckptio._storage.retry import Retry
+from ckptio._storage.s3_client import Client, target
 from ckptio._storage.store import MOST_PARTS, CopyRefused, File, Info, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 _COPY_PART = 256 * MIB
 # A socket's timeout covers a whole send, so a slow link needs small ones.
 _SEND_BYTES = 256 * KIB
+# Pieces below this size are cheaper to join than to send one by one.
+_SMALL_BYTES = 32 * KIB
 
 
 def part_size(size: int) -> int:
@@ -23,20 +26,31 @@ def part_size(size: int) -> int:
     return max(8 * MIB, round_up(size // (MOST_PARTS - 1000) + 1, MIB))
 
 
+def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
+    """Those of just this key. MinIO lists uploads by no shorter prefix."""
+    bucket, _, key = path.partition("/")
+    found = client.call("list", path, "list_multipart_uploads", cleanup=cleanup, Bucket=bucket, Prefix=key)
+    for upload in found.get("Uploads", []):
+        if upload["Key"] == key:
+            params = target(path) | {"UploadId": upload["UploadId"]}
+            client.call("abort", path, "abort_multipart_upload", cleanup=cleanup, **params)
+
+
 class Upload(Sink):
-    def __init__(self, store: S3Store, path: str, size: int, memory: int) -> None:
-        self._store, self._path, self._memory = store, path, memory
+    def __init__(self, store: WebStore, client: Client, path: str, size: int, memory: int) -> None:
+        self._store, self._client, self._path, self._memory = store, client, path, memory
         self._usual_part = self._part = part_size(size)
-        self._pending: list[memoryview] = []
+        self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0
         self._id: str | None = None
+        """Empty from when we ask for it until we know it."""
         self._parts: list[Future[str]] = []
         self._in_flight: deque[Future[str]] = deque()
         self._workers = Workers(CONNECTIONS)
-        self._copied = False
+        self._copied_from: set[File] = set()
 
     def _call(self, method: str, **params: Any) -> Any:
-        return self._store.call("write", self._path, method, **self._store.target(self._path), **params)
+        return self._client.call("write", self._path, method, **(target(self._path) | params))
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -45,7 +59,12 @@ class Upload(Sink):
             if self._pending_bytes == self._part:
                 self._send_pending()
             piece = view[: self._part - self._pending_bytes]
-            self._pending.append(piece)
+            if len(piece) >= _SMALL_BYTES:
+                self._pending.append(piece)
+            elif self._pending and isinstance(last := self._pending[-1], bytearray):
+                last += piece
+            else:
+                self._pending.append(bytearray(piece))
             self._pending_bytes += len(piece)
             view = view[len(piece) :]
 
@@ -55,7 +74,7 @@ class Upload(Sink):
 
     def copy(self, source: File, offset: int, length: int) -> None:
         self._send_pending()
-        self._copied = True
+        self._copied_from.add(source)
         self._size += length
         self._part = self._usual_part
         count = -(-length // _COPY_PART)
@@ -65,6 +84,7 @@ class Upload(Sink):
 
     def _submit(self, function: Any, *args: Any) -> Future[str]:
         if self._id is None:
+            self._id = ""
             self._id = self._call("create_multipart_upload")["UploadId"]
         self._parts.append(self._workers.submit(function, len(self._parts) + 1, *args))
         return self._parts[-1]
@@ -76,35 +96,36 @@ class Upload(Sink):
             while len(self._in_flight) > max(1, min(CONNECTIONS, self._memory // self._part - 1)):
                 self._in_flight.popleft().result()
 
-    def _send_part(self, number: int, pieces: list[memoryview]) -> str:
-        params = {"UploadId": self._id, "PartNumber": number}
-        retry = Retry(self._store, "write", self._store.url(self._path))
+    def _send_part(self, number: int, pieces: list[memoryview | bytearray]) -> str:
+        return self._put("upload_part", pieces, UploadId=self._id, PartNumber=number)
+
+    def _put(self, method: str, pieces: list[memoryview | bytearray], **params: Any) -> str:
+        """The ETag. A signed URL costs a tenth of the CPU that the API does."""
+        store, client = self._store, self._client
 
         def body() -> Iterator[memoryview]:
-            for piece in pieces:
+            for piece in map(memoryview, pieces):
                 for start in range(0, len(piece), _SEND_BYTES):
-                    self._store.check_open()
+                    store.check_open()
                     yield piece[start : start + _SEND_BYTES]
 
-        def attempt() -> str:
-            url = self._store.sign(self._path, "upload_part", **params)
+        def attempt() -> str | None:
+            signed = client.sign_url("write", self._path, method, **params)
             headers = {"Content-Length": str(sum(map(len, pieces)))}
-            with self._store.transport.exchange("PUT", url, headers, body()) as reply:
+            with store.transport.exchange("PUT", signed.url, headers, body()) as reply:
                 reply.raise_if_busy()
-                code = error_code(reply)
-                if reply.status == 200 and "ETag" in reply.headers:
-                    return reply.headers["ETag"]
-                if code == "RequestTimeout" or self._store.follow_region(
-                    reply.headers.get("x-amz-bucket-region")
-                ):
-                    raise Fault(f"the store answers {code}")
-                raise SignedUrlRefused
+                if reply.status == 200:
+                    reply.text()
+                    return reply.headers.get("ETag")
+                client.refused("write", self._path, signed, reply)
+                return None
 
-        if self._store.can_sign(self._path):
-            with suppress(SignedUrlRefused):
-                return retry.run(attempt)
-        etag: str = self._call("upload_part", Body=b"".join(pieces), **params)["ETag"]
-        self._store.signs = False
+        etag = None
+        if client.url_serves(method):
+            etag = Retry(store, "write", store.url(self._path)).run(attempt)
+        if etag is None:
+            etag = str(self._call(method, Body=b"".join(pieces), **params).get("ETag", ""))
+            client.signs_urls &= client.has_settings(method)
         return etag
 
     def _copy_part(self, number: int, source: File, start: int, stop: int) -> str:
@@ -113,7 +134,7 @@ class Upload(Sink):
                 "upload_part_copy",
                 UploadId=self._id,
                 PartNumber=number,
-                CopySource=S3Store.target(source.path),
+                CopySource=target(source.path),
                 CopySourceRange=f"bytes={start}-{stop - 1}",
                 CopySourceIfMatch=source.pin.version,
             )
@@ -122,25 +143,42 @@ class Upload(Sink):
             # Streaming will name the cause, if it is a changed source or a lasting fault.
             raise CopyRefused from None
 
+    def _check_copies(self) -> None:
+        """Stores that imitate S3 may ignore the version or the range of a copy."""
+        for source in self._copied_from:
+            source.read_into(0, [memoryview(bytearray(1))])
+        stored, page = 0, {"IsTruncated": True, "NextPartNumberMarker": 0}
+        with suppress(AccessDeniedError):
+            while page.get("IsTruncated"):
+                page = self._call(
+                    "list_parts", UploadId=self._id, PartNumberMarker=page["NextPartNumberMarker"]
+                )
+                stored += sum(part["Size"] for part in page.get("Parts", ()))
+            if stored != self._size:
+                raise CopyRefused
+
     def commit(self) -> Info:
         if self._id is None:
-            reply = self._call("put_object", Body=b"".join(self._pending))
-        else:
-            self._send_pending()
-            parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(gather(self._parts), 1)]
-            try:
-                reply = self._call(
-                    "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts}
-                )
-            except StorageError:
-                if self._copied:  # some stores take only parts of equal size, and say so only now
-                    raise CopyRefused from None
-                raise
+            return Info(self._size, self._put("put_object", self._pending))
+        self._send_pending()
+        parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(gather(self._parts), 1)]
         self._workers.close()
+        try:
+            if self._copied_from:
+                self._check_copies()
+            reply = self._call(
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts}
+            )
+        except StorageError:
+            if self._copied_from:  # some stores take only parts of equal size, and say so only now
+                raise CopyRefused from None
+            raise
         return Info(self._size, reply.get("ETag", ""))
 
     def abort(self) -> None:
         self._workers.close()
-        if self._id is not None:
-            with suppress(Error), uncancellable():
-                self._call("abort_multipart_upload", UploadId=self._id)
+        with suppress(Error), uncancellable():
+            if self._id:
+                self._call("abort_multipart_upload", cleanup=True, UploadId=self._id)
+            elif self._id is not None:
+                abort_uploads(self._client, self._path, cleanup=True)

@@ -1,0 +1,71 @@
+"""Checking that a plan read from JSON is one that a planner could have made."""
+
+from ckptio._convert.spec import Spec, writer_for
+from ckptio._formats.base import checked_size
+from ckptio._formats.dcp.tiling import assemble
+from ckptio._model.blobs import Encoded, Memory, Source
+from ckptio._model.dtypes import UINT8, unit_shape
+from ckptio._model.errors import FormatError, quote
+from ckptio._model.layout import strides_of
+from ckptio._model.limits import Limits
+from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children
+
+
+def _stays_within(node: Stored | View, step: int, size: int) -> bool:
+    """`step` is the size of a unit, in the measure of the node's offset and of `size`."""
+    shape, strides = unit_shape(node.dtype, node.shape), strides_of(node)
+    if len(strides) != len(shape) or not node.count:
+        return len(strides) == len(shape)
+    reaches = [(extent - 1) * stride * step for extent, stride in zip(shape, strides)]
+    low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
+    return node.offset + low >= 0 and node.offset + high + step <= size
+
+
+def _is_sound(name: str, node: Node) -> bool:
+    """Whether every byte of the node comes from a byte of its inputs."""
+    match node:
+        case Stored(blob=Source() | Memory() | Encoded() as blob):
+            return _stays_within(node, node.dtype.unit_bytes, blob.size)
+        case View():
+            units = node.node.count // node.dtype.block
+            return node.node.dtype is node.dtype and _stays_within(node, 1, units)
+        case Tiled():
+            assemble(name, node.dtype, node.shape, node.tiles)
+            return all(start >= 0 for tile in node.tiles for start in tile.origin)
+        case Map():
+            arity = 3 if node.op == "affine" else 1
+            return [each.shape for each in node.inputs] == [node.shape] * arity
+        case Sparse():
+            return len(node.parts) == (2 if node.layout == "coo" else 3)
+    return False
+
+
+def _check_node(name: str, node: Node, limits: Limits) -> None:
+    checked_size(name, node.dtype, node.shape, limits)
+    for child in children(node):
+        _check_node(name, child, limits)
+    if not _is_sound(name, node):
+        raise FormatError(f"the layout of {quote(name)} does not fit its source")
+
+
+def check_spec(spec: Spec) -> None:
+    limits = spec.settings.limits
+    if not spec.tasks or spec.settings.memory < 1 or min(limits.retry_seconds, limits.stall_seconds) < 0:
+        raise FormatError("it has no tasks, or a setting is negative")
+    counts = [family.count for family in spec.families] or [1]
+    if min(counts) < 1 or sum(counts) != len(spec.tasks):
+        raise FormatError("it does not have one task for each shard")
+    shards = [file for family in spec.families for file in family.files]
+    if (shards and shards != [task.file for task in spec.tasks]) or len(set(spec.files)) < len(spec.files):
+        raise FormatError("its tasks are not the shards that it lists, each once")
+    for task in spec.tasks:
+        writer = writer_for(task.format)
+        if not task.entries or len(set(task.names)) < len(task.entries):
+            raise FormatError(f"{quote(task.file)} has no tensors, or has one twice")
+        for entry in task.entries:
+            _check_node(entry.name, entry.node, limits)
+            writer.check(entry)
+    for extra in spec.extras:
+        _check_node(extra.file, extra.content, limits)
+        if extra.content.dtype is not UINT8:
+            raise FormatError(f"{quote(extra.file)} is not a run of bytes")

@@ -1,0 +1,62 @@
+"""Conversions that are stopped at a chosen step, in processes of their own."""
+
+import itertools
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import ckptio
+from ckptio._storage.local import LocalSink
+
+_PRELOADED = ["pytest", "s3fs", "unittest.mock", "ckptio._convert.api", "ckptio._storage.s3"]
+INTERRUPTED, FAILED = 130, 2
+
+
+@contextmanager
+def at_step(number, action):
+    """Calls `action` just before the given change to the disk. Yields a list that then holds something."""
+    steps, reached = itertools.count(), []
+
+    def counted(function):
+        def step(*args, **kwargs):
+            if next(steps) == number:
+                reached.append(number)
+                action()
+            return function(*args, **kwargs)
+
+        return step
+
+    with ExitStack() as stack:
+        for owner, name in ((LocalSink, "write"), (os, "replace"), (os, "unlink"), (os, "makedirs")):
+            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        yield reached
+
+
+def _convert(source, dest, options, step=-1, signal_number=None, most_bytes=None):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if most_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+    try:
+        with at_step(step, lambda: os.kill(os.getpid(), signal_number)):
+            ckptio.convert(source, dest, **options)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except ckptio.StorageError:
+        sys.exit(FAILED)
+
+
+def conversion(source, dest, options, **trouble):
+    """A process, not yet started. It is forked from one that has done the imports, which would cost more."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context.Process(target=_convert, args=(source, dest, options), kwargs=trouble, daemon=True)
+
+
+def exit_code(process):
+    process.start()
+    process.join(300)
+    return process.exitcode

@@ -1,0 +1,147 @@
+"""A Hub of our own, with its files on a second host."""
+
+import json
+import re
+from urllib.parse import unquote
+
+import pytest
+from safetensors.numpy import save_file
+from support.faults import FaultHandler, gaps, misbehaving
+from support.values import assert_same, load_shards, random_arrays
+
+import ckptio
+
+OLD, NEW, TOKEN = "a" * 40, "b" * 40, "hf_secret_token"
+ARRAYS = random_arrays(4, (512, 256))
+SHARDS = {f"model-{n:05d}-of-00002.safetensors": list(ARRAYS)[2 * n - 2 : 2 * n] for n in (1, 2)}
+
+
+class Hub(FaultHandler):
+    def answer(self):
+        hub = self.server
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if match := re.fullmatch(r"/api/models/owner/repo/revision/([^?]+).*", self.path):
+            commit = {"main": hub.main, "refs%2Fpr%2F1": NEW}.get(match[1], match[1])
+            if commit not in (OLD, NEW):
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            files = [{"rfilename": f.name, "size": f.stat().st_size} for f in (hub.root / commit).iterdir()]
+            return 200, {}, json.dumps({"sha": commit, "siblings": files}).encode()
+        path = self.path.removeprefix("/owner/repo/resolve/")
+        if not (hub.root / unquote(path)).is_file():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        return 302, {"Location": hub.cdn.url(f"{path}?Signature=s%2F{hub.cdn.signature}")}, b""
+
+
+class Cdn(FaultHandler):
+    def answer(self):
+        signed = self.path.endswith(f"?Signature=s%2F{self.server.signature}")
+        return super().answer() if signed else (403, {}, b"")
+
+
+@pytest.fixture
+def hub_server(tmp_path):
+    for commit, arrays in ((OLD, ARRAYS), (NEW, random_arrays(4, (512, 256), seed=1))):
+        (folder := tmp_path / commit).mkdir()
+        for file, names in SHARDS.items():
+            save_file({name: arrays[name] for name in names}, folder / file)
+        weight_map = {name: file for file, names in SHARDS.items() for name in names}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+        (folder / "a b#c.txt").write_text(commit)
+    with misbehaving(tmp_path, Hub) as hub, misbehaving(tmp_path, Cdn) as cdn:
+        hub.main, hub.cdn, cdn.signature = OLD, cdn, 1
+        hub.options = {"endpoint": hub.url(), "token": TOKEN}
+        hub.open = lambda url="hf://owner/repo": ckptio.open(url, storage_options=hub.options)
+        yield hub
+
+
+def resolved(hub):
+    return sorted(request.path.rpartition("/")[2] for request in hub.log if "/resolve/" in request.path)
+
+
+def test_the_commit_is_pinned_at_open(hub_server):
+    checkpoint = hub_server.open()
+    hub_server.main, hub_server.cdn.signature = NEW, 2
+    assert_same(checkpoint.to_numpy(), ARRAYS)
+    assert checkpoint.url == f"hf://owner/repo@{OLD}"
+
+
+def test_a_plan_keeps_its_commit(hub_server, tmp_path):
+    text = ckptio.plan("hf://owner/repo", tmp_path / "out", source_options=hub_server.options).to_json()
+    assert TOKEN not in text and "Signature" not in text
+    hub_server.main = NEW
+    ckptio.Plan.from_json(text, source_options=hub_server.options).run()
+    assert_same(load_shards(tmp_path / "out"), ARRAYS)
+    assert (tmp_path / "out/a b#c.txt").read_text() == OLD
+
+
+def test_each_file_is_resolved_once(hub_server):
+    list(hub_server.open().chunks(chunk_size="64KiB"))
+    assert resolved(hub_server) == [*SHARDS, "model.safetensors.index.json"]
+    assert len(hub_server.log) == 4 < len(hub_server.cdn.log)
+
+
+def test_an_expired_link_is_renewed(hub_server):
+    checkpoint = hub_server.open()
+    hub_server.log.clear()
+    hub_server.cdn.signature = 2
+    assert_same(checkpoint.to_numpy(), ARRAYS)
+    assert set(resolved(hub_server)) == set(SHARDS)
+
+
+def test_links_that_never_work_are_renewed_only_a_few_times(hub_server):
+    hub_server.cdn.fail("denied")
+    with pytest.raises(ckptio.StorageError, match="access denied"):
+        hub_server.open()
+    assert len(resolved(hub_server)) == 4
+
+
+def test_the_token_stays_with_the_hub(hub_server):
+    hub_server.open().to_numpy()
+    assert hub_server.cdn.log and TOKEN not in repr(hub_server.cdn.log)
+
+
+def test_the_token_comes_from_the_environment(hub_server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    del hub_server.options["token"]
+    assert len(hub_server.open()) == len(ARRAYS)
+
+
+def test_the_rate_limit_is_obeyed(hub_server):
+    hub_server.fail(lambda handler: handler.reply(429, {"RateLimit": '"resolvers";r=0;t=1'}), 1)
+    hub_server.open()
+    assert gaps(hub_server)[0] >= 1
+
+
+def test_a_rate_limit_is_sat_out_beyond_the_deadline(hub_server, monkeypatch):
+    waits = []
+    monkeypatch.setattr("ckptio._storage.retry.pause", lambda seconds, check: waits.append(seconds))
+    hub_server.fail(lambda handler: handler.reply(429, {"RateLimit": '"api";r=0;t=290'}), 1)
+    with pytest.warns(UserWarning, match="rate limit"):
+        hub_server.open()
+    assert waits[0] >= 290
+
+
+@pytest.mark.parametrize("page", ["", "/tree/main", "/blob/main/model.safetensors.index.json"])
+def test_a_page_address_opens(hub_server, page):
+    assert hub_server.open(hub_server.url(f"owner/repo{page}")).url.startswith(f"hf://owner/repo@{OLD}")
+
+
+def test_a_revision_may_have_slashes(hub_server):
+    assert hub_server.open("hf://owner/repo@refs/pr/1").url == f"hf://owner/repo@{NEW}"
+
+
+def test_refusals_are_told_apart(hub_server):
+    with pytest.raises(ckptio.StorageError, match="no such revision"):
+        hub_server.open("hf://owner/repo@typo")
+    with pytest.raises(ckptio.StorageError, match="404"):
+        hub_server.open("hf://owner/repo/typo.safetensors")
+    hub_server.options["token"] = False
+    with pytest.raises(ckptio.StorageError, match=r"access denied.*HF_TOKEN"):
+        hub_server.open()
+    hub_server.fail(lambda handler: handler.reply(403, {"X-Error-Code": "GatedRepo"}))
+    with pytest.raises(ckptio.StorageError, match="gated"):
+        hub_server.open()
+    hub_server.fail("login_page")
+    with pytest.raises(ckptio.StorageError, match="login page"):
+        hub_server.open()
