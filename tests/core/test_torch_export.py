@@ -64,7 +64,7 @@ def test_torch_gets_the_buffer_that_was_read_into(checkpoint, export, monkeypatc
 
     buffers, allocate = [], pa.allocate_buffer
     monkeypatch.setattr(pa, "allocate_buffer", lambda size: buffers.append(allocate(size)) or buffers[-1])
-    assert export(checkpoint["bfloat16"]).data_ptr() == buffers[0].address
+    assert export(checkpoint["bfloat16"]).data_ptr() - buffers[0].address in (0, 64)
 
 
 class LateLink:

@@ -1,5 +1,6 @@
 """Memory for tensors."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ def allocate(nbytes: int) -> memoryview:
 def scratch(nbytes: int) -> memoryview:
     """For bytes that no caller keeps. It spares a conversion the import of pyarrow."""
     return np.empty(nbytes, np.uint8).data
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def writable_bytes(buffer: Any) -> memoryview:

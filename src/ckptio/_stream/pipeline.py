@@ -4,13 +4,14 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
-from ckptio._model.nodes import Node
+from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled, gather, parallel_map
 from ckptio._stream import tuning
-from ckptio._stream.buffers import allocate
+from ckptio._stream.buffers import address_of, allocate
 from ckptio._stream.reads import Task
 from ckptio._stream.windows import Part, Window, pack
 from ckptio._stream.work import Session, Work, estimate, unit_count
@@ -30,6 +31,16 @@ class _Reading(NamedTuple):
     cost: int
 
 
+def _placed(window: Window, allocator: Allocator = allocate) -> memoryview:
+    """A buffer for the window. x86 copies three times slower to just past the source's place in its page."""
+    buffer, first = allocator(window.nbytes + 64), window.parts[0]
+    if isinstance(first.node, Stored):
+        offset = first.node.offset + first.start * first.node.dtype.unit_bytes
+        if 0 < (address_of(buffer) - offset) % 4096 < 32:
+            return buffer[64:]
+    return buffer[:-64]
+
+
 def _tasks(window: Window, buffer: memoryview, session: Session) -> list[Task]:
     work = Work(session)
     for part in window.reads():
@@ -43,7 +54,7 @@ def fill(
     *,
     ahead: int = _UNBOUNDED,
     depth: int = _UNBOUNDED,
-    allocator: Allocator = allocate,
+    place: Callable[[Window], memoryview] = _placed,
     session: Session | None = None,
 ) -> Generator[Filled, None, None]:
     """Each window's parts with their bytes, holding at most `depth` windows and about `ahead` bytes.
@@ -67,7 +78,7 @@ def fill(
         for window in windows:
             while reading and (reserved + window.nbytes > ahead or len(reading) >= depth):
                 yield from finish_oldest()
-            buffer = allocator(window.nbytes)
+            buffer = place(window)
             tasks = _tasks(window, buffer, session)
             cost = window.nbytes + sum(heapq.nlargest(threads, (task.scratch for task in tasks)))
             reading.append(_Reading(window, buffer, [workers.submit(task.run) for task in tasks], cost))
@@ -104,9 +115,8 @@ def stream(
     ahead = min(memory - budget.size, max(tuned.ahead, 2 * budget.size))
     # Each thread may hold scratch memory of its own.
     threads = max(2, min(tuned.threads, memory // min(budget.size, tuned.scratch) // 2))
-    return fill(
-        budget.windows(tensors.items(), align), threads, ahead=ahead, allocator=allocator, session=session
-    )
+    windows, place = budget.windows(tensors.items(), align), partial(_placed, allocator=allocator)
+    return fill(windows, threads, ahead=ahead, place=place, session=session)
 
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, Protocol
 
-from ckptio._model.dtypes import unit_shape
+import numpy as np
+
+from ckptio._model.dtypes import DType, in_numpy, numpy_dtype, unit_dtype, unit_shape
 from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB
 from ckptio._stream import tuning
 from ckptio._stream.pipeline import fill, load
-from ckptio._stream.windows import pack
+from ckptio._stream.windows import Window, pack
 
 _SLOT_BYTES = 16 * MIB
 
@@ -55,18 +57,18 @@ def through_ring(tensors: Mapping[str, Node], link: Link, memory: int) -> dict[s
     events: list[Any] = [None] * count
     taken = 0
 
-    def next_slot(nbytes: int) -> memoryview:
+    def next_slot(window: Window) -> memoryview:
         nonlocal taken
         index, taken = taken % count, taken + 1
         if index == len(slots):
             slots.append(link.pinned(size))
         else:
             events[index].synchronize()
-        return memoryview(slots[index].numpy())[:nbytes]
+        return memoryview(slots[index].numpy())[: window.nbytes]
 
     results = {name: link.empty(node.nbytes) for name, node in tensors.items()}
     # One slot is left to the copy in flight, so that reading does not wait for it.
-    filled = fill(pack(tensors.items(), size, align=64), tuned.threads, depth=count - 1, allocator=next_slot)
+    filled = fill(pack(tensors.items(), size, align=64), tuned.threads, depth=count - 1, place=next_slot)
     try:
         with closing(filled):
             for number, (parts, _) in enumerate(filled):
@@ -83,13 +85,29 @@ def through_ring(tensors: Mapping[str, Node], link: Link, memory: int) -> dict[s
     return results
 
 
-def _torch_dtype(torch: Any, name: str, node: Node) -> Any:
-    dtype = getattr(torch, "float4_e2m1fn_x2" if node.dtype == "float4_e2m1fn" else node.dtype, None)
-    if dtype is None:
-        raise UnsupportedError(
-            f"tensor {quote(name)} is {node.dtype}, which torch lacks: use .dequantize() first"
-        )
-    return dtype
+def _torch_dtype(torch: Any, name: str, dtype: DType) -> Any:
+    found = getattr(torch, "float4_e2m1fn_x2" if dtype == "float4_e2m1fn" else dtype, None)
+    if found is None:
+        raise UnsupportedError(f"tensor {quote(name)} is {dtype}, which torch lacks: use .dequantize() first")
+    return found
+
+
+def _on_cpu(torch: Any, tensors: Mapping[str, Node], dtypes: Mapping[DType, Any]) -> dict[str, Any]:
+    """Each gets a storage of its own, or saving one would save its neighbours. numpy is the quickest way."""
+    native = {dtype: numpy_dtype(dtype) for dtype in dtypes if in_numpy(dtype)}
+    bits = {dtype: unit_dtype(dtype) for dtype in dtypes}
+    results = {}
+    with closing(load(tensors)) as filled:
+        for parts, buffer in filled:
+            memory = np.frombuffer(buffer, np.uint8)
+            for part in parts:
+                dtype, shape = part.node.dtype, part.node.shape
+                if dtype in native:
+                    results[part.name] = torch.from_numpy(np.ndarray(shape, native[dtype], memory, part.at))
+                else:
+                    units = np.ndarray(unit_shape(dtype, shape), bits[dtype], memory, part.at)
+                    results[part.name] = torch.from_numpy(units).view(dtypes[dtype])
+    return results
 
 
 def to_torch(tensors: Mapping[str, Node], device: Any, memory: int) -> dict[str, Any]:
@@ -100,18 +118,20 @@ def to_torch(tensors: Mapping[str, Node], device: Any, memory: int) -> dict[str,
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("torch finds no CUDA device on this machine")
-    dtypes = {name: _torch_dtype(torch, name, node) for name, node in tensors.items()}
-    shapes = {name: unit_shape(node.dtype, node.shape) for name, node in tensors.items()}
-    results = {n: torch.empty(shapes[n], dtype=dtypes[n], device=device) for n in tensors if 0 in shapes[n]}
-    tensors = {name: node for name, node in tensors.items() if name not in results}
+    examples = {node.dtype: name for name, node in tensors.items()}
+    dtypes = {dtype: _torch_dtype(torch, name, dtype) for dtype, name in examples.items()}
+
+    def typed(data: Any, node: Node) -> Any:
+        return data.view(dtypes[node.dtype]).view(unit_shape(node.dtype, node.shape))
+
+    empty = {
+        name: torch.empty(unit_shape(node.dtype, node.shape), dtype=dtypes[node.dtype], device=device)
+        for name, node in tensors.items()
+        if 0 in node.shape
+    }
+    tensors = {name: node for name, node in tensors.items() if name not in empty} if empty else tensors
     if device.type == "cuda":
-        for name, data in through_ring(tensors, CudaLink(torch, device), memory).items():
-            results[name] = data.view(dtypes[name]).view(shapes[name])
-        return results
-    with closing(load(tensors)) as filled:
-        for parts, buffer in filled:
-            for part in parts:
-                # A storage for each tensor, or saving one would save its neighbours.
-                flat = torch.frombuffer(buffer, dtype=dtypes[part.name], count=part.stop, offset=part.at)
-                results[part.name] = flat.view(shapes[part.name]).to(device)
-    return results
+        arrived = through_ring(tensors, CudaLink(torch, device), memory)
+        return empty | {name: typed(data, tensors[name]) for name, data in arrived.items()}
+    loaded = _on_cpu(torch, tensors, dtypes)
+    return empty | (loaded if device.type == "cpu" else {name: t.to(device) for name, t in loaded.items()})

@@ -6,7 +6,7 @@ from math import prod
 
 from msgspec import Struct
 
-from ckptio._model.dtypes import unit_shape
+from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.nodes import Node, Stored, View, children
 from ckptio._stream.strides import is_permuted
 
@@ -34,8 +34,22 @@ class Window:
 
     def reads(self) -> list[Part]:
         first, last = self.parts[0], self.parts[-1]
-        return (
-            [Part(first.name, first.node, first.start, last.stop, 0, last.end)] if self.joined else self.parts
+        if self.joined:
+            return [Part(first.name, first.node, first.start, last.stop, 0, last.end)]
+        if len(self.parts) > 1 and isinstance(first.node, Stored) and self._mirrors(first.node):
+            whole = Stored(UINT8, (last.end,), first.node.blob, first.node.offset)
+            return [Part(first.name, whole, 0, last.end, 0, last.end)]
+        return self.parts
+
+    def _mirrors(self, first: Stored) -> bool:
+        """Whether the tensors lie in the file as they will in the window, so that one range has them all."""
+        blob, offset = first.blob, first.offset
+        return all(
+            type(node := part.node) is Stored
+            and node.offset - part.at == offset
+            and node.blob is blob
+            and node.strides is None
+            for part in self.parts
         )
 
 
