@@ -149,7 +149,7 @@ def bulk(
     """Convert every repo under a prefix. The same command skips what is finished and resumes the rest."""
     from ckptio._convert.bulk import rows
 
-    settings = plan_options | {"workers": workers, "engine": engine, "address": address}
+    settings: dict[str, Any] = plan_options | {"workers": workers, "engine": engine, "address": address}
     ckptio.convert_many([], **settings)  # a mistyped option must not wait for a long listing
     location = _report_location(report, jobs, plan_options) if report else None
     pairs = _jobs(source, dest, jobs, plan_options)

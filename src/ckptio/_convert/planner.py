@@ -15,7 +15,7 @@ from ckptio._convert.copies import grouped
 from ckptio._convert.execution import literal
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
-from ckptio._formats.base import Entry, Metadata
+from ckptio._formats.base import Entry, Metadata, carried
 from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
 from ckptio._model.nodes import Node
 from ckptio._storage.store import Location
@@ -122,7 +122,7 @@ class Planner:
         """Filled greedily, in order; a tensor is never split."""
         writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
         given = self.checkpoint._metadata
-        metadata, lost = writer.carry(replace(given, values=given.values | dropped))
+        metadata, lost = carried(writer, replace(given, values=given.values | dropped))
         if lost:
             self.notes.append(
                 f"{self.target.format} cannot hold the metadata {some(lost)}, which is left out"

@@ -46,7 +46,7 @@ class Job(NamedTuple):
 
 
 def _job(number: int, pair: Any) -> Job:
-    places = [pair.get("source"), pair.get("dest")] if isinstance(pair, Mapping) else pair
+    places: Any = [pair.get("source"), pair.get("dest")] if isinstance(pair, Mapping) else pair
     try:
         source, dest = map(os.fspath, () if isinstance(places, str) else places)
         if (
