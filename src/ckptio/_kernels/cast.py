@@ -27,21 +27,9 @@ def values(units: Array, dtype: DType) -> Array:
 
 @cache
 def _largest(dtype: DType) -> float:
-    if dtype in _SIMD:
-        return _SIMD[dtype]
     import ml_dtypes
 
     return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
-
-
-def _simd(source: Array, source_dtype: str, out: Array, dtype: str) -> None:
-    import numkong
-
-    def wrap(array: Array, name: Any) -> Any:
-        return numkong.from_pointer(array.ctypes.data, array.shape, name, owner=array)
-
-    target: Any = dtype
-    numkong.astype(wrap(source, source_dtype), target, out=wrap(out, dtype))
 
 
 def _widen(units: Array, dtype: DType, out: Array) -> None:
@@ -49,26 +37,43 @@ def _widen(units: Array, dtype: DType, out: Array) -> None:
     if dtype == "bfloat16":
         np.left_shift(units, 16, out=out.view(np.uint32), dtype=np.uint32)
     elif dtype == "float16":
-        _simd(units, "float16", out, "float32")
+        import numkong
+
+        arrays: Any = units.view(np.float16), out
+        numkong.astype(arrays[0], "float32", out=arrays[1])
     else:
         np.copyto(out, values(units, dtype), casting="unsafe")
 
 
+def _narrow_simd(wide: Array, out: Array, dtype: DType) -> bool:
+    """`_narrow`, for the 16-bit types."""
+    import numkong
+
+    name: Any = str(dtype)
+    target, squared = numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out), _SIMD[name] ** 2
+    overflow = False
+    for start in range(0, len(wide), _STRIP):
+        strip = slice(start, start + _STRIP)
+        numbers: Any = wide[strip]
+        numkong.astype(numbers, name, out=target[strip])
+        # One quick pass proves that no value is too large, infinite or NaN.
+        if not float(numbers.dot(numbers)) < squared:
+            bits, (infinity, nan) = out[strip], (0x7F80, 0x7FC0) if name == "bfloat16" else (0x7C00, 0x7E00)
+            bits[np.isnan(numbers)] = nan  # numkong rounds some NaNs away
+            overflow |= bool((np.isfinite(numbers) & (bits & 0x7FFF == infinity)).any())
+    return overflow
+
+
 def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
     """Fill `out` with the units of a smaller float type. True if a finite value overflowed."""
+    if dtype in _SIMD:
+        return _narrow_simd(wide, out, dtype)
     largest = _largest(dtype)
     ordinary = -largest <= wide.min() and wide.max() <= largest  # False too if there is a NaN
-    if dtype not in _SIMD:
-        # torch saturates this one type, which has no infinity, where ml_dtypes gives NaN.
-        saturate = dtype == "float8_e4m3fn" and not ordinary
-        np.copyto(values(out, dtype), wide.clip(-largest, largest) if saturate else wide, casting="unsafe")
-        return not ordinary and bool((np.isfinite(wide) & (abs(wide) > largest)).any())
-    _simd(wide, "float32", out, str(dtype))
-    if ordinary:
-        return False
-    infinity = 0x7F80 if dtype == "bfloat16" else 0x7C00
-    out[np.isnan(wide)] = 0x7FC0 if dtype == "bfloat16" else 0x7E00  # numkong rounds some NaNs away
-    return bool((np.isfinite(wide) & (out & 0x7FFF == infinity)).any())
+    # torch saturates this one type, which has no infinity, where ml_dtypes gives NaN.
+    saturate = dtype == "float8_e4m3fn" and not ordinary
+    np.copyto(values(out, dtype), wide.clip(-largest, largest) if saturate else wide, casting="unsafe")
+    return not ordinary and bool((np.isfinite(wide) & (abs(wide) > largest)).any())
 
 
 def _cast_strip(units: Array, source: DType, out: Array, dtype: DType) -> bool:
@@ -104,9 +109,11 @@ def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
     overflow = False
+    # The commonest cast needs no temporaries, and cuts its own strips more cheaply.
+    step = len(flat) + 1 if source is FLOAT32 and dtype in _SIMD else _STRIP
     with np.errstate(all="ignore"):
-        for start in range(0, len(flat), _STRIP):
-            strip = slice(start, start + _STRIP)
+        for start in range(0, len(flat), step):
+            strip = slice(start, start + step)
             overflow |= _cast_strip(flat[strip], source, result[strip], dtype)
     if not direct:
         out[...] = result.reshape(out.shape)
