@@ -1,5 +1,6 @@
 """Conversions that are stopped at a chosen step, in processes of their own."""
 
+import io
 import itertools
 import multiprocessing
 import os
@@ -10,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import ckptio
-from ckptio._storage.local import LocalSink
 
 _PRELOADED = ["pytest", "s3fs", "unittest.mock", "ckptio._convert.api", "ckptio._storage.s3"]
 INTERRUPTED, FAILED = 130, 2
@@ -30,9 +30,16 @@ def at_step(number, action):
 
         return step
 
+    class Written(io.BufferedWriter):
+        write = counted(io.BufferedWriter.write)
+
+    def create(path, mode):
+        return Written(io.FileIO(path, mode))
+
     with ExitStack() as stack:
-        for owner, name in ((LocalSink, "write"), (os, "replace"), (os, "unlink"), (os, "makedirs")):
-            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        stack.enter_context(mock.patch("ckptio._storage.local.open", counted(create), create=True))
+        for name in ("replace", "unlink"):
+            stack.enter_context(mock.patch.object(os, name, counted(getattr(os, name))))
         yield reached
 
 

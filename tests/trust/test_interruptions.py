@@ -54,6 +54,7 @@ def _raise(error):
     raise error
 
 
+@pytest.mark.filterwarnings("ignore:.*does not cover")
 @pytest.mark.parametrize("trouble", ["full disk", "exception", *CODES], ids=lambda t: getattr(t, "name", t))
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_local_write_survives(tmp_path, scene, trouble):
@@ -83,7 +84,10 @@ def test_a_local_write_survives(tmp_path, scene, trouble):
                     assert not reached
                     break
             assert not list(dest.rglob("*.ckptio-partial"))
-        assert what_opens(dest) in whole, step
+        if (found := what_opens(dest)) not in whole:
+            # Two files cannot change at once: one that replaces a model is there a moment before its config.
+            assert old and "max_shard_size" not in options and found[0] == contents(NEW), step
+            assert "did not finish" in ckptio.verify(dest).problems[0]
         receipted = [dest / path.name.removesuffix(".receipt.json") for path in dest.glob("*/*.receipt.json")]
         kept = {path: stamp for path, stamp in stamps(dest).items() if path in receipted}
         ckptio.convert(source, dest, **options)
@@ -173,7 +177,8 @@ def test_an_s3_write_survives(relay, bucket, tmp_path, trouble):
         orphaned |= bool(bucket.open_uploads())
         assert what_opens(dest, relay.options) in (None, what_opens(clean))
         receipted = {
-            key.replace(".ckptio/", "").removesuffix(".receipt.json") for key in bucket.keys(f"{step}/.")
+            key.replace(".ckptio/", "").removesuffix(".receipt.json")
+            for key in bucket.keys(f"{step}/.ckptio/")
         }
         relay.log.clear()
         ckptio.convert(source, dest, **options)

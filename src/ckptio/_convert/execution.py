@@ -76,6 +76,7 @@ class Execution:
         self._stale: list[str] = []
         self._written = 0
         self._nothing_to_do = False
+        self._has_last_file = spec.is_pipeline or any(family.index for family in spec.families)
 
     def _survey(self) -> tuple[dict[str, Info], bool]:
         """The files in the folders that we write to, and whether a run may have been there."""
@@ -215,8 +216,7 @@ class Execution:
             self._withdraw(present, to_do)
         # With no index to go last, the weights are the sign that all is there. But old weights keep their
         # own config for as long as they last.
-        has_last_file = spec.is_pipeline or any(family.index for family in spec.families)
-        if not has_last_file and not self._stale and not any(task.file in present for task in to_do):
+        if not self._has_last_file and not self._stale and not any(task.file in present for task in to_do):
             self._write_extras(self._extras)
         return to_do
 
@@ -278,8 +278,10 @@ class Execution:
         if not self._nothing_to_do:
             self._note(receipts)
             # An old index goes before its shards, so that it never names a missing one.
-            for file in sorted(self._stale, key=lambda file: not file.endswith(".json")):
-                self._delete(file)
+            self._each(self._delete, [file for file in self._stale if file.endswith(".json")])
+            if not self._has_last_file:  # the new weights are already on show, so their config cannot wait
+                self._write_extras(self._extras)
+            self._each(self._delete, [file for file in self._stale if not file.endswith(".json")])
             for _, extras in groupby(sorted(self._extras, key=_publishing_order), _publishing_order):
                 self._write_extras(list(extras))
             self._save_claim(finished=True)
