@@ -1,6 +1,10 @@
 """ckptio ls --tree, show, stats and diff."""
 
 import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -161,3 +165,22 @@ def test_each_side_of_a_diff_gets_its_own_options(run, model, web):
 def test_a_mistake_is_one_line_and_status_two(cli, model):
     done = cli("show", model, "embed[1000]")
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_a_terminal_gets_a_progress_bar(model):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "ckptio", "stats", model, "--json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as child:
+        os.close(theirs)
+        shown = b""
+        with (
+            open(ours, "rb", buffering=0) as terminal,
+            suppress(OSError),
+        ):  # how Linux ends a terminal's output
+            while data := terminal.read(4096):
+                shown += data
+        assert len(json.load(child.stdout)["tensors"]) == 9
+    assert b"800.1/800.1 kB" in shown

@@ -1,5 +1,6 @@
 """stats(), against numpy in float64."""
 
+import json
 import threading
 
 import gguf
@@ -176,3 +177,17 @@ def test_no_tensors_and_bad_sizes():
     assert ckptio.Checkpoint({}).stats().num_rows == 0
     with pytest.raises(ValueError, match="not a size"):
         ckptio.Checkpoint({}).stats(sample="some")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_files_from_the_wild(corpus):
+    for name in json.loads((corpus / "expected.json").read_text()):
+        with ckptio.open(corpus / name) as checkpoint:
+            arrays = checkpoint.dequantize().to_numpy()
+            exact, estimated = by_name(checkpoint.stats()), by_name(checkpoint.stats(sample=100))
+            for key, array in arrays.items():
+                assert_matches(exact[key], array)
+                if estimated[key]["min"] is not None:
+                    assert exact[key]["min"] <= estimated[key]["min"] <= exact[key]["max"]
+            assert not any(ckptio.diff(checkpoint, arrays, memory="1MiB")["differing"].to_pylist())
+            assert f"tensors {len(arrays):,}" in str(checkpoint)

@@ -52,6 +52,7 @@ def test_repeated_layers_fold():
         ([f"h.{n}.e.{e}.w" for n in range(3) for e in range(8)], [], ["h.[0-2].e.[0-7].w"]),
         ([f"net/block_{n}/kernel" for n in range(4)], [], ["net/block_[0-3]/kernel"]),
         (["ln_1.w", "ln_2.w"], [], ["ln_1.w", "ln_2.w"]),
+        ([f"h.{n}.w" for n in range(4)], ["h.0.w"], ["h.0.w", "h.[1-3].w"]),
         (["a", "a.b"], [], ["a", "a.b"]),
     ],
 )
@@ -99,7 +100,7 @@ def test_the_facts_count_ties_once_and_cost_no_request(tmp_path, web):
         assert fact in text
         assert fact in page
     assert "tied head: embed\nmetadata epoch: 7\nskipped ghost: " in text
-    assert "Tied 1 head embed Metadata 1 epoch 7 Skipped 1 ghost" in page
+    assert "Tied 1 head = embed Metadata 1 epoch 7 Skipped 1 ghost" in page
     assert "[2, 300]" in checkpoint["head"][:2]._repr_html_()
     assert repr(checkpoint["head"][:2]) == "<Tensor 'head' bfloat16 [2, 300] 1.2 kB>"
     assert "head" not in str(checkpoint.select("norm"))

@@ -182,7 +182,8 @@ def as_tensor(value: "Tensor | Array", name: str) -> Tensor:
     import numpy as np
 
     if not isinstance(value, np.ndarray | np.generic):
-        raise TypeError(f"{quote(name)} is a {type(value).__name__}, not a ckptio.Tensor or a numpy array")
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{quote(name)} is a {kind}, not a ckptio.Tensor or a numpy array")
     dtype = DTYPES.get(value.dtype.name)
     if dtype is None or dtype.block > 1:
         raise UnsupportedError(f"array {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")

@@ -1,6 +1,7 @@
 """What the headers say of a checkpoint, ready to be shown as text or as HTML."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -14,6 +15,7 @@ from ckptio._model.errors import printable
 from ckptio._model.sizes import counted, format_size
 
 _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
+_COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
 
 
 def short_count(count: float) -> str:
@@ -53,7 +55,7 @@ class Overview:
     """Tied tensors count once in every figure, apart from the number of tensors."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.title = checkpoint.url or "Checkpoint"
+        self.title = _COMMIT.sub(r"\1", checkpoint.url or "Checkpoint")
         self.metadata, self.skipped = checkpoint.metadata, checkpoint.skipped
         self.ties = first_names(checkpoint._nodes)
         self.root = tree.fold(checkpoint._nodes, self.ties)

@@ -107,9 +107,9 @@ class _Folder:
 def _lifted(entry: Entry) -> list[Entry]:
     """A module with nothing to choose between gives way to its children."""
     children = entry.children
-    if len(children) == 1 or (
-        0 < len(children) <= _MOST_LIFTED and all(c.label[:1] == "[" for c in children)
-    ):
+    starts = {child.label[:1] for child in children[: _MOST_LIFTED + 1]}
+    are_layers = len(children) <= _MOST_LIFTED and "[" in starts and starts <= set("[0123456789")
+    if len(children) == 1 or are_layers:
         return [
             replace(child, label=f"{entry.label}.{child.label}", repeats=entry.repeats * child.repeats)
             for child in children

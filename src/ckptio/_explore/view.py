@@ -1,6 +1,5 @@
 """A checkpoint and a tensor as a notebook shows them."""
 
-from collections import deque
 from collections.abc import Mapping
 from itertools import cycle, islice
 from typing import Any
@@ -11,7 +10,7 @@ from ckptio._explore import html, tree
 from ckptio._explore.overview import Overview, brief, detail, size
 from ckptio._model.sizes import format_size
 
-_MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 24, 100, 120
+_MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 20, 100, 120
 # Mid tones, which stand out from both a white and a black page.
 _COLOURS = ("#3d8bd9", "#e0952b", "#3aa675", "#c964a8", "#8a7be0", "#d9604c", "#39aebd", "#8f9499")
 
@@ -28,14 +27,15 @@ def _shares(overview: Overview) -> str:
 
 
 def _opened(top: list[tree.Row]) -> set[int]:
-    """The modules to show unfolded: outer and larger ones first, until the view is a screen tall."""
-    opened, visible, waiting = set(), len(top), deque([top])
+    """The modules to show unfolded: the largest first, until the view is a screen tall."""
+    opened, visible, waiting = set(), len(top), list(top)
     while waiting:
-        for row in sorted(waiting.popleft(), key=lambda row: -row.nbytes):
-            if row.children and visible + len(row.children) <= _OPEN_ROWS:
-                opened.add(id(row))
-                visible += len(row.children)
-                waiting.append(row.children)
+        waiting.sort(key=lambda row: row.nbytes)
+        row = waiting.pop()
+        if row.children and visible + len(row.children) <= _OPEN_ROWS:
+            opened.add(id(row))
+            visible += len(row.children)
+            waiting += row.children
     return opened
 
 
@@ -76,7 +76,7 @@ def checkpoint_html(overview: Overview) -> str:
     body = (
         _shares(overview),
         _section("Modules", modules, unfolded=True) if top else "",
-        _listed("Tied", overview.ties),
+        _listed("Tied", {name: f"= {first}" for name, first in overview.ties.items()}),
         _listed("Metadata", overview.metadata),
         _listed("Skipped", overview.skipped, unfolded=len(overview.skipped) <= 5),
     )

@@ -72,7 +72,7 @@ def _notebook_bar(label: str, quiet_seconds: float) -> Iterator[Callback]:
         text = f"{format_size(done)} of {format_size(total)}, {format_size(rate)}/s"
         if 0 < done < total:
             text += f", {timedelta(seconds=round((total - done) / rate))} left"
-        bar = f'<progress value="{done}" max="{total}"></progress>'
+        bar = f'<progress value="{done}" max="{total}" style="vertical-align:middle"></progress>'
         forms = {"text/plain": f"{label}: {text}", "text/html": f"{escape(label)} {bar} {text}"}
         if handle is None:
             handle = display(forms, raw=True, display_id=True)
