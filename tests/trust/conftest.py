@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from support.faults import misbehaving
 from support.proxy import behave, relayed
@@ -15,6 +17,14 @@ def server(_server):
     _server.fail(None, 0)
     _server.log.clear()
     return _server
+
+
+@pytest.fixture
+def deaf():
+    """The URL of a port that we hold and do not listen on."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}/"
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,9 @@
 """Bytes are right, or the call fails: every fault against HTTP and S3 reading."""
 
 import os
+import shutil
+import ssl
+import subprocess
 import threading
 from dataclasses import dataclass
 from email.utils import formatdate
@@ -8,8 +11,8 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 from safetensors.numpy import save_file
-from support.faults import PAGE, gaps
-from support.servers import S3, free_port
+from support.faults import PAGE, gaps, misbehaving
+from support.servers import S3
 from support.values import assert_same, files_in, random_arrays
 from support.web import serving
 
@@ -282,6 +285,38 @@ def test_a_listing_that_fails_is_not_an_empty_folder(server, fault):
     assert "not found" not in str(caught.value)
 
 
-def test_a_host_that_never_answered_fails_without_the_long_wait():
-    with pytest.raises(ckptio.StorageError, match=r"no connection.*tries: 3"):
-        ckptio.open(f"http://127.0.0.1:{free_port()}/model.safetensors")
+def test_a_host_that_never_answered_fails_without_the_long_wait(deaf):
+    for url, options in ((f"{deaf}m.bin", {}), ("s3://bucket/folder", S3(deaf).options)):
+        with pytest.raises(ckptio.StorageError, match=r"no connection.*tries: 3"):
+            ckptio.open(url, storage_options=options)
+
+
+def test_a_proxy_is_used(web, tmp_path, deaf, monkeypatch):
+    save_file(ARRAYS, tmp_path / "m.safetensors")
+    monkeypatch.setenv("http_proxy", web.url())
+    monkeypatch.setenv("no_proxy", "")
+    assert_same(ckptio.open(f"{deaf}m.safetensors"), ARRAYS)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_is_verified_and_its_stalls_are_broken(tmp_path):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    (tmp_path / "bucket").mkdir()
+    save_file(ARRAYS, tmp_path / "bucket/m.safetensors")
+    with misbehaving(tmp_path) as server:
+        accept = server.socket.accept
+        server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
+        root = server.url().replace("http", "https")
+        with pytest.raises(ckptio.StorageError, match="TLS failed"):
+            ckptio.open(f"{root}bucket/m.safetensors")
+        s3 = S3(root).options
+        s3["client_kwargs"]["verify"] = certificate
+        for url, options in ((root, {"verify": certificate}), ("s3://", s3)):
+            server.fail("stall", 1)
+            assert_same(
+                ckptio.open(f"{url}bucket/m.safetensors", storage_options=options, limits=PATIENT), ARRAYS
+            )

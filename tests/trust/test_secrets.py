@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 from safetensors.numpy import save_file
-from support.servers import KEY, S3, SECRET, free_port
+from support.servers import KEY, S3, SECRET
 from support.values import assert_same, random_arrays
 
 import ckptio
@@ -78,8 +78,8 @@ def test_no_error_has_them(server, way, fault):
 
 
 @pytest.mark.parametrize("way", WAYS[:4])
-def test_no_failure_to_connect_has_them(way):
-    url, options = reach(way, f"http://127.0.0.1:{free_port()}/")
+def test_no_failure_to_connect_has_them(way, deaf):
+    url, options = reach(way, deaf)
     with pytest.raises(ckptio.StorageError) as caught:
         ckptio.open(url, storage_options=options)
     assert_clean(*traceback.format_exception(caught.value))

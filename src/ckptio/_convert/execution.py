@@ -18,6 +18,7 @@ from ckptio._convert.spec import Extra, Spec, Task
 from ckptio._formats import registry
 from ckptio._model.blobs import Memory
 from ckptio._model.errors import FormatError, NotFoundError, PlanError, quote, some
+from ckptio._model.nodes import Node
 from ckptio._storage.store import File, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
 
@@ -65,7 +66,8 @@ class Execution:
         self._spec, self._folder, self._overwrite, self._streamed = spec, folder, overwrite, streamed
         self._start = time.monotonic()
         self._extras = [*spec.extras, *indexes_of(spec)]
-        self._work: dict[str, Task | Extra] = {each.file: each for each in (*spec.tasks, *self._extras)}
+        work: list[Task | Extra] = [*spec.tasks, *self._extras]
+        self._work = {each.file: each for each in work}
         self._fingerprints = {file: serial.fingerprint(each) for file, each in self._work.items()}
         first = spec.families[0] if spec.families else None
         name = f"{first.stem}{first.variant}{first.extension}" if first else spec.tasks[0].file
@@ -130,7 +132,7 @@ class Execution:
 
     def _is_pinned(self, work: Task | Extra) -> bool:
         """Whether the same fingerprint is sure to mean the same data."""
-        nodes = work.nodes if isinstance(work, Task) else [work.content]
+        nodes: list[Node] = work.nodes if isinstance(work, Task) else [work.content]
         return not self._streamed and all(each.file().pin.version for each in safety.source_locations(nodes))
 
     def _state_by_receipt(self, task: Task, stored: File, receipt: Receipt) -> _State:

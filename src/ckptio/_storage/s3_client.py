@@ -1,13 +1,14 @@
 """The S3 client that s3fs sets up: its API calls, under our retries, and the requests that it signs."""
 
 import asyncio
+import math
 import re
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from ckptio._model.errors import (
     AccessDeniedError,
@@ -27,6 +28,8 @@ from ckptio._storage.workers import CONNECTIONS
 
 try:
     from botocore import exceptions
+    from botocore.auth import S3SigV4QueryAuth
+    from botocore.awsrequest import AWSRequest
     from s3fs import S3FileSystem
 except ImportError:
     raise missing_extra("s3", "reading and writing s3://") from None
@@ -69,11 +72,27 @@ class Signed:
     headers: Mapping[str, str]
     region: str
     in_url: bool
-    expires: float = field(default_factory=lambda: time.monotonic() + _SIGNATURE_SECONDS)
+    expires: float
 
     def __post_init__(self) -> None:
         # HTTP clients fold dots out of a URL, which would name another key.
         self.url = re.sub(r"(?<=/)\.\.?(?=[/?]|$)", lambda dots: "%2E" * len(dots[0]), self.url)
+
+
+@dataclass(repr=False)
+class _Signer:
+    """What the client worked out to sign one URL of a bucket. That costs five times the signature itself."""
+
+    base: str
+    auth: Any
+    expires: float
+
+
+_signers: dict[tuple[Any, str], _Signer] = {}
+
+
+def _expiry() -> float:
+    return time.monotonic() + _SIGNATURE_SECONDS
 
 
 class _Unsent(Exception):
@@ -189,7 +208,7 @@ class Client:
                     action,
                     path,
                     lambda client: getattr(client, method)(**params),
-                    float("inf") if method in _LONG_CALLS else seconds,
+                    math.inf if method in _LONG_CALLS else seconds,
                 )
             except Fault as fault:
                 raise Fault(fault.cause, tries=2) if cleanup else fault from None
@@ -202,14 +221,31 @@ class Client:
         return Retry(self._store, action, f"s3://{path}").run(attempt)
 
     def sign_url(self, action: str, path: str, method: str, **params: Any) -> Signed:
-        region, params = self.region, target(path) | params
-        url = self._await(
-            action,
-            path,
-            lambda client: client.generate_presigned_url(method, params, ExpiresIn=3600),
-            float("inf"),
-        )
-        return Signed(url, {}, region, in_url=True)
+        region, (bucket, _, key) = self.region, path.partition("/")
+        if not key:
+            raise NotFoundError(f"cannot {action} s3://{path}: it is a bucket, and holds no files")
+
+        async def presign(client: Any, key: str) -> Any:
+            return await client.generate_presigned_url(method, {"Bucket": bucket, "Key": key} | params)
+
+        async def learn(client: Any) -> _Signer:
+            url, credentials = await presign(client, "key"), client._get_credentials()
+            # Other kinds of bucket, such as directory buckets, have signatures of their own.
+            usual = re.search(r"X-Amz-Credential=[^&]*%2F([^&%]+)%2Fs3%2Faws4_request", url)
+            auth = usual and S3SigV4QueryAuth(await credentials.get_frozen_credentials(), "s3", usual[1])
+            return _Signer(url.partition("?")[0].removesuffix("key"), auth, _expiry())
+
+        signer = _signers.get((self._fs, bucket))
+        if signer is None or signer.expires < time.monotonic():
+            signer = _signers[self._fs, bucket] = self._await(action, path, learn, math.inf)
+        if signer.auth is None:
+            url = self._await(action, path, lambda client: presign(client, key), math.inf)
+        else:
+            query = {name[0].lower() + name[1:]: value for name, value in params.items()}
+            address = f"{signer.base}{quote(key, safe='/~')}?{urlencode(query)}".removesuffix("?")
+            signer.auth.add_auth(request := AWSRequest("GET" if method == "get_object" else "PUT", address))
+            url = request.url
+        return Signed(url, {}, region, True, signer.expires)
 
     def sign_get(self, path: str) -> Signed:
         """The very request that the API would make, to send ourselves with every check of a ranged read."""
@@ -222,9 +258,9 @@ class Client:
             except _Unsent as intercepted:
                 return intercepted.args[0]
 
-        request = self._await("read", path, unsent, float("inf"))
+        request = self._await("read", path, unsent, math.inf)
         headers = {k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()}
-        return Signed(request.url, headers, region, in_url=False)
+        return Signed(request.url, headers, region, False, _expiry())
 
     def _follow_region(self, region: str | None) -> None:
         if region and region != self.region and re.fullmatch(r"[a-z0-9-]{1,63}", region):
@@ -234,6 +270,8 @@ class Client:
 
     def refused(self, action: str, path: str, signed: Signed, reply: Reply) -> Error:
         """Why a request that we sent ourselves failed. It raises a `Fault` if signing it anew may help."""
+        if reply.status != 404:  # the credentials may have been renewed
+            _signers.pop((self._fs, target(path)["Bucket"]), None)
         fields = dict(re.findall(r"<(Code|Message|Region)>([^<]*)<", reply.text()))
         code = fields.get("Code") or reply.describe()
         error = refusal(action, path, reply.status, code, fields.get("Message", ""))

@@ -85,7 +85,7 @@ def _manager(tls: tuple[Any, ...], proxy: str | None, process: int) -> urllib3.P
         login = urllib3.util.parse_url(proxy).auth
         headers = urllib3.make_headers(proxy_basic_auth=unquote(login) if login else None)
         manager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
-    manager.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}  # type: ignore[attr-defined]
+    manager.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
     return manager
 
 

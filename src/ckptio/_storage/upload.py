@@ -50,7 +50,8 @@ class Upload(Sink):
         self._copied_from: set[File] = set()
 
     def _call(self, method: str, **params: Any) -> Any:
-        return self._client.call("write", self._path, method, **(target(self._path) | params))
+        params |= target(self._path)
+        return self._client.call("write", self._path, method, **params)
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -104,10 +105,10 @@ class Upload(Sink):
         store, client = self._store, self._client
 
         def body() -> Iterator[memoryview]:
-            for piece in map(memoryview, pieces):
+            for piece in pieces:
                 for start in range(0, len(piece), _SEND_BYTES):
                     store.check_open()
-                    yield piece[start : start + _SEND_BYTES]
+                    yield memoryview(piece)[start : start + _SEND_BYTES]
 
         def attempt() -> str | None:
             signed = client.sign_url("write", self._path, method, **params)
