@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
@@ -234,3 +236,18 @@ def recipe(model):
     assert driver.returncode not in (0, 1)
     subprocess.run(command, cwd=tmp_path, check=True)
     assert_converted(*jobs[2])
+
+
+def test_the_example_in_the_docs_runs_in_a_notebook(tmp_path):
+    import nbclient
+    import nbformat
+
+    page = (Path(__file__).parents[2] / "docs/bulk.md").read_text()
+    (tmp_path / "runs/7").mkdir(parents=True)
+    save_file({"module.w": random_arrays()["layers.0.weight"]}, tmp_path / "runs/7/last.ckpt")
+    cell = nbformat.v4.new_code_cell(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), cwd=tmp_path, timeout=600, startup_timeout=600)
+    printed = "".join(output.get("text", "") for output in cell.outputs)
+    assert "runs/7/last.ckpt converted" in printed
+    assert "runs/8/last.ckpt failed" in printed
+    assert list(load_file(tmp_path / "exports/7/model.safetensors")) == ["w"]

@@ -18,7 +18,7 @@ LAYOUT = {
     "pipeline": ("pipeline", "model_index.json unet/config.json unet/diffusion_pytorch_model.bin all.ckpt"),
     "embedder": ("embedder", "config.json modules.json model.safetensors 2_Dense/pytorch_model.bin"),
     "distributed": ("distributed", ".metadata __0_0.distcp"),
-    "split": ("split", "m-00001-of-00002.gguf m-00002-of-00002.gguf"),
+    "unfinished": ("unfinished", "m-00001-of-00002.safetensors"),
     "keras": ("keras", "config.json tf_model.h5"),
     "run/checkpoint-5": ("run/checkpoint-5", "config.json model.safetensors"),
     "llama-3.bin": ("llama-3.bin/", "pytorch_model.bin"),
@@ -67,6 +67,12 @@ def test_a_stray_model_hides_nothing_around_it(tmp_path):
     touch(tmp_path, ["in/model.bin", "in/x.pt", "in/a/y.pt"])
     sources = [os.path.relpath(source, tmp_path) for source, _ in find(tmp_path / "in", tmp_path / "o").jobs]
     assert sources == ["in", "in/x.pt", "in/a/y.pt"]
+
+
+def test_each_split_gguf_model_is_one_job(tmp_path):
+    touch(tmp_path, [f"in/{name}-0000{part}-of-00002.gguf" for name in ("q4", "q8") for part in (1, 2)])
+    jobs = [(f"{tmp_path}/in/{name}.gguf", f"{tmp_path}/out/{name}") for name in ("q4", "q8")]
+    assert find(tmp_path / "in", tmp_path / "out").jobs == jobs
 
 
 def test_in_place_an_earlier_output_is_not_a_job(tmp_path):

@@ -274,3 +274,13 @@ def test_the_mila_recipe_says_what_it_cannot_keep(tmp_path):
     rope, unused = ckptio.plan(save_bin(scaled, tmp_path / "b"), tmp_path / "o", recipe="mila").warnings
     assert "'linear' rope scaling" in rope
     assert "'score.weight'" in unused
+
+
+def test_the_mila_recipe_follows_the_destination_s_name(tmp_path):
+    repo = save_bin(small_llama(), tmp_path / "in")
+    for dest in ("m.bin", "m.safetensors", "folder"):
+        ckptio.convert(repo, tmp_path / dest, recipe="mila")
+    mila = ckptio.open(tmp_path / "m.bin")
+    assert (tmp_path / "folder/model.bin").read_bytes() == (tmp_path / "m.bin").read_bytes()
+    assert_same(load_file(tmp_path / "m.safetensors"), mila)
+    assert json.loads(ckptio.open(tmp_path / "m.safetensors").metadata["mila_config"]) == mila.metadata

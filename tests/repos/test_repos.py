@@ -299,3 +299,12 @@ def test_the_tensor_parallel_examples_in_the_docs(tmp_path, monkeypatch):
     exec(example("Splitting for N ranks"), names)
     for rank in range(4):
         assert_same(load_file(tmp_path / f"split/rank{rank}.safetensors"), share(rank, 4))
+
+
+def test_the_recipe_in_the_docs(convert, out):
+    parts = {f"model.layers.0.self_attn.{part}_proj.weight": torch.rand(2, 4) for part in "qkv"}
+    exec(example("Recipes"), names := {})
+    files = {"pytorch_model.bin": parts | WEIGHTS, "config.json": {"num_hidden_layers": 1}}
+    assert convert(files, recipe=names["fuse_qkv"]).copied == ["config.json"]
+    fused = {"model.layers.0.self_attn.qkv_proj.weight": torch.cat(list(parts.values()))}
+    assert_same(load_shards(out), fused | WEIGHTS)

@@ -93,7 +93,10 @@ def _jobs(
 
     source_options, dest_options = plan_options["source_options"], plan_options["dest_options"]
     if listed is not None and source is None:
-        return read_jobs(listed, source_options)
+        jobs = read_jobs(listed, source_options)
+        if not jobs:
+            output.message("warning", "the list of jobs is empty")
+        return jobs
     if listed is not None or source is None or dest is None:
         raise ArgumentError("give either SRC_PREFIX and DEST_PREFIX, or --jobs FILE")
     jobs, notes = find_jobs(source, dest, source_options, dest_options, plan_options["limits"])

@@ -71,6 +71,8 @@ def plan(
     _check(edits, ties)
     shard_size, budget = parse_size(max_shard_size), parse_size(memory)
     where = target(dest, to or ("mila" if recipe == "mila" else None), dest_options, limits)
+    if recipe == "mila" and where.is_file and not where.location.name.lower().endswith(".bin"):
+        where = target(dest, to, dest_options, limits)  # the name asks for another format
     if isinstance(source, Checkpoint):
         checkpoint, notes = source._derive(source._nodes), []
         checkpoint._limits = limits or source._limits

@@ -91,7 +91,7 @@ def read_jobs(url: str, options: Options) -> list[tuple[str, str]]:
     if url == "-":
         data = sys.stdin.buffer.read()
     else:
-        file = locate(url, options if url.startswith("s3") else None).file()
+        file = locate(url, options).file()
         data = file.read(0, file.size)
     try:
         text = data.decode(json.detect_encoding(data))

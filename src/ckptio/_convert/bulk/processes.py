@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from ckptio._convert.bulk.engine import Lost, unfit_workers
-from ckptio._storage.workers import CORES, Workers
+from ckptio._storage.workers import CORES, Cancelled, Workers
 
 # Ctrl-C reaches every process of the terminal, and is the driver's to act on.
 _BOOT = (
@@ -27,10 +27,13 @@ _CLEAN_UP_SECONDS = 15
 def serve(descriptor: int) -> None:
     """A worker's life. When the driver hangs up or dies, work in progress is abandoned cleanly."""
     driver = Connection(descriptor)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     def answer(function: Callable[..., object], args: tuple[object, ...]) -> None:
         try:
             driver.send((function(*args), None))
+        except Cancelled:
+            raise
         except BaseException as error:
             driver.send((None, f"{type(error).__name__}: {error}"))
 

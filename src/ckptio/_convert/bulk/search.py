@@ -70,11 +70,14 @@ def _stem(name: str, parsed: WeightName) -> str:
 def _sort_out(names: list[str]) -> tuple[bool, dict[str, str]]:
     """Whether a folder is a repo, and the checkpoints in it that stand alone, each with its output's name."""
     weights = {n: parsed for n, parsed in filenames.weights_among(names).items() if _is_checkpoint(n, parsed)}
+    # A split GGUF model opens by the name that it would have whole.
+    for name in [n for n, parsed in weights.items() if parsed.role == "shard" and filenames.is_split(n)]:
+        weights[filenames.set_name(name)] = weights.pop(name)._replace(role="whole")
     indexed = {parsed.family for parsed in weights.values() if parsed.role == "index"}
     own = {
         name
         for name, parsed in weights.items()
-        # One shard alone would pass for a whole model: as a folder, it is joined to the others or refused.
+        # One shard alone would pass for a whole model: as a folder, the set is found or refused.
         if parsed.is_conventional or (parsed.role == "shard" and parsed.family not in indexed)
     }
     is_repo = bool(own) or PIPELINE_INDEX in names or any(map(_DISTRIBUTED.fullmatch, names))

@@ -6,6 +6,7 @@ is never mistaken for one that an earlier run converted.
 
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from ckptio._model.errors import Error, PlanError
 from ckptio._model.sizes import MIB
 from ckptio._storage.redact import redact
 from ckptio._storage.workers import Cancelled, Workers, gather
+from ckptio._stream.progress import Meter
 
 _LEAST_MEMORY, _MOST_MEMORY = 8 * MIB, 128 * MIB
 
@@ -58,8 +60,8 @@ class Step:
 
     @property
     def memory(self) -> int:
-        """The share of a worker's memory that it asks for."""
-        return min(_MOST_MEMORY, max(_LEAST_MEMORY, self.nbytes))
+        """Its share of a worker's memory. With less, a small shard would be read in many small requests."""
+        return min(_MOST_MEMORY, max(_LEAST_MEMORY, 3 * self.nbytes))
 
     def run(self, shared: Shared, memory: int, retry: bool) -> "Report | Rest | Receipt":
         raise NotImplementedError
@@ -81,15 +83,15 @@ class Begin(Step):
         planned = plan(self.source, self.dest, **shared.options)
         if shared.dry_run:
             return _forecast(planned)
-        try:
-            text = planned.to_json()
-        except PlanError:
-            return Rest([], Whole(self.source, self.dest, nbytes=sum(task.nbytes for task in planned.tasks)))
         execution = _execution(planned, shared, memory)
         tasks = execution.begin()
         begun = execution.hand_over()
         if begun is None:
             return execution.finish({})
+        try:
+            text = planned.to_json()
+        except PlanError:
+            return Rest([], Whole(self.source, self.dest, nbytes=sum(task.nbytes for task in tasks)))
         writes = [Write(task.file, planned._job_json(task), nbytes=task.nbytes) for task in tasks]
         return Rest(writes, Finish(text, begun, {}))
 
@@ -124,7 +126,9 @@ class Whole(Step):
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Report:
         planned = _within(plan(self.source, self.dest, **shared.options), memory)
-        return planned.run(overwrite=shared.overwrite, progress=False)
+        execution = _execution(planned, shared, memory)
+        write = partial(shard.write_shard, folder=planned._folder, settings=planned._spec.settings)
+        return execution.finish({task.file: write(task, meter=Meter(0)) for task in execution.begin()})
 
 
 def _forecast(planned: Plan) -> Report:
