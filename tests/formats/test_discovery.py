@@ -5,11 +5,13 @@ import re
 import shutil
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from safetensors.numpy import save_file
 from seeds.index import save_set
 from support.values import assert_same, random_arrays
@@ -285,6 +287,25 @@ def test_64_shards_list_in_a_few_round_trips(tmp_path, to, trips):
         assert len(ckptio.open(web.url("repo"))) == 64
     assert not any(gate.broken for gate in gates.values())
     assert len(opened) == trips
+
+
+def test_one_slow_folder_does_not_hold_up_another(index):
+    index.with_name("config.json").write_text('{"a": 1}')
+    both = threading.Barrier(2, timeout=20)
+
+    class Slow(LocalFileSystem):
+        def ls(self, path, **options):
+            both.wait()
+            return super().ls(path, **options)
+
+        def cat_file(self, path, **options):
+            if path.endswith("config.json"):
+                both.wait()
+            return super().cat_file(path, **options)
+
+    with ThreadPoolExecutor(2) as pool:
+        configs = pool.map(lambda _: ckptio.open(index.parent, filesystem=Slow()).config, range(2))
+        assert list(configs) == [{"a": 1}] * 2
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90868376\n"

@@ -1,13 +1,13 @@
 """From a location to the checkpoint there: a file, an index, a model's folder or a pipeline's."""
 
 from collections.abc import Callable, Iterable, Set
-from functools import cached_property
 from itertools import chain
 from typing import TypeVar
 
 from ckptio._checkpoint import filenames, shards
 from ckptio._checkpoint.filenames import PIPELINE_INDEX, WeightName
 from ckptio._checkpoint.origin import Model, Origin, read_json
+from ckptio._checkpoint.remembered import remembered
 from ckptio._formats import registry
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain, is_html
@@ -37,7 +37,7 @@ class _Folder:
         self.found: list[File] = []
         self.denial: Error | None = None
 
-    @cached_property
+    @remembered
     def listing(self) -> Listing | None:
         listing = self.location.list()
         if listing is not None and self._hidden:
@@ -54,7 +54,7 @@ class _Folder:
             self.denial = error
             return False
 
-    @cached_property
+    @remembered
     def names(self) -> list[str] | None:
         if self.listing is None:
             return None

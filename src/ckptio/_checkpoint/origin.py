@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from ckptio._checkpoint.filenames import WeightName
+from ckptio._checkpoint.remembered import remembered
 from ckptio._formats.base import Checksum
 from ckptio._model.errors import AccessDeniedError, NotFoundError, concerning
 from ckptio._model.json import parse_object
@@ -33,7 +33,7 @@ class Model:
     checksums: list[Callable[[], Sequence[Checksum]]] = field(default_factory=list)
     containers: frozenset[str] = frozenset()
 
-    @cached_property
+    @remembered
     def config(self) -> dict[str, Any] | None:
         file = (self.folder / CONFIG).file()
         try:
