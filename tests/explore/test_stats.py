@@ -1,7 +1,9 @@
 """stats(), against numpy in float64."""
 
+import gc
 import json
 import threading
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -140,15 +142,20 @@ def test_a_sample_is_cheap_spread_out_and_marked(tmp_path, web, order):
     assert_matches(rows["small"], ramp[0])
 
 
-def test_memory_stays_within_the_budget(tmp_path):
-    import tracemalloc
+def test_a_sample_shorter_than_a_row_sees_every_column():
+    columns = np.tile(np.arange(1024, dtype=np.float32), (64, 1))
+    (row,) = ckptio.Checkpoint({"w": columns}).stats(sample=4096).to_pylist()
+    assert (row["min"], row["max"], row["mean"]) == (0, 1023, 511.5)
 
+
+def test_memory_stays_within_the_budget(tmp_path):
     budget = 8 << 20
     for name in "ab":
         save_file({"w": random_array("float16", (4096, 2048), ord(name))}, tmp_path / f"{name}.safetensors")
     a, b = (ckptio.open(tmp_path / f"{name}.safetensors") for name in "ab")
     for operation in (a.stats, lambda **options: ckptio.diff(a, b, **options)):
         operation(memory=budget)  # for its imports
+        gc.collect()
         idle, held = pa.total_allocated_bytes(), []
         tracemalloc.start()
         try:

@@ -37,11 +37,11 @@ class Piece(NamedTuple):
 
 
 class Scan:
-    """Half of the memory is for reading, a quarter for windows being measured, and a quarter for scratch."""
+    """In eighths of the memory: three to read, two being measured, two of scratch, one for the allocator."""
 
     def __init__(self, memory: int | str, streams: int = 1) -> None:
         total = parse_size(memory)
-        self._reading = max(1, total // 2 // streams)
+        self._reading = max(1, total * 3 // 8 // streams)
         self.window = max(1, min(_WINDOW_BYTES, total // 16 // streams))
         self._strip = max(256, min(_STRIP, total // 4 // _SCRATCH_BYTES))
         room = total // 4 // max(self.window * streams, self._strip * _SCRATCH_BYTES)
@@ -88,5 +88,9 @@ def sampled(node: Node, nbytes: int) -> Node:
     total, wanted = node.count // node.dtype.block, max(1, nbytes // node.dtype.unit_bytes)
     ranges = min(_SAMPLE_RANGES, wanted)
     length = wanted // ranges
-    starts = (total * each // ranges + (total // ranges - length) // 2 for each in range(ranges))
+    slack = total // ranges - length
+    # Staggered, or ranges shorter than a row would all fall on the same columns.
+    stagger = min(length, slack // ranges)
+    first = (slack - (ranges - 1) * stagger) // 2
+    starts = (first + total * each // ranges + each * stagger for each in range(ranges))
     return layout.concat([layout.restride(node, (length * node.dtype.block,), at, None) for at in starts], 0)
