@@ -102,7 +102,8 @@ class Write(Step):
     job: str
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Receipt:
-        return shard.run_job(self.job, **shared.storage, retry=retry, memory=memory)
+        crowded = 3 * memory < shared.memory
+        return shard.run_job(self.job, **shared.storage, retry=retry, memory=memory, crowded=crowded)
 
 
 @dataclass(frozen=True)
