@@ -117,9 +117,12 @@ class Bucket:
         return folder
 
     def open_uploads(self):
-        return [
-            each["Key"] for each in self.s3.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-        ]
+        def keys(prefix):
+            found = self.s3.client.list_multipart_uploads(Bucket=self.name, Prefix=prefix)
+            return [each["Key"] for each in found.get("Uploads", [])]
+
+        # With no prefix, MinIO lists those of every bucket.
+        return [key for key in sorted(set(keys(""))) if key in keys(key)]
 
 
 @contextmanager

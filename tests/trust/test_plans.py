@@ -116,6 +116,7 @@ def _mutations(value):
         value[key] = old
 
 
+@pytest.mark.filterwarnings("ignore:.*overflowed")
 def test_any_damaged_plan_runs_or_raises_our_own_error(edited, tmp_path):
     document = json.loads(ckptio.plan(edited, tmp_path / "out", max_shard_size=300, fsync=False).to_json())
     outcomes = []

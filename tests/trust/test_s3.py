@@ -1,6 +1,7 @@
 """Signing, uploads and server-side copies, on a real S3 server behind a relay."""
 
 import re
+import threading
 from collections import Counter
 from datetime import datetime
 
@@ -15,6 +16,7 @@ from support.servers import KEY, REGION, SECRET
 from support.values import assert_same, files_in, random_arrays
 
 import ckptio
+from ckptio._convert.shard import run_job
 from ckptio._storage.upload import part_size
 from ckptio._storage.urls import locate
 
@@ -127,6 +129,15 @@ def test_a_filesystem_object_gets_the_checked_reads(relay, bucket):
     assert "If-Match" in relay.log[-1].headers
 
 
+def test_a_model_verifies_without_the_right_to_list(relay, bucket):
+    plan(relay, bucket, SMALL, "out", max_shard_size=1).run()
+    relay.intercept = refusing("list", s3_error(403, "AccessDenied"))
+    result = ckptio.verify(
+        bucket.url("out/model.safetensors.index.json"), deep=True, storage_options=relay.options
+    )
+    assert result.ok and not result.unchecked
+
+
 def test_a_file_reads_without_the_right_to_list(relay, bucket):
     relay.intercept = refusing("list", s3_error(403, "AccessDenied"))
     assert_same(ckptio.open(bucket.put("weights", save(SMALL)), storage_options=relay.options), SMALL)
@@ -165,6 +176,14 @@ def test_streamed_parts_are_equal(relay, bucket):
     *parts, last = (c.sent for c in sorted(relay.calls("part"), key=lambda c: int(c.query["partNumber"])))
     assert parts == [8 * MIB] * 3 and last < 8 * MIB
     assert_same(load(bucket.get("out.safetensors")), arrays)
+
+
+def test_a_shard_among_many_goes_in_one_request(relay, bucket, medium):
+    put_model(bucket, medium)
+    planned = plan(relay, bucket, server_copy=False)
+    run_job(planned._job_json(planned.tasks[0]), relay.options, relay.options, crowded=True)
+    assert not relay.calls("part")
+    assert_same(load(bucket.get("out.safetensors")), medium)
 
 
 @pytest.mark.parametrize("size", [0, 10**9, 72_000 * MIB, 80_000 * MIB + 1, 10**12, 5 << 40, 40 * 10**12])
@@ -210,6 +229,24 @@ def test_a_lasting_fault_in_an_upload_leaves_nothing(relay, bucket, medium, name
     assert not bucket.keys("out") and not bucket.open_uploads()
 
 
+def test_an_upload_that_gets_no_answer_is_sent_again(relay, bucket):
+    again = threading.Event()
+
+    def ignore_the_first(call, forward):
+        if call.key != "out.safetensors" or call.method != "PUT":
+            return forward()
+        if not any(each.key == call.key and each is not call for each in relay.calls("put")):
+            again.wait(60)
+            return None
+        again.set()
+        return forward()
+
+    relay.intercept = ignore_the_first
+    plan(relay, bucket, SMALL, limits=ckptio.Limits(stall_seconds=0.5)).run()
+    assert again.is_set()
+    assert_same(load(bucket.get("out.safetensors")), SMALL)
+
+
 def test_large_tensors_are_copied_by_the_server(relay, bucket, tmp_path):
     import torch
 
@@ -238,11 +275,16 @@ def test_only_unchanged_bytes_on_one_endpoint_are_copied(relay, bucket):
         assert not plan(relay, bucket, **options).estimate.copy_bytes
 
 
-def _equal_parts_only(call, forward, copied=set()):  # noqa: B006
-    if call.name == "copy_part":
-        copied.add(call.query["uploadId"])
-    refused = call.name == "complete" and call.query["uploadId"] in copied
-    return s3_error(400, "InvalidPart") if refused else forward()
+def _equal_parts_only():
+    copied = set()
+
+    def store(call, forward):
+        if call.name == "copy_part":
+            copied.add(call.query["uploadId"])
+        refused = call.name == "complete" and call.query["uploadId"] in copied
+        return s3_error(400, "InvalidPart") if refused else forward()
+
+    return store
 
 
 def _copies_another_size(call, forward):
@@ -256,7 +298,7 @@ def _copies_another_size(call, forward):
         refusing("copy_part", s3_error(501, "NotImplemented")),
         refusing("copy_part", s3_error(403, "AccessDenied")),
         refusing("copy_part", (200, {"ETag": '"empty"'}, b"")),
-        _equal_parts_only,
+        _equal_parts_only(),
         _copies_another_size,
     ],
     ids=["no copies", "denied", "taken for an upload", "equal parts only", "range ignored"],

@@ -214,10 +214,12 @@ def run_job(
     *,
     retry: bool = False,
     memory: int | None = None,
+    crowded: bool = False,
 ) -> Receipt:
     """Write the shard that a serialised `Job` describes. `retry` clears what a killed attempt left."""
     job = serial.loads(text, Job, source_options)
     folder = locate(job.folder, dest_options, job.settings.limits)
+    folder.store.crowded = crowded
     if retry:
         dest = folder / job.task.file
         folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])

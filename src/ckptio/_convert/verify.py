@@ -48,7 +48,10 @@ def _receipts(origin: Origin, result: Verification) -> dict[File, Receipt]:
             return records.load(records.receipt_location(file.location), Receipt)
         return None
 
-    for claim in records.claims_in(origin.folder) if origin.is_repo else ():
+    claims = []
+    with suppress(AccessDeniedError):  # one may read files yet have no right to list them
+        claims = records.claims_in(origin.folder) if origin.is_repo else []
+    for claim in claims:
         files = {name: (origin.folder / name).file() for name in claim.files if is_relative(name)}
         if set(files.values()).intersection(weights):
             if not claim.finished:

@@ -15,6 +15,7 @@ from ckptio._storage.store import MOST_PARTS, CopyRefused, File, Info, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 _COPY_PART = 256 * MIB
+_CROWDED_PART = 64 * MIB
 # A socket's timeout covers a whole send, so a slow link needs small ones.
 _SEND_BYTES = 256 * KIB
 # Pieces below this size are cheaper to join than to send one by one.
@@ -39,7 +40,8 @@ def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
 class Upload(Sink):
     def __init__(self, store: WebStore, client: Client, path: str, size: int, memory: int) -> None:
         self._store, self._client, self._path, self._memory = store, client, path, memory
-        self._usual_part = self._part = part_size(size)
+        fewer_parts = min(size, _CROWDED_PART) if store.crowded and size <= memory else 0
+        self._usual_part = self._part = max(part_size(size), fewer_parts)
         self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0
         self._id: str | None = None
