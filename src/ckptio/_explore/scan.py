@@ -23,8 +23,8 @@ R = TypeVar("R")
 _WINDOW_BYTES = 8 * MIB
 # Elements at a time: few enough to stay in a core's cache, and enough to hide Python's overhead.
 _STRIP = 1 << 17
-# The most that the temporaries of one element take, which is in a diff of complex numbers.
-_SCRATCH_BYTES = 128
+# The most that the temporaries of one element take, which is for a complex number.
+_SCRATCH_BYTES = 64
 _SAMPLE_RANGES = 8
 
 
@@ -43,8 +43,8 @@ class Scan:
         total = parse_size(memory)
         self._reading = max(1, total * 3 // 8 // streams)
         self.window = max(1, min(_WINDOW_BYTES, total // 16 // streams))
-        self._strip = max(256, min(_STRIP, total // 4 // _SCRATCH_BYTES))
-        room = total // 4 // max(self.window * streams, self._strip * _SCRATCH_BYTES)
+        self._strip = max(256, min(_STRIP, total // 4 // streams // _SCRATCH_BYTES))
+        room = total // 4 // streams // max(self.window, self._strip * _SCRATCH_BYTES)
         self._threads = max(1, min(CORES, room))
 
     def read(self, checkpoint: Checkpoint, nodes: dict[str, Node]) -> Generator[list[Piece], None, None]:
