@@ -18,6 +18,8 @@ def test_a_cluster_finishes_after_losing_one_of_its_two_nodes(tmp_path):
     for number in range(8):
         first, second = map(load_file, (tmp_path / f"out/r{number}").glob("*.safetensors"))
         assert_same(first | second, random_arrays(seed=number))
-    status, message = outcome["greedy"]
-    assert status == 2
-    assert "lower --memory" in message
+    for (status, message), cause in zip(
+        outcome["refusals"], ["lower --memory", "cannot reach the Ray cluster"]
+    ):
+        assert status == 2
+        assert cause in message

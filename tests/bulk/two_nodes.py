@@ -53,8 +53,10 @@ def main(folder):
             greedy = subprocess.run([*command, "--memory", "900TB"], capture_output=True, text=True)
         finally:
             cluster.shutdown()
+        gone = subprocess.run(command, capture_output=True, text=True)
         bucket.download("out", folder / "out")
-    outcome = {"summary": summary, "status": driver.returncode, "greedy": [greedy.returncode, greedy.stderr]}
+    refusals = [[each.returncode, each.stderr] for each in (greedy, gone)]
+    outcome = {"summary": summary, "status": driver.returncode, "refusals": refusals}
     (folder / "outcome.json").write_text(json.dumps(outcome))
 
 

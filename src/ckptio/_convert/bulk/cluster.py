@@ -1,6 +1,7 @@
 """The Ray engine: each call is one Ray Core task."""
 
 import os
+import socket
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,6 +18,9 @@ except ImportError:
 
 def _connect(address: str | None, workers: int | None) -> None:
     if address:
+        host, _, port = address.rpartition("://")[2].rpartition(":")
+        if port.isdigit():  # Ray itself would retry a mistyped address for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
         ray.init(address=address, logging_level="ERROR")
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
