@@ -93,7 +93,8 @@ def test_a_passing_fault_is_survived(served, server, fault):
 
 @pytest.mark.parametrize("fault", HARMFUL)
 def test_a_lasting_fault_is_named(served, server, fault):
-    checkpoint = served.open(HASTY)
+    checkpoint = served.open()
+    checkpoint._origin.location.store.limits = HASTY  # only now, or a loaded machine could fail the opening
     server.fail(fault)
     # On a loaded machine, any reply can be late enough to count as a stall.
     with pytest.raises(ckptio.StorageError, match=f"model.safetensors.*({HARMFUL[fault]}|stalled)") as caught:
