@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ckptio
 from benchmarks import models, torch_convert
-from benchmarks.harness import Row, Usage, main, process, race
+from benchmarks.harness import Row, Usage, main, process, race, touch_free_memory
 from benchmarks.servers import minio, shaped
 from tests.support.values import load_shards
 
@@ -26,6 +26,7 @@ class OnDisk:
     def _clear(self) -> None:
         shutil.rmtree(self._out, ignore_errors=True)
         os.sync()
+        touch_free_memory(1 if self._tiny else 3 << 30)
 
     def _race(
         self,

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -101,6 +102,13 @@ def race(
         )
         for name, each in usages.items()
     ]
+
+
+def touch_free_memory(nbytes: int) -> None:
+    """A virtual machine gives idle memory back to its host, and whoever touches it next pays for that."""
+    with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::4096] = bytes(len(range(0, nbytes, 4096)))
 
 
 def by_job(rows: Sequence[Row]) -> Iterator[list[Row]]:

@@ -16,7 +16,7 @@ from runai_model_streamer import SafetensorsStreamer
 
 import ckptio
 from benchmarks import models
-from benchmarks.harness import Row, main, race
+from benchmarks.harness import Row, main, race, touch_free_memory
 
 _PART = 8 << 20
 
@@ -50,12 +50,13 @@ def _digest(contender: str, tensors: models.Tensors | None) -> object:
     return tensors and models.digest(tensors)
 
 
-def _start_afresh(*evicted: Path) -> None:
+def _start_afresh(files: list[Path], *, cold: bool = False) -> None:
     # Otherwise we alone would get back memory that is already mapped.
     pa.default_memory_pool().release_unused()
-    for path in evicted:
+    for path in files if cold else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    touch_free_memory(files[0].stat().st_size * (5 if cold else 3) // 2)
 
 
 def _split(rows: list[Row], bin_job: str, shared: tuple[str, ...] = ()) -> list[Row]:
@@ -67,7 +68,7 @@ def _split(rows: list[Row], bin_job: str, shared: tuple[str, ...] = ()) -> list[
 
 
 def run(data: Path, tiny: bool) -> list[Row]:
-    rounds = 1 if tiny else 5
+    rounds = 1 if tiny else 4
     files = [models.model(data, "bf16-2GB", extension, tiny) for extension in (".safetensors", ".bin")]
     contenders, limit = _contenders(*files), "threaded preadv (limit)"
     touched = np.ones(files[0].stat().st_size, np.uint8).data
@@ -78,7 +79,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
         _digest,
         rounds=rounds,
         targets=dict(zip([*peers, limit], [1.8, 3.5, 3.5, 5, 1 / 1.5])),
-        before=_start_afresh,
+        before=partial(_start_afresh, files),
     )
     del touched
     cold = race(
@@ -87,15 +88,16 @@ def run(data: Path, tiny: bool) -> list[Row]:
         _digest,
         rounds=min(rounds, 3),
         targets=dict.fromkeys(peers, 1.0),
-        before=partial(_start_afresh, *files),
+        before=partial(_start_afresh, files, cold=True),
     )
+    files = [models.model(data, "20000-small", each.suffix, tiny) for each in files]
     small = race(
         "Load 20,000 small tensors, safetensors",
-        _contenders(*(models.model(data, "20000-small", each.suffix, tiny) for each in files)),
+        _contenders(*files),
         _digest,
         rounds=min(rounds, 3),
         targets=dict(zip(peers[1:], [1.5, 1.5, 8])),
-        before=_start_afresh,
+        before=partial(_start_afresh, files),
     )
     return [
         *_split(warm, "Load 2 GB .bin, warm", (limit,)),

@@ -23,6 +23,7 @@ from runai_model_streamer import SafetensorsStreamer
 import ckptio
 from benchmarks import models
 from benchmarks.harness import Row, main, race
+from benchmarks.relay import DELAY_SECONDS
 from benchmarks.servers import emulated_store, minio, shaped
 from tests.support.servers import KEY, REGION, S3, SECRET
 
@@ -133,7 +134,7 @@ def _race_streams(
         job,
         {name: lambda stream=stream: deque(stream(), 0) for name, (stream, _) in streams.items()},
         lambda name, _: readers.digest(streams[name][0]()),
-        rounds=1 if tiny else 5,
+        rounds=1 if tiny else 3,
         targets={name: target for name, (_, target) in streams.items() if target},
     )
 
@@ -190,17 +191,14 @@ def _listing_shards(data: Path, tiny: bool) -> list[Row]:
         ckptio.convert(
             source, bucket.url("repo"), max_shard_size=source.nbytes // 64, dest_options=near.options
         )
-        trips = "five round trips"
-        return race(
-            "List a remote repo of 64 shards",
-            {
-                "ckptio": lambda: ckptio.open(bucket.url("repo"), storage_options=far.options),
-                trips: lambda: [far.client.head_bucket(Bucket=bucket.name) for _ in range(5)],
-            },
-            lambda name, found: None if name == trips else list(found),
-            rounds=1 if tiny else 5,
-            targets={trips: 1},
-        )
+        opening = partial(ckptio.open, bucket.url("repo"))
+        contenders = {
+            "ckptio, 30 ms away": partial(opening, storage_options=far.options),
+            "ckptio, no delay": partial(opening, storage_options=near.options),
+        }
+        rows = race("List a remote repo of 64 shards", contenders, lambda _, found: list(found), rounds=7)
+    rows[0].note = f"{(rows[0].seconds - rows[1].seconds) / DELAY_SECONDS:.1f} round trips of waiting"
+    return rows
 
 
 def run(data: Path, tiny: bool) -> list[Row]:

@@ -57,6 +57,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
             lambda label, checkpoint: holds(checkpoint, counts[label]),
             rounds=2,
         )
+    for name in ("safetensors", "torch"):
         rows += race(
             f"Convert {name} to safetensors",
             {label: partial(convert, folder / name, data) for label, folder in folders.items()},

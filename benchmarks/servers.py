@@ -49,7 +49,11 @@ def _require(program: str) -> None:
 def minio(data: Path) -> Iterator[S3]:
     """An empty MinIO, whose files last until the block ends."""
     _require("minio")
-    with tempfile.TemporaryDirectory(dir=data) as folder, s3_server(Path(folder) / "store") as server:
+    # A real store does not compute each upload's MD5 on the client's cores, so this one computes none.
+    with (
+        tempfile.TemporaryDirectory(dir=data) as folder,
+        s3_server(Path(folder, "store"), "--no-compat") as server,
+    ):
         yield server
 
 

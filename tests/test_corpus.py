@@ -8,9 +8,9 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from support.web import serving
 
 import ckptio
+from support.web import serving
 
 LISTED = Path(os.environ.get("CKPTIO_CORPUS", "")) / "expected.json"
 EXPECTED = json.loads(LISTED.read_text()) if LISTED.is_file() else {"absent": None}

@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from support.isolation import can_isolate
 
 from benchmarks import bulk
+from support.isolation import can_isolate
 
 
 @pytest.mark.skipif(not shutil.which("minio"), reason="needs minio on PATH")

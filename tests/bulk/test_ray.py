@@ -4,6 +4,7 @@ import json
 
 import pytest
 from safetensors.numpy import load_file
+
 from support.isolation import can_isolate, run_isolated
 from support.values import assert_same, random_arrays
 

@@ -14,9 +14,9 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.values import assert_same, files_in, random_arrays
 
 import ckptio
+from support.values import assert_same, files_in, random_arrays
 
 
 def make_repos(root, count, tensors=4):

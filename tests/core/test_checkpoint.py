@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support.values import assert_same
 
 import ckptio
+from support.values import assert_same
 
 
 @pytest.fixture

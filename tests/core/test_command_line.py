@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 from safetensors.numpy import load_file, save_file
+
 from support.servers import S3
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from support.values import assert_same, files_in, load_shards
 
 import ckptio
+from support.values import assert_same, files_in, load_shards
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

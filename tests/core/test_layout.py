@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
-from support.values import describe
 
 import ckptio
+from support.values import describe
 
 DTYPES = ["uint8", "int16", "float32", "float64", "complex128"]
 SHAPES = [(), (7,), (0, 3), (6, 8), (4, 1, 6), (2, 3, 4, 5), (40, 30)]

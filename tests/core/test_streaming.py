@@ -11,10 +11,10 @@ import pyarrow as pa
 import pytest
 import torch
 from safetensors.numpy import save_file
-from support.values import assert_same
 
 import ckptio
 from ckptio._stream.pipeline import stream
+from support.values import assert_same
 
 MIB = 1 << 20
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.values import assert_same, describe
 
 import ckptio
 from ckptio._stream.torch import through_ring
+from support.values import assert_same, describe
 
 DTYPES = [
     "bool",

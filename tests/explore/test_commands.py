@@ -10,12 +10,12 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from seeds.gguf import save
-from support.dtypes import random_array
-from support.web import serving
 
 from ckptio._cli.main import app
 from ckptio._model.errors import ArgumentError
+from seeds.gguf import save
+from support.dtypes import random_array
+from support.web import serving
 
 TABLE = np.arange(200_000, dtype=np.float32).reshape(1000, 200)
 HOSTILE = "\x1b[31m[bold]x"

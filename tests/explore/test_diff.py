@@ -4,10 +4,10 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from seeds.gguf import save
-from support.dtypes import EVERY_DTYPE, random_array, wide
 
 import ckptio
+from seeds.gguf import save
+from support.dtypes import EVERY_DTYPE, random_array, wide
 
 
 def rows(a, b, **options):

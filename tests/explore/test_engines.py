@@ -6,9 +6,9 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from safetensors.numpy import save_file
-from support.dtypes import random_array, wide
 
 import ckptio
+from support.dtypes import random_array, wide
 
 
 def test_the_catalog_is_queried_without_a_request(tmp_path, web):

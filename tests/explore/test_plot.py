@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.dtypes import random_array, wide
 
 import ckptio
 from ckptio import plot
 from ckptio._explore.binning import Histogram
+from support.dtypes import random_array, wide
 
 plt.switch_backend("agg")
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pytest
 import xxhash
 from safetensors.numpy import save_file
-from seeds.gguf import save
-from support.dtypes import EVERY_DTYPE, random_array, wide
 
 import ckptio
+from seeds.gguf import save
+from support.dtypes import EVERY_DTYPE, random_array, wide
 
 
 def by_name(table):

@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from seeds.gguf import assemble, random_blocks, save, tensor
 
 import ckptio
+from seeds.gguf import assemble, random_blocks, save, tensor
 
 Type = gguf.GGMLQuantizationType
 DEQUANTIZED = [

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+
+import ckptio
 from seeds.dcp import save_alone, save_rank
 from support import dcp_rank
 from support.torch_samples import assert_holds, described
 from support.values import assert_same
 from support.web import serving
-
-import ckptio
 
 MODEL = {f"model.{name}": tensor for name, tensor in dcp_rank.whole_tensors().items()}
 STATE = {**MODEL, "optimizer.moments": torch.arange(1_000_000.0), "optimizer.count": torch.tensor(4)}

@@ -13,11 +13,11 @@ import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from safetensors.numpy import save_file
+
+import ckptio
 from seeds.index import save_set
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving
-
-import ckptio
 
 ARRAYS = random_arrays(3)
 SECOND = "model-00002-of-00003.safetensors"

@@ -11,15 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 import torch
+
+import ckptio
+from ckptio._formats import registry
 from seeds import arrow, mila
 from seeds.dcp import save_alone, save_rank
 from seeds.parquet import chunk_table
 from seeds.torch_zip import rezip
 from support.values import assert_same, files_in
 from support.web import serving
-
-import ckptio
-from ckptio._formats import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot hold the metadata")
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from seeds.gguf import Type, array, assemble, awkward, key, model, save, string, tensor
 
 import ckptio
+from seeds.gguf import Type, array, assemble, awkward, key, model, save, string, tensor
 
 ONE = np.ones(4, "float32")
 

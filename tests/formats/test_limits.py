@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from seeds.dcp import save_alone
 
 import ckptio
+from seeds.dcp import save_alone
 
 ARRAYS = {f"layer.{number}": np.ones((2, 2, 2), "f4") for number in range(3)}
 SHAPES = ["max_file_tensors", "max_rank", "max_name_bytes"]

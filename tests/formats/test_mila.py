@@ -6,10 +6,10 @@ import struct
 import numpy as np
 import pytest
 from safetensors import safe_open
-from seeds.mila import ARRAYS, METADATA, build
-from support.values import assert_same
 
 import ckptio
+from seeds.mila import ARRAYS, METADATA, build
+from support.values import assert_same
 
 ONE = np.ones(2, "f4")
 

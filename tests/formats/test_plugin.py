@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+
 from support.values import assert_same, random_arrays
 
 DOCS = Path(__file__).parents[2] / "docs/formats.md"

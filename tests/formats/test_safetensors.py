@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+
+import ckptio
 from seeds.safetensors import build, record
 from support.torch_samples import DTYPES, random_tensor
 from support.values import assert_same
-
-import ckptio
 
 RARE = [torch.float8_e8m0fnu, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 HELD = [dtype for dtype in DTYPES + RARE if dtype is not torch.complex128]

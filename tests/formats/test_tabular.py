@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from seeds.parquet import ARRAYS, chunk_table
-from support.values import assert_same
 
 import ckptio
 from ckptio._model.dtypes import DTYPES
+from seeds.parquet import ARRAYS, chunk_table
+from support.values import assert_same
 
 MIB = 1 << 20
 METADATA = {"step": 3, "rate": 1e-5, "nested": {"list": [1, "é", None, True]}}

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
+
+import ckptio
 from seeds.arrow import COLUMN_TYPES, retyped
 from seeds.arrow import save as save_ipc
 from seeds.parquet import ARRAYS, PYARROW_OPTIONS, chunk_table
-
-import ckptio
 
 # Enough rows for full runs, blocks and miniblocks in each of Parquet's encodings.
 MANY = ARRAYS | {

@@ -15,11 +15,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import ckptio
 from seeds.torch_legacy import save_tar
 from seeds.torch_zip import rezip, views
 from support.torch_samples import DTYPES, assert_holds, flattened, random_tensor
-
-import ckptio
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

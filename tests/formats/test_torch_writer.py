@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.torch_samples import DTYPES, assert_holds, described, random_tensor
 
 import ckptio
 from ckptio._formats.zip_writer import encode_zip
+from support.torch_samples import DTYPES, assert_holds, described, random_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 

@@ -8,11 +8,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from seeds.torch_zip import rezip
-from support.torch_samples import assert_holds
 from torch.utils.serialization import config
 
 import ckptio
+from seeds.torch_zip import rezip
+from support.torch_samples import assert_holds
 
 
 @pytest.fixture

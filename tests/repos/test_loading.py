@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.values import assert_same, files_in
 
 import ckptio
+from support.values import assert_same, files_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

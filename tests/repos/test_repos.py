@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support.values import assert_same, files_in, load_shards
 
 import ckptio
+from support.values import assert_same, files_in, load_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -126,11 +126,11 @@ class Bucket:
 
 
 @contextmanager
-def s3_server(folder):
+def s3_server(folder, *minio_flags):
     """MinIO where it is on PATH, and moto's server otherwise."""
     port, minio = free_port(), shutil.which("minio")
     if minio:
-        command = [minio, "server", str(folder), "--quiet", "--address", f"127.0.0.1:{port}"]
+        command = [minio, "server", str(folder), "--quiet", "--address", f"127.0.0.1:{port}", *minio_flags]
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder.parent)}

@@ -1,6 +1,7 @@
 import socket
 
 import pytest
+
 from support.faults import misbehaving
 from support.proxy import behave, relayed
 

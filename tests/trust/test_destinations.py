@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 from safetensors.numpy import save, save_file
-from support.values import assert_same, files_in, load_shards, random_arrays
 
 import ckptio
+from support.values import assert_same, files_in, load_shards, random_arrays
 
 ARRAYS, OTHERS = random_arrays(), random_arrays(seed=1)
 SHARD = "model-00002-of-00004.safetensors"

@@ -11,12 +11,12 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 from safetensors.numpy import save_file
+
+import ckptio
 from support.faults import PAGE, gaps, misbehaving
 from support.servers import S3
 from support.values import assert_same, files_in, random_arrays
 from support.web import serving
-
-import ckptio
 
 ARRAYS = random_arrays(3, (256, 128))
 OTHERS = random_arrays(3, (256, 128), seed=1)

@@ -6,10 +6,10 @@ from urllib.parse import unquote
 
 import pytest
 from safetensors.numpy import save_file
-from support.faults import FaultHandler, gaps, misbehaving
-from support.values import assert_same, load_shards, random_arrays
 
 import ckptio
+from support.faults import FaultHandler, gaps, misbehaving
+from support.values import assert_same, load_shards, random_arrays
 
 OLD, NEW, TOKEN = "a" * 40, "b" * 40, "hf_secret_token"
 ARRAYS = random_arrays(4, (512, 256))

@@ -8,11 +8,11 @@ import signal
 import threading
 
 import pytest
+
+import ckptio
 from support.interruptions import FAILED, INTERRUPTED, at_step, conversion, exit_code
 from support.proxy import behave, s3_error
 from support.values import describe, files_in, random_arrays
-
-import ckptio
 
 NEW, OLD = random_arrays(2), random_arrays(3, seed=1)
 # What the destination holds before, and the options of the conversion.

@@ -9,10 +9,10 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.numpy import load, save, save_file
-from support.servers import S3
-from support.values import assert_same, files_in, random_arrays
 
 import ckptio
+from support.servers import S3
+from support.values import assert_same, files_in, random_arrays
 
 ARRAYS, DECOY = random_arrays(2, (256, 256)), random_arrays(2, (256, 256), seed=1)
 # Each with the name that a careless reading would take it for.

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.values import assert_same, files_in, load_shards, random_arrays
 
 import ckptio
+from support.values import assert_same, files_in, load_shards, random_arrays
 
 VERSION_1 = Path(__file__).with_name("version_1")
 ARRAYS = random_arrays(2, (4, 8))

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from botocore.config import Config
 from safetensors.numpy import load, save
-from support.proxy import s3_error
-from support.servers import KEY, REGION, SECRET
-from support.values import assert_same, files_in, random_arrays
 
 import ckptio
 from ckptio._convert.shard import run_job
 from ckptio._storage.upload import part_size
 from ckptio._storage.urls import locate
+from support.proxy import s3_error
+from support.servers import KEY, REGION, SECRET
+from support.values import assert_same, files_in, random_arrays
 
 MIB = 1 << 20
 SMALL = random_arrays(2, (256, 256))

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import pytest
 from safetensors.numpy import save_file
-from support.servers import KEY, S3, SECRET
-from support.values import assert_same, random_arrays
 
 import ckptio
+from support.servers import KEY, S3, SECRET
+from support.values import assert_same, random_arrays
 
 ARRAYS = random_arrays(2, (256, 256))
 HASTY = ckptio.Limits(retry_seconds=0.1)

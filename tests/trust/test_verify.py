@@ -3,9 +3,9 @@ import os
 
 import pytest
 from safetensors.numpy import save_file
-from support.values import random_arrays
 
 import ckptio
+from support.values import random_arrays
 
 ARRAYS = random_arrays(2, (1024, 512))
 SHARD = "model-00002-of-00002.safetensors"

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from support.values import assert_same, files_in, load_shards, random_arrays
 
 import ckptio
+from support.values import assert_same, files_in, load_shards, random_arrays
 
 ARRAYS = {
     "odd": np.arange(3, dtype=np.uint8),

@@ -29,7 +29,7 @@ def values(units: Array, dtype: DType) -> Array:
 def _largest(dtype: DType) -> float:
     import ml_dtypes
 
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)  # type: ignore[no-untyped-call]
 
 
 def _widen(units: Array, dtype: DType, out: Array) -> None:
@@ -50,8 +50,8 @@ def _narrow_simd(wide: Array, out: Array, dtype: DType) -> bool:
     import numkong
 
     name: Any = str(dtype)
-    target, squared = numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out), _SIMD[name] ** 2
-    overflow = False
+    target: Any = numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out)
+    squared, overflow = _SIMD[name] ** 2, False
     for start in range(0, len(wide), _STRIP):
         strip = slice(start, start + _STRIP)
         numbers: Any = wide[strip]
@@ -105,7 +105,7 @@ def _cast_exact(units: Array, source: DType, out: Array, dtype: DType) -> bool:
 
 def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
     """Fill `out` with `units` as another type. True if a finite value was too large for it."""
-    flat = np.require(units, requirements="CA").reshape(-1)
+    flat = np.require(units, requirements=["C", "A"]).reshape(-1)
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
     overflow = False

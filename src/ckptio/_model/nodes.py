@@ -115,5 +115,7 @@ def sources(nodes: "list[Node]") -> list[Source]:
         if type(node) is Stored:
             found[node.blob] = node
         else:
-            found.update((leaf.blob if type(leaf) is Stored else leaf.source, leaf) for leaf in leaves(node))
+            found.update(
+                (leaf.blob if isinstance(leaf, Stored) else leaf.source, leaf) for leaf in leaves(node)
+            )
     return list(dict.fromkeys(source for leaf in found.values() if (source := source_of(leaf))))

@@ -3,7 +3,6 @@
 import http.client
 import os
 import re
-import ssl
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,11 +15,11 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from ckptio._model.errors import StorageError
 from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import Fault
 from ckptio._storage.store import Store
+from ckptio._storage.tls import tls_context
 from ckptio._storage.watchdog import Watch, guard
 
 # A connection that moves less than this in `Limits.stall_seconds` has stalled.
@@ -55,28 +54,12 @@ class _TlsPool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _GuardedTls
 
 
-def _tls_context(verify: bool | str, client_cert: str | tuple[str, str] | None) -> ssl.SSLContext:
-    bundle = verify if isinstance(verify, str) else None
-    try:
-        folder = bundle is not None and os.path.isdir(bundle)
-        context = (
-            ssl.create_default_context(capath=bundle) if folder else ssl.create_default_context(cafile=bundle)
-        )
-        if client_cert:
-            context.load_cert_chain(*([client_cert] if isinstance(client_cert, str) else client_cert))
-    except OSError as error:
-        raise StorageError(f"cannot load the certificates in {bundle or client_cert}: {error}") from None
-    if verify is False:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
-
-
 @cache
 def _manager(tls: tuple[Any, ...], proxy: str | None, process: int) -> urllib3.PoolManager:
     """Connections are shared between checkpoints, but never with a forked child."""
     options: dict[str, Any] = {"num_pools": 32, "maxsize": 256}
     if tls:
-        context = _tls_context(*tls)
+        context = tls_context(*tls)
         options |= {"ssl_context": context, "cert_reqs": context.verify_mode}
     if proxy is None:
         manager = urllib3.PoolManager(**options)

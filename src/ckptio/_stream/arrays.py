@@ -63,7 +63,7 @@ def as_values(data: memoryview, dtype: DType, shape: Shape, at: int = 0) -> Arra
         return np.ndarray(shape, _element(dtype), data, at)
     # ml_dtypes gives each 4-bit value a byte.
     packed = np.ndarray(prod(shape) // 2, np.uint8, data, at)
-    return np.stack([packed & 15, packed >> 4], axis=-1).view(_element(dtype)).reshape(shape)
+    return np.ndarray(shape, _element(dtype), np.stack([packed & 15, packed >> 4], axis=-1))
 
 
 def as_bits(data: memoryview, dtype: DType, shape: Shape, at: int = 0) -> Array:

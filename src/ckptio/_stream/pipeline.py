@@ -21,6 +21,8 @@ Filled = tuple[list[Part], memoryview]
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
+# An SSD reaches its speed only with this many reads waiting, however few cores there are.
+_DISK_QUEUE = 16
 _UNBOUNDED = 1 << 62
 
 
@@ -130,7 +132,7 @@ def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]
 
 def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
     """Whole tensors, each aligned, with no bound on memory."""
-    threads = tuning.for_nodes(list(tensors.values())).threads
+    threads = max(_DISK_QUEUE, tuning.for_nodes(list(tensors.values())).threads)
     return fill(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), threads)
 
 

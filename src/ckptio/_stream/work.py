@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -113,13 +114,9 @@ class Work:
         elif isinstance(node, Tiled):
             for tile in node.tiles:
                 if tile.node.count:
-                    origin, extents = (
-                        unit_shape(node.dtype, tile.origin),
-                        unit_shape(node.dtype, tile.node.shape),
-                    )
-                    self._place(
-                        tile.node, out[(*(slice(o, o + n) for o, n in zip(origin, extents)), ...)], kernel
-                    )
+                    axes = zip(unit_shape(node.dtype, tile.origin), unit_shape(node.dtype, tile.node.shape))
+                    box: Any = (*(slice(first, first + extent) for first, extent in axes), ...)
+                    self._place(tile.node, out[box], kernel)
         elif isinstance(node, Map) and len(node.inputs) == 1 and _expansion(node) == 1:
             self._place(node.inputs[0], out, self._before(node, kernel))
         else:
