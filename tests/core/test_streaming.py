@@ -172,3 +172,11 @@ def test_it_works_inside_an_event_loop(bucket, path, arrays):
         return ckptio.open(bucket.upload(path, path.name), storage_options=bucket.s3.options).to_numpy()
 
     assert_same(asyncio.run(cell()), arrays)
+
+
+def test_small_tensors_of_a_zip_load_whichever_are_selected(tmp_path):
+    tensors = {f"w{number}": torch.randn(number % 50) for number in range(200)}
+    torch.save(tensors | {"turned": torch.randn(3, 4).T}, tmp_path / "model.pt")
+    checkpoint, expected = ckptio.open(tmp_path / "model.pt"), torch.load(tmp_path / "model.pt")
+    for part in (checkpoint, checkpoint.select("w*"), checkpoint.select("w*[137]")):
+        assert_same(part.to_numpy(), {name: expected[name] for name in part})

@@ -10,6 +10,8 @@ from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.nodes import Node, Stored, View, children
 from ckptio._stream.strides import is_permuted
 
+_MOST_KEPT_GAP = 256
+
 
 class Part(Struct, frozen=True, gc=False):
     """The row-major units [start, stop) of a tensor, which are bytes [at, end) of a window."""
@@ -96,6 +98,10 @@ def pack(
         dtype = node.dtype
         units = prod(node.shape) // dtype.block
         nbytes = units * dtype.unit_bytes
+        if whole and parts and type(node) is Stored and type(first := parts[0].node) is Stored:
+            # Keeping a zip's small headers between the tensors lets one range fill the window.
+            gap = node.offset - first.offset - at
+            at += gap if 0 < gap <= _MOST_KEPT_GAP and not gap % align else 0
         if parts and at + nbytes > size:
             yield Window(parts)
             parts, at = [], 0
