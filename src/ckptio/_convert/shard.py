@@ -28,8 +28,8 @@ WINDOW_BYTES = 8 * MIB
 
 
 def reading_memory(settings: Settings, dest: Location) -> int:
-    """An upload needs half of the budget for its parts in flight."""
-    return settings.memory // 2 if dest.store.remote else settings.memory
+    """An upload takes a third for its parts in flight, and the allocator holds back up to another."""
+    return settings.memory // 3 if dest.store.remote else settings.memory
 
 
 def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segment | Copy] | None:
@@ -64,7 +64,7 @@ class _Nowhere(Sink):
 
 
 def _create(dest: Location, size: int, settings: Settings) -> Sink:
-    return dest.store.create(dest.path, size=size, memory=settings.memory // 2, fsync=settings.fsync)
+    return dest.store.create(dest.path, size=size, memory=settings.memory // 3, fsync=settings.fsync)
 
 
 class _Output:

@@ -40,7 +40,8 @@ def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
 class Upload(Sink):
     def __init__(self, store: WebStore, client: Client, path: str, size: int, memory: int) -> None:
         self._store, self._client, self._path, self._memory = store, client, path, memory
-        fewer_parts = min(size, _CROWDED_PART) if store.crowded and size <= memory else 0
+        # A file that fits can also wait in the memory that it was read into.
+        fewer_parts = min(size, _CROWDED_PART) if store.crowded and size <= 2 * memory else 0
         self._usual_part = self._part = max(part_size(size), fewer_parts)
         self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0
