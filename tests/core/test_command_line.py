@@ -75,6 +75,7 @@ def test_edits_apply_in_their_order(cli, source, tmp_path):
     [
         (["ls", "{folder}/missing.pt"], "missing.pt"),
         (["ls", "{folder}/cut.safetensors"], "cut.safetensors"),
+        (["ls", "owner/repo"], "hf://owner/repo"),
         (["ls", "{source}", "--limit", "max_rank=1"], "max_rank"),
         (["convert", "{source}", "{folder}/out", "--memory", "lots"], "lots"),
     ],
@@ -120,3 +121,11 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(source, tmp_path):
     os.close(screen)
     assert b"B/s" in shown
     assert b"0:00:0" in shown
+
+
+def test_output_that_cannot_be_written_is_one_message(source):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "ckptio", "ls", source]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No space left" in done.stderr

@@ -143,3 +143,28 @@ def test_the_readme_converts_a_hub_model_to_bfloat16(hub, tmp_path, cli, request
         {n: t.bfloat16() if t.is_floating_point() else t for n, t in original.items()},
     )
     assert (arguments[2] / "model.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("dest", "options", "warning"),
+    [
+        ("out.pt", {"to": "npz"}, "its name says otherwise"),
+        ("out.pt", {"max_shard_size": 1e3}, "shard size does not apply"),
+        ("out", {"memory": "512"}, "give a unit"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(tmp_path, source, dest, options, warning):
+    (message,) = ckptio.plan(source, tmp_path / dest, **options).warnings
+    assert warning in message
+
+
+def test_a_url_that_pathlib_folded_is_not_a_local_folder(source, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ckptio.PlanError, match="two slashes"):
+        ckptio.convert(source, type(source)("s3://bucket/out"))
+
+
+def test_write_takes_chunks_too(tmp_path, source, tensors):
+    checkpoint = ckptio.open(source)
+    ckptio.write(checkpoint.chunks(chunk_size="1KiB"), tmp_path / "out", catalog=checkpoint)
+    assert_same(load_shards(tmp_path / "out"), tensors)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ckptio._cli.main import app
+from ckptio._cli.main import application
 from ckptio._model.errors import ArgumentError
 from seeds.gguf import save
 from support.dtypes import random_array
@@ -41,7 +41,7 @@ def run(capsys):
 
     def run(*args):
         with pytest.raises(SystemExit) as stopped:
-            app(list(map(str, args)))
+            application()(list(map(str, args)))
         out = capsys.readouterr().out
         assert "\x1b" not in out
         return stopped.value.code, json.loads(out, parse_constant=pytest.fail) if "--json" in args else out
@@ -125,7 +125,7 @@ def test_show_quantised(run, tmp_path):
 )
 def test_show_explains_mistakes(model, args, message):
     with pytest.raises(ArgumentError, match=message):
-        app(["show", str(model), *args])
+        application()(["show", str(model), *args])
 
 
 def test_stats(run, model):

@@ -27,6 +27,10 @@ def matching(globs: str | Iterable[str], names: Collection[str]) -> set[str]:
     """The names that any glob matches. A name also matches itself, brackets and all."""
     found: set[str] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
+        if not isinstance(glob, str):
+            raise TypeError(
+                f"a glob is a string, not a {type(glob).__name__}: for a list, write select(*globs)"
+            )
         matches = [glob] if glob in names else list(filter(re.compile(fnmatch.translate(glob)).match, names))
         if not matches:
             raise ArgumentError(f"no tensor matches {quote(glob)}{nearest(glob, names)}")

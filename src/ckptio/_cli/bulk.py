@@ -177,8 +177,8 @@ def bulk(
                     output.message("failed", _about(row, row["error"]))
         tally.print(as_json)
     finally:
-        # An interrupted run still reports the jobs that ended.
-        if location and (tally.rows or not pairs):
+        # An interrupted run reports the jobs that ended. One that could not start spares the last report.
+        if location and (tally.rows or not isinstance(sys.exception(), ckptio.Error)):
             rows.save(tally.rows, location)
     if tally.counts["failed"]:
         raise typer.Exit(1)

@@ -69,4 +69,5 @@ def convert(
         _print_other_files(report)
         shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")
         written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
-        output.line(f"converted to {report.dest}: {shards}, {written}")
+        where = report.dest if report.dest in report.files else f"{report.dest}/"
+        output.line(f"converted to {where}: {shards}, {written}")

@@ -18,7 +18,7 @@ from ckptio._convert.spec import Settings, writer_for
 from ckptio._convert.target import Target, target
 from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.limits import Limits
-from ckptio._model.sizes import parse_size
+from ckptio._model.sizes import KIB, parse_size
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 from ckptio._stream.progress import Progress
@@ -82,6 +82,14 @@ def plan(
     settings = Settings(budget, server_copy, fsync, checkpoint._limits)
     with concerning(checkpoint.url) if checkpoint.url else nullcontext():
         edited = edits.apply(checkpoint, notes)
+        if where.misleads:
+            notes.append(
+                f"{where.location.name} will be a {where.format} file, though its name says otherwise"
+            )
+        if where.is_file and shard_size != parse_size("5GB") and edited.nbytes > shard_size:
+            notes.append("the destination is one file, so the shard size does not apply: end it with '/'")
+        if budget < 16 * KIB:
+            notes.append(f"a memory of {budget:,} bytes is very slow: give a unit, as in 512MiB")
         planner = Planner(edited, where, settings, shard_size, ties, notes=notes)
         # The source is protected whole, even where the edits use only a part of it.
         models = checkpoint._origin.models.values() if checkpoint._origin else ()

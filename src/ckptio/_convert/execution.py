@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, parse
-from ckptio._convert import hashing, records, safety, serial
+from ckptio._convert import hashing, records, safety, serial, superseded
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import Report
 from ckptio._convert.shard import rehearse, write_extra
@@ -41,6 +41,7 @@ class Begun(NamedTuple):
     receipts: dict[str, Receipt]
     stale: list[str]
     written: int
+    warnings: list[str]
 
 
 def literal(file: str, data: bytes) -> Extra:
@@ -76,6 +77,8 @@ class Execution:
         self._recovered: list[str] = []
         """Shards that turned out whole, and still need their receipts saved."""
         self._stale: list[str] = []
+        self._superseded: dict[str, Receipt] = {}
+        self._warnings: list[str] = []
         self._written = 0
         self._nothing_to_do = False
         self._has_last_file = spec.is_pipeline or any(family.index for family in spec.families)
@@ -197,6 +200,10 @@ class Execution:
         self._stale, others = safety.in_the_way(spec, present)
         if not self._overwrite:
             self._refuse_conflicts(states, [] if resuming else others)
+        elif spec.extras and not any(family.beside_source for family in spec.families):
+            self._superseded = superseded.ours(folder, claim, self._work)
+            self._stale += self._superseded
+            self._warnings = superseded.warnings_about(present.keys() - {*self._work, *self._stale})
         safety.protect(
             safety.source_locations(spec.nodes), [folder / file for file in (*self._work, *self._stale)]
         )
@@ -224,11 +231,13 @@ class Execution:
 
     def hand_over(self) -> Begun | None:
         """None if there is nothing to do."""
-        return None if self._nothing_to_do else Begun(dict(self._receipts), self._stale, self._written)
+        begun = Begun(dict(self._receipts), self._stale, self._written, self._warnings)
+        return None if self._nothing_to_do else begun
 
     def take_over(self, begun: Begun, *, retry: bool) -> None:
         """In place of `begin`. `retry` clears what a killed `finish` left."""
         self._receipts, self._stale, self._written = dict(begun.receipts), begun.stale, begun.written
+        self._warnings = begun.warnings
         if retry:
             self._clear_partial_files(None)
 
@@ -263,6 +272,7 @@ class Execution:
         beside = any(family.beside_source for family in spec.families)
         receipts = {file: self._receipts[file] for file in self._work} if finished else {}
         claim = Claim(self._fingerprints, spec.tasks[0].format, beside, finished, receipts)
+        claim.superseded = {} if finished else self._superseded
         records.save(self._claim_location, claim, fsync=spec.settings.fsync and not finished)
 
     def _write_extras(self, extras: list[Extra]) -> None:
@@ -300,7 +310,7 @@ class Execution:
             files=[(self._folder / file).url for file in spec.files],
             bytes=self._written,
             seconds=time.monotonic() - self._start,
-            warnings=[*spec.warnings, *overflows],
+            warnings=[*spec.warnings, *self._warnings, *overflows],
             copied=[extra.file for extra in spec.extras],
             left_out=spec.left_out,
         )

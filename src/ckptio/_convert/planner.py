@@ -179,6 +179,8 @@ class Planner:
             return [], {}
         found = sidecars.Sidecars([], {}) if in_place else sidecars.collect(origin, folder)
         extras = {extra.file: extra for extra in found.extras}
+        if unread := [file for file, reason in found.left_out.items() if reason == sidecars.UNREADABLE]:
+            self.notes.append(f"left out {some(unread)}: {sidecars.UNREADABLE}")
         self.protected += safety.source_locations([extra.content for extra in found.extras])
         for component, model in models.items() if self.checkpoint._cast_to else ():
             if config := sidecars.config_after_cast(model.config, self.checkpoint._cast_to):

@@ -59,6 +59,8 @@ class Claim(_Record):
     finished: bool = False
     receipts: dict[str, Receipt] = {}
     """All of them, once it is finished."""
+    superseded: dict[str, Receipt] = {}
+    """Until then, the small files of an overwritten repo that are still to be deleted."""
 
 
 R = TypeVar("R", bound=_Record)

@@ -19,9 +19,10 @@ from ckptio._storage.workers import parallel_map
 
 _LARGEST = 256 * MIB
 MODULES = "modules.json"
+UNREADABLE = "a broken link, or no permission to read it"
 _CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What to try where a folder cannot be listed.
-_USUAL = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
+USUAL_NAMES = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
     special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tokenizer.model spiece.model
     sentencepiece.bpe.model chat_template.jinja preprocessor_config.json processor_config.json
     scheduler_config.json model_index.json README.md LICENSE""".split()  # noqa: SIM905
@@ -39,7 +40,9 @@ def _probe(folder: Location) -> Listing:
             return None if is_html(file.head()) and not name.endswith(".md") else file.pin
         return None
 
-    return Listing({name: found for name, found in zip(_USUAL, parallel_map(info, _USUAL)) if found})
+    return Listing(
+        {name: found for name, found in zip(USUAL_NAMES, parallel_map(info, USUAL_NAMES)) if found}
+    )
 
 
 def _module_folders(root: Location, listing: Listing) -> set[str]:
@@ -80,9 +83,8 @@ def collect(origin: Origin, dest: Location) -> Sidecars:
     is_base = not any(_is_adapter(path.rpartition("/")[2]) for path in used)
     top = origin.listing or root.list() or _probe(root)
     modules, destination = _module_folders(root, top), identities([dest])
-    top = Listing(
-        top.files, top.folders or origin.components
-    )  # with no listing, a pipeline's index names them
+    # With no listing, a pipeline's index names the folders.
+    top = Listing(top.files, top.folders or origin.components)
 
     def visit(prefix: str, listing: Listing) -> Iterator[tuple[str, Info | str]]:
         """Each file with its size and version, or with the reason to leave it."""
@@ -91,7 +93,11 @@ def collect(origin: Origin, dest: Location) -> Sidecars:
                 is_part = prefix[:-1] in modules or (not prefix and is_base and _is_adapter(name))
                 # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
                 if not info.size and not _reason_to_leave(name, info, is_part):
-                    info = (root / (prefix + name)).file().pin
+                    try:
+                        info = (root / (prefix + name)).file().pin
+                    except NotFoundError:
+                        yield prefix + name, UNREADABLE
+                        continue
                 yield prefix + name, _reason_to_leave(name, info, is_part) or info
         for name in sorted(listing.folders):
             path = prefix + name
@@ -100,7 +106,11 @@ def collect(origin: Origin, dest: Location) -> Sidecars:
             if filenames.is_leftover_folder(name) or not is_relative(name):
                 yield f"{path}/", "left over from training"
                 continue
-            below = (root / path).list() or _probe(root / path)
+            try:
+                below = (root / path).list() or _probe(root / path)
+            except AccessDeniedError:
+                yield f"{path}/", UNREADABLE
+                continue
             ours = (
                 path in origin.models
                 or path in modules

@@ -1,5 +1,6 @@
 """A plan as data: which files to write, and from which bytes."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -7,17 +8,19 @@ from msgspec import Struct
 from ckptio._checkpoint import filenames
 from ckptio._formats import registry
 from ckptio._formats.base import Entry, Metadata, Shard, Writer
-from ckptio._model.errors import PlanError
+from ckptio._model.errors import ArgumentError
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 
 
 def writer_for(format: str) -> Writer:
-    writer = registry.named(format).writer
-    if writer is None:
-        choices = ", ".join(each.name for each in registry.every() if each.writer)
-        raise PlanError(f"ckptio reads {format} but does not write it: choose from {choices}")
-    return writer
+    problem = f"{format!r} is not a format"
+    with suppress(ArgumentError):
+        if writer := registry.named(format).writer:
+            return writer
+        problem = f"ckptio reads {format} but does not write it"
+    choices = ", ".join(each.name for each in registry.every() if each.writer)
+    raise ArgumentError(f"{problem}: choose from {choices}")
 
 
 class Task(Struct, frozen=True):

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from ckptio._convert.spec import writer_for
-from ckptio._model.errors import PlanError
+from ckptio._model.errors import PlanError, UnsupportedError
 from ckptio._model.limits import Limits
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
@@ -31,8 +31,16 @@ class Target(NamedTuple):
     def folder(self) -> Location:
         return self.location.parent if self.is_file else self.location
 
+    @property
+    def misleads(self) -> bool:
+        """Whether the file's extension is that of another format."""
+        named = _FILE_FORMATS.get(os.path.splitext(self.location.name)[1].lower())
+        return self.is_file and named not in (None, self.format)
+
 
 def target(dest: Url, to: str | None, options: Options | None, limits: Limits | None) -> Target:
+    if os.fspath(dest).startswith("hf://"):  # locating it would already ask the Hub for the repo
+        raise UnsupportedError("cannot write to the Hub: write to a local folder, and upload that")
     location = locate(dest, options, limits)
     location.store.check_writable(location.path)
     extension = os.path.splitext(location.name)[1].lower()

@@ -24,6 +24,7 @@ from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import parse_size
 from ckptio._storage.urls import Options, Url
+from ckptio._stream.chunks import Chunk
 from ckptio._stream.progress import Progress, metered
 
 
@@ -48,6 +49,9 @@ def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
     if hasattr(batches, "__arrow_c_stream__") and not isinstance(batches, pa.RecordBatchReader):
         batches = pa.RecordBatchReader.from_stream(batches)
     for item in batches:
+        if isinstance(item, Chunk):
+            yield item.name, item.dtype, item.shape, item.offset, item.count, memoryview(item.data)
+            continue
         for batch in [item] if isinstance(item, pa.RecordBatch) else pa.table(item).to_batches():
             if missing := sorted(set(CHUNK_SCHEMA.names).difference(batch.schema.names)):
                 raise PlanError(

@@ -11,10 +11,12 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: float | str) -> int:
     """A positive byte count from an integer, or from text such as "16MiB" or "5GB"."""
     count = 0
-    if not isinstance(size, str):
+    if isinstance(size, float):
+        count = int(size) if size.is_integer() else 0
+    elif not isinstance(size, str):
         count = operator.index(size)
     elif match := _SIZE.fullmatch(size):
         number, prefix, binary = match.groups()

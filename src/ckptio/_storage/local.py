@@ -23,7 +23,9 @@ def _explained(action: str, path: str) -> Iterator[None]:
         )
         denied = isinstance(error, PermissionError)
         kind = NotFoundError if missing else AccessDeniedError if denied else StorageError
-        raise kind(f"cannot {action} {path}: {error.strerror or error}") from None
+        broken = missing and os.path.islink(path) and not os.path.exists(path)
+        cause = f"it is a broken link, to {os.readlink(path)}" if broken else error.strerror or error
+        raise kind(f"cannot {action} {path}: {cause}") from None
     except ValueError as error:
         raise StorageError(f"cannot {action} {path!r}: {error}") from None
 
@@ -163,12 +165,15 @@ class LocalStore(Store):
             os.scandir(path) as entries,
         ):
             for entry in entries:
-                # A dangling link, a link loop, or a file deleted meanwhile.
-                with suppress(OSError):
+                try:
                     if not entry.is_dir():
                         listing.files[entry.name] = _info(entry.stat())
                     elif not entry.is_symlink() or not _leads_back(entry.path):
                         listing.folders.append(entry.name)
+                except OSError:
+                    # A broken link is listed, so that reading it names it. A file deleted meanwhile is not.
+                    if entry.is_symlink():
+                        listing.files[entry.name] = Info(0, "")
         return listing
 
     def _names_in(self, folder: str) -> Iterable[str]:

@@ -35,6 +35,10 @@ def locate(
         if options:
             raise ArgumentError("give storage_options or a filesystem, not both")
         return _in_filesystem(text, filesystem, limits)
+    if re.match(r"(s3|hf|gs|https?):/[^/]", text) and not os.path.exists(text.partition("/")[0]):
+        raise ArgumentError(
+            f"a URL needs two slashes after {text.partition('/')[0]!r}. pathlib drops one: give URLs as text"
+        )
     match = _SCHEME.match(text)
     if match is None or (match[2] == "::" and not _is_protocol(match[1])):
         return _local(text, limits)

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
@@ -45,7 +45,10 @@ def serve(descriptor: int) -> None:
 class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
-        with theirs:
+        with theirs, ExitStack() as stack:
+            # The child inherits this, which covers it until it can ignore Ctrl-C for itself.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
                 pass_fds=[theirs.fileno()],

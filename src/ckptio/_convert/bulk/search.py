@@ -9,13 +9,15 @@ from ckptio._checkpoint import filenames
 from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
 from ckptio._checkpoint.origin import CONFIG
 from ckptio._convert.sidecars import MODULES
-from ckptio._model.errors import PlanError, UnsupportedError, some
+from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, some
 from ckptio._model.limits import Limits
 from ckptio._storage.store import Listing, Location, is_relative
 from ckptio._storage.urls import Options, locate
 
 _DISTRIBUTED = re.compile(r"\.metadata|__\d+\.metadata|.+\.distcp")
 _TARRED = re.compile(r"(.+)\.(pth?|ckpt)\.tar", re.IGNORECASE)
+# Stands for the names in a folder that we may not list. No file can have it.
+_LOCKED = "\0"
 
 
 class Found(NamedTuple):
@@ -29,7 +31,10 @@ def _local_files(folder: Location, wanted: Callable[[str], bool], prefix: str = 
     yield from (prefix + name for name in listing.files)
     for name in listing.folders:
         if name == STATE_FOLDER or wanted(prefix + name):
-            yield from _local_files(folder / name, wanted, f"{prefix}{name}/")
+            try:
+                yield from _local_files(folder / name, wanted, f"{prefix}{name}/")
+            except AccessDeniedError:
+                yield from [f"{prefix}{name}/{_LOCKED}"] if name not in (STATE_FOLDER, "lost+found") else []
 
 
 def _below(root: Location, other: Location) -> str | None:
@@ -53,7 +58,9 @@ def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
         folder, _, name = path.rpartition("/")
         if folder.rpartition("/")[2] == STATE_FOLDER:
             folder, name = folder.rpartition("/")[0], STATE_FOLDER
-        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER) or _DISTRIBUTED.fullmatch(name)
+        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED) or _DISTRIBUTED.fullmatch(
+            name
+        )
         if (telling or filenames.parse(name) or filenames.is_foreign_weights(name)) and wanted(folder):
             folders[folder].append(name)
     return folders
@@ -112,6 +119,9 @@ def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tu
             {PIPELINE_INDEX, MODULES}.intersection(folders[top]) or filenames.is_leftover_folder(child)
             for top, child in above
         ):
+            continue
+        if names == [_LOCKED]:  # as a job, it fails with its cause
+            yield from [] if above else [(folder, folder)]
             continue
         described = CONFIG in names or PIPELINE_INDEX in names
         readable = PIPELINE_INDEX in names or filenames.weights_among(names)
