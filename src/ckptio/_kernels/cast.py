@@ -11,7 +11,7 @@ from ckptio._model.errors import UnsupportedError
 
 Array = NDArray[Any]
 
-# Elements at a time, so that the range check finds them still in the cache.
+# Elements at a time, so that a second pass finds them still in the cache.
 _STRIP = 1 << 17
 # Types that numkong's SIMD kernels handle without importing ml_dtypes, and their largest finite values.
 _SIMD = {"bfloat16": 3.3895313892515355e38, "float16": 65504.0}
@@ -55,9 +55,11 @@ def _narrow_simd(wide: Array, out: Array, dtype: DType) -> bool:
     for start in range(0, len(wide), _STRIP):
         strip = slice(start, start + _STRIP)
         numbers: Any = wide[strip]
+        # One quick pass proves that no value is too large, infinite or NaN. It goes first, since numkong's
+        # AVX-512 kernel is several times slower on numbers that are not yet in the cache.
+        ordinary = float(numbers.dot(numbers)) < squared
         numkong.astype(numbers, name, out=target[strip])
-        # One quick pass proves that no value is too large, infinite or NaN.
-        if not float(numbers.dot(numbers)) < squared:
+        if not ordinary:
             bits, (infinity, nan) = out[strip], (0x7F80, 0x7FC0) if name == "bfloat16" else (0x7C00, 0x7E00)
             bits[np.isnan(numbers)] = nan  # numkong rounds some NaNs away
             overflow |= bool((np.isfinite(numbers) & (bits & 0x7FFF == infinity)).any())
