@@ -19,6 +19,7 @@ from benchmarks import models
 from benchmarks.harness import Row, main, race, touch_free_memory
 
 _PART = 8 << 20
+_BIN = ", .bin"
 
 
 def _preadv(path: Path, buffer: memoryview) -> None:
@@ -36,7 +37,7 @@ def runai(path: Path, device: str = "cpu") -> models.Tensors:
 def _contenders(plain: Path, pickled: Path) -> dict[str, Callable[[], Any]]:
     return {
         "ckptio": lambda: ckptio.open(plain).to_torch(),
-        "ckptio, .bin": lambda: ckptio.open(pickled).to_torch(),
+        "ckptio" + _BIN: lambda: ckptio.open(pickled).to_torch(),
         "Run:ai Model Streamer": partial(runai, plain),
         "safetensors, mmap + clone": lambda: {
             name: tensor.clone() for name, tensor in safetensors.torch.load_file(plain).items()
@@ -59,29 +60,31 @@ def _start_afresh(files: list[Path], *, cold: bool = False) -> None:
     touch_free_memory(files[0].stat().st_size * (5 if cold else 3) // 2)
 
 
-def _split(rows: list[Row], bin_job: str, shared: tuple[str, ...] = ()) -> list[Row]:
+def _split(rows: list[Row], bin_job: str) -> list[Row]:
     """One job for each of the two formats, since each is compared with its own peers."""
-    by_name = {row.contender: row for row in rows}
-    pickled = [replace(by_name.pop("ckptio, .bin"), contender="ckptio"), *map(by_name.get, shared)]
-    pickled.append(by_name.pop("torch.load"))
-    return [*by_name.values(), *(replace(row, job=bin_job) for row in pickled)]
+    pickled = [row for row in rows if row.contender.endswith((_BIN, "torch.load"))]
+    return [
+        *(row for row in rows if row not in pickled),
+        *(replace(row, job=bin_job, contender=row.contender.removesuffix(_BIN)) for row in pickled),
+    ]
 
 
 def run(data: Path, tiny: bool) -> list[Row]:
     rounds = 1 if tiny else 4
     files = [models.model(data, "bf16-2GB", extension, tiny) for extension in (".safetensors", ".bin")]
     contenders, limit = _contenders(*files), "threaded preadv (limit)"
-    touched = np.ones(files[0].stat().st_size, np.uint8).data
+    touched = np.ones(max(file.stat().st_size for file in files), np.uint8).data
+    limits = {name: partial(_preadv, file, touched) for name, file in zip((limit, limit + _BIN), files)}
     peers = [name for name in contenders if not name.startswith("ckptio")]
     warm = race(
         "Load 2 GB safetensors, warm",
-        contenders | {limit: partial(_preadv, files[0], touched)},
+        contenders | limits,
         _digest,
         rounds=rounds,
-        targets=dict(zip([*peers, limit], [1.8, 3.5, 3.5, 5, 1 / 1.5])),
+        targets=dict(zip(peers, [1.8, 3.5, 3.5, 5])) | dict.fromkeys(limits, 1 / 1.5),
         before=partial(_start_afresh, files),
     )
-    del touched
+    del touched, limits
     cold = race(
         "Load 2 GB safetensors, cold",
         contenders,
@@ -100,7 +103,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
         before=partial(_start_afresh, files),
     )
     return [
-        *_split(warm, "Load 2 GB .bin, warm", (limit,)),
+        *_split(warm, "Load 2 GB .bin, warm"),
         *_split(cold, "Load 2 GB .bin, cold"),
         *_split(small, "Load 20,000 small tensors, .bin"),
     ]

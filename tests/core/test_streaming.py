@@ -180,3 +180,17 @@ def test_small_tensors_of_a_zip_load_whichever_are_selected(tmp_path):
     checkpoint, expected = ckptio.open(tmp_path / "model.pt"), torch.load(tmp_path / "model.pt")
     for part in (checkpoint, checkpoint.select("w*"), checkpoint.select("w*[137]")):
         assert_same(part.to_numpy(), {name: expected[name] for name in part})
+
+
+def test_one_long_read_fills_many_tensors_that_each_own_their_memory(tmp_path):
+    random = np.random.default_rng(0)
+    arrays = {f"{n:02}": random.integers(0, 256, 4 * MIB + 4099 * n, np.uint8) for n in range(56)}
+    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, tmp_path / "model.bin")
+    checkpoint = ckptio.open(tmp_path / "model.bin")
+    before, held = checkpoint.traffic.requests, pa.total_allocated_bytes()
+    loaded = checkpoint.to_numpy()
+    assert checkpoint.traffic.requests - before < len(arrays) / 2
+    assert all(np.array_equal(loaded[name], array) for name, array in arrays.items())
+    last = loaded.pop("55")
+    del loaded
+    assert pa.total_allocated_bytes() - held < 2 * last.nbytes

@@ -111,7 +111,7 @@ class Tensor:
 
     def _source(self) -> Node:
         """What to read: the node once it is located, or for a small remote piece its cached bytes."""
-        from ckptio._stream.pipeline import read_into
+        from ckptio._stream.loading import read_into
 
         node = prepare({self._name: self._node}, self._limits)[self._name]
         if self._cache is None or not cache.suits(node):
@@ -124,7 +124,7 @@ class Tensor:
     def read_into(self, buffer: Any) -> None:
         """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
         from ckptio._stream.buffers import writable_bytes
-        from ckptio._stream.pipeline import read_into
+        from ckptio._stream.loading import read_into
 
         view = writable_bytes(buffer)
         if view.nbytes != self.nbytes:
@@ -135,7 +135,7 @@ class Tensor:
 
     def _read(self) -> memoryview:
         from ckptio._stream.buffers import allocate
-        from ckptio._stream.pipeline import read_into
+        from ckptio._stream.loading import read_into
 
         read_into(self._name, self._source(), buffer := allocate(self.nbytes))
         return buffer

@@ -8,8 +8,11 @@ from contextlib import contextmanager, suppress
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Sink, Store, after
+from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
+# A call cannot be cancelled, so even a slow disk must end it soon.
+_STEP_BYTES = 8 * MIB
 _WRITEBACK_BYTES = 32 * MIB
 
 
@@ -34,11 +37,24 @@ def _info(status: os.stat_result) -> Info:
     return Info(status.st_size, str(status.st_mtime_ns))
 
 
+def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryview]:
+    """What one call should fill of these `length` bytes."""
+    if length <= _STEP_BYTES:
+        return buffers[:_MOST_BUFFERS]
+    step, room = [], _STEP_BYTES
+    for buffer in buffers[:_MOST_BUFFERS]:
+        step.append(buffer[:room])
+        if not (room := room - len(step[-1])):
+            break
+    return step
+
+
 def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
     """False if the file ends first."""
-    while count := os.preadv(descriptor, buffers[:_MOST_BUFFERS], offset):
+    while count := os.preadv(descriptor, _next_step(buffers, length), offset):
         if count == length:
             return True
+        check_cancelled()
         offset, length, buffers = offset + count, length - count, after(buffers, count)
     return False
 

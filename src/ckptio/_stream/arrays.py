@@ -13,7 +13,7 @@ from ckptio._model.dtypes import DType, Shape, in_numpy, numpy_dtype, unit_shape
 from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Node
 from ckptio._stream.buffers import Array
-from ckptio._stream.pipeline import load
+from ckptio._stream.loading import load
 
 if TYPE_CHECKING:
     import pyarrow as pa

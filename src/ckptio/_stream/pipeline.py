@@ -8,21 +8,16 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import MIB
-from ckptio._storage.workers import Workers, check_cancelled, gather, parallel_map
+from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.buffers import address_of, allocate
 from ckptio._stream.reads import Task
 from ckptio._stream.windows import Part, Window, pack
-from ckptio._stream.work import Session, Work, estimate, unit_count
+from ckptio._stream.work import Session, Work, estimate
 
 Allocator = Callable[[int], memoryview]
 Filled = tuple[list[Part], memoryview]
 
-# Small tensors share a buffer of this size, so that they cost one allocation and one read.
-_ARENA_BYTES = 4 * MIB
-# An SSD reaches its speed only with this many reads waiting, however few cores there are.
-_DISK_QUEUE = 16
 _UNBOUNDED = 1 << 62
 
 
@@ -33,7 +28,7 @@ class _Reading(NamedTuple):
     cost: int
 
 
-def _placed(window: Window, allocator: Allocator = allocate) -> memoryview:
+def placed(window: Window, allocator: Allocator = allocate) -> memoryview:
     """A buffer for the window. x86 copies three times slower to just past the source's place in its page."""
     buffer, first = allocator(window.nbytes + 64), window.parts[0]
     if isinstance(first.node, Stored):
@@ -43,10 +38,11 @@ def _placed(window: Window, allocator: Allocator = allocate) -> memoryview:
     return buffer[:-64]
 
 
-def _tasks(window: Window, buffer: memoryview, session: Session) -> list[Task]:
+def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> list[Task]:
     work = Work(session)
-    for part in window.reads():
-        work.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
+    for window, buffer in windows:
+        for part in window.reads():
+            work.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
     return list(work.tasks())
 
 
@@ -56,7 +52,7 @@ def fill(
     *,
     ahead: int = _UNBOUNDED,
     depth: int = _UNBOUNDED,
-    place: Callable[[Window], memoryview] = _placed,
+    place: Callable[[Window], memoryview] = placed,
     session: Session | None = None,
 ) -> Generator[Filled, None, None]:
     """Each window's parts with their bytes, holding at most `depth` windows and about `ahead` bytes.
@@ -81,7 +77,7 @@ def fill(
             while reading and (reserved + window.nbytes > ahead or len(reading) >= depth):
                 yield from finish_oldest()
             buffer = place(window)
-            tasks = _tasks(window, buffer, session)
+            tasks = tasks_to_fill([(window, buffer)], session)
             cost = window.nbytes + sum(heapq.nlargest(threads, (task.scratch for task in tasks)))
             reading.append(_Reading(window, buffer, [workers.submit(task.run) for task in tasks], cost))
             reserved += cost
@@ -117,7 +113,7 @@ def stream(
     ahead = min(memory - budget.size, max(tuned.ahead, 2 * budget.size))
     # Each thread may hold scratch memory of its own.
     threads = max(2, min(tuned.threads, memory // min(budget.size, tuned.scratch) // 2))
-    windows, place = budget.windows(tensors.items(), align), partial(_placed, allocator=allocator)
+    windows, place = budget.windows(tensors.items(), align), partial(placed, allocator=allocator)
     return fill(windows, threads, ahead=ahead, place=place, session=session)
 
 
@@ -128,15 +124,3 @@ def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]
         window_bytes, window_reads = estimate([(part.node, part.start, part.stop) for part in window.reads()])
         fetched, reads = fetched + window_bytes, reads + window_reads
     return fetched, reads
-
-
-def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
-    """Whole tensors, each aligned, with no bound on memory."""
-    threads = max(_DISK_QUEUE, tuning.for_nodes(list(tensors.values())).threads)
-    return fill(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), threads)
-
-
-def read_into(name: str, node: Node, buffer: memoryview) -> None:
-    work = Work(Session())
-    work.add(name, node, 0, unit_count(node), buffer)
-    parallel_map(lambda task: task.run(), work.tasks(), tuning.for_nodes([node]).threads)

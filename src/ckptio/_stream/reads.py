@@ -28,9 +28,9 @@ class Task(NamedTuple):
     fetched: int = 0
 
 
-def _merge(reads: list[Read], blob: Blob) -> Iterator[list[Read]]:
+def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]]:
     tuned = tuning.for_blob(blob)
-    part, gap = tuned.part, tuned.gap(len(reads))
+    part, gap = max(tuned.part, long_read), tuned.gap(len(reads))
     run: list[Read] = []
     start = end = 0
     for read in reads:
@@ -134,7 +134,9 @@ class Cursor:
             buffer, offset = buffer[len(piece) :], offset + len(piece)
 
 
-def tasks_for(blob: Blob, reads: list[Read], cursors: dict[Encoded, Cursor]) -> Iterator[Task]:
+def tasks_for(
+    blob: Blob, reads: list[Read], cursors: dict[Encoded, Cursor], long_read: int
+) -> Iterator[Task]:
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
         cursor = cursors.pop(blob, None) or Cursor(blob)
@@ -144,7 +146,7 @@ def tasks_for(blob: Blob, reads: list[Read], cursors: dict[Encoded, Cursor]) -> 
                 del cursors[next(iter(cursors))]
         yield cursor.task(reads)
         return
-    for run in _merge(reads, blob):
+    for run in _merge(reads, blob, long_read):
         if isinstance(blob, Memory):
             yield Task(partial(_copy, blob, run), 0)
         else:

@@ -11,7 +11,8 @@ from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB
 from ckptio._stream import tuning
-from ckptio._stream.pipeline import fill, load
+from ckptio._stream.loading import load
+from ckptio._stream.pipeline import fill
 from ckptio._stream.windows import Window, pack
 
 _SLOT_BYTES = 16 * MIB

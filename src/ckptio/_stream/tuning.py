@@ -9,6 +9,9 @@ from ckptio._storage.workers import CONNECTIONS, CORES
 
 # Below this many ranges, requests overlap so well that saving one is worth few bytes.
 _FEW_RANGES = 256
+# An SSD reaches its speed only with this many reads waiting, however few cores there are.
+_DISK_QUEUE = 16
+_LONGEST_READ = 128 * MIB
 
 
 class Tuning(NamedTuple):
@@ -40,3 +43,14 @@ def for_blob(blob: Blob) -> Tuning:
 
 def for_nodes(nodes: list[Node]) -> Tuning:
     return REMOTE if any(source.remote for source in sources(nodes)) else LOCAL
+
+
+def for_loading(nodes: list[Node]) -> tuple[int, int]:
+    """The threads and the length of a read, where all the memory is there from the start.
+
+    Linux fills its cache in large pages, at a third of the cost, only for a read that runs on for long.
+    """
+    if for_nodes(nodes) is REMOTE:
+        return REMOTE.threads, 0
+    threads = max(_DISK_QUEUE, LOCAL.threads)
+    return threads, min(_LONGEST_READ, sum(node.nbytes for node in nodes) // threads)

@@ -30,6 +30,8 @@ Range = tuple[Node, int, int]
 class Session:
     """What the tasks of one stream share."""
 
+    long_read: int = 0
+    """Lets reads straight into their buffers be this long, if that is longer than usual."""
     overflowed: set[str] = field(default_factory=set)
     cursors: dict[Encoded, Cursor] = field(default_factory=dict)
     sparse: tuple[Sparse, tuple[Array, Array]] | None = None
@@ -81,8 +83,9 @@ class Work:
             self._flat(node, start, stop, out, None)
 
     def tasks(self, cursors: dict[Encoded, Cursor] | None = None) -> Iterator[Task]:
+        cursors = self._session.cursors if cursors is None else cursors
         for blob, reads in self._reads.items():
-            yield from tasks_for(blob, reads, self._session.cursors if cursors is None else cursors)
+            yield from tasks_for(blob, reads, cursors, self._session.long_read)
         yield from self._staged
 
     def _is_flat(self, out: Array) -> bool:
