@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 
 import ckptio
+from ckptio._model.limits import Limits
+from ckptio._storage.local import LocalStore
 from support.values import assert_same, files_in, load_shards
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -168,3 +170,12 @@ def test_write_takes_chunks_too(tmp_path, source, tensors):
     checkpoint = ckptio.open(source)
     ckptio.write(checkpoint.chunks(chunk_size="1KiB"), tmp_path / "out", catalog=checkpoint)
     assert_same(load_shards(tmp_path / "out"), tensors)
+
+
+def test_reserved_space_neither_lengthens_a_file_nor_outlasts_it(tmp_path):
+    sink = LocalStore(Limits()).create(str(tmp_path / "out"), size=64 << 20, memory=0, fsync=False)
+    sink.write(bytes(1 << 20))
+    assert [path.stat().st_size for path in tmp_path.iterdir()] == [1 << 20]
+    sink.commit()
+    assert (tmp_path / "out").stat().st_size == 1 << 20
+    assert (tmp_path / "out").stat().st_blocks * 512 < 2 << 20

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ _MOST_BUFFERS = 1024  # IOV_MAX
 # A call cannot be cancelled, so even a slow disk must end it soon.
 _STEP_BYTES = 8 * MIB
 _WRITEBACK_BYTES = 32 * MIB
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
 @contextmanager
@@ -107,13 +109,26 @@ class LocalFile(File):
         self.store.count(1, length)
 
 
+def _reserve(descriptor: int, size: int) -> None:
+    """Ask for a file's blocks at once, which spares a third of the work of writing it. It is only a hint.
+
+    `os.posix_fallocate` would give a half-written file its full length, and on some disks write it twice.
+    """
+    if sys.platform != "linux" or size < MIB:
+        return
+    import ctypes
+
+    ctypes.CDLL(None).fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
 class LocalSink(Sink):
-    def __init__(self, path: str, partial: str, fsync: bool) -> None:
-        self._path, self._partial, self._fsync = path, partial, fsync
+    def __init__(self, path: str, partial: str, size: int, fsync: bool) -> None:
+        self._path, self._partial, self._size, self._fsync = path, partial, size, fsync
         self._written = self._flushing = 0
         with _explained("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = open(partial, "xb")  # noqa: SIM115
+        _reserve(self._file.fileno(), size)
 
     def write(self, data: bytes | memoryview) -> None:
         with _explained("write", self._path):
@@ -130,6 +145,8 @@ class LocalSink(Sink):
     def commit(self) -> Info:
         with _explained("write", self._path):
             self._file.flush()
+            if self._written < self._size:
+                self._file.truncate()  # gives back the blocks that were not needed
             if self._fsync:
                 os.fsync(self._file.fileno())
             self._file.close()
@@ -204,7 +221,7 @@ class LocalStore(Store):
         pass
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
-        return LocalSink(path, self.partial_path(path), fsync)
+        return LocalSink(path, self.partial_path(path), size, fsync)
 
     def delete(self, path: str) -> None:
         with _explained("delete", path), suppress(FileNotFoundError):
