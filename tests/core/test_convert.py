@@ -166,6 +166,21 @@ def test_a_url_that_pathlib_folded_is_not_a_local_folder(source, monkeypatch, tm
         ckptio.convert(source, type(source)("s3://bucket/out"))
 
 
+def test_mistaken_arguments_are_named(source, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ckptio.PlanError, match="standard input or output"):
+        ckptio.convert(source, "-")
+    with pytest.raises(TypeError, match="Limits, not a dict"):
+        ckptio.open(source, limits={"max_tensors": 3})
+    with pytest.raises(TypeError, match="a dict or a function, not a list"):
+        ckptio.open(source).rename(["a"])
+
+
+def test_a_misplaced_region_is_told_its_place(s3, bucket):
+    with pytest.raises(ckptio.PlanError, match="inside client_kwargs"):
+        ckptio.open(bucket.url("model.bin"), storage_options=s3.options | {"region": "us-east-1"})
+
+
 def test_write_takes_chunks_too(tmp_path, source, tensors):
     checkpoint = ckptio.open(source)
     ckptio.write(checkpoint.chunks(chunk_size="1KiB"), tmp_path / "out", catalog=checkpoint)

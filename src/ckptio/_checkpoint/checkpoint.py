@@ -246,6 +246,8 @@ class Checkpoint(Mapping[str, Tensor]):
             for name in mapping.keys() - self._nodes.keys() - self._skipped.keys():
                 self[name]  # raises, with the nearest names
             mapping_or_function = lambda name: mapping.get(name, name)  # noqa: E731
+        elif not callable(mapping_or_function):
+            raise TypeError(f"rename takes a dict or a function, not a {type(mapping_or_function).__name__}")
 
         def checked(name: str) -> str:
             new = mapping_or_function(name)

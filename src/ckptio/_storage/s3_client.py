@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from ckptio._model.errors import (
     AccessDeniedError,
+    ArgumentError,
     Error,
     NotFoundError,
     StorageError,
@@ -105,6 +106,8 @@ def _intercept(request: Any, **_: Any) -> None:
 
 def _connect(options: Mapping[str, Any], limits: Limits) -> Any:
     """fsspec keeps one filesystem for each set of options, so only the first call is costly."""
+    if misplaced := {"region", "region_name"}.intersection(options):
+        raise ArgumentError(f"S3 has no option {misplaced.pop()!r}: set region_name inside client_kwargs")
     config = {
         "max_pool_connections": CONNECTIONS,
         "connect_timeout": limits.stall_seconds,

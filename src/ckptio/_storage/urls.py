@@ -31,6 +31,12 @@ def locate(
     text, options, limits = os.fspath(url), options or {}, limits or Limits()
     if not text:
         raise ArgumentError("the path is empty")
+    if url == "-":
+        raise ArgumentError(
+            "ckptio needs files, and cannot use standard input or output. For a file, write ./-"
+        )
+    if not isinstance(limits, Limits):
+        raise TypeError(f"limits must be a ckptio.Limits, not a {type(limits).__name__}")
     if filesystem is not None:
         if options:
             raise ArgumentError("give storage_options or a filesystem, not both")
