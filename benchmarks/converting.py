@@ -75,14 +75,23 @@ class OnDisk:
             "ckptio": self._ours("1GB-tensor", "--no-fsync", "--memory", "128MiB"),
             torch: self._torch("1GB-tensor"),
         }
-        tenfold = {f"ckptio, {size}": self._ours(f"bf16-{size}", "--no-fsync") for size in ("200MB", "2GB")}
         return [
             *self._race("2 GB .bin to shards, flushed (process)", flushed, {cp: 1 / 1.5}),
             *self._race("2 GB .bin to shards, not flushed (process)", cached, {torch: 4}),
             *self._race("1 GB .bin to bfloat16 shards (process)", cast, {}),
             *self._race("Two 1 GB tensors with --memory 128MiB (process)", large, {}),
-            *self._race("Ten times the data (process)", tenfold, {}, compare=False),
+            *self._tenfold(),
         ]
+
+    def _tenfold(self) -> list[Row]:
+        """Both models make enough shards to occupy every writer. A dry run shows what starting costs."""
+        flags = ("--no-fsync", "--max-shard-size", "50MB")
+        contenders = {f"ckptio, {size}": self._ours(f"bf16-{size}", *flags) for size in ("200MB", "2GB")}
+        contenders["ckptio --dry-run"] = self._ours("bf16-200MB", "--dry-run")
+        *rows, start = self._race("Ten times the data (process)", contenders, {}, compare=False)
+        for row in rows:
+            row.note = f"{row.seconds - start.seconds:.3f} s beyond starting up"
+        return rows
 
 
 def _on_s3(data: Path, tiny: bool) -> list[Row]:
