@@ -87,6 +87,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
             f"Dequantise {name}, {height} × {COLUMNS}",
             {"ckptio": partial(ours, blocks, name), PEER: partial(theirs, blocks, name)},
             lambda _, values: (values.shape, xxhash.xxh3_128_digest(values)),
+            rounds=7,
             targets={PEER: 1},
         )
     return rows

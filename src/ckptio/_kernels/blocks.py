@@ -56,10 +56,11 @@ def _centred(codes: Bytes, middle: int) -> NDArray[np.int8]:
 def _scale(out: Floats, levels: NDArray[Any], scales: Floats, offsets: Floats | None = None) -> None:
     """levels * scales + offsets, where each column of `scales` serves an equal share of the block."""
     out[...] = levels
-    groups = out.reshape(scales.size, -1)
-    groups *= scales.reshape(-1, 1)
+    # Repeating is quicker than broadcasting over rows this short.
+    share = out.size // scales.size
+    out *= scales.repeat(share, axis=1)
     if offsets is not None:
-        groups += offsets.reshape(-1, 1)
+        out += offsets.repeat(share, axis=1)
 
 
 def _nibbles(blocks: Bytes, start: int) -> Bytes:
