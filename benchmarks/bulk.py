@@ -4,6 +4,7 @@ It all runs in a network namespace with loopback alone. Where none can be made, 
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
-from benchmarks.harness import Row, main
+from benchmarks.harness import Row, main, touch_free_memory
 from benchmarks.servers import minio, shaped
 from tests.support.isolation import assert_isolated, can_isolate, run_isolated
 from tests.support.servers import S3, Bucket
@@ -93,10 +94,17 @@ def _loopback_bytes() -> int:
     return int(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
 
+def _settle(repos: "list[Repo]") -> None:
+    """So that a contender pays neither for earlier writes nor for the memory that caches its own."""
+    os.sync()
+    touch_free_memory(sum(repo.nbytes for repo in repos) * 3 // 2)
+
+
 def _convert_twice(job: str, link: S3, source: Bucket, repos: "list[Repo]", engine: str) -> tuple[Row, Row]:
     from benchmarks.bulk_repos import check
 
     dest, broken = source.s3.new_bucket(), sum(bool(repo.cause) for repo in repos)
+    _settle(repos)
     first = _bulk(link, source, dest, engine, kill=True)
     _check_report(first, source, repos, "converted")
     check(dest, repos)
@@ -126,6 +134,7 @@ def _compare(job: str, link: S3, source: Bucket, repos: "list[Repo]", engines: l
     from benchmarks.bulk_repos import check, convert_in_a_loop
 
     firsts, seconds = zip(*(_convert_twice(job, link, source, repos, engine) for engine in engines))
+    _settle(repos)
     dest, start = source.s3.new_bucket(), time.perf_counter()
     convert_in_a_loop(Bucket(link, source.name), dest, repos)
     loop = Row(job, _LOOP, time.perf_counter() - start, 5.0, note="without importing torch")
