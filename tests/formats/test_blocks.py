@@ -53,7 +53,7 @@ def assert_same_bits(actual, wanted):
 @pytest.mark.parametrize("name", DEQUANTIZED)
 def test_dequantize_equals_the_gguf_package(tmp_path, name):
     block = gguf.GGML_QUANT_SIZES[Type[name]][0]
-    blocks = random_blocks(name, rows=397, blocks=768 // block)  # Two strips and part of a third.
+    blocks = random_blocks(name, rows=1597, blocks=768 // block)  # Two strips and part of a third.
     wanted = expected(name, blocks)
     with ckptio.open(write_blocks(tmp_path / "m.gguf", name, blocks)) as checkpoint:
         values = checkpoint["w"].dequantize()

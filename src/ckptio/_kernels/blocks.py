@@ -14,8 +14,8 @@ from ckptio._model.dtypes import DType
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-# Values at a time, so that each pass over them finds them still in the cache.
-_STRIP = 1 << 17
+# Values at a time: few enough to stay in the cache, and enough that threads seldom queue for the GIL.
+_STRIP = 1 << 19
 
 _IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
