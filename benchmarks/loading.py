@@ -1,5 +1,6 @@
 """Loading a local file into memory that the caller owns."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +53,9 @@ def _digest(contender: str, tensors: models.Tensors | None) -> object:
 
 
 def _start_afresh(files: list[Path], *, cold: bool = False) -> None:
-    # Otherwise we alone would get back memory that is already mapped.
+    # Otherwise an allocator may hand back memory that is already mapped, which saves most of a turn's time.
     pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
     for path in files if cold else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
