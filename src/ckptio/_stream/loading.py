@@ -1,31 +1,18 @@
 """Reading whole tensors, with no bound on memory."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Mapping
 
+from ckptio._model.batching import batched
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled, gather, parallel_map
 from ckptio._stream import tuning
 from ckptio._stream.pipeline import Filled, placed, tasks_to_fill
-from ckptio._stream.windows import Window, pack
+from ckptio._stream.windows import pack
 from ckptio._stream.work import Session, Work, unit_count
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
-
-
-def _groups(windows: Iterable[Window], size: int) -> Iterator[list[Window]]:
-    """Neighbours of up to `size` bytes in all, so that one read can fill them. Each keeps its own buffer."""
-    group: list[Window] = []
-    total = 0
-    for window in windows:
-        if group and total + window.nbytes > size:
-            yield group
-            group, total = [], 0
-        group.append(window)
-        total += window.nbytes
-    if group:
-        yield group
 
 
 def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
@@ -34,7 +21,8 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
     session = Session(long_read)
     with Workers(threads) as workers:
         reading = []
-        for group in _groups(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), long_read):
+        # One read can fill a group of neighbours, though each keeps its own buffer.
+        for group in batched(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), long_read):
             windows = [(window, placed(window)) for window in group]
             reading.append((windows, [workers.submit(task.run) for task in tasks_to_fill(windows, session)]))
         while reading:

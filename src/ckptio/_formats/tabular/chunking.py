@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from ckptio._model.batching import batched
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.sizes import MIB, round_up
 
@@ -52,14 +53,4 @@ def _rows(name: str, dtype: DType, shape: Shape) -> Iterator[Row]:
 
 def groups(tensors: Iterable[tuple[str, DType, Shape]]) -> Iterator[list[Row]]:
     """The rows of each row group or batch."""
-    group: list[Row] = []
-    held = 0
-    for tensor in tensors:
-        for row in _rows(*tensor):
-            if held + row.nbytes > GROUP_BYTES or len(group) == GROUP_ROWS:
-                yield group
-                group, held = [], 0
-            group.append(row)
-            held += row.nbytes
-    if group:
-        yield group
+    return batched((row for tensor in tensors for row in _rows(*tensor)), GROUP_BYTES, GROUP_ROWS)
