@@ -1,10 +1,11 @@
 """Small pieces of remote tensors, kept so that asking again costs no request."""
 
-import threading
 from collections import OrderedDict
+from typing import Any
 
 from ckptio._model.blobs import Memory
 from ckptio._model.nodes import Node, Stored, leaves, sources
+from ckptio._model.process import process_lock
 from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.store import File
 
@@ -34,16 +35,19 @@ class Cache:
     def __init__(self) -> None:
         self._pieces: OrderedDict[Node, bytes] = OrderedDict()
         self._held = 0
-        self._lock = threading.Lock()
+        self._lock = process_lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, ()
 
     def get(self, node: Node) -> bytes | None:
-        with self._lock:
+        with self._lock():
             if node in self._pieces:
                 self._pieces.move_to_end(node)
             return self._pieces.get(node)
 
     def put(self, node: Node, data: bytes) -> None:
-        with self._lock:
+        with self._lock():
             if node not in self._pieces:
                 self._pieces[node] = data
                 self._held += _cost(node)
@@ -51,6 +55,6 @@ class Cache:
                 self._held -= _cost(self._pieces.popitem(last=False)[0])
 
     def clear(self) -> None:
-        with self._lock:
+        with self._lock():
             self._pieces.clear()
             self._held = 0

@@ -33,6 +33,10 @@ class Model:
     checksums: list[Callable[[], Sequence[Checksum]]] = field(default_factory=list)
     containers: frozenset[str] = frozenset()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only `verify` uses the checksums, and it opens the files for itself."""
+        return vars(self) | {"checksums": []}
+
     @remembered
     def config(self) -> dict[str, Any] | None:
         file = (self.folder / CONFIG).file()

@@ -13,7 +13,7 @@ from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
 from ckptio._model.sizes import MIB
-from ckptio._storage.store import CopyRefused, Info, Location, Sink
+from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.buffers import scratch
@@ -56,7 +56,7 @@ class _Nowhere(Sink):
     def write(self, data: bytes | memoryview) -> None:
         pass
 
-    def commit(self) -> Info:
+    def commit(self, expected: Expected | None = None) -> Info:
         return Info(0, "")
 
     def abort(self) -> None:

@@ -71,6 +71,12 @@ class Memory(Blob):
         self.data = memoryview(data)
         self.portable = portable
 
+    def __getstate__(self) -> tuple[bytes, bool]:
+        return bytes(self.data), self.portable
+
+    def __setstate__(self, state: tuple[bytes, bool]) -> None:
+        self.data, self.portable = memoryview(state[0]), state[1]
+
     @property
     def size(self) -> int:
         return self.data.nbytes

@@ -13,9 +13,21 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, StorageError
 from ckptio._model.limits import Limits
+from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
-from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Sink, Store, scatter
+from ckptio._storage.store import (
+    HEAD_BYTES,
+    Conflict,
+    Expected,
+    File,
+    Info,
+    Listing,
+    Location,
+    Sink,
+    Store,
+    scatter,
+)
 
 _VERSION_KEYS = (
     "ETag",
@@ -93,10 +105,14 @@ class GenericSink(Sink):
         with self._store.turn, explained("write", self._url):
             self._file.write(data)
 
-    def commit(self) -> Info:
+    def commit(self, expected: Expected | None = None) -> Info:
         fs = self._store.fs
         with self._store.turn, explained("write", self._url):
             self._file.close()
+        # fsspec has no conditional move, so this leaves a moment for another writer.
+        if expected and expected.info != Location(self._store, self._path).stat():
+            raise Conflict
+        with self._store.turn, explained("write", self._url):
             if has_magic(self._partial) or has_magic(self._path):  # mv would read these as patterns
                 fs.cp_file(self._partial, self._path)
                 fs.rm_file(self._partial)
@@ -140,8 +156,6 @@ class GenericStore(Store):
         if isinstance(fs, LocalFileSystem):
             return LocalStore(self.limits).identities(fs._strip_protocol(inner))
         if "s3" in fs.protocol and hasattr(fs, "s3"):
-            from ckptio._storage.s3_client import endpoint_name
-
             return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{fs._strip_protocol(inner)}"}
         return {redact(fs.unstrip_protocol(inner))}
 

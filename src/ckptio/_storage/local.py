@@ -4,11 +4,11 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._model.sizes import MIB
-from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Sink, Store, after
+from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store, after
 from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -142,24 +142,49 @@ class LocalSink(Sink):
             os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
         self._flushing = self._written
 
-    def commit(self) -> Info:
+    def _close(self) -> None:
+        self._file.flush()
+        if self._written < self._size:
+            self._file.truncate()  # gives back the blocks that were not needed
+        if self._fsync:
+            os.fsync(self._file.fileno())
+        self._file.close()
+
+    def commit(self, expected: Expected | None = None) -> Info:
+        folder = os.path.dirname(self._path)
         with _explained("write", self._path):
-            self._file.flush()
-            if self._written < self._size:
-                self._file.truncate()  # gives back the blocks that were not needed
+            if not self._file.closed:
+                self._close()
+            with _locked(folder):
+                found = _info(os.stat(self._path)) if os.path.exists(self._path) else None
+                if expected and expected.info != found:
+                    raise Conflict
+                os.replace(self._partial, self._path)
+                info = _info(os.stat(self._path))
             if self._fsync:
-                os.fsync(self._file.fileno())
-            self._file.close()
-            os.replace(self._partial, self._path)
-            if self._fsync:
-                _sync_folder(os.path.dirname(self._path))
-            return _info(os.stat(self._path))
+                _sync_folder(folder)
+            return info
 
     def abort(self) -> None:
         with suppress(OSError):
             self._file.close()
         with suppress(OSError):
             os.unlink(self._partial)
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """Keep other writers out between a test and a rename. Windows and some network filesystems cannot."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Closing would not be enough, if a child was forked meanwhile.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
 
 
 def _sync_folder(path: str) -> None:

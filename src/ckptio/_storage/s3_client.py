@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 from ckptio._model.errors import (
     AccessDeniedError,
@@ -20,6 +20,7 @@ from ckptio._model.errors import (
     printable,
 )
 from ckptio._model.limits import Limits
+from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic import explained
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import FEW, Fault, Retry
@@ -48,12 +49,6 @@ _CLEANUP_SECONDS = 5.0
 def target(path: str) -> dict[str, str]:
     bucket, _, key = path.partition("/")
     return {"Bucket": bucket, "Key": key}
-
-
-def endpoint_name(url: str) -> str:
-    """Equal for two spellings of one store. AWS has one set of bucket names for all its regions."""
-    host = urlsplit(url).netloc.lower().replace("localhost", "127.0.0.1")
-    return "aws" if host.endswith(".amazonaws.com") else host.removesuffix(":443").removesuffix(":80")
 
 
 def refusal(action: str, path: str, status: int, code: str, message: str = "") -> Error:

@@ -2,18 +2,25 @@
 
 import os
 import posixpath
-import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError, SourceChangedError, StorageError, UnsupportedError, quote
+from ckptio._model.errors import (
+    FormatError,
+    NotFoundError,
+    SourceChangedError,
+    StorageError,
+    UnsupportedError,
+    quote,
+)
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node
+from ckptio._model.process import process_lock
 from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
 
@@ -27,10 +34,20 @@ class CopyRefused(Exception):
     """The store will not assemble this file from copies; it must be streamed."""
 
 
+class Conflict(Exception):
+    """A commit found another file at its name than it expected. The sink can still commit."""
+
+
 class Info(NamedTuple):
     size: int
     version: str
     """Changes when the content does; empty if the store gives no such thing."""
+
+
+class Expected(NamedTuple):
+    """The condition of a commit: this version of the file is at its name, or with None, nothing is."""
+
+    info: Info | None
 
 
 @dataclass
@@ -55,7 +72,8 @@ class Sink(ABC):
         raise CopyRefused
 
     @abstractmethod
-    def commit(self) -> Info: ...
+    def commit(self, expected: Expected | None = None) -> Info:
+        """Publish the file, or raise `Conflict`. Where the store can, the test and the change are one step."""
 
     @abstractmethod
     def abort(self) -> None:
@@ -79,10 +97,17 @@ class Store(ABC):
         self.closed = False
         # Weak, so that a checkpoint that nobody closed still frees its headers and downloads.
         self._files: WeakValueDictionary[str, File] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock = process_lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the options. Each pickled file brings its own pin."""
+        return vars(self) | {"_files": None, "requests": 0, "bytes": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _files=WeakValueDictionary())
 
     def count(self, requests: int = 0, nbytes: int = 0) -> None:
-        with self._lock:
+        with self._lock():
             self.requests += requests
             self.bytes += nbytes
 
@@ -98,7 +123,7 @@ class Store(ABC):
 
     def file(self, path: str, pin: Info | None = None) -> "File":
         """The one `File` for this path. It costs no request."""
-        with self._lock:
+        with self._lock():
             file = self._files[path] = self._files.get(path) or self.new_file(path, pin)
             return file
 
@@ -214,18 +239,25 @@ class Location:
     def current(self, pin: Info | None = None) -> "File":
         return self.store.new_file(self.path, pin)
 
+    def stat(self) -> Info | None:
+        """What is there now, if anything."""
+        try:
+            return self.current().pin
+        except NotFoundError:
+            return None
+
     def list(self) -> Listing | None:
         return self.store.list(self.path)
 
     def identities(self) -> set[str]:
         return self.store.identities(self.path)
 
-    def put(self, data: bytes, *, fsync: bool = True) -> Info:
+    def put(self, data: bytes, *, fsync: bool = True, expected: Expected | None = None) -> Info:
         """Write a small file, whole or not at all."""
         sink = self.store.create(self.path, size=len(data), memory=64 * MIB, fsync=fsync)
         try:
             sink.write(data)
-            return sink.commit()
+            return sink.commit(expected)
         except BaseException:
             sink.abort()
             raise
@@ -238,7 +270,7 @@ class File(Source):
         self.store, self.path, self._pin = store, path, pin
         self.url, self.remote = store.url(path), store.remote
         self._head: bytes | None = None
-        self._head_lock = threading.Lock()
+        self._head_lock = process_lock()
         self.located: dict[Deferred, Node] = {}
         """Tensors of this file that cost a request to find, kept so that they cost it once."""
 
@@ -252,6 +284,13 @@ class File(Source):
     def release(self) -> None:
         self._head = None
         self.located.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.store.file, (self.path, self._pin)
+
+    def released_identity(self) -> tuple[str, Info]:
+        """The URL and pin by which the first release knew this file, in the records that it wrote."""
+        return self.url, self.pin
 
     def __repr__(self) -> str:
         return f"File({self.url!r})"
@@ -275,7 +314,7 @@ class File(Source):
         return SourceChangedError(f"{self.url} {how} after it was opened. Open it, or run the command, again")
 
     def head(self) -> bytes:
-        with self._head_lock:
+        with self._head_lock():
             if self._head is None:
                 self.store.check_open()
                 self._head = self._read_head()

@@ -11,7 +11,7 @@ from ckptio._model.sizes import KIB, MIB, round_up
 from ckptio._storage.ranged import WebStore
 from ckptio._storage.retry import Retry
 from ckptio._storage.s3_client import Client, target
-from ckptio._storage.store import MOST_PARTS, CopyRefused, File, Info, Sink
+from ckptio._storage.store import MOST_PARTS, CopyRefused, Expected, File, Info, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 _COPY_PART = 256 * MIB
@@ -161,7 +161,7 @@ class Upload(Sink):
             if stored != self._size:
                 raise CopyRefused
 
-    def commit(self) -> Info:
+    def commit(self, expected: Expected | None = None) -> Info:
         if self._id is None:
             return Info(self._size, self._put("put_object", self._pending))
         self._send_pending()

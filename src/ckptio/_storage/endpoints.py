@@ -1,0 +1,18 @@
+"""What this process knows of the servers that it talks to."""
+
+from urllib.parse import urlsplit
+
+reached: set[str] = set()
+"""The origins that have answered. One that now refuses connections is down, and not mistyped."""
+
+
+def origin(url: str) -> str:
+    """The scheme, host and port."""
+    scheme, host = urlsplit(url)[:2]
+    return f"{scheme}://{host.rpartition('@')[2]}".lower()
+
+
+def endpoint_name(url: str) -> str:
+    """Equal for two spellings of one S3 store. AWS has one set of bucket names for all its regions."""
+    host = urlsplit(url).netloc.lower().replace("localhost", "127.0.0.1")
+    return "aws" if host.endswith(".amazonaws.com") else host.removesuffix(":443").removesuffix(":80")
