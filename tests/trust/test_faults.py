@@ -66,14 +66,14 @@ class Served:
         os.utime(self.path, ns=(before + 10**10, before + 10**10))
 
 
-@pytest.fixture(params=["http", "s3", "s3 without signed URLs"])
+@pytest.fixture(params=["http", "s3", "s3 with local_expiry_check"])
 def served(request, server):
     path = server.root / "bucket/model.safetensors"
     path.parent.mkdir(exist_ok=True)
     save_file(ARRAYS, path)
     if request.param == "http":
         return Served(server.url("bucket/model.safetensors"), {}, path)
-    options = S3(server.url()).options | {"requester_pays": request.param != "s3"}
+    options = S3(server.url()).options | {"local_expiry_check": request.param != "s3"}
     return Served("s3://bucket/model.safetensors", options, path)
 
 

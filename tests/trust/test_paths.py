@@ -67,7 +67,7 @@ def test_dots_in_a_key_are_not_folded(server):
     (server.root / "bucket/a").mkdir(parents=True)
     save_file(ARRAYS, server.root / "bucket/m.safetensors")
     ckptio.open("s3://bucket/a/../m.safetensors", storage_options=S3(server.url()).options)
-    assert server.log[0].path.startswith("/bucket/a/%2E%2E/m.safetensors?")
+    assert server.log[0].path == "/bucket/a/../m.safetensors"
 
 
 def test_a_relative_name_with_colons_is_local(tmp_path, monkeypatch):

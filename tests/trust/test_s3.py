@@ -3,21 +3,16 @@
 import re
 import threading
 from collections import Counter
-from datetime import datetime
 
-import boto3
 import fsspec
 import numpy as np
 import pytest
-from botocore.config import Config
 from safetensors.numpy import load, save
 
 import ckptio
 from ckptio._convert.shard import run_job
 from ckptio._storage.upload import part_size
-from ckptio._storage.urls import locate
 from support.proxy import s3_error
-from support.servers import KEY, REGION, SECRET
 from support.values import assert_same, files_in, random_arrays
 
 MIB = 1 << 20
@@ -51,34 +46,14 @@ def refusing(name, answer):
     return lambda call, forward: answer if call.name == name else forward()
 
 
-def test_urls_are_signed_with_v4_once_for_each_file(relay, bucket):
+def test_a_file_is_signed_once_for_many_reads(relay, bucket):
     checkpoint = ckptio.open(put_model(bucket, SMALL), storage_options=relay.options)
     list(checkpoint.chunks(chunk_size="64KiB"))
-    assert {call.query["X-Amz-Algorithm"] for call in relay.log} == {"AWS4-HMAC-SHA256"}
-    assert len({call.query["X-Amz-Signature"] for call in relay.log}) == 1 < len(relay.log)
+    assert len({call.headers["amz-sdk-invocation-id"] for call in relay.log}) == 1 < len(relay.log)
+    assert relay.log[0].headers["Authorization"].startswith("AWS4-HMAC-SHA256")
 
 
-@pytest.mark.parametrize("key", ["a", "a b+c/é~*%2F?#=&.bin"])
-@pytest.mark.parametrize("options", [{}, {"token": "a/b+c="}], ids=str)
-def test_a_signed_url_is_the_one_that_boto3_makes(s3, monkeypatch, key, options):
-    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2025, 1, 1))
-    options = s3.options | options
-    reference = boto3.client(
-        "s3",
-        REGION,
-        endpoint_url=options["endpoint_url"],
-        aws_access_key_id=KEY,
-        aws_secret_access_key=SECRET,
-        aws_session_token=options.get("token"),
-        config=Config(signature_version="s3v4"),
-    )
-    client = locate("s3://bucket", options).store.client
-    for method, params in (("get_object", {}), ("upload_part", {"UploadId": "a/b+c=", "PartNumber": 3})):
-        expected = reference.generate_presigned_url(method, {"Bucket": "bucket", "Key": key} | params)
-        assert client.sign_url("read", f"bucket/{key}", method, **params).url == expected
-
-
-def test_a_policy_against_signed_urls_is_met_through_the_api(relay, bucket, medium):
+def test_a_policy_against_signed_urls_is_met(relay, bucket, medium):
     put_model(bucket, medium)
     relay.intercept = lambda call, forward: (
         s3_error(403, "AccessDenied") if "X-Amz-Signature" in call.query else forward()
@@ -104,7 +79,7 @@ def test_a_bucket_in_another_region_is_signed_for(relay, bucket, status):
     url = put_model(bucket, SMALL)
 
     def in_its_region(call, forward):
-        if "/us-east-1/" in call.query["X-Amz-Credential"]:
+        if "/us-east-1/" in call.headers["Authorization"]:
             return forward()
         return s3_error(status, "PermanentRedirect", **{"x-amz-bucket-region": "us-east-1"})
 

@@ -2,19 +2,21 @@
 
 import posixpath
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from base64 import b64encode
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
-
-import urllib3
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from ckptio._model.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, StorageError
 from ckptio._model.limits import Limits
-from ckptio._storage.ranged import WebFile, WebStore, is_the_file
+from ckptio._model.log import log
+from ckptio._storage.options import TABLE, VERIFY, checked
+from ckptio._storage.ranged import ANSWERS, WebFile, is_the_file
+from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.route import Route
 from ckptio._storage.store import File, Info, Location
-from ckptio._storage.transport import Reply, Route
+from ckptio._storage.web import WebStore
 
 # fsspec's settings for its own caching and quoting, which have no meaning here.
 _IGNORED = {
@@ -29,15 +31,15 @@ _IGNORED = {
 
 def unknown_options(options: Mapping[str, Any]) -> list[str]:
     outer = options.keys() - _IGNORED - {"headers", "client_kwargs", "verify"}
-    return sorted(outer | (options.get("client_kwargs", {}).keys() - {"headers", "trust_env"}))
+    return sorted(outer | ((options.get("client_kwargs") or {}).keys() - {"headers", "trust_env"}))
 
 
 class Site(WebStore):
     """A server that may redirect to where a file really is, by a link that may expire."""
 
-    def __init__(self, limits: Limits, route: Route, credentials: Mapping[str, str]) -> None:
-        super().__init__(limits, route)
-        self.credentials = credentials
+    @abstractmethod
+    def credentials(self) -> Mapping[str, str]:
+        """The headers that only this site may see."""
 
     @abstractmethod
     def address(self, path: str) -> str:
@@ -61,43 +63,63 @@ class SiteFile(WebFile):
     store: Site
     _link = ""
 
-    @contextmanager
-    def _get(self, headers: dict[str, str]) -> Iterator[Reply]:
-        store = self.store
-        home = store.address(self.path)
-        with ExitStack() as stack:
-            with self._finding_link():
-                if not (link := self._link):
-                    reply, final = stack.enter_context(store.get(home, home, store.credentials, headers))
-                    self._link = final if is_the_file(reply) else ""
-            if link:
-                # Only the server that gave the ETag can match it.
-                headers |= self._condition()
-                reply, final = stack.enter_context(store.get(link, home, store.credentials, headers))
-                if not is_the_file(reply) and self._link == link:
-                    self._link = ""
-            if reply.status not in (200, 206, 416):
-                error = store.refusal(reply, self.url)
-                # Whatever a stale link answers, the file's own address has the last word.
-                if reply.status == 412 or link in ("", home):
-                    self._raise_if_gone(reply, error)
-                raise Fault(error, tries=FEW if self._ranges_work or final != home else 1)
-            yield reply
+    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
+        home = self.store.address(self.path)
+        if self._link not in ("", home) and (reply := self._get_by_link(self._link, headers, receive)):
+            return reply
+        # Only the server that gave the ETag can match it.
+        condition = self._condition() if self._link == home else {}
+        reply = self.store.get(home, home, self.store.credentials, headers | condition, receive)
+        self._link = reply.url if is_the_file(reply) else ""
+        return self._answered(reply, home)
+
+    def _get_by_link(self, link: str, headers: dict[str, str], receive: Receiver) -> Reply | None:
+        """None if the link is stale. Whatever it answers then, the file's own address has the last word."""
+        reply = self.store.get(
+            link,
+            self.store.address(self.path),
+            self.store.credentials,
+            headers | self._condition(),
+            lambda reply: receive(reply) if is_the_file(reply) else None,
+        )
+        if is_the_file(reply) or reply.status == 416:
+            return reply
+        if reply.status == 412:
+            raise self.changed()
+        log.info("the link to %s no longer works (%s): asking for another", self.url, reply.describe())
+        if self._link == link:  # or another thread has renewed it
+            self._link = ""
+        return None
+
+    def _answered(self, reply: Reply, home: str) -> Reply:
+        """Raises if the reply is a refusal."""
+        if reply.status not in ANSWERS:
+            error = self.store.refusal(reply, self.url)
+            self._raise_if_gone(reply, error)
+            raise Fault(error, tries=FEW if self._ranges_work or reply.url != home else 1)
+        return reply
 
 
 class HttpStore(Site):
     """Paths stay as the URL spells them, since quoting them anew can break a signature."""
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits) -> None:
+        options = checked(options, headers=TABLE, client_kwargs=TABLE, verify=VERIFY)
         if unknown := unknown_options(options):
             raise ArgumentError(f"HTTP has no storage option {unknown[0]!r}: it takes 'headers' and 'verify'")
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
-        headers = urllib3.make_headers(basic_auth=unquote(login) if login else None)
-        headers |= options.get("client_kwargs", {}).get("headers", {}) | options.get("headers", {})
-        super().__init__(limits, Route(verify=options.get("verify", True)), headers)
+        super().__init__(limits, Route(verify=options.get("verify", True)))
+        self._headers = {
+            **({"Authorization": f"Basic {b64encode(unquote_to_bytes(login)).decode()}"} if login else {}),
+            **checked(options.get("client_kwargs", {}), headers=TABLE).get("headers", {}),
+            **options.get("headers", {}),
+        }
         self._origin, self._query = f"{parts.scheme}://{host}", parts.query
         self.portable = not login and not parts.query
+
+    def credentials(self) -> Mapping[str, str]:
+        return self._headers
 
     def url(self, path: str) -> str:
         return self._origin + path

@@ -1,25 +1,45 @@
 """The Hugging Face Hub, pinned to one commit."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
-from urllib.parse import quote, unquote
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote, unquote, urljoin
 
 import msgspec
+from huggingface_hub import constants, get_token
 
-from ckptio._model.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, missing_extra
+from ckptio._model.errors import (
+    AccessDeniedError,
+    ArgumentError,
+    Error,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+    printable,
+)
 from ckptio._model.limits import Limits
+from ckptio._model.process import process_lock
 from ckptio._storage.http import Site, SiteFile
+from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
+from ckptio._storage.ranged import is_the_file
 from ckptio._storage.redact import redact
-from ckptio._storage.retry import Fault, Retry
-from ckptio._storage.store import File, Info, Listing, Location
-from ckptio._storage.transport import Reply, Route
+from ckptio._storage.reply import Receiver, Reply
+from ckptio._storage.retry import FEW, Fault, Retry
+from ckptio._storage.route import Route
+from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Location
+from ckptio._storage.web import redirect_of
+
+T = TypeVar("T")
 
 _URL = re.compile(
     r"hf://(?:(?P<kind>datasets|spaces|models)/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="?next\b')
+# From this many files on, the list that comes with a revision may be incomplete.
+_MOST_SIBLINGS = 1000
 _TOKEN_ADVICE = "set HF_TOKEN, or run 'hf auth login'"
 
 
@@ -33,32 +53,58 @@ class _Revision(msgspec.Struct):
     siblings: list[_Sibling] = []
 
 
+class _TreeEntry(msgspec.Struct):
+    type: str
+    path: str
+    size: int | None = None
+
+
 class HubFile(SiteFile):
     """The commit is its version; the ETag belongs to whichever host serves it today."""
 
     def __init__(self, store: "HubStore", path: str, pin: Info | None) -> None:
         super().__init__(store, path, pin)
         self._validator, self._commit = "", store.commit
+        self._link_lock = process_lock()
 
     def _check_identity(self, size: int, validator: str) -> None:
         self._pin = self._pin or Info(size, self._commit)
         super()._check_identity(size, validator)
+
+    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
+        store, home = self.store, self.store.address(self.path)
+        if self._pin and self.size <= HEAD_BYTES and headers["Range"] == f"bytes=0-{self.size - 1}":
+            # All of a small file needs no range, and so no link to keep.
+            return self._answered(store.get(home, home, store.credentials, {}, receive), home)
+        if reply := self._get_by_link(self._resolve(home), headers, receive):
+            return reply
+        problem = f"cannot read {self.url}: access denied by the host that the Hub sends us to for it"
+        raise Fault(AccessDeniedError(problem), tries=FEW)
+
+    def _resolve(self, home: str) -> str:
+        """One thread asks for the link, with no Range: the Hub would sign it for that range alone."""
+        store, lock = self.store, self._link_lock()
+        if not lock.acquire(timeout=min(store.limits.stall_seconds, threading.TIMEOUT_MAX)):
+            raise Fault("the server stalled")
+        try:
+            store.check_open()
+            if not (link := self._link):
+                reply = store.get(home, home, store.credentials, {}, lambda _: None, stay_home=True)
+                link = redirect_of(reply) or self._answered(reply, home).url
+                if reply.status == 200 and not is_the_file(reply):
+                    raise Fault("the Hub sends an HTML page, perhaps a login page, in its place", tries=FEW)
+                self._link = link
+            return link
+        finally:
+            lock.release()
 
 
 class HubStore(Site):
     def __init__(
         self, kind: str, repo: str, revision: str, options: Mapping[str, Any], limits: Limits
     ) -> None:
-        try:
-            from huggingface_hub import constants, get_token
-        except ImportError:
-            raise missing_extra("hf", "reading hf://") from None
-        token = options.get("token")
-        token = get_token() if token in (None, True) else token
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        super().__init__(
-            limits, Route(verify=options.get("verify", True)), headers | options.get("headers", {})
-        )
+        super().__init__(limits, Route(verify=options.get("verify", True)))
+        self._token, self._headers = options.get("token"), dict(options.get("headers", {}))
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._api = f"{self._endpoint}/api/{kind}/{repo}"
         self._repo = repo if kind == "models" else f"{kind}/{repo}"
@@ -67,44 +113,83 @@ class HubStore(Site):
         if not _COMMIT.fullmatch(revision):
             self._fetch_revision()
 
-    def _fetch_revision(self) -> dict[str, int | None]:
-        address = f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true"
-        url = f"hf://{self._repo}@{self.commit}"
+    def credentials(self) -> Mapping[str, str]:
+        """Looked up for each request, since a login's token is renewed from time to time."""
+        implicit = self._token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
+        token = get_token() if implicit or self._token is True else self._token
+        return ({"Authorization": f"Bearer {token}"} if token else {}) | self._headers
 
-        def attempt() -> _Revision:
-            with self.get(address, address, self.credentials, {}) as (reply, _):
-                if reply.status != 200:
-                    raise self.refusal(reply, url)
-                body = bytearray()
-                for piece in reply.pieces():
-                    body += piece
-                    self.limits.check("max_json_bytes", len(body), f"the listing of {url}")
+    def get(
+        self,
+        url: str,
+        home: str,
+        credentials: Callable[[], Mapping[str, str]],
+        headers: Mapping[str, str],
+        receive: Receiver | None = None,
+        *,
+        stay_home: bool = False,
+    ) -> Reply:
+        if constants.HF_HUB_OFFLINE:
+            raise StorageError(
+                f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set. Unset it, or open a local copy"
+            )
+        return super().get(url, home, credentials, headers, receive, stay_home=stay_home)
+
+    def _ask(self, address: str, kind: type[T]) -> tuple[T, str | None]:
+        """One page of the API's answer, and the address of the next."""
+        url = self.url("")
+
+        def attempt() -> tuple[T, str | None]:
+            reply = self.get(address, self._api, self.credentials, {})
+            if reply.status != 200:
+                raise self.refusal(reply, url)
+            following = _NEXT_PAGE.search(reply.headers.get("link", ""))
             try:
-                return msgspec.json.decode(body, type=_Revision)
+                page = msgspec.json.decode(reply.body, type=kind)
+                return page, urljoin(reply.url, following[1]) if following else None
             except (ValueError, RecursionError):
                 raise Fault("the Hub's reply is not a listing; perhaps it is a login page", tries=3) from None
 
+        return Retry(self, "list", url).run(attempt)
+
+    def _fetch_tree(self) -> dict[str, int | None]:
+        sizes: dict[str, int | None] = {}
+        asked: set[str] = set()
+        address: str | None = f"{self._api}/tree/{self.commit}?recursive=true"
+        while address:
+            if address in asked:
+                raise StorageError(f"cannot list {self.url('')}: the Hub's pages lead in a loop")
+            asked.add(address)
+            page, address = self._ask(address, list[_TreeEntry])
+            sizes |= {each.path: each.size for each in page if each.type == "file"}
+        return sizes
+
+    def _fetch_revision(self) -> dict[str, int | None]:
         if self._sizes is None:
-            revision = Retry(self, "list", url).run(attempt)
+            revision, _ = self._ask(
+                f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true", _Revision
+            )
             self.commit = revision.sha
-            self._sizes = {each.rfilename: each.size for each in revision.siblings}
+            sizes = {each.rfilename: each.size for each in revision.siblings}
+            self._sizes = sizes if 0 < len(sizes) < _MOST_SIBLINGS else self._fetch_tree()
         return self._sizes
 
     def refusal(self, reply: Reply, url: str) -> Error:
-        code = reply.headers.get("X-Error-Code")
+        code, reason = reply.headers.get("x-error-code"), reply.headers.get("x-error-message")
+        error = super().refusal(reply, url)
         if code == "GatedRepo":
-            return AccessDeniedError(
+            error = AccessDeniedError(
                 f"cannot read {url}: access denied, as the repo is gated. Accept its terms on the Hub and "
                 f"{_TOKEN_ADVICE}"
             )
-        if code == "RevisionNotFound":
-            return NotFoundError(f"cannot read {url}: the repo has no such revision")
-        if code == "RepoNotFound" or reply.status in (401, 403):
-            return AccessDeniedError(
-                f"cannot read {url}: access denied ({reply.describe()}). The repo is private or its name is "
-                f"mistyped; for a private one, {_TOKEN_ADVICE}"
+        elif code == "RevisionNotFound":
+            error = NotFoundError(f"cannot read {url}: the repo has no such revision")
+        elif code == "RepoNotFound" or reply.status in (401, 403):
+            error = AccessDeniedError(
+                f"cannot read {url}: access denied ({reply.describe()}). The repo may be private, or its "
+                f"name mistyped; for a private one, {_TOKEN_ADVICE}"
             )
-        return super().refusal(reply, url)
+        return type(error)(f"{error}. The Hub says: {printable(redact(reason))[:500]}") if reason else error
 
     def url(self, path: str) -> str:
         return f"hf://{self._repo}@{self.commit}/{path}".rstrip("/")
@@ -129,6 +214,12 @@ class HubStore(Site):
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
+    options = checked(options, headers=TABLE, verify=VERIFY, endpoint=TEXT, revision=TEXT)
+    if other := re.match(r"hf://(buckets|kernels)/", url):
+        raise UnsupportedError(
+            f"ckptio reads the Hub's models, datasets and spaces, and not its {other[1]}: download the files "
+            "with the hf command, and open them on disk"
+        )
     match = _URL.fullmatch(url.rstrip("/"))
     if match is None:
         raise ArgumentError(f"{redact(url)!r} is not a Hub address: write hf://owner/repo[@revision][/path]")

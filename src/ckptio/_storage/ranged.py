@@ -1,57 +1,22 @@
-"""The checked read over HTTP, shared by plain servers, the Hub and S3."""
+"""The checked read over HTTP, shared by plain servers, the Hub and the object stores."""
 
 import re
-import tempfile
-import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import IO
-from urllib.parse import urljoin, urlsplit
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
-from ckptio._model.errors import Error, NotFoundError, StorageError, warn
-from ckptio._model.limits import Limits
-from ckptio._storage.local import read_exactly
+from ckptio._model.errors import Error, NotFoundError
+from ckptio._model.process import process_lock
+from ckptio._storage.download import Download
+from ckptio._storage.reply import Receiver, Reply, broke_off
 from ckptio._storage.retry import FEW, Fault, Retry
-from ckptio._storage.store import HEAD_BYTES, File, Info, Store, after
-from ckptio._storage.transport import LEAST_PROGRESS, Reply, Route, Transport
+from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
+from ckptio._storage.transport import LEAST_PROGRESS
+from ckptio._storage.web import WebStore
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})", re.IGNORECASE)
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MOST_REDIRECTS = 10
-
-
-class WebStore(Store):
-    def __init__(self, limits: Limits, route: Route) -> None:
-        super().__init__(limits)
-        self.transport = Transport(self, route)
-
-    @contextmanager
-    def get(
-        self, url: str, home: str, credentials: Mapping[str, str], headers: Mapping[str, str]
-    ) -> Iterator[tuple[Reply, str]]:
-        """The reply at the end of any redirects, and its URL. Only `home`'s host gets the `credentials`."""
-        for _ in range(_MOST_REDIRECTS):
-            own = credentials if _same_host(home, url) else {}
-            with self.transport.exchange("GET", url, {**own, **headers}) as reply:
-                # A bucket in another region needs another signature, not just another address.
-                onward = None if "x-amz-bucket-region" in reply.headers else reply.headers.get("Location")
-                if reply.status not in _REDIRECTS or not onward:
-                    reply.raise_if_busy()
-                    yield reply, url
-                    return
-                reply.text()
-                url = urljoin(url, onward)
-        raise Fault("the server redirects in a loop", tries=2)
-
-
-def _same_host(home: str, url: str) -> bool:
-    (scheme, host), (new_scheme, new_host) = urlsplit(home)[:2], urlsplit(url)[:2]
-    return host.lower() == new_host.lower() and new_scheme in (scheme, "https")
-
-
-def _validator(reply: Reply) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or ""
+ANSWERS = (200, 206, 416)
+"""The statuses that say something about the file's bytes, as opposed to refusals."""
 
 
 def _is_date(validator: str) -> bool:
@@ -60,8 +25,18 @@ def _is_date(validator: str) -> bool:
 
 def is_the_file(reply: Reply) -> bool:
     """As opposed to an error or a login page."""
-    page = "text/html" in reply.headers.get("Content-Type", "")
+    page = "text/html" in reply.headers.get("content-type", "")
     return reply.status == 206 or (reply.status == 200 and not page)
+
+
+def _check_encoding(reply: Reply) -> None:
+    for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
+        if (encoding := reply.headers.get(header.lower(), "")).lower() not in ("", "identity", plain):
+            raise Fault(
+                f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
+                "bytes. Store or serve it uncompressed",
+                tries=FEW,
+            )
 
 
 class WebFile(File):
@@ -70,24 +45,17 @@ class WebFile(File):
     def __init__(self, store: WebStore, path: str, pin: Info | None) -> None:
         super().__init__(store, path, pin)
         self._validator = pin.version if pin else ""
-        self._link_lock, self._download_lock = threading.Lock(), threading.Lock()
         self._ranges_work = False
-        self._download: IO[bytes] | None = None
+        self._download: Download | None = None
+        self._download_lock = process_lock()
 
     @abstractmethod
-    def _get(self, headers: dict[str, str]) -> AbstractContextManager[Reply]:
-        """A reply with the status 200, 206 or 416."""
+    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
+        """Make the request, and return a reply with one of the `ANSWERS`."""
 
-    @contextmanager
-    def _finding_link(self) -> Iterator[None]:
-        """One thread finds where to ask for the file; the others wait and use its link."""
-        if not self._link_lock.acquire(timeout=self.store.limits.stall_seconds):
-            raise Fault("the server stalled")
-        try:
-            self.store.check_open()
-            yield
-        finally:
-            self._link_lock.release()
+    def _validator_of(self, reply: Reply) -> str:
+        """What names the version of the file in a reply."""
+        return reply.headers.get("etag") or reply.headers.get("last-modified") or ""
 
     def _condition(self) -> dict[str, str]:
         return {"If-Match": self._validator} if self._validator.startswith('"') else {}
@@ -100,7 +68,6 @@ class WebFile(File):
 
     def release(self) -> None:
         super().release()
-        # The temporary file goes with its last reader.
         self._download = None
 
     def _read_head(self) -> bytes:
@@ -110,35 +77,8 @@ class WebFile(File):
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         """`length` passes the end of the file only for the head."""
-        retry = Retry(self.store, "read", self.url)
-        done = 0
-
-        def left() -> int:
-            return (length if self._pin is None else min(length, self._pin.size - offset)) - done
-
-        def attempt() -> None:
-            nonlocal done
-            while left() and not self._read_download(offset + done, after(buffers, done), left()):
-                with self._get({"Range": f"bytes={offset + done}-{offset + done + left() - 1}"}) as reply:
-                    expected = self._accept(reply, offset + done, left(), retry)
-                    try:
-                        reply.read_into(after(buffers, done), expected)
-                        if expected and reply.length is None and reply.text():
-                            reply.received = 0
-                            raise Fault("the server sends more bytes than the range it names", tries=FEW)
-                    finally:
-                        done += min(expected, reply.received)
-                        # Time lost in stalls adds up, or a few bytes before each would keep us for hours.
-                        if reply.stalled:
-                            retry.extend(reply.flowing_seconds)
-                        elif expected and reply.received >= LEAST_PROGRESS:
-                            retry.progressed()
-                    if reply.received < expected:
-                        raise reply.broke_off()
-                if 0 < expected < min(LEAST_PROGRESS, left() // 8):
-                    raise Fault("the server sends only a few bytes of each range")
-
-        retry.run(attempt)
+        read = _Read(self, offset, buffers, length)
+        read.retry.run(read.attempt)
 
     def _check_identity(self, size: int, validator: str) -> None:
         if self._pin is None:
@@ -150,75 +90,102 @@ class WebFile(File):
             raise self.changed()
         self._validator = self._validator or validator
 
-    def _accept(self, reply: Reply, offset: int, length: int, retry: Retry) -> int:
+    def _accept_range(self, reply: Reply, offset: int, length: int) -> int:
         """How many bytes of the body are the file's from `offset`, once its headers prove that they are."""
-        for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
-            if (encoding := reply.headers.get(header, "")).lower() not in ("", "identity", plain):
-                raise Fault(
-                    f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
-                    "bytes. Store or serve it uncompressed",
-                    tries=FEW,
-                )
-        if reply.status == 416:
-            if offset:
-                raise self.changed("was cut short")
-            self._check_identity(0, "")
-            return 0
-        if reply.status == 200:
-            self._accept_whole(reply, retry)
-            return 0
-        match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+        match = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
         if match is None:
             raise Fault("the server's reply has no usable Content-Range", tries=FEW)
-        first, last, size = map(int, match.groups())
-        count = last - first + 1
-        if first != offset or not 0 < count <= length or last >= size:
-            raise Fault(f"asked for bytes from {offset} and got the wrong range, {first}-{last}", tries=FEW)
+        start, last, size = map(int, match.groups())
+        count = last - start + 1
+        if start != offset or not 0 < count <= length or last >= size:
+            raise Fault(f"asked for bytes from {offset} and got the wrong range, {start}-{last}", tries=FEW)
         if reply.length not in (None, count):
             raise Fault("the server's Content-Length disagrees with its Content-Range", tries=FEW)
-        self._check_identity(size, _validator(reply))
+        self._check_identity(size, self._validator_of(reply))
         self._ranges_work = True
         return count
 
     def _accept_whole(self, reply: Reply, retry: Retry) -> None:
-        """The server ignored the range: keep the whole file, once."""
-        if self._pin is not None:
-            if (self._ranges_work or reply.length != self._pin.size) and not is_the_file(reply):
-                raise Fault("the server sends an HTML page, perhaps a login page, in its place", tries=FEW)
-            if self._ranges_work and retry.wrong_answers < FEW - 1:
-                raise Fault("the server ignored the range", tries=FEW)
-            if reply.length is not None:
-                self._check_identity(reply.length, _validator(reply))
-        with self._download_lock:
-            if self._download is None:
-                self._download = self._keep(reply)
+        """The server sends all of the file, or something else."""
+        if self._pin is None:
+            return
+        if (self._ranges_work or reply.length != self._pin.size) and not is_the_file(reply):
+            raise Fault("the server sends an HTML page, perhaps a login page, in its place", tries=FEW)
+        if self._ranges_work and retry.wrong_answers < FEW - 1:
+            raise Fault("the server ignored the range", tries=FEW)
+        if reply.length is not None:
+            self._check_identity(reply.length, self._validator_of(reply))
 
-    def _keep(self, reply: Reply) -> IO[bytes]:
-        # Faults of our own disk must not pass for the network's.
-        def on_disk(error: OSError) -> StorageError:
-            return StorageError(f"cannot keep a temporary copy of {self.url}: {error.strerror}. Set TMPDIR")
+    def _keep(self, download: Download, reply: Reply) -> None:
+        if self._pin is not None and download.size < self._pin.size:
+            raise broke_off()
+        self._check_identity(download.size, self._validator_of(reply))
+        self._download = download
 
-        try:
-            copy = tempfile.TemporaryFile()  # noqa: SIM115
-        except OSError as error:
-            raise on_disk(error) from None
-        warned = False
-        for piece in reply.pieces():
-            if reply.received > HEAD_BYTES and not warned:
-                warned = True
-                warn(f"the server of {self.url} ignores ranges: downloading it once to a temporary file")
-            try:
-                copy.write(piece)
-                copy.flush()
-            except OSError as error:
-                raise on_disk(error) from None
-        if self._pin is not None and reply.received < self._pin.size:
-            raise reply.broke_off()
-        self._check_identity(reply.received, _validator(reply))
-        return copy
 
-    def _read_download(self, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
-        download = self._download
-        if download is not None and not read_exactly(download.fileno(), offset, buffers, length):
-            raise StorageError(f"the temporary copy of {self.url} was cut short")
-        return download is not None
+class _Read:
+    """One range of a file, over as many requests as it takes."""
+
+    def __init__(self, file: WebFile, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+        self._file, self._offset, self._buffers, self._length = file, offset, buffers, length
+        self.retry = Retry(file.store, "read", file.url)
+
+    @property
+    def _left(self) -> int:
+        pin = self._file._pin
+        return self._length if pin is None else min(self._length, pin.size - self._offset)
+
+    def attempt(self) -> None:
+        while self._left:
+            if download := self._file._download:
+                download.read_into(self._offset, self._buffers, self._left)
+                return
+            expected = self._request()
+            if 0 < expected < min(LEAST_PROGRESS, self._left // 8):
+                raise Fault("the server sends only a few bytes of each range")
+
+    def _request(self) -> int:
+        """Ask for all that is left, and return how much of it came."""
+        file, accepted, expected = self._file, Reply(""), 0
+        download: Download | None = None
+
+        def receive(reply: Reply) -> Sequence[memoryview] | Callable[[memoryview], None] | None:
+            nonlocal accepted, expected, download
+            accepted = reply
+            _check_encoding(reply)
+            if reply.status == 206:
+                expected = file._accept_range(reply, self._offset, self._left)
+            elif file._pin and reply.length == self._left == file._pin.size and is_the_file(reply):
+                file._check_identity(file._pin.size, file._validator_of(reply))
+                expected = self._left
+            else:
+                file._accept_whole(reply, self.retry)
+                # One thread downloads the file, and the others wait here to use its copy.
+                stack.enter_context(file._download_lock())
+                download = None if file._download else Download(file.url)
+                return download.append if download else None
+            return list(first(self._buffers, expected))
+
+        with ExitStack() as stack:
+            stack.callback(lambda: self._note_progress(accepted, expected))
+            reply = file._get({"Range": f"bytes={self._offset}-{self._offset + self._left - 1}"}, receive)
+            if download:
+                file._keep(download, reply)
+        if reply.status == 416:
+            if self._offset:
+                raise file.changed("was cut short")
+            file._check_identity(0, "")
+        elif reply.received < expected:
+            raise broke_off()
+        return expected
+
+    def _note_progress(self, reply: Reply, expected: int) -> None:
+        """A body that broke off is asked for again only from there."""
+        count = min(expected, reply.received)
+        self._offset, self._length = self._offset + count, self._length - count
+        self._buffers = after(self._buffers, count)
+        # Time lost in stalls adds up, or a few bytes before each would keep us for hours.
+        if reply.stalled:
+            self.retry.extend(reply.flowing_seconds)
+        elif count >= LEAST_PROGRESS:
+            self.retry.progressed()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ckptio._model.errors import Error, StorageError, warn
+from ckptio._model.log import log
 from ckptio._storage.store import Store
 from ckptio._storage.workers import pause
 
@@ -54,6 +55,7 @@ class Retry:
             except Fault as fault:
                 self._store.check_open()
                 wait = self._wait_after(fault)
+                log.info("%s: trying again in %.2f s", self._describe(fault), wait)
             pause(wait, self._store.check_open)
 
     def _wait_after(self, fault: Fault) -> float:
@@ -73,6 +75,9 @@ class Retry:
         backoff = min(8.0, 0.05 * 2 ** min(self._failures - 1, 10)) * random.uniform(0.5, 1)
         return min(left, fault.wait + backoff)
 
+    def _describe(self, fault: Fault) -> str:
+        return str(fault) if isinstance(fault.cause, Error) else f"{self._failure}: {fault}"
+
     def _giving_up(self, fault: Fault, out_of_time: bool) -> Error:
         if isinstance(fault.cause, Error):
             return fault.cause
@@ -81,5 +86,5 @@ class Retry:
             ". Run it again later, or wait longer with Limits(retry_seconds=...) or --limit retry_seconds=N"
         )
         return StorageError(
-            f"{self._failure}: {fault}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
+            f"{self._describe(fault)}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
         )

@@ -1,19 +1,26 @@
-"""S3 and stores like it. s3fs's client authenticates, signs and lists; the bytes go over our transport."""
+"""S3 and stores like it."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from ckptio._model.errors import ArgumentError, StorageError
+from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
-from ckptio._storage.ranged import WebFile, WebStore
+from ckptio._storage.endpoints import endpoint_name
+from ckptio._storage.ranged import ANSWERS, WebFile
+from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault
-from ckptio._storage.s3_client import Client, Signed, target
-from ckptio._storage.store import File, Info, Listing, Location, Sink
-from ckptio._storage.transport import Reply
-from ckptio._storage.upload import Upload, abort_uploads
+from ckptio._storage.s3_client import Client, is_directory_bucket, split, target
+from ckptio._storage.s3_session import check_options
+from ckptio._storage.s3_upload import S3Upload, abort_uploads
+from ckptio._storage.store import Conflict, File, Info, Listing, Location, Sink
+from ckptio._storage.web import WebStore
 from ckptio._storage.workers import parallel_map
+
+# Some stores accept a signature for only five minutes.
+_SIGNATURE_SECONDS = 240
 
 
 class S3Store(WebStore):
@@ -22,20 +29,24 @@ class S3Store(WebStore):
     copies = True
 
     def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
-        self.client = Client(self, options, limits)
-        super().__init__(limits, self.client.route)
+        options = check_options(options)
+        self.client = Client(self, options)
+        connection = self.client.connection()
+        super().__init__(limits, connection.route)
+        self.endpoint = endpoint_name(connection.client.meta.endpoint_url)
+        self.takes_if_match = not options.get("local_expiry_check")
 
     def url(self, path: str) -> str:
         return f"s3://{path}"
 
     def identities(self, path: str) -> set[str]:
-        return {f"{self.client.endpoint} {self.url(path)}"}
+        return {f"{self.endpoint} {self.url(path)}"}
 
     def new_file(self, path: str, pin: Info | None) -> File:
         return S3File(self, path, pin)
 
     def _pages(self, path: str, **params: str) -> Iterator[tuple[int, Any]]:
-        bucket, _, key = path.partition("/")
+        bucket, key = split(path)
         params |= {"Bucket": bucket, "Prefix": f"{key}/" if key else ""}
         while True:
             page = self.client.call("list", path, "list_objects_v2", cleanup=False, **params)
@@ -61,21 +72,23 @@ class S3Store(WebStore):
         return listing
 
     def walk(self, path: str) -> Iterator[tuple[str, Info]]:
-        for skip, page in self._pages(path):
-            yield from self._objects(skip, page)
+        objects = (each for page in self._pages(path) for each in self._objects(*page))
+        # Directory buckets list in no order.
+        yield from sorted(objects) if is_directory_bucket(path) else objects
 
     def check_writable(self, path: str) -> None:
         pass
 
     def can_copy(self, source: File) -> bool:
-        same = isinstance(source.store, S3Store) and source.store.client.endpoint == self.client.endpoint
+        same = isinstance(source.store, S3Store) and source.store.endpoint == self.endpoint
         return same and source.pin.version.startswith('"')
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
-        return Upload(self, self.client, path, size, memory)
+        return S3Upload(self, self.client, path, size, memory)
 
     def delete(self, path: str) -> None:
-        self.client.call("delete", path, "delete_object", cleanup=False, **target(path))
+        with suppress(NotFoundError):  # GCS says so, where S3 does not
+            self.client.call("delete", path, "delete_object", cleanup=False, **target(path))
 
     def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
         # Writing must not need the right to list or abort uploads.
@@ -83,40 +96,40 @@ class S3Store(WebStore):
             parallel_map(lambda path: abort_uploads(self.client, path), paths, 8)
 
 
+@dataclass(repr=False)
+class _Signed:
+    url: str
+    headers: dict[str, str]
+    expires: float
+
+
 class S3File(WebFile):
-    """Read through a signed URL or, where the store refuses that, with the headers that its API sends."""
+    """A signature does not cover the range, so one serves many reads. Each costs as much CPU as 1 MB does."""
 
     store: S3Store
-    _signed: Signed | None = None
+    _signed: _Signed | None = None
 
-    def _signature(self) -> Signed:
-        client = self.store.client
-        with self._finding_link():
-            old = self._signed
-            if old is None or old.expires < time.monotonic() or old.region != client.region:
-                in_url = client.url_serves("get_object")
-                if old and not old.expires:  # it was refused, so try the other way
-                    in_url = not old.in_url and not client.has_settings("get_object")
-                old = (
-                    client.sign_url("read", self.path, "get_object") if in_url else client.sign_get(self.path)
-                )
-                self._signed = old
-            return old
+    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
+        store, signed = self.store, self._signed
+        headers |= self._condition() if store.takes_if_match else {}
 
-    @contextmanager
-    def _get(self, headers: dict[str, str]) -> Iterator[Reply]:
-        signed = self._signature()
-        with self.store.get(signed.url, signed.url, signed.headers, headers | self._condition()) as (
-            reply,
-            _,
-        ):
-            if reply.status not in (200, 206, 416):
-                error = self.store.client.refused("read", self.path, signed, reply)
-                self._raise_if_gone(reply, error)
-                signed.expires = 0
-                raise Fault(error, tries=FEW if self._ranges_work else 2)
-            self.store.client.signs_urls = signed.in_url
-            yield reply
+        def send(signed: _Signed) -> Reply:
+            reply = store.get(signed.url, signed.url, lambda: signed.headers, headers, receive)
+            self._signed = signed if reply.status in ANSWERS else None
+            return reply
+
+        if signed and time.monotonic() < signed.expires and (reply := send(signed)).status in ANSWERS:
+            return reply
+        # Where an old signature was refused, a new one either serves or has the refusal explained.
+        expires = time.monotonic() + _SIGNATURE_SECONDS
+        try:
+            return store.client.get(self.path, lambda url, own: send(_Signed(url, own, expires)))
+        except Conflict:
+            raise self.changed() from None
+        except NotFoundError as error:
+            raise self.changed("was deleted") if self._pin else error from None
+        except AccessDeniedError as error:
+            raise Fault(error, tries=FEW if self._ranges_work else 2) from None
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:

@@ -73,7 +73,7 @@ class Sink(ABC):
 
     @abstractmethod
     def commit(self, expected: Expected | None = None) -> Info:
-        """Publish the file, or raise `Conflict`. Where the store can, the test and the change are one step."""
+        """Publish the file, or raise `Conflict`. Where it can, the store tests and changes in one step."""
 
     @abstractmethod
     def abort(self) -> None:
@@ -374,6 +374,15 @@ def scatter(data: bytes | memoryview, buffers: Sequence[memoryview]) -> None:
     for buffer in buffers:
         buffer[:] = view[start : start + len(buffer)]
         start += len(buffer)
+
+
+def first(buffers: Sequence[memoryview], count: int) -> Iterator[memoryview]:
+    """The first `count` bytes of `buffers`."""
+    for buffer in buffers:
+        if count <= 0:
+            return
+        yield buffer[:count]
+        count -= len(buffer)
 
 
 def after(buffers: Sequence[memoryview], count: int) -> Sequence[memoryview]:

@@ -1,23 +1,26 @@
-"""Parallel multipart uploads to S3, with parts that the store may copy from its own objects."""
+"""Uploading a file to an object store, in parts that go in parallel."""
 
+import hashlib
+import os
+import zlib
+from abc import abstractmethod
+from base64 import b64encode
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
 
-from ckptio._model.errors import AccessDeniedError, Error, StorageError
+from ckptio._model.errors import Error
 from ckptio._model.sizes import KIB, MIB, round_up
-from ckptio._storage.ranged import WebStore
-from ckptio._storage.retry import Retry
-from ckptio._storage.s3_client import Client, target
-from ckptio._storage.store import MOST_PARTS, CopyRefused, Expected, File, Info, Sink
+from ckptio._storage.store import MOST_PARTS, Expected, Info, Sink, Store
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
-_COPY_PART = 256 * MIB
+P = TypeVar("P")
+
 _CROWDED_PART = 64 * MIB
-# A socket's timeout covers a whole send, so a slow link needs small ones.
-_SEND_BYTES = 256 * KIB
 # Pieces below this size are cheaper to join than to send one by one.
 _SMALL_BYTES = 32 * KIB
 
@@ -27,34 +30,76 @@ def part_size(size: int) -> int:
     return max(8 * MIB, round_up(size // (MOST_PARTS - 1000) + 1, MIB))
 
 
-def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
-    """Those of just this key. MinIO lists uploads by no shorter prefix."""
-    bucket, _, key = path.partition("/")
-    found = client.call("list", path, "list_multipart_uploads", cleanup=cleanup, Bucket=bucket, Prefix=key)
-    for upload in found.get("Uploads", []):
-        if upload["Key"] == key:
-            params = target(path) | {"UploadId": upload["UploadId"]}
-            client.call("abort", path, "abort_multipart_upload", cleanup=cleanup, **params)
+class Body:
+    """Pieces of memory, which read like one file without being joined."""
+
+    def __init__(self, pieces: Sequence[memoryview | bytearray]) -> None:
+        self.pieces = [memoryview(piece) for piece in pieces]
+        self._starts = [0, *accumulate(map(len, pieces))]
+        self.size, self._at = self._starts[-1], 0
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes | memoryview:
+        stop, found = self.size if size < 0 else min(self.size, self._at + size), []
+        while self._at < stop:
+            index = bisect_right(self._starts, self._at) - 1
+            found.append(self.pieces[index][self._at - self._starts[index] : stop - self._starts[index]])
+            self._at += len(found[-1])
+        return found[0] if len(found) == 1 else b"".join(found)
+
+    def crc32(self) -> int:
+        value = 0
+        for piece in self.pieces:
+            value = zlib.crc32(piece, value)
+        return value
+
+    def content_md5(self) -> str:
+        """As the header of that name has it."""
+        digest = hashlib.md5(usedforsecurity=False)
+        for piece in self.pieces:
+            digest.update(piece)
+        return b64encode(digest.digest()).decode()
 
 
-class Upload(Sink):
-    def __init__(self, store: WebStore, client: Client, path: str, size: int, memory: int) -> None:
-        self._store, self._client, self._path, self._memory = store, client, path, memory
+class Upload(Sink, Generic[P]):
+    """A file of one part goes in one request. `P` is what the store wants to be told of a part at the end."""
+
+    def __init__(self, store: Store, path: str, size: int, memory: int) -> None:
+        self._store, self._path, self._memory = store, path, memory
         # A file that fits can also wait in the memory that it was read into.
         fewer_parts = min(size, _CROWDED_PART) if store.crowded and size <= 2 * memory else 0
         self._usual_part = self._part = max(part_size(size), fewer_parts)
         self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0
-        self._id: str | None = None
-        """Empty from when we ask for it until we know it."""
-        self._parts: list[Future[str]] = []
-        self._in_flight: deque[Future[str]] = deque()
+        self._parts: list[Future[P]] = []
+        self._in_flight: deque[Future[P]] = deque()
         self._workers = Workers(CONNECTIONS)
-        self._copied_from: set[File] = set()
 
-    def _call(self, method: str, **params: Any) -> Any:
-        params |= target(self._path)
-        return self._client.call("write", self._path, method, **params)
+    @abstractmethod
+    def _put(self, body: Body, expected: Expected | None) -> str:
+        """Write the whole file, and return its version."""
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Called once, before the first part."""
+
+    @abstractmethod
+    def _send_part(self, number: int, body: Body) -> P:
+        """Called from many threads. The numbers start at 1."""
+
+    @abstractmethod
+    def _complete(self, parts: list[P], expected: Expected | None) -> str:
+        """Make the file from its parts, and return its version."""
+
+    @abstractmethod
+    def _discard(self) -> None:
+        """Remove the parts, if there are any."""
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)
@@ -72,117 +117,36 @@ class Upload(Sink):
             self._pending_bytes += len(piece)
             view = view[len(piece) :]
 
-    def expect(self, length: int) -> None:
-        # Equal parts, so that the last one before the copy is not too small.
-        self._part = -(-length // max(1, length // self._usual_part))
-
-    def copy(self, source: File, offset: int, length: int) -> None:
-        self._send_pending()
-        self._copied_from.add(source)
-        self._size += length
-        self._part = self._usual_part
-        count = -(-length // _COPY_PART)
-        for index in range(count):
-            start, stop = (offset + length * edge // count for edge in (index, index + 1))
-            self._submit(self._copy_part, source, start, stop)
-
-    def _submit(self, function: Any, *args: Any) -> Future[str]:
-        if self._id is None:
-            self._id = ""
-            self._id = self._call("create_multipart_upload")["UploadId"]
+    def _submit(self, function: Callable[..., P], *args: Any) -> Future[P]:
+        if not self._parts:
+            self._start()
         self._parts.append(self._workers.submit(function, len(self._parts) + 1, *args))
         return self._parts[-1]
 
+    def _send_and_free(self, number: int, body: Body) -> P:
+        try:
+            return self._send_part(number, body)
+        finally:
+            body.pieces.clear()  # a client's requests may linger in cycles, and must not hold the data
+
     def _send_pending(self) -> None:
         if self._pending:
-            self._in_flight.append(self._submit(self._send_part, self._pending))
+            self._in_flight.append(self._submit(self._send_and_free, Body(self._pending)))
             self._pending, self._pending_bytes = [], 0
             while len(self._in_flight) > max(1, min(CONNECTIONS, self._memory // self._part - 1)):
                 self._in_flight.popleft().result()
 
-    def _send_part(self, number: int, pieces: list[memoryview | bytearray]) -> str:
-        return self._put("upload_part", pieces, UploadId=self._id, PartNumber=number)
-
-    def _put(self, method: str, pieces: list[memoryview | bytearray], **params: Any) -> str:
-        """The ETag. A signed URL costs a tenth of the CPU that the API does."""
-        store, client = self._store, self._client
-
-        def body() -> Iterator[memoryview]:
-            for piece in pieces:
-                for start in range(0, len(piece), _SEND_BYTES):
-                    store.check_open()
-                    yield memoryview(piece)[start : start + _SEND_BYTES]
-
-        def attempt() -> str | None:
-            signed = client.sign_url("write", self._path, method, **params)
-            headers = {"Content-Length": str(sum(map(len, pieces)))}
-            with store.transport.exchange("PUT", signed.url, headers, body()) as reply:
-                reply.raise_if_busy()
-                if reply.status == 200:
-                    reply.text()
-                    return reply.headers.get("ETag")
-                client.refused("write", self._path, signed, reply)
-                return None
-
-        etag = None
-        if client.url_serves(method):
-            etag = Retry(store, "write", store.url(self._path)).run(attempt)
-        if etag is None:
-            etag = str(self._call(method, Body=b"".join(pieces), **params).get("ETag", ""))
-            client.signs_urls &= client.has_settings(method)
-        return etag
-
-    def _copy_part(self, number: int, source: File, start: int, stop: int) -> str:
-        try:
-            reply = self._call(
-                "upload_part_copy",
-                UploadId=self._id,
-                PartNumber=number,
-                CopySource=target(source.path),
-                CopySourceRange=f"bytes={start}-{stop - 1}",
-                CopySourceIfMatch=source.pin.version,
-            )
-            return str(reply["CopyPartResult"]["ETag"])
-        except (StorageError, KeyError):
-            # Streaming will name the cause, if it is a changed source or a lasting fault.
-            raise CopyRefused from None
-
-    def _check_copies(self) -> None:
-        """Stores that imitate S3 may ignore the version or the range of a copy."""
-        for source in self._copied_from:
-            source.read_into(0, [memoryview(bytearray(1))])
-        stored, page = 0, {"IsTruncated": True, "NextPartNumberMarker": 0}
-        with suppress(AccessDeniedError):
-            while page.get("IsTruncated"):
-                page = self._call(
-                    "list_parts", UploadId=self._id, PartNumberMarker=page["NextPartNumberMarker"]
-                )
-                stored += sum(part["Size"] for part in page.get("Parts", ()))
-            if stored != self._size:
-                raise CopyRefused
-
     def commit(self, expected: Expected | None = None) -> Info:
-        if self._id is None:
-            return Info(self._size, self._put("put_object", self._pending))
+        if not self._parts:
+            version = self._put(body := Body(self._pending), expected)
+            body.pieces.clear()
+            return Info(self._size, version)
         self._send_pending()
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(gather(self._parts), 1)]
+        parts = gather(self._parts)
         self._workers.close()
-        try:
-            if self._copied_from:
-                self._check_copies()
-            reply = self._call(
-                "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts}
-            )
-        except StorageError:
-            if self._copied_from:  # some stores take only parts of equal size, and say so only now
-                raise CopyRefused from None
-            raise
-        return Info(self._size, reply.get("ETag", ""))
+        return Info(self._size, self._complete(parts, expected))
 
     def abort(self) -> None:
         self._workers.close()
         with suppress(Error), uncancellable():
-            if self._id:
-                self._call("abort_multipart_upload", cleanup=True, UploadId=self._id)
-            elif self._id is not None:
-                abort_uploads(self._client, self._path, cleanup=True)
+            self._discard()

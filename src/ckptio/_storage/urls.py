@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError
+from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
 from ckptio._model.limits import Limits
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
@@ -17,7 +17,14 @@ Url = str | os.PathLike[str]
 Options = Mapping[str, Any]
 
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(://|::)")
-_OWN_STORES = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "hf": "hub"}
+# Each scheme's module, and the extra that it needs.
+_OWN_STORES = {
+    "http": ("http", None),
+    "https": ("http", None),
+    "s3": ("s3", "s3"),
+    "s3a": ("s3", "s3"),
+    "hf": ("hub", "hf"),
+}
 _HUB_PAGE = re.compile(
     r"/(?P<repo>(?:(?:datasets|spaces)/)?[\w.-]+/[\w.-]+)"
     r"(?:/(?:blob|tree|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?P<path>/.*)?)?/?"
@@ -72,9 +79,15 @@ def _local(path: str, limits: Limits) -> Location:
 def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location:
     from fsspec.config import conf
 
-    store = import_module(f"ckptio._storage.{_OWN_STORES[scheme]}")
+    module, extra = _OWN_STORES[scheme]
+    try:
+        store = import_module(f"ckptio._storage.{module}")
+    except ImportError:
+        if extra is None:
+            raise
+        raise missing_extra(extra, f"{scheme}://") from None
     location: Location = store.locate(
-        url, {**conf.get(_OWN_STORES[scheme], {}), **conf.get(scheme, {}), **options}, limits
+        url, {**conf.get(module, {}), **conf.get(scheme, {}), **options}, limits
     )
     return location
 

@@ -1,0 +1,73 @@
+"""A server's reply: its status and headers, and where its body goes."""
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from http.client import responses
+
+from ckptio._storage.retry import Fault
+
+
+@dataclass(repr=False)
+class Reply:
+    url: str
+    """It may hold a signature."""
+    status: int = 0
+    headers: dict[str, str] = field(default_factory=dict)
+    """By lower-case name."""
+    body: bytearray = field(default_factory=bytearray)
+    """Empty if a receiver took it. Of an error's, only the start is kept."""
+    received: int = 0
+    stalled: bool = False
+    flowing_seconds: float = 0.0
+    """For how long the body came at a healthy rate."""
+
+    @property
+    def length(self) -> int | None:
+        text = self.headers.get("content-length", "")
+        return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def describe(self) -> str:
+        return _describe(self.status)
+
+    def raise_if_busy(self) -> None:
+        if fault := busy(self.status, self.headers):
+            raise fault
+
+
+Receiver = Callable[[Reply], Sequence[memoryview] | Callable[[memoryview], None] | None]
+"""Looks at the headers of a 200 or a 206, and says where the body goes: into buffers, or to a function.
+
+None means that the body is not wanted. If it raises, no byte of the body is used.
+"""
+
+
+def broke_off() -> Fault:
+    return Fault("the connection broke off in mid-reply")
+
+
+def _describe(status: int) -> str:
+    return f"HTTP {status} {responses.get(status, '')}".strip()
+
+
+def _retry_after(text: str) -> float:
+    """It is a number of seconds, or a date."""
+    with suppress(ValueError, OverflowError):
+        return float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    return 0.0
+
+
+def busy(status: int, headers: Mapping[str, str]) -> Fault | None:
+    """The fault, if the status says to come back later."""
+    if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
+        return None
+    reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
+    wait = max(_retry_after(headers.get("retry-after", "")), int(reset[1]) if reset else 0)
+    return Fault(f"the server answers {_describe(status)}", wait=wait, rate_limit=bool(reset))

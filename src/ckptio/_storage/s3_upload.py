@@ -1,0 +1,219 @@
+"""S3's uploads: parts that the store checks, parts that it copies, and a commit with a condition."""
+
+import zlib
+from base64 import b64encode
+from contextlib import suppress
+from itertools import accumulate, product
+from typing import Any, NamedTuple
+
+from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._model.log import log
+from ckptio._model.sizes import MIB
+from ckptio._storage.s3_client import Client, is_directory_bucket, split, target
+from ckptio._storage.s3_errors import RejectedError
+from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location, Store
+from ckptio._storage.upload import Body, Upload
+from ckptio._storage.workers import parallel_map
+
+_COPY_PART = 256 * MIB
+_READ_BACK_BYTES = 8 * MIB
+
+
+class _Part(NamedTuple):
+    entry: dict[str, Any]
+    """For CompleteMultipartUpload."""
+    size: int
+    content: int | tuple[File, int]
+    """The CRC-32 of what we sent, or the file and offset that the store copied from."""
+
+
+def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
+    """Those of just this key. MinIO lists them by no shorter prefix, and S3 Express only by folder."""
+    bucket, key = split(path)
+    prefix = key[: key.rfind("/") + 1] if is_directory_bucket(path) else key
+    found = client.call("list", path, "list_multipart_uploads", cleanup=cleanup, Bucket=bucket, Prefix=prefix)
+    for upload in found.get("Uploads", []):
+        if upload["Key"] == key:
+            params = target(path) | {"UploadId": upload["UploadId"]}
+            client.call("abort", path, "abort_multipart_upload", cleanup=cleanup, **params)
+
+
+def _condition(expected: Expected | None) -> dict[str, str]:
+    if expected is None:
+        return {}
+    if expected.info is None:
+        return {"IfNoneMatch": "*"}
+    return {"IfMatch": expected.info.version} if expected.info.version.startswith('"') else {}
+
+
+def _crc32_of(file: File, offset: int, length: int) -> int:
+    value = 0
+    for at in range(offset, offset + length, _READ_BACK_BYTES):
+        value = zlib.crc32(file.read(at, min(_READ_BACK_BYTES, offset + length - at)), value)
+    return value
+
+
+class S3Upload(Upload[_Part]):
+    def __init__(self, store: Store, client: Client, path: str, size: int, memory: int) -> None:
+        super().__init__(store, path, size, memory)
+        self._client, self._location = client, Location(store, path)
+        self._id: str | None = None
+        """Empty from when we ask for it until we know it."""
+        self._copied_from: set[File] = set()
+        self._algorithm = client.settings_for("upload_part").get("ChecksumAlgorithm")
+        """If the user chose one, botocore computes it."""
+
+    def _call(self, method: str, **params: Any) -> Any:
+        params |= target(self._path)
+        return self._client.call("write", self._path, method, **params)
+
+    def _call_if(
+        self, condition: dict[str, str], expected: Expected | None, method: str, **params: Any
+    ) -> Any:
+        try:
+            return self._call(method, **params, **condition)
+        except (Conflict, NotFoundError) as error:
+            # A file that is gone fails If-Match with 404.
+            if expected and condition and self._location.stat() != expected.info:
+                raise Conflict from None
+            if isinstance(error, NotFoundError):
+                raise
+            raise RejectedError(
+                f"cannot write {self._location.url}: the store fails a true condition"
+            ) from None
+
+    def _write(self, method: str, expected: Expected | None, crc32: int | None = None, **params: Any) -> Any:
+        """Make the call with a checksum and a condition, as far as the store takes them.
+
+        CRC-32 is several times as quick as MD5, but some stores reject it and some ignore it.
+        """
+        learnt, condition = self._client.connection(), _condition(expected)
+        conditions = [condition, {}] if condition and learnt.obeys_conditions else [{}]
+        checksums = [""] if crc32 is None or self._algorithm else ["CRC32", "MD5"]
+        if "CRC32" in checksums and not learnt.checks_crc32 and not is_directory_bucket(self._path):
+            checksums.remove("CRC32")
+        rejections = []
+        for tried, checksum in product(conditions, checksums):
+            extra = {"ContentMD5": params["Body"].content_md5()} if checksum == "MD5" else {}
+            if checksum == "CRC32" and crc32 is not None:
+                extra = {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": b64encode(crc32.to_bytes(4)).decode()}
+            try:
+                reply = self._call_if(tried, expected, method, **params, **extra)
+            except (RejectedError, AccessDeniedError) as error:
+                # A store that drops a header it does not know may then find the signature wrong.
+                if isinstance(error, AccessDeniedError) and "SignatureDoesNotMatch" not in str(error):
+                    raise
+                rejections.append(error)
+                continue
+            if tried != conditions[0]:
+                learnt.obeys_conditions = False
+                log.info("the store takes no conditional writes: going on without them")
+            ignored = checksum == "CRC32" and "ChecksumCRC32" not in reply
+            if (ignored or checksum != checksums[0]) and not is_directory_bucket(self._path):
+                learnt.checks_crc32 = False
+                log.info("the store does not check CRC-32: sending MD5 from now on")
+                if ignored:
+                    written = expected and Expected(Info(self._size, reply.get("ETag", "")))
+                    return self._write(method, written, crc32, **params)
+            return reply
+        raise rejections[0]
+
+    def _part_entry(self, number: int, reply: dict[str, Any]) -> dict[str, Any]:
+        names = ["ETag", *([f"Checksum{self._algorithm.upper()}"] if self._algorithm else [])]
+        return {"PartNumber": number} | {name: reply[name] for name in names if name in reply}
+
+    def _put(self, body: Body, expected: Expected | None) -> str:
+        return str(self._write("put_object", expected, body.crc32(), Body=body).get("ETag", ""))
+
+    def _start(self) -> None:
+        self._id = ""
+        self._id = self._call("create_multipart_upload")["UploadId"]
+
+    def _send_part(self, number: int, body: Body) -> _Part:
+        crc32 = body.crc32()
+        reply = self._write("upload_part", None, crc32, Body=body, UploadId=self._id, PartNumber=number)
+        return _Part(self._part_entry(number, reply), body.size, crc32)
+
+    def expect(self, length: int) -> None:
+        # Equal parts, so that the last one before the copy is not too small.
+        self._part = -(-length // max(1, length // self._usual_part))
+
+    def copy(self, source: File, offset: int, length: int) -> None:
+        self._send_pending()
+        self._copied_from.add(source)
+        self._size += length
+        self._part = self._usual_part
+        count = -(-length // _COPY_PART)
+        for index in range(count):
+            start, stop = (offset + length * edge // count for edge in (index, index + 1))
+            self._submit(self._copy_part, source, start, stop)
+
+    def _copy_part(self, number: int, source: File, start: int, stop: int) -> _Part:
+        try:
+            reply = self._call(
+                "upload_part_copy",
+                UploadId=self._id,
+                PartNumber=number,
+                CopySource=target(source.path),
+                CopySourceRange=f"bytes={start}-{stop - 1}",
+                CopySourceIfMatch=source.pin.version,
+            )
+        except (StorageError, Conflict) as error:
+            # Streaming will name the cause, if it is a changed source or a lasting fault.
+            raise CopyRefused(error) from None
+        if "ETag" not in reply.get("CopyPartResult", {}):
+            raise CopyRefused("it took the copy for an upload")
+        return _Part(self._part_entry(number, reply["CopyPartResult"]), stop - start, (source, start))
+
+    def _check_copies(self) -> None:
+        """Stores that imitate S3 may ignore the version or the range of a copy."""
+        for source in self._copied_from:
+            source.read_into(0, [memoryview(bytearray(1))])
+        stored, page = 0, {"IsTruncated": True, "NextPartNumberMarker": 0}
+        with suppress(AccessDeniedError):
+            while page.get("IsTruncated"):
+                page = self._call(
+                    "list_parts", UploadId=self._id, PartNumberMarker=page["NextPartNumberMarker"]
+                )
+                stored += sum(part["Size"] for part in page.get("Parts", ()))
+            if stored != self._size:
+                raise CopyRefused("it copied other ranges than were asked for")
+
+    def _completed_version(self, parts: list[_Part]) -> str | None:
+        """The version of the stored file, if it is the one that these parts make. ETags cannot say that."""
+        info = self._location.stat()
+        if info is None or info.size != self._size:
+            return None
+        stored, starts = self._location.current(info), [0, *accumulate(part.size for part in parts)]
+
+        def is_stored(index: int) -> bool:
+            _, size, content = parts[index]
+            sent = content if isinstance(content, int) else _crc32_of(*content, size)
+            return _crc32_of(stored, starts[index], size) == sent
+
+        threads = max(1, self._memory // (3 * _READ_BACK_BYTES))
+        return info.version if all(parallel_map(is_stored, range(len(parts)), threads)) else None
+
+    def _complete(self, parts: list[_Part], expected: Expected | None) -> str:
+        listed = {"Parts": [part.entry for part in parts]}
+        try:
+            if self._copied_from:
+                self._check_copies()
+            reply = self._write(
+                "complete_multipart_upload", expected, UploadId=self._id, MultipartUpload=listed
+            )
+        except StorageError as error:
+            # The store forgets an upload that it has completed, even if its reply to that was lost.
+            if isinstance(error, NotFoundError) and (version := self._completed_version(parts)) is not None:
+                log.info("the reply that completed %s was lost, but the file is right", self._location.url)
+                return version
+            if self._copied_from:  # some stores take only parts of equal size, and say so only now
+                raise CopyRefused(error) from None
+            raise
+        return str(reply.get("ETag", ""))
+
+    def _discard(self) -> None:
+        if self._id:
+            self._call("abort_multipart_upload", cleanup=True, UploadId=self._id)
+        elif self._id is not None:
+            abort_uploads(self._client, self._path, cleanup=True)
