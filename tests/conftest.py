@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.certificates import Authority
 from support.servers import s3_server
 from support.web import serving
 
@@ -57,6 +59,20 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3") / "data") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="session")
+def secure_s3(tmp_path_factory, tls):
+    """MinIO over TLS, in another region than its `options` name."""
+    if not shutil.which("minio"):
+        pytest.skip("needs minio on PATH")
+    with s3_server(tmp_path_factory.mktemp("s3") / "data", tls=tls, region="eu-west-1") as server:
         yield server
 
 

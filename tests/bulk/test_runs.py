@@ -130,7 +130,10 @@ def on_commit(action):
         from ckptio._storage.local import LocalSink
 
         commit = LocalSink.__dict__.get("unwatched", LocalSink.commit)
-        LocalSink.unwatched, LocalSink.commit = commit, lambda sink: action(sink._path) or commit(sink)
+        LocalSink.unwatched, LocalSink.commit = (
+            commit,
+            lambda sink, *given: action(sink._path) or commit(sink, *given),
+        )
         return model
 
     return recipe

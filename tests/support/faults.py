@@ -144,9 +144,9 @@ class FaultHandler(FileHandler):
 
 
 @contextmanager
-def misbehaving(root, handler=FaultHandler):
+def misbehaving(root, handler=FaultHandler, tls=None):
     """It behaves until `server.fail(fault, times)`, which takes a method's name or a function."""
-    with serving(root, handler) as server:
+    with serving(root, handler, tls) as server:
 
         def fail(fault, times=float("inf")):
             with server.lock:

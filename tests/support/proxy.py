@@ -1,7 +1,7 @@
 """A relay in front of an S3 server, which logs each request and lets a test step in."""
 
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -16,6 +16,7 @@ class Call:
     query: dict
     headers: object
     sent: int
+    body: bytes = field(repr=False)
     received: int = 0
 
     @property
@@ -40,7 +41,7 @@ class _Relay(FileHandler):
         if len(body) < length:
             raise ConnectionError
         query = dict(parse_qsl(url.query, keep_blank_values=True))
-        call = Call(self.command, unquote(url.path)[1:].partition("/")[2], query, self.headers, length)
+        call = Call(self.command, unquote(url.path)[1:].partition("/")[2], query, self.headers, length, body)
         self.server.log.append(call)
 
         def forward():
@@ -48,7 +49,7 @@ class _Relay(FileHandler):
             with closing(HTTPConnection(self.server.upstream)) as connection:
                 # The store may refuse before it has read the body.
                 with suppress(ConnectionError):
-                    connection.request(self.command, self.path, body, dict(self.headers))
+                    connection.request(self.command, self.path, call.body, dict(self.headers))
                 reply = connection.getresponse()
                 skipped = ("transfer-encoding", "connection", "date", "server", "content-length")
                 headers = {name: value for name, value in reply.getheaders() if name.lower() not in skipped}
@@ -59,7 +60,7 @@ class _Relay(FileHandler):
         answer = self.server.intercept(call, forward)
         if answer is None:
             raise ConnectionError
-        call.received = len(answer[2])
+        call.body, call.received = b"", len(answer[2])
         self.reply(*answer)
 
     do_PUT = do_POST = do_DELETE = do_HEAD = do_GET

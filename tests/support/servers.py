@@ -45,10 +45,12 @@ def running(command, port, env=None):
 class S3:
     endpoint: str
     is_minio: bool = True
+    ca_bundle: str | None = None
+    region: str = REGION
 
     @property
     def options(self):
-        client = {"region_name": REGION}
+        client = {"region_name": REGION} | ({"verify": self.ca_bundle} if self.ca_bundle else {})
         return {"key": KEY, "secret": SECRET, "endpoint_url": self.endpoint, "client_kwargs": client}
 
     @property
@@ -71,7 +73,8 @@ class S3:
             endpoint_url=self.endpoint,
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
-            region_name=REGION,
+            region_name=self.region,
+            verify=self.ca_bundle,
             config=Config(signature_version="s3v4", retries={"max_attempts": 10}),
         )
 
@@ -126,14 +129,17 @@ class Bucket:
 
 
 @contextmanager
-def s3_server(folder, *minio_flags):
-    """MinIO where it is on PATH, and moto's server otherwise."""
-    port, minio = free_port(), shutil.which("minio")
+def s3_server(folder, *minio_flags, tls=None, region=None, port=None):
+    """MinIO where it is on PATH, and moto's server otherwise. Only MinIO takes `tls` and a `region`."""
+    port, minio = port or free_port(), shutil.which("minio")
     if minio:
+        minio_flags += ("--certs-dir", str(tls.folder)) if tls else ()
         command = [minio, "server", str(folder), "--quiet", "--address", f"127.0.0.1:{port}", *minio_flags]
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder.parent)}
     env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
-    with running(command, port, env):
-        yield S3(f"http://127.0.0.1:{port}", is_minio=bool(minio))
+    with running(command, port, env | ({"MINIO_REGION": region} if region else {})):
+        yield S3(
+            f"http{'s' * bool(tls)}://127.0.0.1:{port}", bool(minio), tls and tls.bundle, region or REGION
+        )

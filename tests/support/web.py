@@ -1,6 +1,7 @@
 """A well-behaved file server with ranges and ETags, which keeps a log. It refuses HEAD."""
 
 import re
+import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ class FileHandler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def reply(self, status, headers=None, body=b""):
@@ -71,17 +72,21 @@ class FileHandler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, root, handler):
+    def __init__(self, root, handler, tls=None):
         super().__init__(("127.0.0.1", 0), handler)
-        self.root, self.log = root, []
+        self.root, self.log, self.scheme = root, [], "https" if tls else "http"
+        if tls:
+            self.socket = tls.context.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
 
     def url(self, path=""):
-        return f"http://127.0.0.1:{self.server_port}/{path}"
+        return f"{self.scheme}://127.0.0.1:{self.server_port}/{path}"
 
 
 @contextmanager
-def serving(root, handler=FileHandler):
-    with Server(root, handler) as server:
+def serving(root, handler=FileHandler, tls=None):
+    with Server(root, handler, tls) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

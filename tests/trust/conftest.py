@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from ckptio._storage import endpoints
 from support.faults import misbehaving
 from support.proxy import behave, relayed
 
@@ -25,7 +26,9 @@ def deaf():
     """The URL of a port that we hold and do not listen on."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}/"
+        origin = f"http://127.0.0.1:{held.getsockname()[1]}"
+        endpoints.reached.discard(origin)  # an earlier test's server may have had the port
+        yield f"{origin}/"
 
 
 @pytest.fixture(scope="session")

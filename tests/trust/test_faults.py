@@ -1,9 +1,8 @@
 """Bytes are right, or the call fails: every fault against HTTP and S3 reading."""
 
 import os
-import shutil
-import ssl
-import subprocess
+import re
+import sys
 import threading
 from dataclasses import dataclass
 from email.utils import formatdate
@@ -13,15 +12,16 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckptio
-from support.faults import PAGE, gaps, misbehaving
+from support.faults import PAGE, gaps
 from support.servers import S3
 from support.values import assert_same, files_in, random_arrays
-from support.web import serving
+from support.web import FileHandler, serving
 
 ARRAYS = random_arrays(3, (256, 128))
 OTHERS = random_arrays(3, (256, 128), seed=1)
 PATIENT = ckptio.Limits(retry_seconds=60, stall_seconds=1)
 HASTY = ckptio.Limits(retry_seconds=0.3, stall_seconds=0.3)
+FEW_RETRIES = ckptio.Limits(retry_seconds=0.3)
 
 HARMLESS = ["shortened_range", "no_length", "chunked", "redirect"]
 # Each with what the error must say if the fault lasts.
@@ -49,6 +49,10 @@ HARMFUL = {
     "login_page": "HTML",
     "redirect_loop": "loop",
 }
+
+
+class Closing(FileHandler):
+    protocol_version = "HTTP/1.0"
 
 
 @dataclass
@@ -94,10 +98,10 @@ def test_a_passing_fault_is_survived(served, server, fault):
 @pytest.mark.parametrize("fault", HARMFUL)
 def test_a_lasting_fault_is_named(served, server, fault):
     checkpoint = served.open()
-    checkpoint._origin.location.store.limits = HASTY  # only now, or a loaded machine could fail the opening
+    # Only now, and only for a stall, or a loaded machine could make any reply count as one.
+    checkpoint._origin.location.store.limits = HASTY if HARMFUL[fault] == "stalled" else FEW_RETRIES
     server.fail(fault)
-    # On a loaded machine, any reply can be late enough to count as a stall.
-    with pytest.raises(ckptio.StorageError, match=f"model.safetensors.*({HARMFUL[fault]}|stalled)") as caught:
+    with pytest.raises(ckptio.StorageError, match=f"model.safetensors.*{HARMFUL[fault]}") as caught:
         checkpoint.to_numpy()
     assert not isinstance(caught.value, ckptio.SourceChangedError)
 
@@ -105,8 +109,8 @@ def test_a_lasting_fault_is_named(served, server, fault):
 @pytest.mark.parametrize("fault", ["wrong_range", "cut", "busy_503", "denied", "gzip", "login_page"])
 def test_a_fault_from_the_start_is_never_a_missing_file(served, server, fault):
     server.fail(fault)
-    with pytest.raises(ckptio.Error, match=f"{HARMFUL[fault]}|stalled") as caught:
-        served.open(HASTY).to_numpy()
+    with pytest.raises(ckptio.Error, match=HARMFUL[fault]) as caught:
+        served.open(FEW_RETRIES).to_numpy()
     assert "not found" not in str(caught.value).lower()
 
 
@@ -292,32 +296,49 @@ def test_a_host_that_never_answered_fails_without_the_long_wait(deaf):
             ckptio.open(url, storage_options=options)
 
 
-def test_a_proxy_is_used(web, tmp_path, deaf, monkeypatch):
+def test_a_host_that_has_answered_is_waited_for_by_every_later_checkpoint(tmp_path):
     save_file(ARRAYS, tmp_path / "m.safetensors")
-    monkeypatch.setenv("http_proxy", web.url())
-    monkeypatch.setenv("no_proxy", "")
-    assert_same(ckptio.open(f"{deaf}m.safetensors"), ARRAYS)
+    with serving(tmp_path, Closing) as server:
+        ckptio.open(url := server.url("m.safetensors"))
+    with pytest.raises(ckptio.StorageError, match=r"no connection.*wait longer"):
+        ckptio.open(url, limits=ckptio.Limits(retry_seconds=1))
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_is_verified_and_its_stalls_are_broken(tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    (tmp_path / "bucket").mkdir()
-    save_file(ARRAYS, tmp_path / "bucket/m.safetensors")
-    with misbehaving(tmp_path) as server:
-        accept = server.socket.accept
-        server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
-        root = server.url().replace("http", "https")
-        with pytest.raises(ckptio.StorageError, match="TLS failed"):
-            ckptio.open(f"{root}bucket/m.safetensors")
-        s3 = S3(root).options
-        s3["client_kwargs"]["verify"] = certificate
-        for url, options in ((root, {"verify": certificate}), ("s3://", s3)):
-            server.fail("stall", 1)
-            assert_same(
-                ckptio.open(f"{url}bucket/m.safetensors", storage_options=options, limits=PATIENT), ARRAYS
-            )
+def test_a_redirect_cannot_leave_http(server, tmp_path):
+    save_file(ARRAYS, tmp_path / "m.safetensors")
+    server.fail(lambda handler: handler.reply(302, {"Location": (tmp_path / "m.safetensors").as_uri()}))
+    with pytest.raises(ckptio.StorageError, match="not a valid HTTP URL"):
+        ckptio.open(server.url("m.safetensors"))
+
+
+def test_a_link_signed_for_one_range_costs_no_read(served, server):
+    def by_link(handler):
+        if "range=" not in handler.path:
+            handler.reply(302, {"Location": f"/bucket/model.safetensors?range={handler.headers['Range']}"})
+        else:
+            handler.reply(*(handler.answer() if handler.path.endswith(handler.headers["Range"]) else (403,)))
+
+    server.fail(by_link)
+    chunks = served.open().chunks(chunk_size="4KiB")
+    assert b"".join(chunk.data for chunk in chunks) == b"".join(ARRAYS.values())
+
+
+def test_retries_are_logged(served, server, caplog):
+    server.fail("busy_503", 1)
+    with caplog.at_level("INFO", "ckptio"):
+        served.open()
+    assert re.search(r"model.safetensors.*503.*trying again", caplog.text)
+
+
+def test_the_switch_interval_is_put_back(served):
+    before = sys.getswitchinterval()
+    for _ in range(3):
+        served.open().to_numpy()
+    assert sys.getswitchinterval() == before
+
+
+@pytest.mark.parametrize("option", ["headers", "verify", "client_kwargs"])
+def test_an_odd_option_is_named(server, option):
+    for url in (server.url("m.bin"), "s3://bucket/m.bin"):
+        with pytest.raises(ckptio.Error, match=option):
+            ckptio.open(url, storage_options=(S3(server.url()).options if "s3:" in url else {}) | {option: 7})

@@ -1,10 +1,12 @@
-"""A Hub of our own, with its files on a second host."""
+"""A Hub of our own over TLS, with its files on a second host whose links are bound to the resolving range."""
 
 import json
+import pickle
 import re
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
+from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 import ckptio
@@ -19,28 +21,43 @@ SHARDS = {f"model-{n:05d}-of-00002.safetensors": list(ARRAYS)[2 * n - 2 : 2 * n]
 class Hub(FaultHandler):
     def answer(self):
         hub = self.server
-        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+        if self.headers["Authorization"] != hub.authorization:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if match := re.fullmatch(r"/api/models/owner/repo/revision/([^?]+).*", self.path):
             commit = {"main": hub.main, "refs%2Fpr%2F1": NEW}.get(match[1], match[1])
             if commit not in (OLD, NEW):
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             files = [{"rfilename": f.name, "size": f.stat().st_size} for f in (hub.root / commit).iterdir()]
-            return 200, {}, json.dumps({"sha": commit, "siblings": files}).encode()
+            return 200, {}, json.dumps({"sha": commit, "siblings": (hub.logs + files)[:1000]}).encode()
+        if match := re.fullmatch(
+            r"/api/models/owner/repo/tree/(\w+)\?recursive=true(?:&cursor=(\d+))?", self.path
+        ):
+            files = [{"path": each["rfilename"], "type": "file", "size": 1} for each in hub.logs]
+            files += [
+                {"path": f.name, "type": "file", "size": f.stat().st_size}
+                for f in (hub.root / match[1]).iterdir()
+            ]
+            files, start = [{"path": "logs", "type": "directory", "size": 0}, *files], int(match[2] or 0)
+            following = hub.url(f"api/models/owner/repo/tree/{match[1]}?recursive=true&cursor={start + 1000}")
+            link = f'<{following}>; rel="next"' if files[start + 1000 :] else None
+            return 200, {"Link": link}, json.dumps(files[start : start + 1000]).encode()
         path = self.path.removeprefix("/owner/repo/resolve/")
         if not (hub.root / unquote(path)).is_file():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
-        return 302, {"Location": hub.cdn.url(f"{path}?Signature=s%2F{hub.cdn.signature}")}, b""
+        query = f"range={quote(self.headers.get('Range', ''))}&Signature=s%2F{hub.cdn.signature}"
+        return 302, {"Location": hub.cdn.url(f"{path}?{query}")}, b""
 
 
 class Cdn(FaultHandler):
     def answer(self):
-        signed = self.path.endswith(f"?Signature=s%2F{self.server.signature}")
+        if dict(parse_qsl(urlsplit(self.path).query)).get("range") not in (None, self.headers["Range"]):
+            return 403, {}, b"Auth failed: invalid range"
+        signed = self.path.endswith(f"&Signature=s%2F{self.server.signature}")
         return super().answer() if signed else (403, {}, b"")
 
 
 @pytest.fixture
-def hub_server(tmp_path):
+def hub_server(tmp_path, tls):
     for commit, arrays in ((OLD, ARRAYS), (NEW, random_arrays(4, (512, 256), seed=1))):
         (folder := tmp_path / commit).mkdir()
         for file, names in SHARDS.items():
@@ -48,9 +65,10 @@ def hub_server(tmp_path):
         weight_map = {name: file for file, names in SHARDS.items() for name in names}
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
         (folder / "a b#c.txt").write_text(commit)
-    with misbehaving(tmp_path, Hub) as hub, misbehaving(tmp_path, Cdn) as cdn:
+    with misbehaving(tmp_path, Hub, tls) as hub, misbehaving(tmp_path, Cdn, tls) as cdn:
         hub.main, hub.cdn, cdn.signature = OLD, cdn, 1
-        hub.options = {"endpoint": hub.url(), "token": TOKEN}
+        hub.authorization, hub.logs = f"Bearer {TOKEN}", []
+        hub.options = {"endpoint": hub.url(), "token": TOKEN, "verify": tls.bundle}
         hub.open = lambda url="hf://owner/repo": ckptio.open(url, storage_options=hub.options)
         yield hub
 
@@ -145,3 +163,69 @@ def test_refusals_are_told_apart(hub_server):
     hub_server.fail("login_page")
     with pytest.raises(ckptio.StorageError, match="login page"):
         hub_server.open()
+
+
+def test_a_large_conversion_resolves_without_a_range(hub_server, tmp_path, cli, tls):
+    arrays = random_arrays(6, (2048, 1024))
+    save_file(arrays, tmp_path / OLD / "model.safetensors")
+    env = {"HF_ENDPOINT": hub_server.url(), "HF_TOKEN": TOKEN, "REQUESTS_CA_BUNDLE": tls.bundle}
+    source = "hf://owner/repo/model.safetensors"
+    done = cli("convert", source, tmp_path / "out", "--cast", "bfloat16", "--max-shard-size", "20MB", env=env)
+    assert done.returncode == 0, done.stderr
+    assert_same(load_shards(tmp_path / "out"), ckptio.Checkpoint(arrays).cast("bfloat16"))
+    assert not any("Range" in request.headers for request in hub_server.log)
+    assert resolved(hub_server).count("model.safetensors") == 1
+
+
+def test_a_long_list_of_files_is_paged(hub_server):
+    hub_server.logs = [{"rfilename": f"logs/{number}.txt", "size": 1} for number in range(2100)]
+    assert_same(hub_server.open(), ARRAYS)
+    assert sum("/tree/" in request.path for request in hub_server.log) == 3
+
+
+def test_offline_mode_sends_nothing(hub_server, monkeypatch):
+    checkpoint = hub_server.open()
+    asked = len(hub_server.log + hub_server.cdn.log)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for read in (hub_server.open, checkpoint.to_numpy):
+        with pytest.raises(ckptio.StorageError, match="HF_HUB_OFFLINE"):
+            read()
+    assert len(hub_server.log + hub_server.cdn.log) == asked
+
+
+def test_an_implicit_token_can_be_disabled(hub_server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    hub_server.options["token"] = True
+    hub_server.open()
+    hub_server.options["token"] = hub_server.authorization = None
+    assert_same(hub_server.open(), ARRAYS)
+
+
+def test_a_renewed_token_is_used(hub_server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    del hub_server.options["token"]
+    checkpoint = hub_server.open()
+    monkeypatch.setenv("HF_TOKEN", "hf_renewed")
+    hub_server.authorization, hub_server.cdn.signature = "Bearer hf_renewed", 2
+    assert_same(checkpoint.to_numpy(), ARRAYS)
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404])
+def test_the_hubs_own_reason_is_given(hub_server, status):
+    hub_server.fail(lambda handler: handler.reply(status, {"X-Error-Message": "This is disabled\x1b[2J"}))
+    with pytest.raises(ckptio.StorageError, match=r"The Hub says: This is disabled\\x1b"):
+        hub_server.open()
+
+
+def test_a_bucket_is_not_taken_for_a_model(hub_server):
+    with pytest.raises(ckptio.UnsupportedError, match="not its buckets"):
+        hub_server.open("hf://buckets/owner/name/model.safetensors")
+    assert not hub_server.log
+
+
+def test_a_pickle_keeps_its_commit(hub_server):
+    pickled = pickle.dumps(hub_server.open())
+    hub_server.main = NEW
+    assert_same(pickle.loads(pickled), ARRAYS)
+    assert b"Signature" not in pickled

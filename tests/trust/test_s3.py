@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load, save
 
 import ckptio
+from ckptio._convert.execution import Execution
 from ckptio._convert.shard import run_job
 from ckptio._storage.upload import part_size
 from support.proxy import s3_error
@@ -139,7 +140,7 @@ def test_a_small_repo_takes_few_requests(relay, bucket):
     options = {"source_options": relay.options, "dest_options": relay.options}
     ckptio.convert(bucket.url("src"), bucket.url("out"), **options)
     counts = Counter(call.name for call in relay.log)
-    assert counts["put"] == 5 and counts.total() <= 12
+    assert counts["put"] == 5 and counts.total() <= 14
     relay.log.clear()
     assert ckptio.convert(bucket.url("src"), bucket.url("out"), **options).status == "skipped"
     assert {call.method for call in relay.log} == {"GET"}
@@ -156,7 +157,9 @@ def test_streamed_parts_are_equal(relay, bucket):
 def test_a_shard_among_many_goes_in_one_request(relay, bucket, medium):
     put_model(bucket, medium)
     planned = plan(relay, bucket, server_copy=False)
-    run_job(planned._job_json(planned.tasks[0]), relay.options, relay.options, crowded=True)
+    execution = Execution(planned._spec, planned._folder, overwrite=False)
+    (task,) = execution.begin()
+    run_job(planned._job_json(task), execution.lease, relay.options, relay.options, crowded=True)
     assert not relay.calls("part")
     assert_same(load(bucket.get("out.safetensors")), medium)
 
@@ -172,8 +175,8 @@ def test_every_request_of_a_write_is_retried(relay, bucket, medium, fault):
     seen = set()
 
     def once_each(call, forward):
-        # What a lost reply to these leaves behind is the store's to decide.
-        exempt = fault == "lost reply" and call.name in ("create", "complete")
+        # An upload whose name we never heard stays until the next run.
+        exempt = fault == "lost reply" and call.name == "create"
         if exempt or (mark := (call.name, call.key, call.query.get("partNumber"))) in seen:
             return forward()
         seen.add(mark)

@@ -69,12 +69,13 @@ def _bad_redirect(handler):
 
 @pytest.mark.parametrize("fault", ["denied", "busy_503", "hang_up", "redirect_loop", _echo, _bad_redirect])
 @pytest.mark.parametrize("way", WAYS)
-def test_no_error_has_them(server, way, fault):
+def test_no_error_or_log_has_them(server, way, fault, caplog):
+    caplog.set_level("DEBUG", "ckptio")
     url, options = reach(way, server.url())
     server.fail(fault)
     with pytest.raises(ckptio.Error) as caught:
         ckptio.open(url, storage_options=options, limits=HASTY)
-    assert_clean(repr(caught.value), *traceback.format_exception(caught.value))
+    assert_clean(caplog.text, repr(caught.value), *traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("way", WAYS[:4])

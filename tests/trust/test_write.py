@@ -120,3 +120,20 @@ def test_the_file_that_a_catalog_reads_is_protected(tmp_path):
     opened = ckptio.open(path)
     with pytest.raises(ckptio.PlanError, match="source's files"):
         ckptio.write(opened.batches(), path, catalog=opened, overwrite=True)
+
+
+@pytest.mark.parametrize("to", ["safetensors", "torch", "parquet"])
+@pytest.mark.parametrize("count", [1 << 16, 3 << 20])
+def test_a_producer_may_refill_its_buffer(bucket, to, count):
+    arrays = {f"t{number}": np.full(count, number, np.float32) for number in range(3)}
+
+    def chunks():
+        staging = np.empty(count, np.float32)
+        for name, array in arrays.items():
+            staging[:] = array
+            yield ckptio.Chunk(name, "float32", (count,), 0, count, pa.py_buffer(staging))
+        staging[:] = -1
+
+    url, options = bucket.url("out"), bucket.s3.options
+    ckptio.write(chunks(), url, catalog=ckptio.Checkpoint(arrays), to=to, dest_options=options)
+    assert_same(ckptio.open(url, storage_options=options), arrays)

@@ -8,11 +8,13 @@ from ckptio._checkpoint.discovery import Discovery
 from ckptio._formats import registry
 from ckptio._model.errors import warn
 from ckptio._model.limits import Limits
+from ckptio._model.log import log
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 
 
 def open_at(location: Location, format: str | None = None, hidden: Set[str] = frozenset()) -> Checkpoint:
+    log.info("opening %s", location.url)
     return Checkpoint._opened(*Discovery(format, hidden).open(location))
 
 

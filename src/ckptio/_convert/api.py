@@ -18,6 +18,7 @@ from ckptio._convert.spec import Settings, writer_for
 from ckptio._convert.target import Target, target
 from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.limits import Limits
+from ckptio._model.log import log
 from ckptio._model.sizes import KIB, parse_size
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
@@ -94,6 +95,7 @@ def plan(
         # The source is protected whole, even where the edits use only a part of it.
         models = checkpoint._origin.models.values() if checkpoint._origin else ()
         planner.protected += [file.location for model in models for file in model.files]
+        log.info("planning %s -> %s", checkpoint.url or "tensors", where.location.url)
         return Plan(planner.spec(edited._prepared()), where.folder)
 
 

@@ -1,6 +1,8 @@
 """The steps around a plan's tasks: see what is done, claim the destination, and publish it."""
 
+import dataclasses
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
@@ -11,13 +13,15 @@ from msgspec.structs import replace
 
 from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, parse
 from ckptio._convert import hashing, records, safety, serial, superseded
+from ckptio._convert.lease import Lease
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import Report
 from ckptio._convert.shard import rehearse, write_extra
 from ckptio._convert.spec import Extra, Spec, Task
 from ckptio._formats import registry
 from ckptio._model.blobs import Memory
-from ckptio._model.errors import FormatError, NotFoundError, PlanError, quote, some
+from ckptio._model.errors import FormatError, PlanError, quote, some
+from ckptio._model.log import log
 from ckptio._model.nodes import Node
 from ckptio._storage.store import File, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
@@ -42,6 +46,7 @@ class Begun(NamedTuple):
     stale: list[str]
     written: int
     warnings: list[str]
+    lease: Lease
 
 
 def literal(file: str, data: bytes) -> Extra:
@@ -72,7 +77,10 @@ class Execution:
         self._fingerprints = {file: serial.fingerprint(each) for file, each in self._work.items()}
         first = spec.families[0] if spec.families else None
         name = f"{first.stem}{first.variant}{first.extension}" if first else spec.tasks[0].file
-        self._claim_location = records.claim_location(folder, PIPELINE_INDEX if spec.is_pipeline else name)
+        self.lease = Lease(PIPELINE_INDEX if spec.is_pipeline else name, os.urandom(16).hex())
+        self._claim_location = records.claim_location(folder, self.lease.name)
+        self._beside_source = any(family.beside_source for family in spec.families)
+        self._whole_folder = bool(spec.families) and not self._beside_source
         self._receipts: dict[str, Receipt] = {}
         self._recovered: list[str] = []
         """Shards that turned out whole, and still need their receipts saved."""
@@ -87,10 +95,8 @@ class Execution:
         """The files in the folders that we write to, and whether a run may have been there."""
         if not self._spec.families:  # one file, perhaps among millions that are not worth listing
             file = self._spec.tasks[0].file
-            try:
-                return {file: (self._folder / file).current().pin}, True
-            except NotFoundError:
-                return {}, True
+            info = (self._folder / file).stat()
+            return {file: info} if info else {}, True
         folders = sorted({"", *(file.rpartition("/")[0] for file in self._work)})
         listings = self._each(lambda name: (self._folder / name).list() or Listing(), folders)
         present = {
@@ -104,6 +110,16 @@ class Execution:
         remote = self._folder.store.remote or not (self._spec.source or "/").startswith("/")
         return parallel_map(function, items, _SMALL_FILE_THREADS if remote else 1)
 
+    def _is_same_work(self, file: str, fingerprint: str | None) -> bool:
+        return fingerprint == self._fingerprints[file] or (
+            fingerprint is not None and fingerprint == serial.fingerprint(self._work[file], released=True)
+        )
+
+    def _resumes(self, claim: Claim | None) -> bool:
+        if claim is None or claim.files.keys() != self._work.keys():
+            return False
+        return all(self._is_same_work(*each) for each in claim.files.items())
+
     def _state_of(self, file: str, info: Info, claim: Claim | None) -> _State:
         work, fingerprint = self._work[file], self._fingerprints[file]
         stored = (self._folder / file).current(info)
@@ -111,18 +127,22 @@ class Execution:
             return _State.FOREIGN
         receipt = claim.receipts.get(file) if claim else None
         if isinstance(work, Extra):
-            if receipt and receipt.fingerprint == fingerprint and self._is_unchanged(work, info, receipt):
+            if (
+                receipt
+                and self._is_same_work(file, receipt.fingerprint)
+                and self._is_unchanged(work, info, receipt)
+            ):
                 return self._done(file, receipt)
             if info.size == work.content.nbytes:
                 receipt = Receipt(fingerprint, *info, hashing.digest([work.content]))
                 if hashing.matches(stored, receipt):
                     return self._done(file, receipt)
-            ours = claim is not None and claim.finished and claim.files.get(file) == fingerprint
+            ours = claim is not None and claim.finished and self._is_same_work(file, claim.files.get(file))
             return _State.EDITED if ours else _State.FOREIGN
         receipt = receipt or records.load(records.receipt_location(stored.location), Receipt)
-        if receipt and receipt.fingerprint == fingerprint:
+        if receipt and self._is_same_work(file, receipt.fingerprint):
             return self._state_by_receipt(work, stored, receipt)
-        if claim is None or claim.files.get(file) != fingerprint:
+        if claim is None or not self._is_same_work(file, claim.files.get(file)):
             return _State.FOREIGN
         return self._state_by_content(work, stored)
 
@@ -187,38 +207,56 @@ class Execution:
             "(overwrite=True)"
         )
 
-    def begin(self) -> list[Task]:
-        """The tasks that are left to do."""
+    def _judge(self, present: Mapping[str, Info], claim: Claim | None) -> dict[str, _State]:
+        """What to keep, write and delete. It raises if that would cost somebody's files."""
         spec, folder = self._spec, self._folder
-        present, visited = self._survey()
-        claim = records.load(self._claim_location, Claim) if visited else None
+        self._receipts, self._recovered = {}, []
         existing = [file for file in self._work if file in present]
         states = dict(
             zip(existing, self._each(lambda file: self._state_of(file, present[file], claim), existing))
         )
-        resuming = claim is not None and claim.files == self._fingerprints
         self._stale, others = safety.in_the_way(spec, present)
         if not self._overwrite:
-            self._refuse_conflicts(states, [] if resuming else others)
-        elif spec.extras and not any(family.beside_source for family in spec.families):
+            self._refuse_conflicts(states, [] if self._resumes(claim) else others)
+        elif spec.extras and not self._beside_source:
             self._superseded = superseded.ours(folder, claim, self._work)
             self._stale += self._superseded
             self._warnings = superseded.warnings_about(present.keys() - {*self._work, *self._stale})
         safety.protect(
             safety.source_locations(spec.nodes), [folder / file for file in (*self._work, *self._stale)]
         )
-        to_do = [task for task in spec.tasks if task.file not in self._receipts]
-        finished = claim is not None and claim.finished and resuming
+        return states
+
+    def begin(self) -> list[Task]:
+        """The tasks that are left to do."""
+        spec, folder = self._spec, self._folder
+        present, visited = self._survey()
+        claim, version = records.load_pinned(self._claim_location, Claim) if visited else (None, None)
+        states = self._judge(present, claim)
+        finished = claim is not None and claim.finished and self._resumes(claim)
         if finished and len(self._receipts) == len(self._work) and not self._stale:
+            log.info("%s is already converted", spec.dest)
             self._nothing_to_do = True
             return []
+        version = self._save_claim(version, finished=False)
+        rivals = self._whole_folder and self.lease.revoke_others(folder)
+        if rivals or (claim and (self._streamed or not self._resumes(claim))):
+            # The run that had the destination until now may have written more since we looked.
+            try:
+                states = self._judge(present := self._survey()[0], claim)
+            except PlanError:
+                if claim:
+                    self.lease.save(folder, claim, version, fsync=spec.settings.fsync)
+                raise
+        self.lease = dataclasses.replace(self.lease, replaces=frozenset(states))
+        to_do = [task for task in spec.tasks if task.file not in self._receipts]
+        log.info("%s: %d of %d shards are left to write", spec.dest, len(to_do), len(spec.tasks))
         # An upload cannot begin before its claim, but a claim's own temporary file can.
         if claim or (visited and not folder.store.remote):
             self._clear_partial_files(claim)
-        self._save_claim(finished=False)
         for file in self._recovered:
             records.save(records.receipt_location(folder / file), self._receipts[file], fsync=False)
-        for file in existing if self._streamed else ():
+        for file in states if self._streamed else ():
             if states[file] is _State.FOREIGN:  # its receipt would pass it off as this run's own
                 folder.store.delete(records.receipt_location(folder / file).path)
         if to_do:
@@ -231,13 +269,13 @@ class Execution:
 
     def hand_over(self) -> Begun | None:
         """None if there is nothing to do."""
-        begun = Begun(dict(self._receipts), self._stale, self._written, self._warnings)
+        begun = Begun(dict(self._receipts), self._stale, self._written, self._warnings, self.lease)
         return None if self._nothing_to_do else begun
 
     def take_over(self, begun: Begun, *, retry: bool) -> None:
         """In place of `begin`. `retry` clears what a killed `finish` left."""
         self._receipts, self._stale, self._written = dict(begun.receipts), begun.stale, begun.written
-        self._warnings = begun.warnings
+        self._warnings, self.lease = begun.warnings, begun.lease
         if retry:
             self._clear_partial_files(None)
 
@@ -267,18 +305,27 @@ class Execution:
         location.store.delete(location.path)
         location.store.delete(records.receipt_location(location).path)
 
-    def _save_claim(self, *, finished: bool) -> None:
+    def _save_claim(self, seen: Info | None, *, finished: bool) -> Info:
         spec = self._spec
-        beside = any(family.beside_source for family in spec.families)
-        receipts = {file: self._receipts[file] for file in self._work} if finished else {}
-        claim = Claim(self._fingerprints, spec.tasks[0].format, beside, finished, receipts)
-        claim.superseded = {} if finished else self._superseded
-        records.save(self._claim_location, claim, fsync=spec.settings.fsync and not finished)
+        claim = Claim(
+            self._fingerprints,
+            spec.tasks[0].format,
+            self._beside_source,
+            finished,
+            receipts={file: self._receipts[file] for file in self._work} if finished else {},
+            superseded={} if finished else self._superseded,
+            run=self.lease.run,
+            whole_folder=self._whole_folder,
+        )
+        return self.lease.save(self._folder, claim, seen, fsync=spec.settings.fsync and not finished)
 
     def _write_extras(self, extras: list[Extra]) -> None:
+        folder, settings = self._folder, self._spec.settings
         extras = [extra for extra in extras if extra.file not in self._receipts]
-        receipts = self._each(lambda extra: write_extra(extra, self._folder, self._spec.settings), extras)
-        self._note({extra.file: receipt for extra, receipt in zip(extras, receipts)})
+        receipts = self._each(lambda extra: write_extra(extra, folder, settings, self.lease), extras)
+        if written := {extra.file: receipt for extra, receipt in zip(extras, receipts)}:
+            self.lease.confirm(folder, written, weights=False)
+            self._note(written)
 
     def _note(self, receipts: Mapping[str, Receipt]) -> None:
         self._receipts.update(receipts)
@@ -288,7 +335,9 @@ class Execution:
         """`receipts` has one for each task that `begin` returned, by its file."""
         spec = self._spec
         if not self._nothing_to_do:
+            log.info("publishing %s", spec.dest)
             self._note(receipts)
+            version = self.lease.check(self._folder)
             # An old index goes before its shards, so that it never names a missing one.
             self._each(self._delete, [file for file in self._stale if file.endswith(".json")])
             if not self._has_last_file:  # the new weights are already on show, so their config cannot wait
@@ -296,7 +345,7 @@ class Execution:
             self._each(self._delete, [file for file in self._stale if not file.endswith(".json")])
             for _, extras in groupby(sorted(self._extras, key=_publishing_order), _publishing_order):
                 self._write_extras(list(extras))
-            self._save_claim(finished=True)
+            self._save_claim(version, finished=True)
         overflows = [
             f"tensor {quote(name)} has finite values that overflowed in the cast: "
             "leave it as it is with --keep"

@@ -105,7 +105,7 @@ class Plan:
         settings = replace(self._spec.settings, memory=self._spec.settings.memory // threads)
         with metered(progress if tasks else False, "converting", sum(task.nbytes for task in tasks)) as meter:
             receipts = parallel_map(
-                lambda task: write_shard(task, self._folder, settings, meter), tasks, threads
+                lambda task: write_shard(task, self._folder, settings, execution.lease, meter), tasks, threads
             )
         report = execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})
         for message in report.warnings:

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from ckptio._checkpoint.filenames import STATE_FOLDER
-from ckptio._model.errors import NotFoundError, UnsupportedError
-from ckptio._storage.store import Info, Location
+from ckptio._model.errors import NotFoundError, SourceChangedError, UnsupportedError
+from ckptio._storage.store import Expected, Info, Location
 
 VERSION = 1
 CLAIM_SUFFIX = ".run.json"
@@ -61,40 +61,65 @@ class Claim(_Record):
     """All of them, once it is finished."""
     superseded: dict[str, Receipt] = {}
     """Until then, the small files of an overwritten repo that are still to be deleted."""
+    run: str = ""
+    """A random name of the one run that may write these files."""
+    whole_folder: bool = False
+    """Whether the folder is to hold this model alone."""
 
 
 R = TypeVar("R", bound=_Record)
 
 
+def receipt_name(file: str) -> str:
+    folder, slash, name = file.rpartition("/")
+    return f"{folder}{slash}{STATE_FOLDER}/{name}.receipt.json"
+
+
 def receipt_location(shard: Location) -> Location:
-    return shard.parent / STATE_FOLDER / f"{shard.name}.receipt.json"
+    return shard.parent / receipt_name(shard.name)
 
 
 def claim_location(folder: Location, name: str) -> Location:
     return folder / STATE_FOLDER / f"{name}{CLAIM_SUFFIX}"
 
 
-def load(location: Location, kind: type[R]) -> R | None:
-    """None if it is absent or torn: its work is then simply done again."""
-    try:
+def load_pinned(location: Location, kind: type[R]) -> tuple[R | None, Info | None]:
+    """The record with its file's version. It is None if absent or torn: its work is then done again."""
+    for last in (False, False, True):
         file = location.current()
-        location.store.limits.check("max_json_bytes", file.size, f"the size of {location.url}")
-        text = file.read(0, file.size)
+        try:
+            location.store.limits.check("max_json_bytes", file.size, f"the size of {location.url}")
+            text = file.read(0, file.size)
+            break
+        except NotFoundError:
+            return None, None
+        except SourceChangedError:  # another run has just replaced it
+            if last:
+                raise
+    try:
         version = msgspec.json.decode(text, type=_Record).version
         if version > VERSION:
             raise UnsupportedError(
                 f"{location.url} has version {version}, from a newer ckptio: upgrade this one"
             )
-        return msgspec.json.decode(text, type=kind)
-    except (NotFoundError, ValueError, RecursionError):
-        return None
+        return msgspec.json.decode(text, type=kind), file.pin
+    except (ValueError, RecursionError):
+        return None, file.pin
 
 
-def save(location: Location, record: _Record, *, fsync: bool) -> None:
-    location.put(msgspec.json.encode(record), fsync=fsync)
+def load(location: Location, kind: type[R]) -> R | None:
+    return load_pinned(location, kind)[0]
+
+
+def save(location: Location, record: _Record, expected: Expected | None = None, *, fsync: bool) -> Info:
+    return location.put(msgspec.json.encode(record), fsync=fsync, expected=expected)
+
+
+def claim_locations(folder: Location) -> list[Location]:
+    listing = (folder / STATE_FOLDER).list()
+    names = sorted(name for name in listing.files if name.endswith(CLAIM_SUFFIX)) if listing else []
+    return [folder / STATE_FOLDER / name for name in names]
 
 
 def claims_in(folder: Location) -> list[Claim]:
-    listing = (folder / STATE_FOLDER).list()
-    names = sorted(name for name in listing.files if name.endswith(CLAIM_SUFFIX)) if listing else []
-    return list(filter(None, (load(folder / STATE_FOLDER / name, Claim) for name in names)))
+    return list(filter(None, (load(location, Claim) for location in claim_locations(folder))))

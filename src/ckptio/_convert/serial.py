@@ -57,7 +57,7 @@ def not_portable(what: str) -> PlanError:
     )
 
 
-def _encode(value: object, *, portable: bool) -> bytes:
+def _encode(value: object, *, portable: bool, released: bool = False) -> bytes:
     """Nodes name their blobs by position in a table, since thousands share one file."""
     positions: dict[Blob, int] = {}
     table: list[_File | _Bytes | _Encoded] = []
@@ -68,9 +68,8 @@ def _encode(value: object, *, portable: bool) -> bytes:
         if isinstance(blob, File):
             if portable and not blob.store.portable:
                 raise not_portable("a signed URL, a filesystem object or an in-memory store")
-            return _File(
-                blob.url if portable else blob.url.encode(errors="backslashreplace").decode(), *blob.pin
-            )
+            url, pin = blob.released_identity() if released else (blob.url, blob.pin)
+            return _File(url if portable else url.encode(errors="backslashreplace").decode(), *pin)
         assert isinstance(blob, Memory)
         if portable and not blob.portable:
             raise not_portable("arrays in memory")
@@ -98,9 +97,12 @@ def dumps(value: object) -> str:
     return _encode(value, portable=True).decode()
 
 
-def fingerprint(value: object) -> str:
-    """Equal for work that gives equal bytes: the same layout of the same versions of the same files."""
-    return xxhash.xxh3_128_hexdigest(_encode(value, portable=False))
+def fingerprint(value: object, *, released: bool = False) -> str:
+    """Equal for work that gives equal bytes: the same layout of the same versions of the same files.
+
+    With `released`, as the first release computed it, which named the files of some stores otherwise.
+    """
+    return xxhash.xxh3_128_hexdigest(_encode(value, portable=False, released=released))
 
 
 class _Settings(Struct):

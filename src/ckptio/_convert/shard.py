@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from ckptio._convert import records, serial
 from ckptio._convert.copies import Copy, size_of, with_copies
+from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
+from ckptio._model.log import log
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
@@ -130,9 +132,9 @@ class _Output:
             else:
                 self.write(segment)
 
-    def commit(self, fingerprint: str, overflowed: set[str]) -> Receipt:
+    def commit(self, publish: Callable[[Commit], Info], fingerprint: str, overflowed: set[str]) -> Receipt:
         check_cancelled()
-        info = self.sink.commit()
+        info = publish(self.sink.commit)
         self._committed = True
         digest = self._hash.hexdigest()
         return Receipt(fingerprint, self._size, info.version, digest, self._copied, sorted(overflowed))
@@ -144,6 +146,7 @@ def _attempt(
     settings: Settings,
     meter: Meter,
     supplier: Supplier | None,
+    publish: Callable[[Commit], Info],
     sink: Sink | None = None,
 ) -> Receipt:
     session, writer = Session(), writer_for(task.format)
@@ -169,46 +172,62 @@ def _attempt(
             # The supplier makes its last checks as it ends.
             for _ in pieces:
                 pass
-            return output.commit(serial.fingerprint(task), session.overflowed)
+            return output.commit(publish, serial.fingerprint(task), session.overflowed)
         except CopyRefused:
             output.take_back_progress()
             raise
 
 
 def write_shard(
-    task: Task, folder: Location, settings: Settings, meter: Meter, supplier: Supplier | None = None
+    task: Task,
+    folder: Location,
+    settings: Settings,
+    lease: Lease,
+    meter: Meter,
+    supplier: Supplier | None = None,
 ) -> Receipt:
     """Safe to repeat, since the same task gives the same bytes."""
     dest = folder / task.file
-    try:
-        receipt = _attempt(task, dest, settings, meter, supplier)
-    except CopyRefused:
-        dest.store.copies = False
-        receipt = _attempt(task, dest, settings, meter, supplier)
-    with uncancellable():  # another shard's failure must not cost us this one
-        records.save(records.receipt_location(dest), receipt, fsync=False)
+    attempt = partial(
+        _attempt, task, dest, settings, meter, supplier, partial(lease.commit, folder, task.file)
+    )
+    log.info("writing %s", dest.url)
+    with lease.naming_takeover(folder):
+        try:
+            receipt = attempt()
+        except CopyRefused as refusal:
+            log.info("the store does not copy parts of %s (%s): streaming it", dest.url, refusal)
+            dest.store.copies = False
+            receipt = attempt()
+        with uncancellable():  # another shard's failure must not cost us this one
+            lease.confirm(folder, {task.file: receipt}, weights=True)
+            save = partial(records.save, records.receipt_location(dest), receipt, fsync=False)
+            lease.commit(folder, records.receipt_name(task.file), save)
     return receipt
 
 
 def rehearse(task: Task, folder: Location, settings: Settings) -> Receipt:
     """The receipt that writing the shard would give. Nothing is written."""
+    streamed = replace(settings, server_copy=False)
     return _attempt(
-        task, folder / task.file, replace(settings, server_copy=False), Meter(0), None, _Nowhere()
+        task, folder / task.file, streamed, Meter(0), None, lambda commit: commit(None), _Nowhere()
     )
 
 
-def write_extra(extra: Extra, folder: Location, settings: Settings) -> Receipt:
+def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
     entry = Entry(extra.file, extra.content)
     with (
+        lease.naming_takeover(folder),
         closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
         closing(_read(Session(), settings.memory // 2, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
-        return output.commit(serial.fingerprint(extra), set())
+        return output.commit(partial(lease.commit, folder, extra.file), serial.fingerprint(extra), set())
 
 
 def run_job(
     text: str,
+    lease: Lease,
     source_options: Options | None,
     dest_options: Options | None,
     *,
@@ -224,5 +243,5 @@ def run_job(
         dest = folder / job.task.file
         folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])
     return write_shard(
-        job.task, folder, replace(job.settings, memory=memory or job.settings.memory), Meter(0)
+        job.task, folder, replace(job.settings, memory=memory or job.settings.memory), lease, Meter(0)
     )

@@ -14,6 +14,7 @@ from ckptio._convert.hashing import byte_range
 from ckptio._convert.records import Copied, Receipt
 from ckptio._model.errors import AccessDeniedError, FormatError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
+from ckptio._model.log import log
 from ckptio._model.nodes import sources
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import File, Info, is_relative
@@ -144,6 +145,7 @@ def verify(
             for file, receipt in receipts.items():
                 _check_receipt(file, receipt, deep, result)
             if deep:
+                log.info("reading the data of %s", location.url)
                 _check_data(checkpoint, checkpoint._origin, set(receipts), result)
     except FormatError as error:
         result.problems.append(str(error))

@@ -1,7 +1,7 @@
 """`ckptio.write`: any Arrow stream in the chunk view to files."""
 
 import tempfile
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,6 +69,15 @@ def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
             yield from zip(*described, (memoryview(value.as_buffer()) for value in data))
 
 
+def _copies(entry: Entry, start: int, total: int, read: Callable[[int], bytes]) -> Iterator[Piece]:
+    """`total` elements from `start` on, a window at a time."""
+    dtype = entry.node.dtype
+    step = WINDOW_BYTES // dtype.unit_bytes * dtype.block
+    for done in range(0, max(total, 1), step):
+        count = min(step, total - done)
+        yield Piece(entry, start + done, count, memoryview(read(dtype.nbytes((count,)))))
+
+
 class _Feed:
     """Checks each chunk against the catalog, and hands it to the shard that wants it."""
 
@@ -96,7 +105,8 @@ class _Feed:
                 raise PlanError(
                     f"a chunk of {quote(name)} has {len(data):,} bytes and count {count:,}, which do not fit"
                 )
-            yield Piece(entry, offset, count, data.cast("B") if data else data)
+            # An upload holds on to its pieces, and the caller may refill its buffer meanwhile.
+            yield from _copies(entry, offset, count, pa.BufferReader(data).read)
             if done == node.count:
                 break
         else:
@@ -118,11 +128,7 @@ class _Feed:
                     yield from self._next_tensor()
                     continue
                 spool.seek(waiting[entry.name])
-                dtype, total = entry.node.dtype, entry.node.count
-                step = WINDOW_BYTES // dtype.unit_bytes * dtype.block
-                for offset in range(0, max(total, 1), step):
-                    count = min(step, total - offset)
-                    yield Piece(entry, offset, count, memoryview(spool.read(dtype.nbytes((count,)))))
+                yield from _copies(entry, 0, entry.node.count, spool.read)
 
 
 def write(
@@ -155,7 +161,9 @@ def write(
     tasks, feed = execution.begin(), _Feed(batches, nodes, settings.memory)
     with metered(progress, "writing", sum(task.nbytes for task in tasks)) as meter:
         receipts = {
-            task.file: write_shard(task, where.folder, settings, meter, partial(feed.supply, task.entries))
+            task.file: write_shard(
+                task, where.folder, settings, execution.lease, meter, partial(feed.supply, task.entries)
+            )
             for task in tasks
         }
     for message in spec.warnings:

@@ -11,6 +11,7 @@ from ckptio._convert.bulk.jobs import Job
 from ckptio._convert.bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
 from ckptio._convert.report import Report
 from ckptio._model.sizes import GIB
+from ckptio._storage import endpoints
 from ckptio._stream.progress import Meter
 
 _MOST_BATCH_STEPS = 48
@@ -56,11 +57,13 @@ class Driver:
     def reports(self) -> Iterator[Report]:
         self._feed()
         while self._in_flight:
-            for ticket, results in self._engine.wait():
+            for ticket, outcome in self._engine.wait():
                 batch = self._in_flight.pop(ticket)
-                if isinstance(results, Lost):
-                    self._retry(batch, results)
+                if isinstance(outcome, Lost):
+                    self._retry(batch, outcome)
                 else:
+                    results, reached = outcome
+                    endpoints.reached |= reached
                     for queued, result in zip(batch, results):
                         self._accept(queued, result)
             # Workers go on while the caller looks at the reports.
@@ -81,7 +84,9 @@ class Driver:
                 return
             batch = self._take(min(_MOST_BATCH_STEPS, -(-len(self._queue) // free)))
             steps = [(each.step, each.losses > 0) for each in batch]
-            self._in_flight[self._engine.submit(run_batch, self._shared, steps)] = batch
+            self._in_flight[self._engine.submit(run_batch, self._shared, steps, set(endpoints.reached))] = (
+                batch
+            )
 
     def _enqueue(self, owner: _Open, step: Step) -> None:
         owner.steps += 1

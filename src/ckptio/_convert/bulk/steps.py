@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from ckptio._convert import shard
 from ckptio._convert.api import plan
 from ckptio._convert.execution import Begun, Execution
+from ckptio._convert.lease import Lease
 from ckptio._convert.plan import Plan
 from ckptio._convert.records import Receipt
 from ckptio._convert.report import Report
 from ckptio._model.errors import Error, PlanError
 from ckptio._model.sizes import MIB
+from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
 from ckptio._storage.workers import Cancelled, Workers, gather
 from ckptio._stream.progress import Meter
@@ -92,7 +94,9 @@ class Begin(Step):
             text = planned.to_json()
         except PlanError:
             return Rest([], Whole(self.source, self.dest, nbytes=sum(task.nbytes for task in tasks)))
-        writes = [Write(task.file, planned._job_json(task), nbytes=task.nbytes) for task in tasks]
+        writes = [
+            Write(task.file, planned._job_json(task), begun.lease, nbytes=task.nbytes) for task in tasks
+        ]
         return Rest(writes, Finish(text, begun, {}))
 
 
@@ -100,10 +104,13 @@ class Begin(Step):
 class Write(Step):
     file: str
     job: str
+    lease: Lease
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Receipt:
         crowded = 3 * memory < shared.memory
-        return shard.run_job(self.job, **shared.storage, retry=retry, memory=memory, crowded=crowded)
+        return shard.run_job(
+            self.job, self.lease, **shared.storage, retry=retry, memory=memory, crowded=crowded
+        )
 
 
 @dataclass(frozen=True)
@@ -129,7 +136,10 @@ class Whole(Step):
         planned = _within(plan(self.source, self.dest, **shared.options), memory)
         execution = _execution(planned, shared, memory)
         write = partial(shard.write_shard, folder=planned._folder, settings=planned._spec.settings)
-        return execution.finish({task.file: write(task, meter=Meter(0)) for task in execution.begin()})
+        tasks = execution.begin()
+        return execution.finish(
+            {task.file: write(task, lease=execution.lease, meter=Meter(0)) for task in tasks}
+        )
 
 
 def _forecast(planned: Plan) -> Report:
@@ -145,11 +155,15 @@ def _forecast(planned: Plan) -> Report:
     )
 
 
-def run_batch(pickled: bytes, batch: list[tuple[Step, bool]]) -> list[object]:
+def run_batch(
+    pickled: bytes, batch: list[tuple[Step, bool]], reached: set[str]
+) -> tuple[list[object], set[str]]:
     """Run steps side by side in one worker's memory, so that they wait for the store together.
 
-    Each comes with whether it is a retry. A failure stays with its own step.
+    Each comes with whether it is a retry. A failure stays with its own step. The origins that have been
+    `reached` go both ways, so that a new worker also waits out an outage.
     """
+    endpoints.reached |= reached
     shared: Shared = pickle.loads(pickled)
     wanted = sum(step.memory for step, _ in batch)
 
@@ -164,4 +178,4 @@ def run_batch(pickled: bytes, batch: list[tuple[Step, bool]]) -> list[object]:
             return Failure(f"{type(error).__name__}: {redact(error)}")
 
     with Workers(len(batch)) as threads:
-        return gather([threads.submit(run, *each) for each in batch])
+        return gather([threads.submit(run, *each) for each in batch]), set(endpoints.reached)
