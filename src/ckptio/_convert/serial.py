@@ -12,6 +12,7 @@ from ckptio._model.blobs import Arguments, Blob, Encoded, Memory
 from ckptio._model.dtypes import DType, as_dtype
 from ckptio._model.errors import FormatError, PlanError, quote
 from ckptio._model.limits import Limits
+from ckptio._storage.chains import Chain
 from ckptio._storage.store import File, Info, Location
 from ckptio._storage.urls import Options, locate
 
@@ -119,10 +120,11 @@ def loads(text: str | bytes, kind: type[T], options: Options | None) -> T:
     folders: dict[str, Location] = {}
 
     def reopen(url: str, pin: Info) -> File:
-        folder, _, name = url.rpartition("/")
-        if "::" in url or url.startswith("http") or folder.endswith("/") or not folder:
+        place = Chain.parse(url).split()
+        if place is None or url.startswith("http"):
             return locate(url, options, limits).file(pin)
-        if folder not in folders:  # one store serves all of a folder's shards
+        folder, name = place
+        if folder not in folders:  # one store serves all of a folder's shards, or all of an archive
             folders[folder] = locate(folder, options, limits)
         return (folders[folder] / name).file(pin)
 

@@ -1,19 +1,20 @@
 """Any fsspec filesystem, through its own calls, with a length and a version check on every read."""
 
-import threading
+import os
+import re
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from glob import has_magic
 from typing import Any
 
-from fsspec.archive import AbstractArchiveFileSystem
-from fsspec.implementations.cached import CachingFileSystem
-from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, StorageError
+from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
 from ckptio._model.limits import Limits
+from ckptio._storage.chains import Chain
 from ckptio._storage.endpoints import endpoint_name
+from ckptio._storage.instances import Instances, innermost, protocols_of, turn_at
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
 from ckptio._storage.store import (
@@ -28,19 +29,10 @@ from ckptio._storage.store import (
     Store,
     scatter,
 )
+from ckptio._storage.versions import Details, describe, forget_listings, pin_of, released_pin_of
 
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "blob_id",
-    "CRC",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
-)
-_ONE_CONNECTION = {"ftp", "sftp", "ssh", "smb"}
+# Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
+_USUAL_PORTS = (None, 21, 22, 445)
 
 
 @contextmanager
@@ -61,33 +53,124 @@ def explained(action: str, url: str) -> Iterator[None]:
         raise StorageError(f"cannot {action} {url}: {cause}") from None
 
 
-def _info(details: dict[str, Any]) -> Info:
-    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
-    # Some filesystems give a time as a number in one call and as a datetime in another.
-    return Info(
-        details.get("size") or 0, str(version.timestamp() if hasattr(version, "timestamp") else version)
-    )
-
-
-class GenericFile(File):
-    store: "GenericStore"
+class FsspecFile(File):
+    store: "FsspecStore"
 
     def _read_head(self) -> bytes:
         self._pin = self._pin or self.store.stat(self.path)
         return self.read(0, min(HEAD_BYTES, self.size))
 
+    def _check_version(self) -> None:
+        try:
+            details = self.store.describe(self.path)
+        except NotFoundError:
+            raise self.store.gone(self) from None
+        if self.pin not in (pin_of(details), released_pin_of(details)):
+            raise self.changed()
+
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         try:
             with self.store.turn, explained("read", self.url):
                 data = self.store.fs.cat_file(self.path, start=offset, end=offset + length)
-            self.store.count(1, len(data))
-            if self.store.stat(self.path) != self.pin:
-                raise self.changed()
         except NotFoundError:
-            raise self.changed("was deleted") from None
+            raise self.store.gone(self) from None
+        except StorageError:
+            # Not every filesystem says in its error that the file is gone, or is now too short.
+            try:
+                self._check_version()
+            except SourceChangedError:
+                raise
+            except StorageError:
+                pass
+            raise
+        self.store.count(1, len(data))
+        self._check_version()
         if len(data) != length:
             raise StorageError(f"cannot read {self.url}: asked for {length:,} bytes and got {len(data):,}")
         scatter(data, buffers)
+
+    def released_identity(self) -> tuple[str, Info]:
+        pin = self.pin
+        with suppress(NotFoundError):
+            details = self.store.describe(self.path)
+            pin = released_pin_of(details) if pin_of(details) == pin else pin
+        return self.store.released_url(self.path), pin
+
+
+class FsspecStore(Store):
+    """The reading half of a store, for whichever filesystem `fs` gives."""
+
+    def __init__(self, root: tuple[str, str] | None, limits: Limits) -> None:
+        """`root` is the path that a URL led to, and that URL; without one the files are not portable."""
+        super().__init__(limits)
+        self._root, url = root or ("", "")
+        self._typed, self._chain = url, Chain.parse(url)
+        self.portable = root is not None and redact(url) == url
+        # Kept, so that unpickling a file needs no filesystem and thus no connection.
+        self._urls: dict[str, str] = {}
+        self._stamped: dict[str, tuple[object, Details]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stamped": {}}
+
+    @property
+    @abstractmethod
+    def fs(self) -> Any:
+        """The filesystem that this process may use."""
+
+    @property
+    def turn(self) -> AbstractContextManager[Any]:
+        return turn_at(self.fs)
+
+    def url(self, path: str) -> str:
+        if path not in self._urls:
+            chain = self._chain
+            url = chain.with_host(path) or (
+                self.fs.unstrip_protocol(path) if chain.is_plain else chain.with_path(path)
+            )
+            # Where the root has no secret, what looks like one is part of a file's name.
+            self._urls[path] = url if self.portable else redact(url)
+        return self._urls[path]
+
+    def released_url(self, path: str) -> str:
+        """As the first release spelled it, which could lose the host and anything before an "@"."""
+        if self._chain.is_plain:
+            url = self.fs.unstrip_protocol(path)
+        else:
+            links = self._typed.split("::")
+            at = next((i for i, link in enumerate(links) if "://" in link), 0)
+            links[at] = links[at].rstrip("/").removesuffix(self._root.lstrip("/")) + path.lstrip("/")
+            url = "::".join(links)
+        return redact(re.sub(r"(?<=://)[^/\s]*@", "", url))
+
+    def gone(self, file: File) -> Error:
+        return file.changed("was deleted")
+
+    def describe(self, path: str) -> Details:
+        with self.turn, explained("read", self.url(path)):
+            details = describe(self.fs, path, self._stamped)
+        if details.get("type") == "directory":
+            raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
+        if details.get("size") is None:
+            raise StorageError(f"cannot read {self.url(path)}: its filesystem does not give its size")
+        return details
+
+    def stat(self, path: str) -> Info:
+        return pin_of(self.describe(path))
+
+    def list(self, path: str) -> Listing:
+        listing = Listing()
+        with suppress(NotFoundError), self.turn, explained("list", self.url(path)):
+            forget_listings(self.fs, path)
+            self.count(1)
+            for details in self.fs.ls(path, detail=True):
+                if details["name"].strip("/") != path.strip("/"):
+                    name = self.split(details["name"].rstrip("/"))[1]
+                    if details["type"] == "directory":
+                        listing.folders.append(name)
+                    else:
+                        listing.files[name] = pin_of(details)
+        return listing
 
 
 class GenericSink(Sink):
@@ -127,64 +210,39 @@ class GenericSink(Sink):
             self._store.delete(self._partial)
 
 
-class GenericStore(Store):
+class GenericStore(FsspecStore):
     def __init__(self, fs: Any, root: tuple[str, str] | None, limits: Limits) -> None:
-        """`root` is the path that a URL led to, and that URL; without one the files are not portable."""
-        super().__init__(limits)
-        self.fs, self._root = fs, root
-        self.portable = root is not None and redact(root[1]) == root[1]
-        protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-        self.portable &= "memory" not in protocols
-        # These share one file or one connection between calls.
-        serial = isinstance(fs, AbstractArchiveFileSystem | CachingFileSystem) or protocols & _ONE_CONNECTION
-        self.turn: AbstractContextManager[Any] = threading.RLock() if serial else nullcontext()
+        super().__init__(root, limits)
+        self._instances = Instances(fs)
+        self.portable &= "memory" not in protocols_of(fs)
 
-    def url(self, path: str) -> str:
-        if self._root and "::" in self._root[1]:
-            # In a chain, the path belongs to the first link that has one.
-            root, chain = self._root[0].lstrip("/"), self._root[1].split("::")
-            at = next((i for i, link in enumerate(chain) if "://" in link), 0)
-            chain[at] = chain[at].rstrip("/").removesuffix(root) + path.lstrip("/")
-            return redact("::".join(chain))
-        return redact(self.fs.unstrip_protocol(path))
+    @property
+    def fs(self) -> Any:
+        return self._instances()
+
+    def gone(self, file: File) -> Error:
+        if "memory" in protocols_of(innermost(self.fs, "")[0]) and not self._instances.at_home:
+            return StorageError(
+                f"cannot read {file.url}: it is in the memory of another process. Put it on a disk or in "
+                "an object store, or start the workers by fork after writing it"
+            )
+        return super().gone(file)
 
     def identities(self, path: str) -> set[str]:
         """Those of the file behind any caches, so that a source is known however it is reached."""
-        fs, inner = self.fs, path
-        while isinstance(fs, CachingFileSystem | DirFileSystem):
-            fs, inner = fs.fs, fs._join(inner) if isinstance(fs, DirFileSystem) else inner
+        fs, inner = innermost(self.fs, path)
         if isinstance(fs, LocalFileSystem):
-            return LocalStore(self.limits).identities(fs._strip_protocol(inner))
+            return LocalStore(self.limits).identities(os.path.abspath(inner))
         if "s3" in fs.protocol and hasattr(fs, "s3"):
-            return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{fs._strip_protocol(inner)}"}
-        return {redact(fs.unstrip_protocol(inner))}
+            return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{inner}"}
+        url = redact(fs.unstrip_protocol(inner))
+        if not isinstance(host := getattr(fs, "host", None), str):
+            return {url}
+        port = fs.storage_options.get("port")
+        return {f"{endpoint_name(f'//{host}' if port in _USUAL_PORTS else f'//{host}:{port}')} {url}"}
 
     def new_file(self, path: str, pin: Info | None) -> File:
-        return GenericFile(self, path, pin)
-
-    def stat(self, path: str) -> Info:
-        with self.turn, explained("read", self.url(path)):
-            self.fs.invalidate_cache(path)
-            details = self.fs.info(path)
-        if details.get("type") == "directory":
-            raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
-        if details.get("size") is None:
-            raise StorageError(f"cannot read {self.url(path)}: its filesystem does not give its size")
-        return _info(details)
-
-    def list(self, path: str) -> Listing:
-        listing = Listing()
-        with suppress(NotFoundError), self.turn, explained("list", self.url(path)):
-            self.fs.invalidate_cache(path)
-            self.count(1)
-            for details in self.fs.ls(path, detail=True):
-                if details["name"].strip("/") != path.strip("/"):
-                    name = self.split(details["name"].rstrip("/"))[1]
-                    if details["type"] == "directory":
-                        listing.folders.append(name)
-                    else:
-                        listing.files[name] = _info(details)
-        return listing
+        return FsspecFile(self, path, pin)
 
     def check_writable(self, path: str) -> None:
         pass

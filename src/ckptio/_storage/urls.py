@@ -113,36 +113,16 @@ def _hub_address(url: str, options: Options) -> str | None:
     return f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
 
 
-def _wraps_another(url: str) -> bool:
-    """Whether the URL starts with a cache, an archive or the like, and so is a chain."""
-    from inspect import signature
-
-    from fsspec import get_filesystem_class
-
-    first = url.partition("::")[0]
-    protocol = first.partition("://")[0]
-    return first == protocol or not {"fo", "target_protocol"}.isdisjoint(
-        signature(get_filesystem_class(protocol).__init__).parameters
-    )
-
-
 def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
-    from fsspec.core import url_to_fs
-
-    from ckptio._storage.generic import GenericStore
+    from ckptio._storage.mounts import mount
 
     try:
-        if "::" in url and not _wraps_another(url):
-            # fsspec would cut the name at "::".
-            fs = url_to_fs(url.partition("::")[0], **options)[0]
-            return Location(GenericStore(fs, ("", ""), limits), fs._strip_protocol(url))
-        fs, path = url_to_fs(url, **options)
+        return mount(url, options, limits)
     except Error:
         raise
     except Exception as error:
         kind = UnsupportedError if isinstance(error, ImportError | ValueError) else StorageError
         raise kind(f"cannot reach {redact(url)}: {redact(error)}") from None
-    return Location(GenericStore(fs, (path, url), limits), path.rstrip("/") or path)
 
 
 def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptio._convert.report import Report
 from ckptio._model.errors import ArgumentError, quote
+from ckptio._storage.chains import links_of
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import Options, locate
 
@@ -58,7 +59,7 @@ def _job(number: int, pair: Any) -> Job:
         raise ArgumentError(
             f"job {number:,} is not a (source, dest) pair of paths or URLs: {redact(repr(pair))[:200]}"
         ) from None
-    if source.startswith("memory://") or dest.startswith("memory://"):
+    if any(link.startswith("memory://") for link in (*links_of(source), *links_of(dest))):
         raise ArgumentError(f"job {number:,} uses memory://, which workers cannot reach: use ckptio.convert")
     return Job(_absolute(source), _absolute(dest), (source, dest))
 

@@ -11,6 +11,7 @@ from ckptio._checkpoint.origin import CONFIG
 from ckptio._convert.sidecars import MODULES
 from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, some
 from ckptio._model.limits import Limits
+from ckptio._storage.chains import Chain
 from ckptio._storage.store import Listing, Location, is_relative
 from ckptio._storage.urls import Options, locate
 
@@ -167,7 +168,7 @@ def find_jobs(
 
     def url(top: Location, typed: str, path: str) -> str:
         # A URL that we print has lost its password.
-        return (top / path).url if top.store.portable else f"{typed.rstrip('/')}/{path}"
+        return (top / path).url if top.store.portable else Chain.parse(typed).below(path)
 
     for path, to in paths:
         folder = url(output, dest, to)

@@ -1,0 +1,122 @@
+"""Which fsspec instance a process may use, and when its threads must take turns at it."""
+
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import deepcopy
+from typing import Any
+from weakref import WeakValueDictionary
+
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from ckptio._model.errors import StorageError, UnsupportedError
+from ckptio._model.process import PerProcess, process_lock
+from ckptio._storage.redact import redact
+
+_ONE_CONNECTION = {"ftp", "sftp", "ssh", "smb"}
+
+_turns: PerProcess[WeakValueDictionary[int, Any]] = PerProcess(WeakValueDictionary)
+_turns_lock = process_lock()
+
+
+def protocols_of(fs: Any) -> set[str]:
+    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+
+
+def _layers(fs: Any) -> Iterator[Any]:
+    yield fs
+    if isinstance(fs, CachingFileSystem | DirFileSystem):
+        yield from _layers(fs.fs)
+
+
+def innermost(fs: Any, path: str) -> tuple[Any, str]:
+    """The filesystem behind any caches and folder prefixes, and the path that it gets."""
+    for layer in _layers(fs):
+        if isinstance(layer, DirFileSystem) and layer.path:
+            path = f"{layer.path.rstrip('/')}/{path.lstrip('/')}" if path else layer.path
+    return layer, path
+
+
+def turn_at(fs: Any) -> AbstractContextManager[Any]:
+    """A lock, if calls share a file or a connection. It is the instance's, as stores can share one."""
+    for layer in reversed(list(_layers(fs))):
+        if isinstance(layer, AbstractArchiveFileSystem | CachingFileSystem) or (
+            protocols_of(layer) & _ONE_CONNECTION
+        ):
+            with _turns_lock():
+                turn: AbstractContextManager[Any] = _turns().setdefault(id(layer), threading.RLock())
+                return turn
+    return nullcontext()
+
+
+def _cannot_copy(kind: str, error: Exception) -> UnsupportedError:
+    return UnsupportedError(
+        f"this {kind} cannot go to another process ({redact(error)}): make it from a path or a URL and "
+        "plain options, or open the checkpoint in the process that reads it"
+    )
+
+
+def _after_fork(fs: Any) -> Any:
+    """A deep copy is made from the constructor's arguments, so it has its own files and connections."""
+    # These hold no connection, and a copy could lack what is in their memory.
+    kept = {id(each): each for each in _layers(fs) if isinstance(each, MemoryFileSystem | LocalFileSystem)}
+    if isinstance(fs, WholeFileCacheFileSystem) and fs.storage_options.get("cache_storage", "TMP") == "TMP":
+        # The child reads what its parent has fetched, and what it adds is removed with the parent's folder.
+        folders = [*fs.storage, tempfile.mkdtemp(dir=fs.storage[-1])]
+        return type(fs)(
+            *deepcopy(fs.storage_args, kept),
+            **deepcopy(fs.storage_options, kept) | {"cache_storage": folders},
+        )
+    return deepcopy(fs, kept)
+
+
+class Instances:
+    """Call it for this process's instance of a filesystem. Other processes make theirs on first use."""
+
+    def __init__(self, fs: Any) -> None:
+        self._kind, self._original, self._home = type(fs).__name__, fs, os.getpid()
+        self._recipe: Any = None
+        self._own, self._lock = PerProcess(self._create), process_lock()
+
+    def __call__(self) -> Any:
+        with self._lock():  # without it, every thread would open a connection
+            return self._own()
+
+    @property
+    def at_home(self) -> bool:
+        return os.getpid() == self._home
+
+    def _create(self) -> Any:
+        try:
+            if self._recipe:
+                create, arguments = self._recipe
+                return create(*deepcopy(arguments))
+            return self._original if self.at_home else _after_fork(self._original)
+        except (TypeError, pickle.PicklingError) as error:
+            raise _cannot_copy(self._kind, error) from None
+        except Exception as error:
+            raise StorageError(f"cannot connect this process's {self._kind}: {redact(error)}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It holds the constructor's call unmade, since an error in unpickling can hang a pool of workers."""
+        state = {name: value for name, value in vars(self).items() if name != "_own"}
+        if self._recipe:
+            return state
+        try:
+            # These two mean a local class or function, which the caller's pickler may know how to send.
+            with suppress(AttributeError, pickle.PicklingError):
+                pickle.dumps(self._original)
+        except TypeError as error:
+            raise _cannot_copy(self._kind, error) from None
+        recipe = self._original.__reduce__()
+        return state | {"_original": None, "_recipe": recipe} if len(recipe) == 2 else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _own=PerProcess(self._create))

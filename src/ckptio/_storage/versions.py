@@ -1,0 +1,84 @@
+"""Asking an fsspec filesystem which version of a file it has now."""
+
+import ftplib
+import posixpath
+from contextlib import suppress
+from typing import Any
+
+from fsspec.implementations.ftp import FTPFileSystem
+
+from ckptio._storage.instances import innermost, protocols_of
+from ckptio._storage.store import Info
+
+Details = dict[str, Any]
+
+_RELEASED_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "CRC",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "created",
+)
+# The generation comes first, since GCS changes the ETag with the metadata too. FTP's time is "modify".
+_KEYS = ("generation", *_RELEASED_KEYS, "modify", "modificationTime")
+
+
+def _info(details: Details, keys: tuple[str, ...]) -> Info:
+    version = next((details[key] for key in keys if details.get(key)), "")
+    # Some filesystems give a time as a number in one call and as a datetime in another.
+    return Info(
+        details.get("size") or 0, str(version.timestamp() if hasattr(version, "timestamp") else version)
+    )
+
+
+def pin_of(details: Details) -> Info:
+    return _info(details, _KEYS)
+
+
+def released_pin_of(details: Details) -> Info:
+    """The pin that the first release wrote in its plans and records."""
+    return _info(details, _RELEASED_KEYS)
+
+
+def forget_listings(fs: Any, path: str) -> None:
+    """Many filesystems answer for a path from its parent's cached listing, so that must go too."""
+    inner, inner_path = innermost(fs, path)
+    fs.invalidate_cache(path)
+    # The Hub's has dropped the parent by now, and naming a repo to it would cost a request.
+    if "hf" not in protocols_of(inner):
+        fs.invalidate_cache(posixpath.dirname(path))
+    # Some fill fsspec's cache and leave `invalidate_cache` as it comes, doing nothing.
+    for stale in (inner_path, posixpath.dirname(inner_path)):
+        with suppress(KeyError, AttributeError):
+            del inner.dircache[stale]
+
+
+def _stamp(fs: Any, path: str) -> object:
+    """Something that changes with the file, for the filesystems whose `info` costs a listing."""
+    if isinstance(fs, FTPFileSystem):
+        with suppress(ftplib.error_perm):
+            fs.ftp.voidcmd("TYPE I")  # servers refuse SIZE in text mode
+            return fs.ftp.size(path), fs.ftp.sendcmd(f"MDTM {path}")
+    elif "gcs" in protocols_of(fs) and hasattr(fs, "call"):
+        bucket, key, generation = fs.split_path(path)
+        if key and not generation:
+            with suppress(OSError):
+                found = fs.call("GET", "b/{}/o/{}", bucket, key, json_out=True)
+                return found.get("generation"), found.get("size")
+    return None
+
+
+def describe(fs: Any, path: str, stamped: dict[str, tuple[object, Details]]) -> Details:
+    """What `info` says now. `stamped` keeps the answers that a cheaper request can show to be still true."""
+    stamp = _stamp(*innermost(fs, path))
+    if stamp and (known := stamped.get(path)) and known[0] == stamp:
+        return known[1]
+    forget_listings(fs, path)
+    details: Details = fs.info(path)
+    if stamp:
+        stamped[path] = stamp, details
+    return details
