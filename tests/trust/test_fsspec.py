@@ -248,6 +248,15 @@ def test_the_version_check_asks_the_store_without_listing(kind):
         checkpoint.to_numpy()
 
 
+def test_a_refusal_in_the_words_of_gcsfs_is_access_denied():
+    class Locked(Forgetful):
+        def ls(self, path, detail=True):
+            raise OSError("Forbidden: b/box/o")
+
+    with pytest.raises(ckptio.StorageError, match="access denied"):
+        ckptio.open("box", filesystem=Locked())
+
+
 def test_the_first_releases_pin_is_known_and_honoured():
     place = locate("box/model.safetensors", filesystem=(fs := Forgetful()))
     pin = place.current().released_identity()[1]

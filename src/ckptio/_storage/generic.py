@@ -46,7 +46,8 @@ def explained(action: str, url: str) -> Iterator[None]:
         # fsspec's HTTP filesystem reports every failure as a missing file.
         status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
         cause = redact(error.__cause__ if status and error.__cause__ else error) or type(error).__name__
-        if isinstance(error, PermissionError) or status in (401, 403):
+        # gcsfs gives a 403 as a plain OSError, known only by its first word.
+        if isinstance(error, PermissionError) or status in (401, 403) or cause.startswith("Forbidden"):
             raise AccessDeniedError(f"cannot {action} {url}: access denied ({cause})") from None
         if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (None, 404):
             raise NotFoundError(f"cannot {action} {url}: not found ({cause})") from None
