@@ -3,9 +3,11 @@
 import http.client
 import json
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +87,7 @@ class Readers:
 
         return self._in_parallel(read)
 
-    def pyarrow(self) -> Pieces:
+    def _pyarrow_file(self) -> Any:
         filesystem = pyarrow.fs.S3FileSystem(
             access_key=KEY,
             secret_key=SECRET,
@@ -93,7 +95,20 @@ class Readers:
             endpoint_override=self._store.endpoint,
             tls_ca_file_path=str(self._certificate),
         )
-        with filesystem.open_input_file(self._key) as file:
+        return filesystem.open_input_file(self._key)
+
+    def one_read(self) -> dict[str, Callable[[], Any]]:
+        """The start of the largest tensor, from a file that is already open."""
+        checkpoint = ckptio.open(f"s3://{self._key}", storage_options=self._store.options)
+        name, file = max(checkpoint, key=lambda name: checkpoint[name].nbytes), self._pyarrow_file()
+        piece = checkpoint[name].reshape(-1)[:8_000_000]
+        return {
+            "ckptio, S3": lambda: piece.to_numpy(raw=True),
+            "pyarrow S3": lambda: file.read_at(piece.nbytes, self._offsets[name]),
+        }
+
+    def pyarrow(self) -> Pieces:
+        with self._pyarrow_file() as file:
             yield from self._in_parallel(
                 lambda start, stop: file.get_stream(start, stop - start).read_buffer(stop - start)
             )
@@ -139,6 +154,38 @@ def _race_streams(
     )
 
 
+@contextmanager
+def _busy_thread() -> Iterator[None]:
+    """Python that never waits, as in a training loop or a worker that parses a pickle."""
+    stop: list[bool] = []
+
+    def spin() -> None:
+        while not stop:
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.append(True)
+        thread.join()
+
+
+def _beside_a_busy_thread(secure: Readers, tiny: bool) -> list[Row]:
+    streams = {"ckptio, S3": (secure.ckptio_s3, 0), "pyarrow S3": (secure.pyarrow, 0.5)}
+    reads = secure.one_read()
+    with _busy_thread():
+        return [
+            *_race_streams("Stream 2 GB over TLS, beside a busy thread", secure, streams, tiny),
+            *race(
+                "Read 16 MB over TLS, beside a busy thread",
+                reads,
+                lambda _, data: xxhash.xxh3_64_digest(data),
+            ),
+        ]
+
+
 def _streaming(plain: Readers, secure: Readers, tiny: bool) -> list[Row]:
     in_clear = {
         "ckptio, S3": (plain.ckptio_s3, 0),
@@ -151,13 +198,14 @@ def _streaming(plain: Readers, secure: Readers, tiny: bool) -> list[Row]:
     }
     over_tls = {
         "ckptio, S3": (secure.ckptio_s3, 0),
-        "pyarrow S3": (secure.pyarrow, 0),
+        "pyarrow S3": (secure.pyarrow, 1),
         "obstore": (secure.obstore, 0),
         "s3fs cat_ranges": (secure.cat_ranges, 2),
     }
     return [
-        *_race_streams("Stream 2 GB from the emulated store", plain, in_clear, tiny),
         *_race_streams("Stream 2 GB over TLS", secure, over_tls, tiny),
+        *_beside_a_busy_thread(secure, tiny),
+        *_race_streams("Stream 2 GB without TLS", plain, in_clear, tiny),
     ]
 
 
