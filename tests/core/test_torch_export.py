@@ -1,11 +1,14 @@
 """`to_torch`, DLPack, and the ring of pinned buffers."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import ckptio
-from ckptio._stream.torch import through_ring
+from ckptio._stream.torch import CudaLink, through_ring
 from support.values import assert_same, describe
 
 DTYPES = [
@@ -65,6 +68,36 @@ def test_torch_gets_the_buffer_that_was_read_into(checkpoint, export, monkeypatc
     buffers, allocate = [], pa.allocate_buffer
     monkeypatch.setattr(pa, "allocate_buffer", lambda size: buffers.append(allocate(size)) or buffers[-1])
     assert export(checkpoint["bfloat16"]).data_ptr() - buffers[0].address in (0, 64)
+
+
+def test_copies_wait_for_what_allocating_the_targets_queued(checkpoint, tensors):
+    """In deterministic mode, `torch.empty` queues a fill. Here it runs as late as CUDA would allow."""
+    fills = []
+
+    def run_fills():
+        while fills:
+            fills.pop().fill_(255)
+
+    def empty(nbytes, dtype, device, pin_memory=False):
+        memory = torch.zeros(nbytes, dtype=dtype)
+        fills.extend([] if pin_memory else [memory])
+        return memory
+
+    copy_stream = SimpleNamespace(
+        wait_stream=lambda stream: stream.finish(),
+        record_event=lambda: SimpleNamespace(synchronize=lambda: None),
+    )
+    cuda = SimpleNamespace(
+        Stream=lambda device: copy_stream,
+        current_stream=lambda device: SimpleNamespace(finish=run_fills),
+        stream=nullcontext,
+    )
+    link = CudaLink(SimpleNamespace(uint8=torch.uint8, empty=empty, cuda=cuda), "cuda")
+    arrived = through_ring(checkpoint._prepared(), link, 100_000)
+    run_fills()
+    assert {n: data.numpy().tobytes() for n, data in arrived.items()} == {
+        n: describe(t)[2] for n, t in tensors.items()
+    }
 
 
 class LateLink:

@@ -33,16 +33,21 @@ class CudaLink:
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch, self._device = torch, device
         self._stream = torch.cuda.Stream(device)
-        # Memory that we are about to get may still be in use by work queued on the caller's stream.
-        self._stream.wait_stream(torch.cuda.current_stream(device))
+        self._has_new_targets = False
 
     def pinned(self, nbytes: int) -> Any:
         return self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=True)
 
     def empty(self, nbytes: int) -> Any:
+        self._has_new_targets = True
         return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._device)
 
     def send(self, copies: list[tuple[Any, Any]]) -> Any:
+        if self._has_new_targets:
+            # Work queued on the caller's stream may still use their memory. In deterministic mode,
+            # torch.empty itself queues a fill there, which would overwrite what we copy.
+            self._stream.wait_stream(self._torch.cuda.current_stream(self._device))
+            self._has_new_targets = False
         with self._torch.cuda.stream(self._stream):
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
