@@ -3,10 +3,12 @@
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._model.process import PerProcess
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store, after
 from ckptio._storage.workers import check_cancelled
@@ -16,6 +18,13 @@ _MOST_BUFFERS = 1024  # IOV_MAX
 _STEP_BYTES = 8 * MIB
 _WRITEBACK_BYTES = 32 * MIB
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+
+_seek_locks = PerProcess(dict[int, threading.Lock])
+
+
+def with_slashes(path: str) -> str:
+    """Windows takes either separator, and the rest of ckptio knows only this one."""
+    return path.replace(os.sep, "/")
 
 
 @contextmanager
@@ -51,9 +60,23 @@ def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryvie
     return step
 
 
+def _read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, buffers, offset)
+    # Windows reads only at the descriptor's one position, so threads that share it must take turns.
+    lock, count = _seek_locks().setdefault(descriptor, threading.Lock()), 0
+    with lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        for buffer in buffers:
+            count += (filled := file.readinto(buffer))
+            if filled < len(buffer):
+                break
+    return count
+
+
 def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
-    """False if the file ends first."""
-    while count := os.preadv(descriptor, _next_step(buffers, length), offset):
+    """False if the file ends first. Threads may share the descriptor."""
+    while count := _read_at(descriptor, _next_step(buffers, length), offset):
         if count == length:
             return True
         check_cancelled()
@@ -66,11 +89,14 @@ class LocalFile(File):
 
     _inode: int | None = None
 
+    def _is_a_folder(self) -> NotFoundError:
+        return NotFoundError(f"cannot read {self.url}: it is a folder")
+
     def _check(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
         if self._inode is None:
             if stat.S_ISDIR(status.st_mode):
-                raise NotFoundError(f"cannot read {self.url}: it is a folder")
+                raise self._is_a_folder()
             if not stat.S_ISREG(status.st_mode):
                 raise StorageError(
                     f"cannot read {self.url}: it is a pipe or a device, and ckptio needs a file"
@@ -80,8 +106,14 @@ class LocalFile(File):
             raise self.changed("was cut short" if status.st_size < self.size else "was replaced or changed")
 
     def _open(self) -> int:
+        # Opening a pipe must not wait for a writer, and Windows must not translate line ends.
+        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         try:
-            return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            return os.open(self.path, flags)
+        except PermissionError:
+            if os.path.isdir(self.path):  # Windows refuses to open one.
+                raise self._is_a_folder() from None
+            raise
         except FileNotFoundError:
             if self._pin is None:
                 raise
@@ -203,9 +235,14 @@ class LocalStore(Store):
     def url(self, path: str) -> str:
         return path
 
+    def split(self, path: str) -> tuple[str, str]:
+        """On Windows, the parent of C:/model must keep its slash, as C: alone is the current folder."""
+        return os.path.split(path)
+
     def identities(self, path: str) -> set[str]:
         folder, name = os.path.split(path)
-        found = {os.path.join(os.path.realpath(folder), name), os.path.realpath(path)}
+        real = os.path.join(os.path.realpath(folder), name), os.path.realpath(path)
+        found = set(map(with_slashes, real))
         # Bind mounts and disks that ignore case give one entry several paths. A hard link is another entry.
         with suppress(OSError, ValueError):
             parent, own = os.stat(folder), os.lstat(path)

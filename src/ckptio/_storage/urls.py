@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
 from ckptio._model.limits import Limits
-from ckptio._storage.local import LocalStore
+from ckptio._storage.local import LocalStore, with_slashes
 from ckptio._storage.redact import redact
 from ckptio._storage.store import Location
 
@@ -69,11 +69,13 @@ def locate(
 
 
 def _local(path: str, limits: Limits) -> Location:
+    if os.name == "nt" and re.match(r"/[a-zA-Z]:", path):
+        path = path[1:]  # A file URL has a slash before the drive.
     path = os.path.expanduser(path)
     # Only the system can say where ".." leads after a link.
     if ".." in path.split(os.sep):
         path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return Location(LocalStore(limits), os.path.abspath(path))
+    return Location(LocalStore(limits), with_slashes(os.path.abspath(path)))
 
 
 def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location:
