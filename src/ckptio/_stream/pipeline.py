@@ -71,6 +71,7 @@ def fill(
         for parts in [[part] for part in window.parts] if window.joined else [window.parts]:
             check_cancelled()
             yield parts, buffer
+            workers.check_usable()
 
     with Workers(threads) as workers:
         for window in windows:
