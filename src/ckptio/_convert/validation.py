@@ -50,7 +50,7 @@ def _check_node(name: str, node: Node, limits: Limits) -> None:
 
 def check_spec(spec: Spec) -> None:
     limits = spec.settings.limits
-    if not spec.tasks or spec.settings.memory < 1 or min(limits.retry_seconds, limits.stall_seconds) < 0:
+    if not spec.tasks or spec.settings.memory < 1:
         raise FormatError("it has no tasks, or a setting is negative")
     counts = [family.count for family in spec.families] or [1]
     if min(counts) < 1 or sum(counts) != len(spec.tasks):

@@ -1,9 +1,30 @@
 """Bounds on what a file or a server may ask of us."""
 
+import math
+import sys
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
-from ckptio._model.errors import LimitError
+from ckptio._model.errors import ArgumentError, LimitError
 from ckptio._model.sizes import GIB, MIB
+
+# Over eleven days stands for no limit. JSON has no infinity, and the timers of sockets and locks overflow
+# at little more than twice this.
+_MOST_SECONDS = 1e6
+
+
+def _usable(setting: str, value: Any) -> float:
+    """The value as a plain, finite number of the setting's type."""
+    if not issubclass(type(value), Real):
+        raise TypeError(f"the limit {setting} must be a number, not a {type(value).__name__}")
+    if setting == "stall_seconds" and not value > 0:
+        raise ArgumentError(f"the limit {setting} must be more than zero, not {value}")
+    if not value >= 0:
+        raise ArgumentError(f"the limit {setting} must be zero or more, not {value}")
+    if setting.endswith("_seconds"):
+        return float(min(value, _MOST_SECONDS))
+    return sys.maxsize if value == math.inf else int(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +50,13 @@ class Limits:
     max_expanded_bytes: int = 4 * GIB
     retry_seconds: float = 60.0
     stall_seconds: float = 25.0
+
+    def __post_init__(self) -> None:
+        for setting in Limits.__annotations__:
+            value = getattr(self, setting)
+            # Most values need no closer look, and one `Limits` may be made for each tensor.
+            if type(value) is not int or value < 0 or setting.endswith("_seconds"):
+                object.__setattr__(self, setting, _usable(setting, value))
 
     def check(self, setting: str, value: int, what: str) -> None:
         """Raise `LimitError` if `value`, which measures `what`, is over the named setting."""
