@@ -130,10 +130,8 @@ def on_commit(action):
         from ckptio._storage.local import LocalSink
 
         commit = LocalSink.__dict__.get("unwatched", LocalSink.commit)
-        LocalSink.unwatched, LocalSink.commit = (
-            commit,
-            lambda sink, *given: action(sink._path) or commit(sink, *given),
-        )
+        LocalSink.unwatched = commit
+        LocalSink.commit = lambda sink, *args, **kwargs: action(sink._path) or commit(sink, *args, **kwargs)
         return model
 
     return recipe

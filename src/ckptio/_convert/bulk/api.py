@@ -8,9 +8,9 @@ import cloudpickle
 
 from ckptio._convert.api import check_options
 from ckptio._convert.bulk.driver import Driver
-from ckptio._convert.bulk.engine import Engine
+from ckptio._convert.bulk.engine import Engine, default_workers
 from ckptio._convert.bulk.jobs import vetted
-from ckptio._convert.bulk.processes import Processes
+from ckptio._convert.bulk.processes import Processes, check_platform
 from ckptio._convert.bulk.steps import Shared
 from ckptio._convert.report import Report
 from ckptio._model.errors import ArgumentError
@@ -19,18 +19,27 @@ from ckptio._storage.urls import Url
 from ckptio._stream.progress import Progress, metered
 
 
-def engine_named(name: str, workers: int | None, memory: int, address: str | None) -> Callable[[], Engine]:
-    if workers is not None and workers < 1:
+def check_workers(workers: int | None) -> None:
+    if workers is not None and not workers >= 1:
         raise ArgumentError(f"workers is a count of 1 or more, not {workers}")
+
+
+def check_engine(name: str) -> None:
+    if name not in ("local", "ray"):
+        raise ArgumentError(f"the engine is 'local' or 'ray', not {name!r}")
+
+
+def engine_named(name: str, workers: int | None, memory: int, address: str | None) -> Callable[[], Engine]:
+    check_workers(workers)
+    check_engine(name)
     if name == "ray":
         from ckptio._convert.bulk.cluster import Cluster
 
         return partial(Cluster, workers, memory, address)
-    if name != "local":
-        raise ArgumentError(f"the engine is 'local' or 'ray', not {name!r}")
     if address:
-        raise ArgumentError("an address names a Ray cluster: give --engine ray (engine='ray') too")
-    return partial(Processes, workers)
+        raise ArgumentError("--address names a Ray cluster: give --engine ray (engine='ray') too")
+    check_platform()
+    return partial(Processes, workers or default_workers(memory))
 
 
 def convert_many(

@@ -1,22 +1,29 @@
 """The Ray engine: each call is one Ray Core task."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ckptio._convert.bulk.engine import Lost, unfit_workers
+from ckptio._convert.bulk.engine import Lost, default_workers, unfit_workers
 from ckptio._model.errors import ArgumentError, PlanError, missing_extra
+from ckptio._model.log import log
 from ckptio._model.sizes import MIB, format_size
-from ckptio._storage.workers import CORES
+from ckptio._model.verbose import print_log
 
 try:
     import ray
 except ImportError:
     raise missing_extra("ray", "the Ray engine") from None
 
+# Only plans and receipts pass through it.
+_OBJECT_STORE_BYTES = 256 * MIB
+# What Ray's own processes take when it starts on this machine.
+_RAY_BYTES = 512 * MIB
 
-def _connect(address: str | None, workers: int | None) -> None:
+
+def _connect(address: str | None, workers: int | None, memory: int) -> None:
     if address:
         host, _, port = address.rpartition("://")[2].rpartition(":")
         if port.isdigit():  # Ray itself would retry a mistyped address for many minutes
@@ -26,17 +33,18 @@ def _connect(address: str | None, workers: int | None) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray.init(
         address="local",
-        num_cpus=workers or CORES,
+        num_cpus=workers or default_workers(memory, _RAY_BYTES + _OBJECT_STORE_BYTES),
         num_gpus=0,
         include_dashboard=False,
         logging_level="ERROR",
         _node_ip_address="127.0.0.1",
-        # Only plans and receipts pass through it.
-        object_store_memory=256 * MIB,
+        object_store_memory=_OBJECT_STORE_BYTES,
     )
 
 
-def _call(function: Callable[..., object], *args: object) -> object:
+def _call(log_level: int, function: Callable[..., object], *args: object) -> object:
+    if log_level <= logging.INFO:
+        print_log(log_level)  # Ray relays what a worker prints to the driver.
     return function(*args)
 
 
@@ -51,11 +59,12 @@ class Cluster:
         if self._ours:
             address = address or os.environ.get("RAY_ADDRESS")
             try:
-                _connect(address, workers)
+                _connect(address, workers, memory)
             except Exception as error:
                 ray.shutdown()
                 what = f"reach the Ray cluster at {address}" if address else "start Ray"
-                raise PlanError(f"cannot {what}: {error}") from None
+                flag = "--address" if address else "--workers" if workers else None
+                raise PlanError(f"cannot {what}: {error}{f'. Check {flag}' if flag else ''}") from None
         elif address:
             raise ArgumentError("this process is already connected to Ray: leave out the address to use that")
         self._check_fits(memory)
@@ -76,7 +85,7 @@ class Cluster:
         return self._workers or max(1, int(ray.cluster_resources().get("CPU", 0)))
 
     def submit(self, function: Callable[..., object], *args: object) -> Hashable:
-        ticket: Hashable = self._task.options(name="ckptio").remote(function, *args)
+        ticket: Hashable = self._task.options(name="ckptio").remote(log.getEffectiveLevel(), function, *args)
         self._in_flight.add(ticket)
         return ticket
 

@@ -10,7 +10,8 @@ from ckptio._convert.bulk.engine import Engine, Lost
 from ckptio._convert.bulk.jobs import Job
 from ckptio._convert.bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
 from ckptio._convert.report import Report
-from ckptio._model.sizes import GIB
+from ckptio._model.log import log
+from ckptio._model.sizes import GIB, counted, format_size
 from ckptio._storage import endpoints
 from ckptio._stream.progress import Meter
 
@@ -26,6 +27,10 @@ def _most_open_jobs(workers: int) -> int:
     return min(_MOST_BATCH_STEPS * workers, 1024 + 2 * workers)
 
 
+def _label(step: Step) -> str:
+    return f"write {step.file}" if isinstance(step, Write) else type(step).__name__.lower()
+
+
 @dataclass
 class _Open:
     job: Job
@@ -35,6 +40,10 @@ class _Open:
     last: Finish | Whole | None = None
     report: Report | None = None
     written: int = 0
+
+    def __str__(self) -> str:
+        """For the log, so without credentials."""
+        return str(self.job.shown["source"])
 
 
 @dataclass
@@ -55,6 +64,8 @@ class Driver:
         self._sized_jobs = self._sized_bytes = 0
 
     def reports(self) -> Iterator[Report]:
+        jobs, workers = counted(self._jobs, "job"), counted(self._engine.width(), "worker")
+        log.info("running %s on up to %s with %s each", jobs, workers, format_size(self._memory))
         self._feed()
         while self._in_flight:
             for ticket, outcome in self._engine.wait():
@@ -89,6 +100,7 @@ class Driver:
             )
 
     def _enqueue(self, owner: _Open, step: Step) -> None:
+        log.debug("%s: queued the step %s", owner, _label(step))
         owner.steps += 1
         self._queue.append(_Queued(owner, step))
 
@@ -106,9 +118,11 @@ class Driver:
         return batch
 
     def _retry(self, batch: list[_Queued], lost: Lost) -> None:
+        log.info("lost a worker (%s) that had %s", lost.cause, counted(len(batch), "step"))
         for queued in batch:
             queued.losses += 1
             if queued.losses < _LOSSES_TO_FAIL and not queued.owner.report:
+                log.info("%s: retrying the step %s", queued.owner, _label(queued.step))
                 self._queue.append(queued)
             else:
                 error = (
@@ -129,6 +143,7 @@ class Driver:
         elif isinstance(result, Report):
             owner.report = result
         elif isinstance(result, Rest):
+            log.info("%s: planned, with %s to hand out", owner, counted(len(result.writes), "shard"))
             owner.last = result.last
             for write in result.writes:
                 self._enqueue(owner, write)
@@ -156,9 +171,13 @@ class Driver:
     def _move_on(self, owner: _Open) -> None:
         if owner.report is None:
             assert owner.last
+            log.info(
+                "%s: %s", owner, "finishing" if isinstance(owner.last, Finish) else "writing in one worker"
+            )
             self._enqueue(owner, owner.last)
             return
         self._open -= 1
         report, seconds = owner.report, time.monotonic() - owner.start
+        log.info("%s: %s after %.1f s", owner, report.status, seconds)
         written = owner.written if report.status == "failed" else report.bytes
         self._ended.append(replace(report, **owner.job.shown, bytes=written, seconds=seconds))

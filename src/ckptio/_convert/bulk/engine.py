@@ -4,6 +4,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 from ckptio._model.errors import PlanError
+from ckptio._model.sizes import MIB
+from ckptio._storage import container
+from ckptio._storage.workers import CORES
+
+# What a process takes beside its tensor data: Python, numpy, pyarrow and a store's client.
+_INTERPRETER_BYTES = 192 * MIB
 
 
 class Lost(NamedTuple):
@@ -25,6 +31,14 @@ class Engine(Protocol):
 
     def cancel(self) -> None:
         """Stop whatever is in flight, and give the workers back."""
+
+
+def default_workers(memory: int, reserved: int = 0) -> int:
+    """One a core, or as many as fit in memory beside the driver and the engine's `reserved` bytes."""
+    limit = container.memory()
+    if limit is None:
+        return CORES
+    return max(1, min(CORES, (limit - reserved - _INTERPRETER_BYTES) // (memory + _INTERPRETER_BYTES)))
 
 
 def unfit_workers(cause: object) -> PlanError:

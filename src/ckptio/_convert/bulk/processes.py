@@ -4,38 +4,72 @@ They are not multiprocessing's, whose children import the user's script again an
 when one of them dies.
 """
 
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from ckptio._convert.bulk.engine import Lost, unfit_workers
-from ckptio._storage.workers import CORES, Cancelled, Workers
+from ckptio._model.errors import PlanError, UnsupportedError
+from ckptio._model.log import log
+from ckptio._storage.workers import Cancelled, Workers
 
 # Ctrl-C reaches every process of the terminal, and is the driver's to act on.
 _BOOT = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
-    f"from {__name__} import serve; serve(int(sys.argv[1]))"
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[3:]; "
+    f"from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
 )
 _CLEAN_UP_SECONDS = 15
 
 
-def serve(descriptor: int) -> None:
+def check_platform() -> None:
+    """Workers inherit a socket and a signal mask, and Windows can pass on neither."""
+    if not hasattr(signal, "pthread_sigmask"):
+        raise UnsupportedError(
+            "bulk runs on local processes need Linux or macOS: on Windows, convert each checkpoint by itself"
+        )
+
+
+class _Outbox(logging.Handler):
+    """A worker's way to the driver, for results and log records from any thread."""
+
+    def __init__(self, driver: Connection) -> None:
+        super().__init__()
+        self._driver, self._turn = driver, threading.Lock()
+
+    def send(self, message: object) -> None:
+        # If the driver has hung up, the main thread will notice.
+        with self._turn, suppress(OSError):
+            self._driver.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The message goes as text, since its arguments may not pickle.
+        plain = {"msg": self.format(record), "args": None, "exc_info": None, "exc_text": None}
+        self.send(logging.makeLogRecord(vars(record) | plain))
+
+
+def serve(descriptor: int, log_level: int) -> None:
     """A worker's life. When the driver hangs up or dies, work in progress is abandoned cleanly."""
     driver = Connection(descriptor)
+    outbox = _Outbox(driver)
+    log.setLevel(log_level)
+    log.propagate = False
+    log.addHandler(outbox)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     def answer(function: Callable[..., object], args: tuple[object, ...]) -> None:
         try:
-            driver.send((function(*args), None))
+            outbox.send((function(*args), None))
         except Cancelled:
             raise
         except BaseException as error:
-            driver.send((None, f"{type(error).__name__}: {error}"))
+            outbox.send((None, f"{type(error).__name__}: {error}"))
 
     with suppress(EOFError, OSError), Workers(1) as thread:
         while True:
@@ -49,8 +83,10 @@ class _Worker:
             # The child inherits this, which covers it until it can ignore Ctrl-C for itself.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            # Level 0 would mean "as the root logger" in the worker, where here it means everything.
+            arguments = [theirs.fileno(), max(1, log.getEffectiveLevel()), *sys.path]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-c", _BOOT, *map(str, arguments)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a recipe prints is not one of our results
@@ -69,8 +105,8 @@ class _Worker:
 
 
 class Processes:
-    def __init__(self, workers: int | None) -> None:
-        self._width = workers or CORES
+    def __init__(self, workers: int) -> None:
+        self._width = workers
         self._idle: list[_Worker] = []
         self._busy: dict[Connection, _Worker] = {}
 
@@ -78,25 +114,39 @@ class Processes:
         return self._width
 
     def submit(self, function: Callable[..., object], *args: object) -> Hashable:
-        worker = self._idle.pop() if self._idle else _Worker()
+        try:
+            worker = self._idle.pop() if self._idle else _Worker()
+        except OSError as error:
+            raise PlanError(
+                f"cannot start worker {len(self._busy) + 1:,}: {error.strerror}. Lower --workers"
+            ) from None
         self._busy[worker.connection] = worker
         with suppress(OSError):  # `wait` will find it dead
             worker.connection.send((function, args))
         return worker.connection
 
-    def _result(self, worker: _Worker) -> Any:
+    def _receive(self, worker: _Worker) -> list[tuple[Hashable, Any]]:
+        """The call that has ended, or nothing if the worker only logged."""
         try:
-            result, error = worker.connection.recv()
+            message = worker.connection.recv()
         except (EOFError, OSError):
-            return Lost(self._busy.pop(worker.connection).reap())
+            return [(worker.connection, Lost(self._busy.pop(worker.connection).reap()))]
+        if isinstance(message, logging.LogRecord):
+            log.handle(message)
+            return []
         self._idle.append(self._busy.pop(worker.connection))
+        result, error = message
         if error:
             raise unfit_workers(error)
-        return result
+        return [(worker.connection, result)]
 
     def wait(self) -> list[tuple[Hashable, Any]]:
-        ready = wait(list(self._busy))
-        return [(key, self._result(worker)) for key, worker in list(self._busy.items()) if key in ready]
+        ended: list[tuple[Hashable, Any]] = []
+        while not ended:
+            ready = wait(list(self._busy))
+            for worker in [worker for key, worker in self._busy.items() if key in ready]:
+                ended += self._receive(worker)
+        return ended
 
     def cancel(self) -> None:
         workers, self._idle, self._busy = [*self._idle, *self._busy.values()], [], {}
