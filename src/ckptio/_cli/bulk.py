@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ckptio
-from ckptio._cli import options, output
+from ckptio._cli import failures, options, output
 from ckptio._cli.conversion_options import DryRun, Overwrite, with_plan_options
-from ckptio._model.errors import ArgumentError
+from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.sizes import counted, format_size
 
 if TYPE_CHECKING:
@@ -43,12 +43,11 @@ class _Tally:
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
-    def print(self, as_json: bool) -> None:
+    def print(self, as_json: bool, error: ckptio.Error | None = None) -> None:
         seconds = self.seconds
         if as_json:
-            output.as_json(
-                {**self.counts, "bytes": self.bytes, "seconds": round(seconds, 3), "jobs": self.rows}
-            )
+            summary = {**self.counts, "bytes": self.bytes, "seconds": round(seconds, 3), "jobs": self.rows}
+            output.as_json(summary | (failures.as_fields(error) if error else {}))
             return
         failed = [row for row in self.rows if row["status"] == "failed"]
         for row in failed[:_MOST_FAILURES_SHOWN]:
@@ -93,7 +92,8 @@ def _jobs(
 
     source_options, dest_options = plan_options["source_options"], plan_options["dest_options"]
     if listed is not None and source is None:
-        jobs = read_jobs(listed, source_options)
+        with concerning("--jobs"):
+            jobs = read_jobs(listed, source_options)
         if not jobs:
             output.message("warning", "the list of jobs is empty")
         return jobs
@@ -110,15 +110,16 @@ def _report_location(url: str, listed: str | None, plan_options: dict[str, Any])
     from ckptio._convert.bulk.jobs import identity
     from ckptio._storage.urls import locate
 
-    if listed and identity(listed) == identity(url):
-        raise ArgumentError("the report would replace the list of jobs: give it another name")
-    location = locate(url, plan_options["dest_options"])
-    rows.check_destination(location)
+    with concerning("--report"):
+        if listed and identity(listed) == identity(url):
+            raise ArgumentError("the report would replace the list of jobs: give it another name")
+        location = locate(url, plan_options["dest_options"])
+        rows.check_destination(location)
     return location
 
 
-def _running(*flags: str, metavar: str, help: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel="Jobs and workers")
+def _running(**settings: Any) -> Any:
+    return typer.Option(**settings, rich_help_panel="Jobs and workers")
 
 
 @with_plan_options
@@ -135,7 +136,10 @@ def bulk(
         _running(metavar="FILE", help='JSON Lines of {"source", "dest"}, in place of the prefixes.'),
     ] = None,
     workers: Annotated[
-        int | None, _running(metavar="N", help="Each has --memory to itself. The default is one a core.")
+        int | None,
+        _running(
+            metavar="N", help="Each has --memory to itself. The default is one a core, if they fit in memory."
+        ),
     ] = None,
     engine: Annotated[str, _running(metavar="local|ray", help="Local processes, or Ray.")] = "local",
     address: Annotated[
@@ -148,10 +152,16 @@ def bulk(
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Convert every repo under a prefix. The same command skips what is finished and resumes the rest."""
     from ckptio._convert.bulk import rows
+    from ckptio._convert.bulk.api import check_engine, check_workers
 
+    with concerning("--workers"):
+        check_workers(workers)
+    with concerning("--engine"):
+        check_engine(engine)
     settings: dict[str, Any] = plan_options | {"workers": workers, "engine": engine, "address": address}
     ckptio.convert_many([], **settings)  # a mistyped option must not wait for a long listing
     location = _report_location(report, jobs, plan_options) if report else None
@@ -175,10 +185,17 @@ def bulk(
                     row["error"] and tally.seconds > _LOG_SECONDS
                 ):  # in a short run, the summary is soon enough
                     output.message("failed", _about(row, row["error"]))
-        tally.print(as_json)
-    finally:
+    except BaseException as error:
         # An interrupted run reports the jobs that ended. One that could not start spares the last report.
-        if location and (tally.rows or not isinstance(sys.exception(), ckptio.Error)):
+        if location and (tally.rows or not isinstance(error, ckptio.Error)):
             rows.save(tally.rows, location)
+        raise
+    try:
+        if location:
+            rows.save(tally.rows, location)
+    except ckptio.Error as error:
+        tally.print(as_json, error)  # The jobs did run, so one document holds both them and the error.
+        raise
+    tally.print(as_json)
     if tally.counts["failed"]:
         raise typer.Exit(1)

@@ -8,11 +8,22 @@ from typing import Annotated, Any
 import typer
 
 from ckptio._cli import options
-from ckptio._model.errors import ArgumentError
+from ckptio._model.errors import ArgumentError, concerning, quote
 
 
-def _edit(*flags: str, metavar: str | None = None, help: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel="Edits, in the order they apply")
+def _edit(*flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, **settings, rich_help_panel="Edits, in the order they apply")
+
+
+def _as_for_plan(name: str, convert: Callable[[str], object] = str) -> Callable[..., Any]:
+    """A callback that refuses what `ckptio.plan` would refuse for this keyword, whatever the source."""
+
+    def check(value: str) -> None:
+        from ckptio._convert.api import check_options
+
+        check_options(**{name: convert(value)})
+
+    return options.checked(check)
 
 
 def _renaming(rule: str) -> tuple[str, str]:
@@ -27,15 +38,19 @@ def _plan_options(
         str | None,
         typer.Option(
             metavar="FORMAT",
+            callback=_as_for_plan("to"),
             help="safetensors (the default for a folder), torch, mila, gguf, npz, parquet or arrow.",
         ),
     ] = None,
-    max_shard_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="The most tensor data in one file.")
-    ] = "5GB",
+    max_shard_size: Annotated[str, options.size("The most tensor data in one file.")] = "5GB",
     memory: options.Memory = "512MiB",
     ties: Annotated[
-        str, typer.Option(metavar="copy|drop", help="Write tied weights under every name, or the first.")
+        str,
+        typer.Option(
+            metavar="copy|drop",
+            callback=_as_for_plan("ties"),
+            help="Write tied weights under every name, or the first.",
+        ),
     ] = "copy",
     allow_skipped: Annotated[
         bool, typer.Option("--allow-skipped", help="Go on without unreadable tensors.")
@@ -51,12 +66,25 @@ def _plan_options(
     ] = None,
     select: Annotated[list[str] | None, _edit(metavar="GLOB", help="Only the tensors that match.")] = None,
     exclude: Annotated[list[str] | None, _edit(metavar="GLOB", help="Not the tensors that match.")] = None,
-    rename: Annotated[list[str] | None, _edit(metavar="REGEX=NEW", help="Substitute in every name.")] = None,
+    rename: Annotated[
+        list[str] | None,
+        _edit(
+            metavar="REGEX=NEW",
+            callback=_as_for_plan("rename", lambda rule: [_renaming(rule)]),
+            help="Substitute in every name.",
+        ),
+    ] = None,
     dequantize: Annotated[bool, _edit("--dequantize", help="Turn quantised blocks into floats.")] = False,
     recipe: Annotated[
-        str | None, _edit(metavar="NAME", help="mila, or your own package.module:function.")
+        str | None,
+        _edit(
+            metavar="NAME", callback=_as_for_plan("recipe"), help="mila, or your own package.module:function."
+        ),
     ] = None,
-    cast: Annotated[str | None, _edit(metavar="DTYPE", help="Cast the floating-point tensors.")] = None,
+    cast: Annotated[
+        str | None,
+        _edit(metavar="DTYPE", callback=_as_for_plan("cast"), help="Cast the floating-point tensors."),
+    ] = None,
     keep: Annotated[list[str] | None, _edit(metavar="GLOB", help="Tensors that --cast leaves alone.")] = None,
     storage_option: options.StorageOptions = None,
     source_option: options.SourceOptions = None,
@@ -85,6 +113,15 @@ def _plan_options(
     }
 
 
+def _flag_quoted_in(error: ArgumentError, plan_options: dict[str, Any]) -> str:
+    """The edit whose value matched no tensor, which shows only once the source is open."""
+    values = {name: plan_options[name] for name in ("select", "exclude", "keep")}
+    values["rename"] = [pattern for pattern, _ in plan_options["rename"]]
+    values["subtree"] = [plan_options["subtree"].removesuffix(".")] if plan_options["subtree"] else []
+    flags = [f"--{name}" for name, given in values.items() if any(quote(v) in str(error) for v in given)]
+    return " or ".join(flags)
+
+
 def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command these options. Its first parameter gets them, as keywords for `ckptio.plan`."""
     shared = inspect.signature(_plan_options).parameters
@@ -92,7 +129,12 @@ def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapped(**given: Any) -> None:
-        command(_plan_options(**{name: given.pop(name) for name in shared}), **given)
+        plan_options = _plan_options(**{name: given.pop(name) for name in shared})
+        try:
+            command(plan_options, **given)
+        except ArgumentError as error:
+            with concerning(_flag_quoted_in(error, plan_options)):
+                raise
 
     signature = inspect.Signature([*own, *shared.values()])
     wrapped.__signature__ = signature  # type: ignore[attr-defined]

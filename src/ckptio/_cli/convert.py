@@ -54,6 +54,7 @@ def convert(
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Convert a checkpoint, streaming. The same command resumes an interrupted run."""
     plan = ckptio.plan(source, dest, **plan_options)

@@ -7,18 +7,30 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
+from ckptio._model.errors import ArgumentError
+
+
+def _check_tolerance(atol: float) -> None:
+    if not atol >= 0:
+        raise ArgumentError(f"it must be zero or more, not {atol}")
 
 
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder, an index or hf://owner/repo.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format and any store.")],
-    atol: Annotated[float, typer.Option(metavar="X", help="Count values this close as equal.")] = 0.0,
+    atol: Annotated[
+        float,
+        typer.Option(
+            metavar="X", callback=options.checked(_check_tolerance), help="Count values this close as equal."
+        ),
+    ] = 0.0,
     header_only: Annotated[
         bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
     memory: options.Memory = "512MiB",
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     a_option: options.AOptions = None,
     b_option: options.BOptions = None,

@@ -18,6 +18,7 @@ def ls(
         bool, typer.Option("--tree", help="Show the modules as a tree, with repeated layers folded.")
     ] = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:

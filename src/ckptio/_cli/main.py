@@ -4,18 +4,17 @@ import atexit
 import gc
 import io
 import os
-import re
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 import ckptio
-from ckptio._cli import bulk, convert, diff, ls, output, show, stats, verify
-from ckptio._model.errors import NotFoundError
+from ckptio._cli import bulk, convert, diff, failures, ls, options, output, show, stats, verify
 
 _COMMANDS = (ls.ls, show.show, stats.stats, diff.diff, convert.convert, bulk.bulk, verify.verify)
 
@@ -30,20 +29,9 @@ def _program(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Read, stream and convert model checkpoints where they lie: on disk, HTTP, S3 or the Hub."""
-
-
-def _hub_hint(error: ckptio.Error) -> str:
-    for word in sys.argv[2:]:
-        is_missing = isinstance(error, NotFoundError) and f"{os.path.abspath(word)}:" in str(error)
-        if (
-            is_missing
-            and re.fullmatch(r"\w[\w.-]*/[\w.-]+", word)
-            and not os.path.exists(os.path.dirname(word))
-        ):
-            return f". For a repo on the Hub, write hf://{word}"
-    return ""
 
 
 def _start_quickly() -> None:
@@ -55,11 +43,29 @@ def _start_quickly() -> None:
 
 def application(wanted: Sequence[str] = ()) -> typer.Typer:
     """With just the wanted command, if it is one: typer builds a validator for every option that it knows."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     app.callback()(_program)
     for command in [each for each in _COMMANDS if each.__name__ in wanted] or _COMMANDS:
         app.command()(command)
     return app
+
+
+def _run() -> None:
+    try:
+        # On Windows, typer would expand a glob of tensor names into file names, unless given the arguments.
+        application(sys.argv[1:2])(sys.argv[1:], prog_name="ckptio")
+    except SystemExit as ending:
+        # Typer prints a usage error itself and then exits. Its class is not public in every version.
+        if message := getattr(ending.__context__, "format_message", None):
+            failures.print_json(ckptio.PlanError(message()))
+        raise
+    finally:
+        sys.stdout.flush()
 
 
 def main() -> None:
@@ -70,15 +76,15 @@ def main() -> None:
     # A scheduler's polite stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        try:
-            application(sys.argv[1:2])(prog_name="ckptio")
-        finally:
-            sys.stdout.flush()
-    except ckptio.Error as error:
-        output.message("error", f"{error}{_hub_hint(error)}")
-        sys.exit(2)
-    except OSError as error:
+        _run()
+    except Exception as error:
         if not isinstance(error, BrokenPipeError):
-            output.message("error", error)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail to flush it again as it exits
+            failure = failures.explained(error)
+            output.message("error", failure)
+            with suppress(OSError):
+                failures.print_json(failure)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail to flush it again as it exits
         sys.exit(2)

@@ -1,23 +1,72 @@
 """Options that several commands share."""
 
 import json
+import logging
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
 import ckptio
-from ckptio._model.errors import ArgumentError
+from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.sizes import parse_size
+from ckptio._model.verbose import print_log
+
+
+def checked(check: Callable[[Any], object]) -> Callable[..., Any]:
+    """A callback that runs `check` on each value given for an option, and puts its flag in a refusal."""
+
+    def callback(parameter: typer.CallbackParam, value: Any) -> Any:
+        with concerning(parameter.opts[0]):
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if each is not None:
+                    check(each)
+        return value
+
+    return callback
+
+
+def size(help: str) -> Any:
+    return typer.Option(metavar="SIZE", help=help, callback=checked(parse_size))
+
+
+def _be_verbose(count: int) -> int:
+    if count:
+        print_log(logging.INFO if count == 1 else logging.DEBUG)
+    return count
+
+
+def _split(pair: str) -> tuple[str, str]:
+    """The message leaves the text out, as it may be a secret."""
+    key, equals, value = pair.partition("=")
+    if not key or not equals:
+        raise ArgumentError("it takes KEY=VALUE")
+    return key, value
+
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")]
 Globs = Annotated[list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Memory = Annotated[str, typer.Option(metavar="SIZE", help="The most memory to spend on tensor data.")]
+Memory = Annotated[str, size("The most memory to spend on tensor data.")]
+Verbose = Annotated[
+    int,
+    typer.Option(
+        "--verbose",
+        "-v",
+        count=True,
+        callback=_be_verbose,
+        metavar="",
+        show_default=False,
+        help="Log phases, retries and fallbacks to stderr. Twice for more.",
+    ),
+]
 
 
 def _pairs(*flags: str, help: str) -> Any:
-    return typer.Option(*flags, metavar="KEY=VALUE", help=help, rich_help_panel="Storage and limits")
+    return typer.Option(
+        *flags, metavar="KEY=VALUE", help=help, callback=checked(_split), rich_help_panel="Storage and limits"
+    )
 
 
 StorageOptions = Annotated[
@@ -38,18 +87,11 @@ LimitOptions = Annotated[list[str] | None, _pairs("--limit", help="Change a limi
 _TEXT_KEYS = ("key", "secret", "token", "password", "profile", "username", "revision")
 
 
-def _split(pair: str, flag: str) -> tuple[str, str]:
-    key, equals, value = pair.partition("=")
-    if not key or not equals:
-        raise ArgumentError(f"{flag} takes KEY=VALUE")
-    return key, value
-
-
 def storage(*groups: list[str] | None) -> dict[str, Any]:
     """Values are JSON where they parse as such, and dotted keys nest: client_kwargs.region_name=eu-west-1."""
     options: dict[str, Any] = {}
     for pair in (pair for group in groups for pair in group or ()):
-        key, text = _split(pair, "a storage option")
+        key, text = _split(pair)
         *outer, last = key.split(".")
         try:
             value = json.loads(text.lower() if text in ("True", "False") else text)
@@ -69,15 +111,16 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
     names = [field.name for field in fields(ckptio.Limits)]
     values: dict[str, Any] = {}
     for pair in pairs or ():
-        key, text = _split(pair, "--limit")
+        key, text = _split(pair)
         key = key.replace("-", "_")
         if key not in names:
-            raise ArgumentError(f"{key!r} is not a limit: choose from {', '.join(names)}")
+            raise ArgumentError(f"--limit: {key!r} is not a limit: choose from {', '.join(names)}")
         try:
             values[key] = float(text) if key.endswith("_seconds") else parse_size(text)
         except ValueError:
             raise ArgumentError(f"--limit {key} takes a positive number, not {text!r}") from None
-    return ckptio.Limits(**values)
+    with concerning("--limit"):
+        return ckptio.Limits(**values)
 
 
 def opened(

@@ -9,6 +9,9 @@ from ckptio._model.errors import printable
 # One very long cell must not push every other row's columns off the screen.
 _WIDEST_COLUMN = 100
 
+# Standard output holds at most one document, so a late error must know of an earlier result.
+printed_json = False
+
 
 def line(text: str = "") -> None:
     print(printable(text))
@@ -20,7 +23,9 @@ def message(kind: str, text: object) -> None:
 
 def as_json(value: object) -> None:
     """Strict JSON, in which NaN, Infinity and -Infinity are strings."""
+    global printed_json
     text = json.dumps(value)
+    printed_json = True
     print(json.dumps(json.loads(text, parse_constant=str)) if "NaN" in text or "Infinity" in text else text)
 
 

@@ -81,6 +81,7 @@ def show(
     raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
     memory: options.Memory = "512MiB",
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:

@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-import typer
-
 from ckptio._cli import options, output
 from ckptio._model.sizes import counted, format_size
 
@@ -14,10 +12,11 @@ def stats(
     url: options.Url,
     globs: options.Globs = None,
     sample: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Estimate from this much of each tensor, such as 1MiB.")
+        str | None, options.size("Estimate from this much of each tensor, such as 1MiB.")
     ] = None,
     memory: options.Memory = "512MiB",
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:

@@ -15,6 +15,7 @@ def verify(
         bool, typer.Option("--deep", help="Also read the data, and check CRCs and receipts.")
     ] = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:

@@ -1,0 +1,56 @@
+"""What the program says when it could not run."""
+
+import os
+import re
+import sys
+import traceback
+
+import ckptio
+from ckptio._cli import output
+from ckptio._model.errors import NotFoundError
+
+
+def _hub_hint(error: ckptio.Error) -> str:
+    for word in sys.argv[2:]:
+        is_missing = isinstance(error, NotFoundError) and f"{os.path.abspath(word)}:" in str(error)
+        if (
+            is_missing
+            and re.fullmatch(r"\w[\w.-]*/[\w.-]+", word)
+            and not os.path.exists(os.path.dirname(word))
+        ):
+            return f". For a repo on the Hub, write hf://{word}"
+    return ""
+
+
+def explained(error: Exception) -> ckptio.Error:
+    """Any exception as one of ours. Only one that looks like a bug has its traceback printed."""
+    if isinstance(error, ckptio.Error):
+        error.args = (f"{error}{_hub_hint(error)}",)
+        return error
+    if isinstance(error, MemoryError):
+        return ckptio.LimitError(
+            "there is not enough memory: lower --memory, or raise the process's limit (ulimit -v)"
+        )
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return ckptio.LimitError(
+            "cannot start a thread: raise the limit on processes (ulimit -u) or on memory (ulimit -v)"
+        )
+    if isinstance(error, ImportError):  # A library that finds no room to load raises this too.
+        return ckptio.UnsupportedError(f"cannot load a library: {error}")
+    if isinstance(error, OSError):
+        return ckptio.StorageError(str(error))
+    traceback.print_exception(error)
+    return ckptio.Error(f"unexpected {type(error).__name__}, which is a bug in ckptio")
+
+
+def as_fields(error: ckptio.Error) -> dict[str, str]:
+    """The type is the nearest class that a Python caller could catch by name."""
+    public = next(kind for kind in type(error).__mro__ if getattr(ckptio, kind.__name__, None) is kind)
+    return {"error": str(error), "error_type": public.__name__}
+
+
+def print_json(error: ckptio.Error) -> None:
+    """The arguments are searched by hand, since the error may be that they cannot be parsed."""
+    arguments = sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None]
+    if "--json" in arguments and not output.printed_json:
+        output.as_json(as_fields(error))
