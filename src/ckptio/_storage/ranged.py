@@ -53,6 +53,10 @@ class WebFile(File):
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         """Make the request, and return a reply with one of the `ANSWERS`."""
 
+    def _check_reply(self, reply: Reply) -> None:
+        """Raises if its headers show that the body is not made of the file's bytes."""
+        _check_encoding(reply)
+
     def _validator_of(self, reply: Reply) -> str:
         """What names the version of the file in a reply."""
         return reply.headers.get("etag") or reply.headers.get("last-modified") or ""
@@ -152,7 +156,7 @@ class _Read:
         def receive(reply: Reply) -> Sequence[memoryview] | Callable[[memoryview], None] | None:
             nonlocal accepted, expected, download
             accepted = reply
-            _check_encoding(reply)
+            file._check_reply(reply)
             if reply.status == 206:
                 expected = file._accept_range(reply, self._offset, self._left)
             elif file._pin and reply.length == self._left == file._pin.size and is_the_file(reply):

@@ -24,6 +24,15 @@ _OWN_STORES = {
     "s3": ("s3", "s3"),
     "s3a": ("s3", "s3"),
     "hf": ("hub", "hf"),
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "azure")),
+}
+# The fsspec packages that these modules stand in for.
+_STOCK_PACKAGES = {"gcs": "gcsfs", "azure": "adlfs"}
+_STOCK_CLOUDS = {
+    "gcsfs.core.GCSFileSystem": "gs",
+    "gcsfs.extended_gcsfs.ExtendedGcsFileSystem": "gs",
+    "adlfs.spec.AzureBlobFileSystem": "az",
 }
 _HUB_PAGE = re.compile(
     r"/(?P<repo>(?:(?:datasets|spaces)/)?[\w.-]+/[\w.-]+)"
@@ -60,12 +69,12 @@ def locate(
         path = text[match.end() :].removeprefix("localhost")
         # Path.as_uri() quotes, and fsspec does not.
         return _local(path if os.path.lexists(path) else unquote(path), limits)
-    if match[2] == "::" or scheme not in _OWN_STORES:
+    if match[2] == "::" or scheme not in _OWN_STORES or _is_taken_over(scheme):
         return _through_fsspec(text, options, limits)
     text = scheme + text[len(scheme) :]
     if page := _hub_address(text, options):
         text, scheme = page, "hf"
-    return _own(scheme, text, options, limits)
+    return _own(scheme, text, options, limits) or _through_fsspec(text, options, limits)
 
 
 def _local(path: str, limits: Limits) -> Location:
@@ -78,7 +87,18 @@ def _local(path: str, limits: Limits) -> Location:
     return Location(LocalStore(limits), with_slashes(os.path.abspath(path)))
 
 
-def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location:
+def _is_taken_over(scheme: str) -> bool:
+    """Whether the program has registered another filesystem for GCS or Azure, which takes other options."""
+    from fsspec.registry import known_implementations, registry
+
+    if (stock := _STOCK_PACKAGES.get(_OWN_STORES[scheme][0])) is None:
+        return False
+    named = known_implementations.get(scheme, {}).get("class", stock)
+    return bool((registry[scheme].__module__ if scheme in registry else named).partition(".")[0] != stock)
+
+
+def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location | None:
+    """None if the store leaves this URL, with these options, to fsspec."""
     from fsspec.config import conf
 
     module, extra = _OWN_STORES[scheme]
@@ -88,7 +108,7 @@ def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location:
         if extra is None:
             raise
         raise missing_extra(extra, f"{scheme}://") from None
-    location: Location = store.locate(
+    location: Location | None = store.locate(
         url, {**conf.get(module, {}), **conf.get(scheme, {}), **options}, limits
     )
     return location
@@ -128,19 +148,21 @@ def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
 
 
 def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
-    """The stock local, S3 and HTTP filesystems get our own checked paths; a subclass is left to itself."""
+    """The stock filesystems of our own stores get our checked paths; a subclass is left to itself."""
     from ckptio._storage.generic import GenericStore
     from ckptio._storage.http import unknown_options
 
     path = fs._strip_protocol(url)
     kind = f"{type(fs).__module__}.{type(fs).__name__}"
+    location: Location | None = None
     if kind == "fsspec.implementations.local.LocalFileSystem":
         location = _local(path, limits)
     elif kind == "s3fs.core.S3FileSystem" and not fs.storage_args:
         location = _own("s3", f"s3://{path}", fs.storage_options, limits)
     elif kind == "fsspec.implementations.http.HTTPFileSystem" and not unknown_options(fs.storage_options):
         location = _own("http", url, fs.storage_options, limits)
-    else:
-        location = Location(GenericStore(fs, None, limits), path)
+    elif kind in _STOCK_CLOUDS and not fs.storage_args:
+        location = _own(_STOCK_CLOUDS[kind], f"{_STOCK_CLOUDS[kind]}://{path}", fs.storage_options, limits)
+    location = location or Location(GenericStore(fs, None, limits), path)
     location.store.portable = False
     return location

@@ -1,0 +1,57 @@
+"""The endpoint and the credentials that storage options for GCS or Azure stand for."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from fsspec.config import conf
+
+from ckptio._model.errors import ArgumentError, StorageError
+from ckptio._model.process import PerProcess, process_lock
+from ckptio._storage.redact import redact
+
+
+class Account(ABC):
+    """It belongs to one process, since the libraries behind it hold locks and connections."""
+
+    service: str
+    variables: tuple[str, ...]
+    """How the names start of the environment variables that its library reads."""
+    endpoint: str
+    anonymous: bool
+
+    @abstractmethod
+    def __init__(self, options: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def query(self) -> str:
+        """What every URL must carry. It may be a secret."""
+
+    @abstractmethod
+    def authorize(self, method: str, url: str, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """The headers to add to this request. It renews a token that is about to expire."""
+
+
+A = TypeVar("A", bound=Account)
+
+_accounts: PerProcess[dict[str, Any]] = PerProcess(dict)
+_lock = process_lock()
+
+
+def connect(kind: type[A], options: Mapping[str, Any]) -> A:
+    """Stores with equal settings share an account, since finding credentials may take seconds."""
+    variables = sorted(each for each in os.environ.items() if each[0].startswith(kind.variables))
+    key, known = repr((kind, sorted(options.items()), variables, conf)), _accounts()
+    # We run nothing on the filesystem's event loop, and fsspec's own cache overlooks the variables.
+    ours = {"asynchronous": False, "loop": None, "skip_instance_cache": True}
+    with _lock():
+        if key not in known or options.get("skip_instance_cache"):
+            try:
+                known[key] = kind({**options, **ours})
+            except Exception as error:
+                failure = ArgumentError if isinstance(error, ValueError | TypeError) else StorageError
+                cause = redact(error) if isinstance(error, ValueError | OSError) else type(error).__name__
+                raise failure(f"cannot set up {kind.service} with these storage options: {cause}") from None
+        account: A = known[key]
+        return account

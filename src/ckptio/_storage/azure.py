@@ -1,0 +1,109 @@
+"""Azure Blob Storage, and Data Lake Storage through the same API."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptio._model.errors import ArgumentError, NotFoundError
+from ckptio._model.limits import Limits
+from ckptio._model.log import log
+from ckptio._storage import azure_api
+from ckptio._storage.azure_account import AzureAccount, check_options
+from ckptio._storage.azure_upload import AzureUpload
+from ckptio._storage.cloud import (
+    WRITER_KEY,
+    CloudFile,
+    CloudStore,
+    Page,
+    Request,
+    Stored,
+    bucket_and_key,
+    escape,
+    flatten,
+)
+from ckptio._storage.cloud_errors import Reason
+from ckptio._storage.reply import Reply
+from ckptio._storage.store import File, Info, Location, Sink
+
+_ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
+
+
+def _plain_url(path: str) -> str:
+    """As adlfs spells it, with no account."""
+    return f"abfs://{path}"
+
+
+class AzureStore(CloudStore):
+    def __init__(self, around: tuple[str, str], options: Mapping[str, Any], limits: Limits) -> None:
+        """`around` is what stands before and after the container in a URL."""
+        super().__init__(AzureAccount, options, limits)
+        self._around = around
+
+    def url(self, path: str) -> str:
+        container, slash, key = path.partition("/")
+        return container.join(self._around) + slash + key
+
+    def identities(self, path: str) -> set[str]:
+        return {_plain_url(path)}
+
+    def resource(self, path: str) -> str:
+        return escape(path, safe="/")
+
+    def new_file(self, path: str, pin: Info | None) -> File:
+        return AzureFile(self, path, pin)
+
+    def describe(self, path: str) -> Stored:
+        def parse(reply: Reply) -> Stored:
+            headers = reply.headers
+            if azure_api.marks_folder(headers.items()):
+                raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
+            info = Info(int(headers["content-length"]), azure_api.version(headers["etag"]))
+            return Stored(info, headers.get(azure_api.METADATA + WRITER_KEY, ""), info.version)
+
+        return self.call("read", path, Request("HEAD", self.resource(path)), parse)
+
+    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
+        query = {"restype": "container", "comp": "list", "include": "metadata"}
+        query |= {"prefix": prefix, "delimiter": delimiter, "marker": following}
+        request = Request("GET", escape(bucket_and_key(path)[0]), query)
+        return self.call("list", path, request, azure_api.parse_page)
+
+    def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
+        return azure_api.explain(reply, anonymous=self.account().anonymous)
+
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+        return AzureUpload(self, path, size, memory)
+
+
+class AzureFile(CloudFile):
+    def _request(self, byte_range: str) -> Request:
+        # The SDK's signature is wrong for a request with the usual Range header.
+        headers = {"x-ms-range": byte_range} | self._condition()
+        return Request("GET", self.store.resource(self.path), {}, headers)
+
+    def _validator_of(self, reply: Reply) -> str:
+        return azure_api.version(reply.headers.get("etag", ""))
+
+    def released_identity(self) -> tuple[str, Info]:
+        return _plain_url(self.path), self.pin
+
+
+def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
+    """None for what only adlfs itself can do."""
+    options = check_options(flatten(options, ("az", "abfs", "abfss")))
+    scheme, _, path = url.partition("://")
+    authority, _, rest = path.lstrip("/").partition("/")
+    login, _, host = authority.rpartition("@")
+    account, around = _ACCOUNT_HOST.fullmatch(host), (_plain_url(""), "")
+    if login:
+        path, around = f"{login.partition(':')[0]}/{rest}", (f"{scheme}://", f"@{host}")
+    elif account:
+        path, around = rest, (f"{scheme}://{host}/", "")
+    if not (path := path.strip("/")):
+        raise ArgumentError("an Azure address needs a container: write az://container/blob")
+    if account and options.setdefault("account_name", account[1]) != account[1]:
+        raise ArgumentError(f"the storage option account_name is not {account[1]!r}, which the address names")
+    if "?versionid=" in path:
+        log.info("the address names a version: going through adlfs")
+        return None
+    return Location(AzureStore(around, options, limits), path)

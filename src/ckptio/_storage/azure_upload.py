@@ -1,0 +1,48 @@
+"""Azure's uploads: blocks that the store checks, and that stay unseen until their list is committed."""
+
+from base64 import b64encode
+
+from ckptio._storage.azure_api import METADATA, version
+from ckptio._storage.cloud import WRITER_KEY, Request
+from ckptio._storage.cloud_upload import CloudUpload
+from ckptio._storage.store import Expected
+from ckptio._storage.upload import Body
+
+
+def _condition(expected: Expected | None) -> dict[str, str]:
+    if expected is None:
+        return {}
+    return {"If-Match": expected.info.version} if expected.info else {"If-None-Match": "*"}
+
+
+class AzureUpload(CloudUpload[str]):
+    def _request(self, query: dict[str, str], headers: dict[str, str], body: Body) -> Request:
+        headers = headers | {"Content-MD5": body.content_md5()}
+        return Request("PUT", self._store.resource(self._path), query, headers, body)
+
+    def _publish(
+        self, query: dict[str, str], headers: dict[str, str], body: Body, expected: Expected | None
+    ) -> str:
+        headers = headers | _condition(expected) | {METADATA + WRITER_KEY: self._writer}
+        request = self._request(query, headers, body)
+        return self._create(self._path, request, expected, lambda reply: version(reply.headers["etag"]))
+
+    def _put(self, body: Body, expected: Expected | None) -> str:
+        return self._publish({}, {"x-ms-blob-type": "BlockBlob"}, body, expected)
+
+    def _send_part(self, number: int, body: Body) -> str:
+        # All writers of a blob share its block ids, which must be of one length. adlfs's have 32 bytes too.
+        block = b64encode(f"{self._writer}{number:08}".encode()).decode()
+        self._store.call(
+            "write", self._path, self._request({"comp": "block", "blockid": block}, {}, body), id
+        )
+        return block
+
+    def _complete(self, parts: list[str], expected: Expected | None) -> str:
+        blocks = "".join(f"<Latest>{block}</Latest>" for block in parts)
+        text = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
+        body, headers = Body([memoryview(text.encode())]), {"Content-Type": "application/xml"}
+        return self._publish({"comp": "blocklist"}, headers, body, expected)
+
+    def _discard(self) -> None:
+        """No request removes blocks alone. Azure drops them at the blob's next commit, or after a week."""

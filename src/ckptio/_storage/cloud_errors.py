@@ -1,0 +1,64 @@
+"""What the refusals of GCS and Azure mean, in the words that S3's have."""
+
+from enum import Enum, auto
+
+from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError, printable
+from ckptio._storage.redact import redact
+from ckptio._storage.reply import Reply
+from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.store import Conflict
+
+
+class Reason(Enum):
+    DENIED = auto()
+    EXPIRED = auto()
+    ARCHIVED = auto()
+    DAMAGED = auto()
+    CONFLICT = auto()
+    MISSING = auto()
+    PARTS_GONE = auto()
+
+
+_BY_STATUS = {401: Reason.DENIED, 403: Reason.DENIED, 404: Reason.MISSING, 412: Reason.CONFLICT}
+
+
+def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, anonymous: bool) -> Exception:
+    """A `Fault` if another attempt may help, and a `Conflict` if a condition did not hold.
+
+    `reason` is for what the status does not tell, and `detail` is the store's own account.
+    """
+    cause = printable(redact(detail))[:300] or reply.describe()
+    match reason or _BY_STATUS.get(reply.status):
+        case Reason.DENIED:
+            advice = "No credentials were sent: give some" if anonymous else "Check the credentials' rights"
+            return AccessDeniedError(f"{failure}: access denied ({cause}). {advice}")
+        case Reason.EXPIRED:
+            return AccessDeniedError(
+                f"{failure}: access denied, as the credentials have expired or are not valid ({cause})"
+            )
+        case Reason.ARCHIVED:
+            return StorageError(f"{failure}: it is archived ({cause}). Restore it first")
+        case Reason.DAMAGED:
+            error = StorageError(f"{failure}: the bytes are damaged on their way to the store ({cause})")
+            return Fault(error, tries=FEW)
+        case Reason.CONFLICT:
+            return Conflict()
+        case Reason.MISSING:
+            return NotFoundError(f"{failure}: not found ({cause})")
+        case Reason.PARTS_GONE:
+            return NotFoundError(
+                f"{failure}: the store has dropped the parts that were uploaded, as it does when another "
+                f"program writes to that name ({cause}). Run it again"
+            )
+    return StorageError(f"{failure}: the store answers HTTP {reply.status} ({cause})")
+
+
+class CredentialsError(Exception):
+    """An account could not authorize a request."""
+
+
+def not_authorized(failure: str, error: CredentialsError) -> AccessDeniedError:
+    return AccessDeniedError(
+        f"{failure}: the credentials are unusable, have expired or cannot be renewed "
+        f"({printable(redact(error))[:300]})"
+    )

@@ -1,0 +1,104 @@
+"""Google Cloud Storage."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ckptio._model.errors import ArgumentError, NotFoundError, StorageError
+from ckptio._model.limits import Limits
+from ckptio._model.log import log
+from ckptio._storage import gcs_api
+from ckptio._storage.cloud import (
+    CloudFile,
+    CloudStore,
+    Page,
+    Request,
+    Stored,
+    bucket_and_key,
+    escape,
+    flatten,
+)
+from ckptio._storage.cloud_errors import Reason
+from ckptio._storage.gcs_account import GcsAccount, check_options, needs_own_client
+from ckptio._storage.gcs_upload import GcsUpload
+from ckptio._storage.reply import Reply
+from ckptio._storage.store import File, Info, Location, Sink
+
+_NAMES_A_GENERATION = re.compile(r"#\d+$|[?&]generation=\d")
+_LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
+
+
+class GcsStore(CloudStore):
+    def url(self, path: str) -> str:
+        return f"gs://{path}"
+
+    def resource(self, path: str) -> str:
+        return f"{gcs_api.objects_in(path)}/{escape(bucket_and_key(path)[1])}"
+
+    def new_file(self, path: str, pin: Info | None) -> File:
+        return GcsFile(self, path, pin)
+
+    def describe(self, path: str) -> Stored:
+        return self.call("read", path, Request("GET", self.resource(path)), gcs_api.parse_object)
+
+    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
+        query = {"prefix": prefix, "delimiter": delimiter, "pageToken": following, "fields": _LISTED_FIELDS}
+        return self.call("list", path, Request("GET", gcs_api.objects_in(path), query), gcs_api.parse_page)
+
+    def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
+        return gcs_api.explain(reply, anonymous=self.account().anonymous)
+
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+        return GcsUpload(self, path, size, memory)
+
+
+class GcsFile(CloudFile):
+    """Its version is the generation. The first release took the ETag, which changes with the metadata too."""
+
+    _etag = ""
+
+    def _generation(self) -> str:
+        if self._validator and not self._validator.isdecimal():  # the pin comes from a plan of that release
+            stored = self.store.describe(self.path)
+            if stored.etag != self.pin.version:
+                raise self.changed()
+            self._validator = stored.info.version
+        return self._validator
+
+    def _request(self, byte_range: str) -> Request:
+        query = {"alt": "media", "ifGenerationMatch": self._generation()}
+        return Request("GET", f"download/{self.store.resource(self.path)}", query, {"Range": byte_range})
+
+    def _check_reply(self, reply: Reply) -> None:
+        # GCS unpacks such an object as it sends it, with no Content-Encoding to show for that.
+        if reply.headers.get("x-goog-stored-content-encoding") == "gzip":
+            raise StorageError(
+                f"cannot read {self.url}: it is stored with Content-Encoding 'gzip', so its ranges are not "
+                "the file's bytes. Store it uncompressed"
+            )
+        super()._check_reply(reply)
+
+    def _validator_of(self, reply: Reply) -> str:
+        return reply.headers.get("x-goog-generation", "")
+
+    def released_identity(self) -> tuple[str, Info]:
+        pin = self.pin
+        if pin.version.isdecimal() and not self._etag:
+            with suppress(NotFoundError):
+                stored = self.store.describe(self.path)
+                self._etag = stored.etag if stored.info == pin else ""
+        return self.url, Info(pin.size, self._etag or pin.version)
+
+
+def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
+    """None for what only gcsfs itself can do."""
+    path, options = url.partition("://")[2].strip("/"), check_options(flatten(options, ("gs", "gcs")))
+    if not path:
+        raise ArgumentError("a GCS address needs a bucket: write gs://bucket/key")
+    if _NAMES_A_GENERATION.search(path) or needs_own_client(options):
+        log.info(
+            "the address names a generation, or the settings are for gcsfs's client: going through gcsfs"
+        )
+        return None
+    return Location(GcsStore(GcsAccount, options, limits), path)

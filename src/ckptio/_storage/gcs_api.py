@@ -1,0 +1,61 @@
+"""The addresses and the replies of GCS's JSON API."""
+
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from ckptio._storage.cloud import WRITER_KEY, Page, Stored, bucket_and_key, escape
+from ckptio._storage.cloud_errors import Reason
+from ckptio._storage.reply import Reply
+from ckptio._storage.store import Info
+
+
+class _Object(Struct):
+    name: str
+    size: int
+    generation: int
+    etag: str = ""
+    metadata: dict[str, str | None] | None = None
+
+    @property
+    def info(self) -> Info:
+        return Info(self.size, str(self.generation))
+
+
+class _Objects(Struct, rename="camel"):
+    items: list[_Object] | None = None
+    prefixes: list[str] | None = None
+    next_page_token: str = ""
+
+
+def objects_in(path: str) -> str:
+    """The collection of the path's bucket."""
+    return f"storage/v1/b/{escape(bucket_and_key(path)[0])}/o"
+
+
+def parse_object(reply: Reply) -> Stored:
+    # The API gives its numbers as text, which only the lax mode reads.
+    found = msgspec.json.decode(reply.body, type=_Object, strict=False)
+    return Stored(found.info, (found.metadata or {}).get(WRITER_KEY) or "", found.etag)
+
+
+def parse_page(reply: Reply) -> Page:
+    found = msgspec.json.decode(reply.body, type=_Objects, strict=False)
+    return Page(
+        {each.name: each.info for each in found.items or ()}, found.prefixes or [], found.next_page_token
+    )
+
+
+def explain(reply: Reply, *, anonymous: bool) -> tuple[Reason | None, str]:
+    # A refused download is explained in plain text, and anything else in JSON.
+    message = "" if reply.text.lstrip().startswith(("<", "{")) else reply.text.strip()
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        message = str(msgspec.json.decode(reply.body)["error"]["message"])
+    if reply.status == 401 and not anonymous:
+        return Reason.EXPIRED, message
+    if reply.status == 400 and "CRC32C" in message:
+        return Reason.DAMAGED, message
+    if reply.status == 400 and "requester pays" in message.lower():
+        return Reason.DENIED, f"{message} Set the storage option requester_pays to the project to bill"
+    return None, message

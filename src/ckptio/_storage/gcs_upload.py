@@ -1,0 +1,114 @@
+"""GCS's uploads: each part is a temporary object, and the store composes the file from them.
+
+GCS's multipart uploads take no condition, and its resumable ones are serial and fix theirs at the start.
+"""
+
+from base64 import b64encode
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import google_crc32c
+import msgspec
+
+from ckptio._model.errors import StorageError
+from ckptio._model.log import log
+from ckptio._model.sizes import MIB
+from ckptio._storage.cloud import WRITER_KEY, CloudStore, Request, bucket_and_key
+from ckptio._storage.cloud_upload import CloudUpload
+from ckptio._storage.gcs_api import objects_in, parse_object
+from ckptio._storage.store import PARTIAL_SUFFIX, Expected
+from ckptio._storage.upload import Body
+from ckptio._storage.workers import CONNECTIONS, parallel_map
+
+# One request composes at most this many objects.
+_MOST_SOURCES = 32
+_CONTENT_TYPE = "application/octet-stream"
+
+
+class _Piece(NamedTuple):
+    path: str
+    generation: str
+
+
+def _crc32c(body: Body) -> str:
+    value = 0
+    body.seek(0)
+    while data := body.read(MIB):
+        # Older versions of the library take nothing but bytes.
+        value = google_crc32c.extend(value, bytes(data))
+    return b64encode(value.to_bytes(4)).decode()
+
+
+def _condition(expected: Expected | None) -> dict[str, str]:
+    if expected is None:
+        return {}
+    return {"ifGenerationMatch": expected.info.version if expected.info else "0"}
+
+
+class GcsUpload(CloudUpload[_Piece]):
+    def __init__(self, store: CloudStore, path: str, size: int, memory: int) -> None:
+        super().__init__(store, path, size, memory)
+        self._prefix = store.partial_path(path).removesuffix(PARTIAL_SUFFIX)
+        self._temporary: list[str] = []
+        self._sources: list[_Piece] = []
+        """What the last request composes. It is kept for another commit, as it has used up the parts."""
+
+    def _new_temporary(self, label: str) -> str:
+        self._temporary.append(path := f"{self._prefix}-{label}{PARTIAL_SUFFIX}")
+        return path
+
+    def _metadata(self) -> dict[str, Any]:
+        return {"contentType": _CONTENT_TYPE, "metadata": {WRITER_KEY: self._writer}}
+
+    def _post(self, path: str, request: Request, expected: Expected | None) -> str:
+        request.query = {**request.query, **_condition(expected)}
+        return self._create(path, request, expected, lambda reply: parse_object(reply).info.version)
+
+    def _insert(self, path: str, data: Body, expected: Expected | None) -> str:
+        about = self._metadata() | {"name": bucket_and_key(path)[1], "crc32c": _crc32c(data)}
+        line = f"--{self._writer}\r\nContent-Type: "
+        start = f"{line}application/json; charset=UTF-8\r\n\r\n".encode() + msgspec.json.encode(about)
+        start += f"\r\n{line}{_CONTENT_TYPE}\r\n\r\n".encode()
+        body = Body([memoryview(start), *data.pieces, memoryview(f"\r\n--{self._writer}--".encode())])
+        headers = {"Content-Type": f"multipart/related; boundary={self._writer}"}
+        request = Request("POST", f"upload/{objects_in(path)}", {"uploadType": "multipart"}, headers, body)
+        try:
+            return self._post(path, request, expected)
+        finally:
+            body.pieces.clear()  # an error's traceback must not hold the data
+
+    def _compose(self, path: str, pieces: list[_Piece], expected: Expected | None) -> str:
+        sources = [{"name": bucket_and_key(each.path)[1], "generation": each.generation} for each in pieces]
+        # Sources that are deleted this way are not kept, and billed, under the bucket's soft delete policy.
+        wanted = {"sourceObjects": sources, "destination": self._metadata(), "deleteSourceObjects": True}
+        body, headers = Body([memoryview(msgspec.json.encode(wanted))]), {"Content-Type": "application/json"}
+        request = Request("POST", f"{self._store.resource(path)}/compose", {}, headers, body)
+        return self._post(path, request, expected)
+
+    def _put(self, body: Body, expected: Expected | None) -> str:
+        return self._insert(self._path, body, expected)
+
+    def _send_part(self, number: int, body: Body) -> _Piece:
+        path = self._new_temporary(str(number))
+        # The condition keeps a try that arrives late from replacing the generation that we note.
+        return _Piece(path, self._insert(path, body, Expected(None)))
+
+    def _merge(self, pieces: list[_Piece]) -> _Piece:
+        path = self._new_temporary(pieces[0].path[len(self._prefix) + 1 : -len(PARTIAL_SUFFIX)] + "m")
+        return _Piece(path, self._compose(path, pieces, Expected(None)))
+
+    def _complete(self, parts: list[_Piece], expected: Expected | None) -> str:
+        self._sources = self._sources or parts
+        while (count := len(self._sources)) > _MOST_SOURCES:
+            groups = [self._sources[at : at + _MOST_SOURCES] for at in range(0, count, _MOST_SOURCES)]
+            self._sources = parallel_map(self._merge, groups, CONNECTIONS)
+        version = self._compose(self._path, self._sources, expected)
+        # The file is whole, so a failure to tidy up is not the upload's.
+        with suppress(StorageError):
+            if self._stored(self._sources[0].path):
+                log.info("the store keeps the parts of %s: deleting them", self._store.url(self._path))
+                self._discard()
+        return version
+
+    def _discard(self) -> None:
+        parallel_map(lambda path: self._store.delete(path, cleanup=True), self._temporary, CONNECTIONS)
