@@ -40,12 +40,27 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+class _Resolved(Exception):
+    """Its argument is a filesystem that has its endpoint and credentials."""
+
+
+class _Resolver(AzureBlobFileSystem):  # type: ignore[misc]
+    def do_connect(self) -> None:
+        super().do_connect()
+        # adlfs would go on to register a cleanup on this process's event loop, and a forked child would
+        # wait for that for ever as it exits.
+        raise _Resolved(self)
+
+
 class AzureAccount(Account):
     service = "Azure"
     variables = ("AZURE_",)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        fs = AzureBlobFileSystem(**options)
+        try:
+            fs = _Resolver(**options)
+        except _Resolved as resolved:
+            [fs] = resolved.args
         address, _, self._sas = fs.service_client.url.partition("?")
         self.endpoint = address.rstrip("/")
         # Where adlfs makes the credential, it also makes one that needs no event loop.
