@@ -1,6 +1,5 @@
 """Google Cloud Storage."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -25,7 +24,6 @@ from ckptio._storage.gcs_upload import GcsUpload
 from ckptio._storage.reply import Reply
 from ckptio._storage.store import File, Info, Location, Sink
 
-_NAMES_A_GENERATION = re.compile(r"#\d+$|[?&]generation=\d")
 _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 
 
@@ -96,9 +94,7 @@ def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | N
     path, options = url.partition("://")[2].strip("/"), check_options(flatten(options, ("gs", "gcs")))
     if not path:
         raise ArgumentError("a GCS address needs a bucket: write gs://bucket/key")
-    if _NAMES_A_GENERATION.search(path) or needs_own_client(options):
-        log.info(
-            "the address names a generation, or the settings are for gcsfs's client: going through gcsfs"
-        )
+    if needs_own_client(options):
+        log.info("session_kwargs or a client certificate is set: reaching GCS through gcsfs's own client")
         return None
     return Location(GcsStore(GcsAccount, options, limits), path)
