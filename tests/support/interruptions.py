@@ -12,7 +12,7 @@ from unittest import mock
 
 import ckptio
 
-_PRELOADED = ["pytest", "unittest.mock", "ckptio._convert.api", "ckptio._storage.s3"]
+_PRELOADED = ["pytest", "unittest.mock", "ckptio._convert.api", "ckptio._storage.s3.store"]
 INTERRUPTED, FAILED = 130, 2
 
 

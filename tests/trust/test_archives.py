@@ -13,8 +13,8 @@ import pytest
 from safetensors.numpy import save
 
 import ckptio
+from ckptio._storage.generic.spool import Spool
 from ckptio._storage.local import LocalFile
-from ckptio._storage.spool import Spool
 from ckptio._storage.workers import Cancelled
 from support.values import assert_same, load_shards, random_arrays
 

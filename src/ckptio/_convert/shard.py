@@ -13,6 +13,7 @@ from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
+from ckptio._model.errors import NotFoundError
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
@@ -198,6 +199,12 @@ def write_shard(
         except CopyRefused as refusal:
             log.info("the store does not copy parts of %s (%s): streaming it", dest.url, refusal)
             dest.store.copies = False
+            receipt = attempt()
+        except NotFoundError:
+            # The last act of a run that we took over from can drop our parts, as any commit does on Azure.
+            if supplier:
+                raise
+            lease.check(folder)
             receipt = attempt()
         with uncancellable():  # another shard's failure must not cost us this one
             lease.confirm(folder, {task.file: receipt}, weights=True)

@@ -44,7 +44,7 @@ def target(dest: Url, to: str | None, options: Options | None, limits: Limits | 
     location = locate(dest, options, limits)
     location.store.check_writable(location.path)
     extension = os.path.splitext(location.name)[1].lower()
-    is_file = extension in _FILE_FORMATS and not os.fspath(dest).endswith("/")
+    is_file = extension in _FILE_FORMATS and not os.fspath(dest).endswith(("/", os.sep))
     format = to or (_FILE_FORMATS[extension] if is_file else "safetensors")
     if format is None:
         raise PlanError(f"{location.url} could be either of two formats: choose with --to torch or --to mila")

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
 from ckptio._model.limits import Limits
+from ckptio._storage.chains import is_protocol
 from ckptio._storage.local import LocalStore, with_slashes
 from ckptio._storage.redact import redact
 from ckptio._storage.store import Location
@@ -19,16 +20,16 @@ Options = Mapping[str, Any]
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(://|::)")
 # Each scheme's module, and the extra that it needs.
 _OWN_STORES = {
-    "http": ("http", None),
-    "https": ("http", None),
-    "s3": ("s3", "s3"),
-    "s3a": ("s3", "s3"),
-    "hf": ("hub", "hf"),
-    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "azure")),
+    "http": ("web.site", None),
+    "https": ("web.site", None),
+    "s3": ("s3.store", "s3"),
+    "s3a": ("s3.store", "s3"),
+    "hf": ("web.hub", "hf"),
+    **dict.fromkeys(("gs", "gcs"), ("cloud.gcs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("cloud.azure", "azure")),
 }
 # The fsspec packages that these modules stand in for.
-_STOCK_PACKAGES = {"gcs": "gcsfs", "azure": "adlfs"}
+_STOCK_PACKAGES = {"cloud.gcs": "gcsfs", "cloud.azure": "adlfs"}
 _STOCK_CLOUDS = {
     "gcsfs.core.GCSFileSystem": "gs",
     "gcsfs.extended_gcsfs.ExtendedGcsFileSystem": "gs",
@@ -62,7 +63,7 @@ def locate(
             f"a URL needs two slashes after {text.partition('/')[0]!r}. pathlib drops one: give URLs as text"
         )
     match = _SCHEME.match(text)
-    if match is None or (match[2] == "::" and not _is_protocol(match[1])):
+    if match is None or (match[2] == "::" and not is_protocol(match[1])):
         return _local(text, limits)
     scheme = match[1].lower()
     if match[2] == "://" and scheme in ("file", "local"):
@@ -108,16 +109,10 @@ def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location | 
         if extra is None:
             raise
         raise missing_extra(extra, f"{scheme}://") from None
-    location: Location | None = store.locate(
-        url, {**conf.get(module, {}), **conf.get(scheme, {}), **options}, limits
-    )
+    # fsspec's configuration may name a filesystem by its usual scheme, and the extras have those names.
+    configured = {**conf.get(extra or "http", {}), **conf.get(scheme, {})}
+    location: Location | None = store.locate(url, {**configured, **options}, limits)
     return location
-
-
-def _is_protocol(name: str) -> bool:
-    from fsspec.registry import available_protocols, registry
-
-    return name in registry or name in available_protocols()
 
 
 def _hub_address(url: str, options: Options) -> str | None:
@@ -136,7 +131,7 @@ def _hub_address(url: str, options: Options) -> str | None:
 
 
 def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
-    from ckptio._storage.mounts import mount
+    from ckptio._storage.generic.mounts import mount
 
     try:
         return mount(url, options, limits)
@@ -149,8 +144,8 @@ def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
 
 def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
     """The stock filesystems of our own stores get our checked paths; a subclass is left to itself."""
-    from ckptio._storage.generic import GenericStore
-    from ckptio._storage.http import unknown_options
+    from ckptio._storage.generic.store import GenericStore
+    from ckptio._storage.web.site import unknown_options
 
     path = fs._strip_protocol(url)
     kind = f"{type(fs).__module__}.{type(fs).__name__}"

@@ -95,9 +95,8 @@ class Driver:
                 return
             batch = self._take(min(_MOST_BATCH_STEPS, -(-len(self._queue) // free)))
             steps = [(each.step, each.losses > 0) for each in batch]
-            self._in_flight[self._engine.submit(run_batch, self._shared, steps, set(endpoints.reached))] = (
-                batch
-            )
+            ticket = self._engine.submit(run_batch, self._shared, steps, set(endpoints.reached))
+            self._in_flight[ticket] = batch
 
     def _enqueue(self, owner: _Open, step: Step) -> None:
         log.debug("%s: queued the step %s", owner, _label(step))

@@ -19,8 +19,8 @@ from fsspec.implementations.zip import ZipFileSystem
 from ckptio._model.errors import FormatError
 from ckptio._model.limits import Limits
 from ckptio._model.process import PerProcess, process_lock
-from ckptio._storage.generic import FsspecFile, FsspecStore, explained
-from ckptio._storage.spool import STEP, Spool
+from ckptio._storage.generic.spool import STEP, Spool
+from ckptio._storage.generic.store import FsspecFile, FsspecStore, explained
 from ckptio._storage.store import HEAD_BYTES, File, Info
 
 # Reads as much as there is from an offset, and says how much that was.

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from ckptio._model.sizes import KIB
-from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Store
+from ckptio._storage.web.reply import Receiver, Reply
 
 _ERROR_BYTES = 64 * KIB
 # A callback ends the transfer by returning this.

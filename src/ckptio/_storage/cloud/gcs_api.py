@@ -5,10 +5,10 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from ckptio._storage.cloud import WRITER_KEY, Page, Stored, bucket_and_key, escape
-from ckptio._storage.cloud_errors import Reason
-from ckptio._storage.reply import Reply
+from ckptio._storage.cloud.errors import Reason
+from ckptio._storage.cloud.store import WRITER_KEY, Page, Stored, bucket_and_key, escape
 from ckptio._storage.store import Info
+from ckptio._storage.web.reply import Reply
 
 
 class _Object(Struct):

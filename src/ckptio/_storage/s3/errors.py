@@ -4,9 +4,9 @@ from botocore import exceptions
 
 from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
-from ckptio._storage.reply import busy
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Conflict
+from ckptio._storage.web.reply import busy
 
 _PASSING = ("RequestTimeout", "SlowDown", "OperationAborted", "ConditionalRequestConflict", "IncompleteBody")
 _CORRUPTED = ("BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch")

@@ -4,9 +4,9 @@ from enum import Enum, auto
 
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
-from ckptio._storage.reply import Reply
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Conflict
+from ckptio._storage.web.reply import Reply
 
 
 class Reason(Enum):

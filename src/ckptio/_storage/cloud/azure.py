@@ -7,10 +7,11 @@ from typing import Any
 from ckptio._model.errors import ArgumentError, NotFoundError
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
-from ckptio._storage import azure_api
-from ckptio._storage.azure_account import AzureAccount, check_options
-from ckptio._storage.azure_upload import AzureUpload
-from ckptio._storage.cloud import (
+from ckptio._storage.cloud import azure_api
+from ckptio._storage.cloud.azure_account import AzureAccount, check_options
+from ckptio._storage.cloud.azure_upload import AzureUpload
+from ckptio._storage.cloud.errors import Reason
+from ckptio._storage.cloud.store import (
     WRITER_KEY,
     CloudFile,
     CloudStore,
@@ -21,9 +22,8 @@ from ckptio._storage.cloud import (
     escape,
     flatten,
 )
-from ckptio._storage.cloud_errors import Reason
-from ckptio._storage.reply import Reply
 from ckptio._storage.store import File, Info, Location, Sink
+from ckptio._storage.web.reply import Reply
 
 _ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
 

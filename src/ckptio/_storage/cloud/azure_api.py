@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from ckptio._storage.cloud import Page
-from ckptio._storage.cloud_errors import Reason
-from ckptio._storage.reply import Reply
+from ckptio._storage.cloud.errors import Reason
+from ckptio._storage.cloud.store import Page
 from ckptio._storage.store import Info
+from ckptio._storage.web.reply import Reply
 
 METADATA = "x-ms-meta-"
 """How the headers with a blob's metadata begin."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsspec.implementations.ftp import FTPFileSystem
 
-from ckptio._storage.instances import innermost, protocols_of
+from ckptio._storage.generic.instances import innermost, protocols_of
 from ckptio._storage.store import Info
 
 Details = dict[str, Any]

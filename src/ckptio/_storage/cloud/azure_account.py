@@ -15,8 +15,8 @@ from fsspec.asyn import get_loop, sync
 
 from ckptio._model.errors import ArgumentError
 from ckptio._model.process import process_lock
-from ckptio._storage.accounts import Account
-from ckptio._storage.cloud_errors import CredentialsError
+from ckptio._storage.cloud.accounts import Account
+from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import SWITCH, TEXT, checked
 from ckptio._storage.retry import FEW, Fault
 

@@ -1,7 +1,6 @@
 """The Hugging Face Hub, pinned to one commit."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
@@ -20,15 +19,15 @@ from ckptio._model.errors import (
 )
 from ckptio._model.limits import Limits
 from ckptio._model.process import process_lock
-from ckptio._storage.http import Site, SiteFile
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
-from ckptio._storage.ranged import is_the_file
 from ckptio._storage.redact import redact
-from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault, Retry
-from ckptio._storage.route import Route
 from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Location
-from ckptio._storage.web import redirect_of
+from ckptio._storage.web.ranged import is_the_file
+from ckptio._storage.web.reply import Receiver, Reply
+from ckptio._storage.web.route import Route
+from ckptio._storage.web.site import Site, SiteFile
+from ckptio._storage.web.store import redirect_of
 
 T = TypeVar("T")
 
@@ -84,7 +83,7 @@ class HubFile(SiteFile):
     def _resolve(self, home: str) -> str:
         """One thread asks for the link, with no Range: the Hub would sign it for that range alone."""
         store, lock = self.store, self._link_lock()
-        if not lock.acquire(timeout=min(store.limits.stall_seconds, threading.TIMEOUT_MAX)):
+        if not lock.acquire(timeout=store.limits.stall_seconds):
             raise Fault("the server stalled")
         try:
             store.check_open()

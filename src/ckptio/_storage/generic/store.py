@@ -14,7 +14,8 @@ from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, Source
 from ckptio._model.limits import Limits
 from ckptio._storage.chains import Chain
 from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.instances import Instances, innermost, protocols_of, turn_at
+from ckptio._storage.generic.instances import Instances, innermost, protocols_of, turn_at
+from ckptio._storage.generic.versions import Details, describe, forget_listings, pin_of, released_pin_of
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
 from ckptio._storage.store import (
@@ -29,7 +30,6 @@ from ckptio._storage.store import (
     Store,
     scatter,
 )
-from ckptio._storage.versions import Details, describe, forget_listings, pin_of, released_pin_of
 
 # Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
 _USUAL_PORTS = (None, 21, 22, 445)

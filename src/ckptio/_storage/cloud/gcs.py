@@ -7,8 +7,11 @@ from typing import Any
 from ckptio._model.errors import ArgumentError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
-from ckptio._storage import gcs_api
-from ckptio._storage.cloud import (
+from ckptio._storage.cloud import gcs_api
+from ckptio._storage.cloud.errors import Reason
+from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_own_client
+from ckptio._storage.cloud.gcs_upload import GcsUpload
+from ckptio._storage.cloud.store import (
     CloudFile,
     CloudStore,
     Page,
@@ -18,11 +21,8 @@ from ckptio._storage.cloud import (
     escape,
     flatten,
 )
-from ckptio._storage.cloud_errors import Reason
-from ckptio._storage.gcs_account import GcsAccount, check_options, needs_own_client
-from ckptio._storage.gcs_upload import GcsUpload
-from ckptio._storage.reply import Reply
 from ckptio._storage.store import File, Info, Location, Sink
+from ckptio._storage.web.reply import Reply
 
 _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 

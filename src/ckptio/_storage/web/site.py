@@ -11,12 +11,12 @@ from ckptio._model.errors import AccessDeniedError, ArgumentError, Error, NotFou
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
 from ckptio._storage.options import TABLE, VERIFY, checked
-from ckptio._storage.ranged import ANSWERS, WebFile, is_the_file
-from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault
-from ckptio._storage.route import Route
 from ckptio._storage.store import File, Info, Location
-from ckptio._storage.web import WebStore
+from ckptio._storage.web.ranged import ANSWERS, WebFile, is_the_file
+from ckptio._storage.web.reply import Receiver, Reply
+from ckptio._storage.web.route import Route
+from ckptio._storage.web.store import WebStore
 
 # fsspec's settings for its own caching and quoting, which have no meaning here.
 _IGNORED = {

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 from ckptio._model.errors import Error, NotFoundError
 from ckptio._model.process import process_lock
-from ckptio._storage.download import Download
-from ckptio._storage.reply import Receiver, Reply, broke_off
 from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
-from ckptio._storage.transport import LEAST_PROGRESS
-from ckptio._storage.web import WebStore
+from ckptio._storage.web.download import Download
+from ckptio._storage.web.reply import Receiver, Reply, broke_off
+from ckptio._storage.web.store import WebStore
+from ckptio._storage.web.transport import LEAST_PROGRESS
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})", re.IGNORECASE)
 ANSWERS = (200, 206, 416)

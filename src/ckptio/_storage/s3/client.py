@@ -11,12 +11,12 @@ from botocore.awsrequest import AWSResponse
 from ckptio._model.errors import Error, NotFoundError
 from ckptio._model.log import log
 from ckptio._model.process import PerProcess
-from ckptio._storage import s3_session
-from ckptio._storage.ranged import ANSWERS
-from ckptio._storage.reply import Reply
 from ckptio._storage.retry import FEW, Fault, Retry
-from ckptio._storage.s3_errors import translate
-from ckptio._storage.web import WebStore
+from ckptio._storage.s3.errors import translate
+from ckptio._storage.s3.session import connect, sender
+from ckptio._storage.web.ranged import ANSWERS
+from ckptio._storage.web.reply import Reply
+from ckptio._storage.web.store import WebStore
 
 # The store works on these before it answers, and may send spaces for as long as that takes.
 _SLOW_OPERATIONS = ("CompleteMultipartUpload", "UploadPartCopy")
@@ -76,7 +76,7 @@ def _log_region(path: str, reply: Reply) -> None:
 class Client:
     def __init__(self, store: WebStore, options: Mapping[str, Any]) -> None:
         self._store = store
-        self.connection = PerProcess(partial(s3_session.connect, options))
+        self.connection = PerProcess(partial(connect, options))
         self._settings = dict(options.get("s3_additional_kwargs", {}))
         if options.get("requester_pays"):
             self._settings["RequestPayer"] = "requester"
@@ -110,7 +110,7 @@ class Client:
             _log_region(path, reply)
             return _response(reply)
 
-        call, token = getattr(self.connection().client, method), s3_session.sender.set(exchange)
+        call, token = getattr(self.connection().client, method), sender.set(exchange)
         try:
             return call(**self.settings_for(method) | params)
         except (Error, Fault, Warning):
@@ -118,7 +118,7 @@ class Client:
         except Exception as error:
             raise translate(action, path, error) from None
         finally:
-            s3_session.sender.reset(token)
+            sender.reset(token)
 
     def call(self, action: str, path: str, method: str, *, cleanup: bool = False, **params: Any) -> Any:
         """A `cleanup` follows a failure, so it must not wait long for a store that is down."""

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from ckptio._model.errors import AccessDeniedError, NotFoundError
 from ckptio._model.log import log
-from ckptio._storage.cloud import CloudStore, Request, Stored
-from ckptio._storage.reply import Reply
+from ckptio._storage.cloud.store import CloudStore, Request, Stored
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.upload import P, Upload
+from ckptio._storage.web.reply import Reply
 
 
 class CloudUpload(Upload[P]):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from urllib.parse import urljoin, urlsplit
 
 from ckptio._model.limits import Limits
-from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import Fault
-from ckptio._storage.route import Route
 from ckptio._storage.store import Store
-from ckptio._storage.transport import Transport
+from ckptio._storage.web.reply import Receiver, Reply
+from ckptio._storage.web.route import Route
+from ckptio._storage.web.transport import Transport
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10

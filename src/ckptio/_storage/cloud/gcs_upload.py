@@ -13,9 +13,9 @@ import msgspec
 from ckptio._model.errors import StorageError
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB
-from ckptio._storage.cloud import WRITER_KEY, CloudStore, Request, bucket_and_key
-from ckptio._storage.cloud_upload import CloudUpload
-from ckptio._storage.gcs_api import objects_in, parse_object
+from ckptio._storage.cloud.gcs_api import objects_in, parse_object
+from ckptio._storage.cloud.store import WRITER_KEY, CloudStore, Request, bucket_and_key
+from ckptio._storage.cloud.upload import CloudUpload
 from ckptio._storage.store import PARTIAL_SUFFIX, Expected
 from ckptio._storage.upload import Body
 from ckptio._storage.workers import CONNECTIONS, parallel_map

@@ -10,9 +10,9 @@ from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
 from ckptio._model.limits import Limits
-from ckptio._storage.archives import ArchiveStore
 from ckptio._storage.chains import links_of
-from ckptio._storage.generic import GenericStore
+from ckptio._storage.generic.archives import ArchiveStore
+from ckptio._storage.generic.store import GenericStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.store import Location
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB
-from ckptio._storage.s3_client import Client, is_directory_bucket, split, target
-from ckptio._storage.s3_errors import RejectedError
+from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
+from ckptio._storage.s3.errors import RejectedError
 from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location, Store
 from ckptio._storage.upload import Body, Upload
 from ckptio._storage.workers import parallel_map

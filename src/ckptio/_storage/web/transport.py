@@ -10,17 +10,16 @@ import pycurl
 
 from ckptio._model.sizes import KIB
 from ckptio._storage import endpoints
-from ckptio._storage.connections import connection
 from ckptio._storage.redact import redact
-from ckptio._storage.reply import Receiver, Reply, broke_off
 from ckptio._storage.retry import FEW, Fault
-from ckptio._storage.route import Route, Settings
 from ckptio._storage.store import Store
-from ckptio._storage.transfer import Transfer, Unwanted
+from ckptio._storage.web.connections import connection
+from ckptio._storage.web.reply import Receiver, Reply, broke_off
+from ckptio._storage.web.route import Route, Settings
+from ckptio._storage.web.transfer import Transfer, Unwanted
 
 # A connection that moves less than this in `Limits.stall_seconds` has stalled.
 LEAST_PROGRESS = 4 * KIB
-_LONGEST_CONNECT_SECONDS = 3600
 # pycurl has no name for this option of libcurl, and takes its number.
 _SUPPRESS_CONNECT_HEADERS = 265
 
@@ -132,7 +131,7 @@ class Transport:
             curl.setopt(pycurl.CUSTOMREQUEST, method)
             curl.setopt(pycurl.HTTPHEADER, lines)
             curl.setopt(pycurl.NOBODY, method == "HEAD")
-            curl.setopt(pycurl.CONNECTTIMEOUT_MS, int(1000 * min(stall_seconds, _LONGEST_CONNECT_SECONDS)))
+            curl.setopt(pycurl.CONNECTTIMEOUT_MS, int(1000 * stall_seconds))
             curl.setopt(pycurl.XFERINFOFUNCTION, transfer.on_progress)
             curl.setopt(pycurl.HEADERFUNCTION, transfer.on_header)
             curl.setopt(pycurl.WRITEFUNCTION, transfer.on_body, use_memoryview=True)

@@ -9,14 +9,14 @@ from typing import Any
 from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
 from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.ranged import ANSWERS, WebFile
-from ckptio._storage.reply import Receiver, Reply
 from ckptio._storage.retry import FEW, Fault
-from ckptio._storage.s3_client import Client, is_directory_bucket, split, target
-from ckptio._storage.s3_session import check_options
-from ckptio._storage.s3_upload import S3Upload, abort_uploads
+from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
+from ckptio._storage.s3.session import check_options
+from ckptio._storage.s3.upload import S3Upload, abort_uploads
 from ckptio._storage.store import Conflict, File, Info, Listing, Location, Sink
-from ckptio._storage.web import WebStore
+from ckptio._storage.web.ranged import ANSWERS, WebFile
+from ckptio._storage.web.reply import Receiver, Reply
+from ckptio._storage.web.store import WebStore
 from ckptio._storage.workers import parallel_map
 
 # Some stores accept a signature for only five minutes.

@@ -10,8 +10,8 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import TransportError
 
 from ckptio._model.errors import ArgumentError
-from ckptio._storage.accounts import Account
-from ckptio._storage.cloud_errors import CredentialsError
+from ckptio._storage.cloud.accounts import Account
+from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import TABLE, TEXT, checked
 from ckptio._storage.retry import FEW, Fault
 

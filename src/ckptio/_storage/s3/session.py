@@ -16,7 +16,7 @@ from ckptio._model.errors import ArgumentError, StorageError
 from ckptio._model.process import PerProcess, process_lock
 from ckptio._storage.options import SWITCH, TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
-from ckptio._storage.route import Route
+from ckptio._storage.web.route import Route
 
 sender: ContextVar[Callable[[Any, str], Any]] = ContextVar("sender")
 """Sends this thread's requests. It gets botocore's request and the operation's name."""

@@ -11,15 +11,15 @@ from urllib.parse import quote, urlencode
 from ckptio._model.errors import NotFoundError, StorageError
 from ckptio._model.limits import Limits
 from ckptio._model.process import PerProcess
-from ckptio._storage.accounts import Account, connect
-from ckptio._storage.cloud_errors import CredentialsError, Reason, not_authorized, refusal
-from ckptio._storage.ranged import WebFile
-from ckptio._storage.reply import Receiver, Reply
+from ckptio._storage.cloud.accounts import Account, connect
+from ckptio._storage.cloud.errors import CredentialsError, Reason, not_authorized, refusal
 from ckptio._storage.retry import FEW, Fault, Retry
-from ckptio._storage.route import Route
 from ckptio._storage.store import PARTIAL_SUFFIX, Conflict, Info, Listing
 from ckptio._storage.upload import Body
-from ckptio._storage.web import WebStore
+from ckptio._storage.web.ranged import WebFile
+from ckptio._storage.web.reply import Receiver, Reply
+from ckptio._storage.web.route import Route
+from ckptio._storage.web.store import WebStore
 from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 R = TypeVar("R")

@@ -2,9 +2,9 @@
 
 from base64 import b64encode
 
-from ckptio._storage.azure_api import METADATA, version
-from ckptio._storage.cloud import WRITER_KEY, Request
-from ckptio._storage.cloud_upload import CloudUpload
+from ckptio._storage.cloud.azure_api import METADATA, version
+from ckptio._storage.cloud.store import WRITER_KEY, Request
+from ckptio._storage.cloud.upload import CloudUpload
 from ckptio._storage.store import Expected
 from ckptio._storage.upload import Body
 

@@ -1,0 +1,1 @@
+"""Every other fsspec filesystem, and chains of them."""

@@ -1,0 +1,1 @@
+"""The one HTTP transport, the checked read over it, and plain sites and the Hub."""
