@@ -89,7 +89,7 @@ def test_what_cannot_run_gets_one_message_and_status_2(cli, source, tmp_path, ar
 
 @pytest.mark.parametrize(
     ("url", "package", "extra"),
-    [("s3://bucket/key", "s3fs", "s3"), ("hf://owner/repo", "huggingface_hub", "hf")],
+    [("s3://bucket/key", "botocore", "s3"), ("hf://owner/repo", "huggingface_hub", "hf")],
 )
 def test_a_missing_extra_is_named(url, package, extra, web, monkeypatch):
     for name, value in (S3(web.url()).env | {"HF_ENDPOINT": web.url()}).items():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -121,3 +122,11 @@ print(os.wait()[1], len(list(stream)))
     *errors, child_read, parent = done.stdout.splitlines()
     assert (child_read, parent, done.stderr) == ("True", "0 15", "")
     assert ["before a fork" in error for error in errors] == [True] * (child == "continues")
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
+def test_threads_leave_room_under_a_limit_on_address_space(tmp_path, web):
+    ckptio.convert(ckptio.Checkpoint(random_arrays(80)), tmp_path / "model", max_shard_size=1)
+    command = ["prlimit", f"--as={1000 << 20}", sys.executable, "-m", "ckptio", "verify", web.url("model/")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -297,7 +297,8 @@ def test_gcsfs_is_pinned_by_generation_without_listing_for_each_range(served, mo
             return self.reply(200, {"Content-Type": "application/json"}, json.dumps(body).encode())
 
     with serving(served, Gcs) as server:
-        fs = core.GCSFileSystem(token="anon", project="none", endpoint_url=server.url().rstrip("/"))
+        subclass = type("Own", (core.GCSFileSystem,), {})  # the stock class gets a store of its own
+        fs = subclass(token="anon", project="none", endpoint_url=server.url().rstrip("/"))
         checkpoint = ckptio.open(f"bucket/{MODEL}", filesystem=fs)
         listings.clear()
         about["etag"] = "b"

@@ -19,7 +19,7 @@ ARRAYS = {f"t{number}": np.arange(300_000, dtype="u4") + (number << 24) for numb
 
 # In a process of its own, since forking one that runs servers in threads is a hazard for the servers.
 FORKING = """
-import os, pickle, sys, threading, numpy as np, ckptio, ckptio._storage.s3.store as s3
+import os, pickle, sys, threading, numpy as np, ckptio, ckptio._storage.s3.client as s3
 s3._SIGNATURE_SECONDS = 0
 url, options = pickle.load(sys.stdin.buffer)
 checkpoint = ckptio.open(url, storage_options=options, limits=ckptio.Limits(retry_seconds=0))

@@ -196,7 +196,7 @@ def test_credentials_are_renewed_until_they_cannot_be(store, bucket, tmp_path, m
     for valid in ("first", "second"):
         hand_out(valid, 60)
         assert list(ckptio.open(bucket.url("m.safetensors"), storage_options=options)) == ["w"]
-    hand_out("third", -60)
+    hand_out(valid := "third", -60)
     with pytest.raises(ckptio.StorageError, match="credentials have expired"):
         ckptio.open(bucket.url("m.safetensors"), storage_options=options)
 

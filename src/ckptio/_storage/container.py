@@ -1,6 +1,7 @@
 """The cores and the memory that this process may use. In a container, they are less than the host's."""
 
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -64,3 +65,13 @@ def memory(proc: str = "/proc/self") -> int | None:
         texts += re.findall(r"hierarchical_memory_limit (\d+)", _read(folder, "memory.stat"))
         sizes += [int(text) for text in texts if text.strip().isdecimal()]
     return min((size for size in sizes if size > 0), default=None)
+
+
+def check_address_space() -> None:
+    """Raise `OSError` where `ulimit -v` leaves no room for another thread.
+
+    A thread reserves about 70 MB for its stack and heap. Were we to start threads until one fails, nothing
+    would be left for the work, and Python cannot even report an error then.
+    """
+    if hasattr(mmap, "MAP_PRIVATE"):
+        mmap.mmap(-1, 512 << 20, mmap.MAP_PRIVATE, prot=0).close()

@@ -114,8 +114,9 @@ class Workers:
         thread = threading.Thread(target=self._serve, name=f"ckptio_{len(self._threads)}", daemon=True)
         _open_pools().add(self)
         try:
+            container.check_address_space()
             thread.start()
-        except (RuntimeError, MemoryError):
+        except (RuntimeError, MemoryError, OSError):
             log.info("cannot start a thread: going on with %d of %d", len(self._threads), self._most_threads)
             self._most_threads = len(self._threads)
         else:

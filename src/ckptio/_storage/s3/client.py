@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -21,6 +22,9 @@ from ckptio._storage.web.store import WebStore
 # The store works on these before it answers, and may send spaces for as long as that takes.
 _SLOW_OPERATIONS = ("CompleteMultipartUpload", "UploadPartCopy")
 _CALLS_WITHOUT_RESULT = ("delete_object", "abort_multipart_upload", "list_multipart_uploads")
+# Some stores accept a signature for only five minutes.
+_SIGNATURE_SECONDS = 240
+_MOST_SIGNATURES = 4096
 # The ARN of an access point stands for a bucket, and has slashes of its own.
 _ARN = re.compile(
     r"(arn:(?:[^:/]*:){4}(?:outpost[/:][^/:]+[/:])?(?:accesspoint|bucket)[/:][^/]+)/?(.*)", re.S
@@ -141,15 +145,29 @@ class Client:
         return Retry(self._store, action, f"s3://{path}").run(attempt)
 
     def get(self, path: str, send: Send) -> Reply:
-        """Have a GET of the object signed, for `send` to add its range to. A refusal is raised."""
+        """Have a GET of the object signed, for `send` to add its range to. A refusal is raised.
+
+        Signing costs as much CPU as a megabyte of data does, so one signature serves many reads.
+        """
+        signatures, now = self.connection().signatures, time.monotonic()
+        url, headers, expires = signatures.get(path, ("", {}, now))
+        if now < expires and (reply := send(url, headers)).status in ANSWERS:
+            return reply
+        # Where an old signature was refused, a new one either serves or has the refusal explained.
+        signatures.pop(path, None)
+        if len(signatures) > _MOST_SIGNATURES:
+            signatures.clear()
         replies: list[Reply] = []
 
         def send_get(request: Any, operation: str) -> Reply:
             if operation != "GetObject":
                 return self._send(request, operation)
-            replies.append(reply := send(request.url, _headers(request)))
+            replies.append(reply := send(request.url, headers := _headers(request)))
+            if reply.status not in ANSWERS:
+                return reply
+            signatures[path] = request.url, headers, now + _SIGNATURE_SECONDS
             # The body has gone where it belongs, so botocore is left nothing to parse.
-            return Reply(reply.url, 200) if reply.status in ANSWERS else reply
+            return Reply(reply.url, 200)
 
         self._invoke("read", path, "get_object", target(path), send_get)
         return replies[-1]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -35,7 +35,7 @@ _IGNORED = {
 _SESSION_OPTIONS = {"profile", "session_vars", "event_hooks", "include_builtin_handlers"}
 
 
-@dataclass
+@dataclass(repr=False)
 class Connection:
     """One set of options in one process, and what has been learnt with it. The client keeps the regions."""
 
@@ -44,6 +44,8 @@ class Connection:
     options: Mapping[str, Any]
     checks_crc32: bool
     obeys_conditions: bool = True
+    signatures: dict[str, tuple[str, dict[str, str], float]] = field(default_factory=dict)
+    """The URL and headers of a signed GET, and when they expire, by path."""
 
 
 _connections: PerProcess[dict[str, Connection]] = PerProcess(dict)

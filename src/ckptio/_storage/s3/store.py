@@ -1,9 +1,7 @@
 """S3 and stores like it."""
 
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
@@ -14,13 +12,10 @@ from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
 from ckptio._storage.s3.session import check_options
 from ckptio._storage.s3.upload import S3Upload, abort_uploads
 from ckptio._storage.store import Conflict, File, Info, Listing, Location, Sink
-from ckptio._storage.web.ranged import ANSWERS, WebFile
+from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.store import WebStore
 from ckptio._storage.workers import parallel_map
-
-# Some stores accept a signature for only five minutes.
-_SIGNATURE_SECONDS = 240
 
 
 class S3Store(WebStore):
@@ -96,34 +91,16 @@ class S3Store(WebStore):
             parallel_map(lambda path: abort_uploads(self.client, path), paths, 8)
 
 
-@dataclass(repr=False)
-class _Signed:
-    url: str
-    headers: dict[str, str]
-    expires: float
-
-
 class S3File(WebFile):
-    """A signature does not cover the range, so one serves many reads. Each costs as much CPU as 1 MB does."""
-
     store: S3Store
-    _signed: _Signed | None = None
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
-        store, signed = self.store, self._signed
+        store = self.store
         headers |= self._condition() if store.takes_if_match else {}
-
-        def send(signed: _Signed) -> Reply:
-            reply = store.get(signed.url, signed.url, lambda: signed.headers, headers, receive)
-            self._signed = signed if reply.status in ANSWERS else None
-            return reply
-
-        if signed and time.monotonic() < signed.expires and (reply := send(signed)).status in ANSWERS:
-            return reply
-        # Where an old signature was refused, a new one either serves or has the refusal explained.
-        expires = time.monotonic() + _SIGNATURE_SECONDS
         try:
-            return store.client.get(self.path, lambda url, own: send(_Signed(url, own, expires)))
+            return store.client.get(
+                self.path, lambda url, own: store.get(url, url, own.copy, headers, receive)
+            )
         except Conflict:
             raise self.changed() from None
         except NotFoundError as error:
