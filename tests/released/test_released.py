@@ -1,0 +1,46 @@
+"""What the first release stored still runs, resumes and verifies, and unchanged work is skipped."""
+
+import shutil
+
+import pytest
+
+import ckptio
+from released.work import DATA, WORK, plan, served_sources
+from support.values import assert_same, files_in
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _sources():
+    with served_sources():
+        yield
+
+
+def stored_plan(name, dest):
+    return ckptio.Plan.from_json((DATA / f"{name}.json").read_text().replace("DEST", str(dest)))
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_a_stored_plan_writes_the_same_tensors(name, tmp_path):
+    stored_plan(name, tmp_path).run()
+    assert_same(ckptio.open(tmp_path), ckptio.open(DATA / name))
+
+
+@pytest.mark.parametrize("planner", [plan, stored_plan])
+@pytest.mark.parametrize("name", WORK)
+def test_finished_work_is_skipped(name, tmp_path, planner):
+    out = shutil.copytree(DATA / name, tmp_path / "out")
+    result = ckptio.verify(out, deep=True)
+    assert result.ok and not result.unchecked
+    assert planner(name, out).run().status == "skipped"
+    assert files_in(out) == files_in(DATA / name)
+
+
+def test_an_interrupted_run_resumes(tmp_path):
+    out = shutil.copytree(DATA / "interrupted", tmp_path / "out")
+    before = {path: path.stat().st_ino for path in out.glob("*.safetensors")}
+    assert before and not ckptio.verify(out).ok
+    assert plan("repo", out).run().status == "converted"
+    assert files_in(out) == files_in(DATA / "repo")
+    assert before == {path: path.stat().st_ino for path in before}
