@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, main, race
-from ckptio._kernels.cast import cast
 from ckptio._model.dtypes import DTYPES, FLOAT32
+from ckptio._ops.cast import cast
 
 
 def _race(values: torch.Tensor, dtype: str) -> list[Row]:

@@ -12,10 +12,11 @@ from pkgutil import walk_packages
 import atheris
 
 with atheris.instrument_imports(include=["ckptio"]):
-    from ckptio import _formats, _kernels
+    from ckptio import _formats, _ops
+    from ckptio._stream import codecs
 
     # Parsers are imported on first use, which would be too late to instrument them.
-    for package in (_formats, _kernels):
+    for package in (_formats, _ops, codecs):
         for module in walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
     from support.fuzzing import TARGETS, exercise, seed_files

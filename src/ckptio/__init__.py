@@ -7,7 +7,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.opening import open
 from ckptio._checkpoint.tensor import Tensor, concat
 from ckptio._model.errors import (
     Error,
@@ -19,6 +18,7 @@ from ckptio._model.errors import (
     UnsupportedError,
 )
 from ckptio._model.limits import Limits
+from ckptio._repo.opening import open
 
 __version__ = "0.1.0"
 
@@ -29,7 +29,7 @@ _LATE = {
     "Report": "_convert.report",
     "Verification": "_convert.verify",
     "convert": "_convert.api",
-    "convert_many": "_convert.bulk.api",
+    "convert_many": "_bulk.api",
     "diff": "_explore.diff",
     "plan": "_convert.api",
     "verify": "_convert.verify",
@@ -37,8 +37,8 @@ _LATE = {
 }
 
 if TYPE_CHECKING:
+    from ckptio._bulk.api import convert_many
     from ckptio._convert.api import convert, plan
-    from ckptio._convert.bulk.api import convert_many
     from ckptio._convert.plan import Plan
     from ckptio._convert.report import Report
     from ckptio._convert.verify import Verification, verify

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import ckptio
-from ckptio._convert.bulk.jobs import read_jobs
-from ckptio._convert.bulk.search import find_jobs
+from ckptio._bulk.jobs import read_jobs
+from ckptio._bulk.search import find_jobs
 
 # Each source, with its destination and its files.
 LAYOUT = {

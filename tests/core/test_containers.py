@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ckptio._convert.bulk import engine
-from ckptio._convert.bulk.api import engine_named
+from ckptio._bulk import engine
+from ckptio._bulk.api import engine_named
 from ckptio._model.sizes import GIB, MIB
 from ckptio._storage import container
 

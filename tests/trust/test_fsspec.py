@@ -23,8 +23,8 @@ from pyftpdlib.servers import FTPServer
 from safetensors.numpy import save
 
 import ckptio
-from ckptio._convert.bulk.jobs import vetted
-from ckptio._convert.bulk.search import find_jobs
+from ckptio._bulk.jobs import vetted
+from ckptio._bulk.search import find_jobs
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import locate
 from support.values import assert_same, load_shards, random_arrays

@@ -5,15 +5,15 @@ from typing import Any
 
 from ckptio._model.dtypes import FLOAT32, DType
 from ckptio._model.errors import PlanError, UnsupportedError, quote
-from ckptio._model.layout import mapped
 from ckptio._model.nodes import Node
+from ckptio._ops.layout import mapped
 
 
 def dequantized(name: str, node: Node, dtype: DType) -> Node:
     """The values of a block type; any other node as it is."""
     if node.dtype.block == 1:
         return node
-    from ckptio._kernels.blocks import DEQUANTIZABLE
+    from ckptio._ops.blocks import DEQUANTIZABLE
 
     if node.dtype not in DEQUANTIZABLE:
         raise UnsupportedError(

@@ -185,7 +185,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def table(self) -> "pa.Table":
         """The catalog: one row a tensor, from the headers alone."""
-        from ckptio._kernels.schema import CATALOG_SCHEMA
+        from ckptio._stream.schema import CATALOG_SCHEMA
 
         return as_table(self._rows(), CATALOG_SCHEMA)
 
@@ -204,7 +204,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.table().__arrow_c_stream__(requested_schema)
 
     def __arrow_c_schema__(self) -> object:
-        from ckptio._kernels.schema import CATALOG_SCHEMA
+        from ckptio._stream.schema import CATALOG_SCHEMA
 
         return CATALOG_SCHEMA.__arrow_c_schema__()
 
@@ -309,8 +309,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """The chunk view as Arrow batches. With `values`, a list column of that dtype replaces `data`."""
         import pyarrow as pa
 
-        from ckptio._kernels.schema import CHUNK_SCHEMA
         from ckptio._stream.chunks import as_batch, values_schema
+        from ckptio._stream.schema import CHUNK_SCHEMA
 
         source, schema = self, CHUNK_SCHEMA
         if values is not None:

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ckptio._model import layout
 from ckptio._model.nodes import Node
+from ckptio._ops import layout
 
 _HELP = (
     "a tensor takes integers, slices, ..., None and one list of integers; for more, call .to_numpy() first"

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptio._checkpoint.filenames import WeightName
 from ckptio._checkpoint.remembered import remembered
 from ckptio._formats.base import Checksum
 from ckptio._model.errors import AccessDeniedError, NotFoundError, concerning
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
+from ckptio._repo.filenames import WeightName
 from ckptio._storage.store import File, Listing, Location
 
 CONFIG = "config.json"

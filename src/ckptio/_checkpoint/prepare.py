@@ -7,9 +7,9 @@ from ckptio._formats import registry
 from ckptio._model.blobs import Blob, Encoded, Memory, Source
 from ckptio._model.dtypes import unit_shape
 from ckptio._model.errors import concerning, quote
-from ckptio._model.layout import span, strides_of, substitute
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored, leaves, sources
+from ckptio._ops.layout import span, strides_of, substitute
 from ckptio._storage.store import File, Store
 from ckptio._storage.workers import parallel_map
 

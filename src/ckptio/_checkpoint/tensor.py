@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ckptio._checkpoint import cache, casting, indexing
 from ckptio._checkpoint.prepare import prepare
-from ckptio._model import layout
 from ckptio._model.blobs import Memory
 from ckptio._model.dtypes import DTYPES, DType, Shape, as_dtype
 from ckptio._model.errors import ArgumentError, UnsupportedError, concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
+from ckptio._ops import layout
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -87,8 +87,8 @@ def _progress(tally: _Tally) -> Iterator["Callback"]:
 def _jobs(
     source: str | None, dest: str | None, listed: str | None, plan_options: dict[str, Any]
 ) -> list[tuple[str, str]]:
-    from ckptio._convert.bulk.jobs import read_jobs
-    from ckptio._convert.bulk.search import find_jobs
+    from ckptio._bulk.jobs import read_jobs
+    from ckptio._bulk.search import find_jobs
 
     source_options, dest_options = plan_options["source_options"], plan_options["dest_options"]
     if listed is not None and source is None:
@@ -106,8 +106,8 @@ def _jobs(
 
 
 def _report_location(url: str, listed: str | None, plan_options: dict[str, Any]) -> "Location":
-    from ckptio._convert.bulk import rows
-    from ckptio._convert.bulk.jobs import identity
+    from ckptio._bulk import rows
+    from ckptio._bulk.jobs import identity
     from ckptio._storage.urls import locate
 
     with concerning("--report"):
@@ -155,8 +155,8 @@ def bulk(
     verbose: options.Verbose = 0,
 ) -> None:
     """Convert every repo under a prefix. The same command skips what is finished and resumes the rest."""
-    from ckptio._convert.bulk import rows
-    from ckptio._convert.bulk.api import check_engine, check_workers
+    from ckptio._bulk import rows
+    from ckptio._bulk.api import check_engine, check_workers
 
     with concerning("--workers"):
         check_workers(workers)

@@ -7,19 +7,19 @@ from dataclasses import fields
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.opening import open_at
 from ckptio._convert import records
-from ckptio._convert.edits import Edits, Renaming
 from ckptio._convert.plan import Plan
 from ckptio._convert.planner import Planner, check_ties
-from ckptio._convert.recipes import Recipe
 from ckptio._convert.report import Report
 from ckptio._convert.spec import Settings, writer_for
 from ckptio._convert.target import Target, target
+from ckptio._edits.edits import Edits, Renaming
+from ckptio._edits.recipes import Recipe
 from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
 from ckptio._model.sizes import KIB, parse_size
+from ckptio._repo.opening import open_at
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 from ckptio._stream.progress import Progress

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from ckptio._checkpoint.filenames import PIPELINE_INDEX, STATE_FOLDER, parse
 from ckptio._convert import hashing, records, safety, serial, superseded
 from ckptio._convert.lease import Lease
 from ckptio._convert.records import Claim, Receipt
@@ -23,6 +22,7 @@ from ckptio._model.blobs import Memory
 from ckptio._model.errors import FormatError, PlanError, quote, some
 from ckptio._model.log import log
 from ckptio._model.nodes import Node
+from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER, parse
 from ckptio._storage.store import File, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
 

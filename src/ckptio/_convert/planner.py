@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ckptio._checkpoint import filenames
 from ckptio._checkpoint.casting import check_unquantised
 from ckptio._checkpoint.catalog import first_names
 from ckptio._checkpoint.checkpoint import Checkpoint
@@ -18,6 +17,7 @@ from ckptio._convert.target import Target
 from ckptio._formats.base import Entry, Metadata, carried
 from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
 from ckptio._model.nodes import Node
+from ckptio._repo import filenames
 from ckptio._storage.store import Location
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Struct
 
-from ckptio._checkpoint.filenames import STATE_FOLDER
 from ckptio._model.errors import NotFoundError, SourceChangedError, UnsupportedError
+from ckptio._repo.filenames import STATE_FOLDER
 from ckptio._storage.store import Expected, Info, Location
 
 VERSION = 1

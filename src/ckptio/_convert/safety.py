@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptio._checkpoint import filenames
 from ckptio._convert.spec import Family, Spec
 from ckptio._model.errors import PlanError
 from ckptio._model.nodes import Node, sources
+from ckptio._repo import filenames
 from ckptio._storage.store import File, Location
 
 

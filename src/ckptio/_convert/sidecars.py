@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ckptio._checkpoint import filenames
 from ckptio._checkpoint.origin import Origin
 from ckptio._convert.hashing import byte_range
 from ckptio._convert.safety import identities
@@ -14,6 +13,7 @@ from ckptio._formats.diagnose import is_html
 from ckptio._model.dtypes import DType
 from ckptio._model.errors import AccessDeniedError, NotFoundError
 from ckptio._model.sizes import MIB, format_size
+from ckptio._repo import filenames
 from ckptio._storage.store import PARTIAL_SUFFIX, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
 

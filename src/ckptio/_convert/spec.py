@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ckptio._checkpoint import filenames
 from ckptio._formats import registry
 from ckptio._formats.base import Entry, Metadata, Shard, Writer
 from ckptio._model.errors import ArgumentError
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
+from ckptio._repo import filenames
 
 
 def writer_for(format: str) -> Writer:

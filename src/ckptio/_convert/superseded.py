@@ -3,11 +3,11 @@
 from collections.abc import Container, Iterable
 from contextlib import suppress
 
-from ckptio._checkpoint import filenames
 from ckptio._convert import hashing
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.sidecars import USUAL_NAMES
 from ckptio._model.errors import NotFoundError, some
+from ckptio._repo import filenames
 from ckptio._storage.store import Location, is_relative
 from ckptio._storage.workers import parallel_map
 

@@ -6,9 +6,9 @@ from ckptio._formats.dcp.tiling import assemble
 from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.errors import FormatError, quote
-from ckptio._model.layout import strides_of
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children
+from ckptio._ops.layout import strides_of
 
 
 def _stays_within(node: Stored | View, step: int, size: int) -> bool:

@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.opening import open_at
 from ckptio._checkpoint.origin import Origin
 from ckptio._checkpoint.prepare import located, prepare
 from ckptio._convert import hashing, records
@@ -17,6 +16,7 @@ from ckptio._model.limits import Limits
 from ckptio._model.log import log
 from ckptio._model.nodes import sources
 from ckptio._model.sizes import MIB
+from ckptio._repo.opening import open_at
 from ckptio._storage.store import File, Info, is_relative
 from ckptio._storage.urls import Options, Url, locate
 from ckptio._storage.workers import HEADER_THREADS, parallel_map

@@ -16,7 +16,6 @@ from ckptio._convert.shard import WINDOW_BYTES, write_shard
 from ckptio._convert.spec import Settings
 from ckptio._convert.target import target
 from ckptio._formats.base import Entry, Piece, checked_size
-from ckptio._kernels.schema import CHUNK_SCHEMA
 from ckptio._model.blobs import Memory
 from ckptio._model.dtypes import as_dtype
 from ckptio._model.errors import PlanError, quote, some, warn
@@ -26,6 +25,7 @@ from ckptio._model.sizes import parse_size
 from ckptio._storage.urls import Options, Url
 from ckptio._stream.chunks import Chunk
 from ckptio._stream.progress import Progress, metered
+from ckptio._stream.schema import CHUNK_SCHEMA
 
 
 def _placeholders(catalog: Any, limits: Limits) -> dict[str, Node]:

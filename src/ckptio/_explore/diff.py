@@ -10,7 +10,6 @@ import pyarrow as pa
 from ckptio._checkpoint.casting import dequantized
 from ckptio._checkpoint.catalog import as_table
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.opening import open
 from ckptio._explore.difference import Difference, compare
 from ckptio._explore.scan import Piece, Scan
 from ckptio._explore.values import has_values
@@ -18,6 +17,7 @@ from ckptio._model.dtypes import FLOAT32
 from ckptio._model.errors import ArgumentError, quote, some, warn
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import counted
+from ckptio._repo.opening import open
 from ckptio._storage.urls import Url
 from ckptio._stream.progress import Progress, metered
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._model import layout
 from ckptio._model.dtypes import DType, unit_dtype
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import MIB, parse_size
+from ckptio._ops import layout
 from ckptio._storage.workers import CORES, Workers
 from ckptio._stream.buffers import Array
 from ckptio._stream.strides import storage_order

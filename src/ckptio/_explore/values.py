@@ -5,9 +5,9 @@ from functools import cache
 import numkong
 import numpy as np
 
-from ckptio._kernels import blocks
-from ckptio._kernels.cast import cast
 from ckptio._model.dtypes import FLOAT32, DType
+from ckptio._ops import blocks
+from ckptio._ops.cast import cast
 from ckptio._stream.buffers import Array
 
 

@@ -7,11 +7,11 @@ from math import prod
 import numpy as np
 import pyarrow as pa
 
-from ckptio._kernels.schema import CHUNK_SCHEMA
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.nodes import Node
 from ckptio._stream import arrays
 from ckptio._stream.buffers import Array
+from ckptio._stream.schema import CHUNK_SCHEMA
 from ckptio._stream.windows import Part
 
 

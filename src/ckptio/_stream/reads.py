@@ -6,12 +6,12 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from ckptio._kernels.decoders import decode
 from ckptio._model.blobs import Blob, Encoded, Memory, Source
 from ckptio._model.sizes import MIB, round_up
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.buffers import scratch
+from ckptio._stream.codecs.decoders import decode
 
 # Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
 Target = memoryview | Callable[[memoryview], None]

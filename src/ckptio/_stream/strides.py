@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptio._model.dtypes import Shape
-from ckptio._model.layout import span
+from ckptio._ops.layout import span
 from ckptio._stream.buffers import Array
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ckptio._kernels import ops
 from ckptio._model.blobs import Blob, Encoded
 from ckptio._model.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._model.errors import concerning, quote
-from ckptio._model.layout import flat_pieces, row_major, span, strides_of, transpose
 from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View
+from ckptio._ops import kernels as ops
+from ckptio._ops.layout import flat_pieces, row_major, span, strides_of, transpose
 from ckptio._stream import tuning
 from ckptio._stream.buffers import Array
 from ckptio._stream.reads import Cursor, Read, Task, tasks_for
@@ -249,7 +249,7 @@ def _compute(session: Session, name: str, node: Node, start: int, stop: int) -> 
 
 
 def _densify(session: Session, name: str, node: Sparse, start: int, stop: int) -> Array:
-    from ckptio._kernels.sparse import coordinates
+    from ckptio._ops.sparse import coordinates
 
     with session.sparse_lock, concerning(f"tensor {quote(name)}"):
         if session.sparse is None or session.sparse[0] != node:

@@ -12,13 +12,13 @@ from ckptio._formats.base import Checksum, cut_short
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.storages import Place, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
-from ckptio._kernels.decoders import decode
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
 from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
+from ckptio._stream.codecs.decoders import decode
 
 _FIRST_TRY, _SECOND_TRY = 2 * KIB, 256 * KIB
 _CHUNKS_AT_ONCE = 256
@@ -55,7 +55,7 @@ def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
 
 
 def _decompressed(data: bytes, most: int) -> bytes:
-    from ckptio._kernels.compression import decompress_stream
+    from ckptio._stream.codecs.compression import decompress_stream
 
     return next(decompress_stream("zstd", iter([data]), most), b"")
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from ckptio._formats.base import Contents, Metadata, checked_size, cut_short
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.header import Header
-from ckptio._model import layout
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.errors import FormatError, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import round_up
+from ckptio._ops import layout
 
 
 class _Listed(NamedTuple):
@@ -86,6 +86,6 @@ def _tensor(header: Header, limits: Limits) -> _Listed:
 
 
 def _swappable(dtype: DType) -> bool:
-    from ckptio._kernels.blocks import SWAPPABLE
+    from ckptio._ops.blocks import SWAPPABLE
 
     return dtype.block == 1 or dtype in SWAPPABLE

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ckptio._formats.base import checked_size
 from ckptio._formats.tabular.chunking import Row
-from ckptio._model import layout
 from ckptio._model.dtypes import DTYPES, DType, Shape
 from ckptio._model.errors import FormatError, UnsupportedError, quote, some
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored
+from ckptio._ops import layout
 
 # The chunk schema's columns, and what each must hold in a file that another tool wrote.
 COLUMNS = {

@@ -16,12 +16,12 @@ from ckptio._formats.tabular.ipc_batch import (
     message_header,
 )
 from ckptio._formats.tabular.ipc_footer import LIST_OFFSETS, STRING_OFFSETS, VIEWS, IpcFooter
-from ckptio._kernels.compression import decompress
-from ckptio._kernels.tabular import wrong_length
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.errors import concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
+from ckptio._stream.codecs.compression import decompress
+from ckptio._stream.codecs.tabular import wrong_length
 
 _INLINE_BYTES = 12
 _NOT_COMPRESSED = -1

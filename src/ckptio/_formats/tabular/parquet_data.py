@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from ckptio._formats.tabular.chunking import Row
 from ckptio._formats.tabular.parquet_footer import Chunk
-from ckptio._kernels.parquet.cursor import Cursor, damaged
-from ckptio._kernels.parquet.pages import Column, Run, independent_runs
-from ckptio._kernels.tabular import parquet_blob
 from ckptio._model.blobs import Arguments, Blob, Source
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored
 from ckptio._model.sizes import KIB, MIB
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
+from ckptio._stream.codecs.parquet.pages import Column, Run, independent_runs
+from ckptio._stream.codecs.tabular import parquet_blob
 
 _LARGE_COLUMN = 16 * MIB
 # Finding a page costs a request, which for smaller pages takes longer than reading them.

@@ -7,11 +7,11 @@ from msgspec import Struct, field
 
 from ckptio._formats.tabular.assembly import COLUMNS, require_columns, wrong_column
 from ckptio._formats.tabular.footer import OUR_KEYS, Tail
-from ckptio._kernels.parquet.cursor import Cursor, damaged
-from ckptio._kernels.parquet.pages import Column
-from ckptio._kernels.parquet.thrift import Count, read_struct
 from ckptio._model.errors import UnsupportedError
 from ckptio._model.limits import Limits
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
+from ckptio._stream.codecs.parquet.pages import Column
+from ckptio._stream.codecs.parquet.thrift import Count, read_struct
 
 _CODECS = {0: "", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 # Physical type -> `Column.width`.

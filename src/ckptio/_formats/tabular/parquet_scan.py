@@ -7,11 +7,11 @@ from typing import Any
 from ckptio._formats.tabular.assembly import COLUMNS, Assembly, null_in
 from ckptio._formats.tabular.parquet_data import row_nodes
 from ckptio._formats.tabular.parquet_footer import Group
-from ckptio._kernels.parquet.cursor import Cursor, damaged
-from ckptio._kernels.parquet.pages import Column, PageHeader, read_column
 from ckptio._model.blobs import Source
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
+from ckptio._stream.codecs.parquet.pages import Column, PageHeader, read_column
 
 _DESCRIBING = [name for name in COLUMNS if name != "data"]
 _Entries = Iterator[tuple[int, int, Any]]

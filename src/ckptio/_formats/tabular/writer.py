@@ -50,7 +50,7 @@ class _Feed:
 def _batch(rows: list[Row], data: Any) -> Any:
     import pyarrow as pa
 
-    from ckptio._kernels.schema import CHUNK_SCHEMA
+    from ckptio._stream.schema import CHUNK_SCHEMA
 
     *description, sizes = zip(*map(astuple, rows))
     offsets = pa.array([0, *accumulate(sizes)], pa.int64()).buffers()[1]
@@ -81,7 +81,7 @@ class TableWriter(StreamWriter):
     def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[bytes | memoryview]:
         import pyarrow as pa
 
-        from ckptio._kernels.schema import CHUNK_SCHEMA
+        from ckptio._stream.schema import CHUNK_SCHEMA
 
         outbox, feed, ends = _Outbox(), _Feed(pieces), []
         catalog = footer.catalog(shard.entries)

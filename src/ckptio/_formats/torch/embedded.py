@@ -12,9 +12,9 @@ from ckptio._formats.torch.storages import Unreadable, is_count, malformed
 from ckptio._model.blobs import Blob, Memory
 from ckptio._model.dtypes import DTYPES, DType, Shape
 from ckptio._model.errors import quote
-from ckptio._model.layout import transpose
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
+from ckptio._ops.layout import transpose
 
 _CORES = ("numpy.core", "numpy._core")
 ARRAYS = {f"{core}.{name}" for core in _CORES for name in ("multiarray._reconstruct", "numeric._frombuffer")}

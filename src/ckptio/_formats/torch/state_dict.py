@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from ckptio._formats.base import Entry
 from ckptio._formats.torch.dtypes import NAMES, STORAGE_CLASSES
 from ckptio._model.dtypes import Shape, unit_shape
-from ckptio._model.layout import row_major
 from ckptio._model.nodes import Node
+from ckptio._ops.layout import row_major
 
 
 def _text(text: str) -> bytes:

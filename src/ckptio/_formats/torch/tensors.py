@@ -14,11 +14,11 @@ from ckptio._formats.torch.dtypes import BY_GLOBAL, PACKED_STORAGES
 from ckptio._formats.torch.embedded import Embedded, shape_of
 from ckptio._formats.torch.sparse import sparse_node
 from ckptio._formats.torch.storages import Finder, Unreadable, malformed
-from ckptio._model import layout
 from ckptio._model.blobs import Memory
 from ckptio._model.dtypes import DTYPES, FLOAT32, UINT8, DType, Shape
 from ckptio._model.errors import FormatError, quote
 from ckptio._model.nodes import Deferred, Map, Node, Stored
+from ckptio._ops import layout
 
 _UTILS = "torch._utils._rebuild_"
 PLAIN = _UTILS + "tensor_v2"

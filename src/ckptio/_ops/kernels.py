@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._kernels.cast import cast, values
 from ckptio._model.dtypes import DType
 from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Map
+from ckptio._ops.cast import cast, values
 
 Array = NDArray[Any]
 
@@ -26,7 +26,7 @@ def _store(halves: Array, out: Array) -> None:
 
 def _byteswap(node: Map, out: Array, units: Array) -> None:
     if node.dtype.block > 1:
-        from ckptio._kernels.blocks import swap_blocks
+        from ckptio._ops.blocks import swap_blocks
 
         out[...] = swap_blocks(node.dtype, _block_bytes(units)).view(out.dtype).reshape(out.shape)
     else:
@@ -57,7 +57,7 @@ def _block_bytes(units: Array) -> NDArray[np.uint8]:
 
 def _dequantize(node: Map, out: Array, units: Array) -> None:
     """`out` has one more axis than `units`: the float32 values of each block."""
-    from ckptio._kernels.blocks import dequantize
+    from ckptio._ops.blocks import dequantize
 
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out if direct else np.empty(out.shape, out.dtype)

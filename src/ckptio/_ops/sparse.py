@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._kernels.cast import values
 from ckptio._model.dtypes import Shape
 from ckptio._model.errors import FormatError
 from ckptio._model.nodes import Sparse
+from ckptio._ops.cast import values
 
 Array = NDArray[Any]
 Indices = NDArray[np.int64]

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptio._convert.bulk.engine import Engine, Lost
-from ckptio._convert.bulk.jobs import Job
-from ckptio._convert.bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
+from ckptio._bulk.engine import Engine, Lost
+from ckptio._bulk.jobs import Job
+from ckptio._bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
 from ckptio._convert.report import Report
 from ckptio._model.log import log
 from ckptio._model.sizes import GIB, counted, format_size

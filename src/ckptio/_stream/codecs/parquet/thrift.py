@@ -4,8 +4,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from ckptio._kernels.parquet.cursor import Cursor, damaged
 from ckptio._model.limits import Limits
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

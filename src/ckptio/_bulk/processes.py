@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from ckptio._convert.bulk.engine import Lost, unfit_workers
+from ckptio._bulk.engine import Lost, unfit_workers
 from ckptio._model.errors import PlanError, UnsupportedError
 from ckptio._model.log import log
 from ckptio._storage.workers import Cancelled, Workers

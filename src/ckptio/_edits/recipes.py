@@ -31,7 +31,7 @@ def load(name: str) -> Function:
 def apply(recipe: Recipe, checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Checkpoint:
     """`cast` is the cast that will follow, if any."""
     if recipe == "mila":
-        from ckptio._convert.recipes.mila import to_mila
+        from ckptio._edits.mila import to_mila
 
         return to_mila(checkpoint, cast, notes)
     name = recipe if isinstance(recipe, str) else getattr(recipe, "__name__", "function")

@@ -6,12 +6,12 @@ from typing import Any
 
 import cloudpickle
 
+from ckptio._bulk.driver import Driver
+from ckptio._bulk.engine import Engine, default_workers
+from ckptio._bulk.jobs import vetted
+from ckptio._bulk.processes import Processes, check_platform
+from ckptio._bulk.steps import Shared
 from ckptio._convert.api import check_options
-from ckptio._convert.bulk.driver import Driver
-from ckptio._convert.bulk.engine import Engine, default_workers
-from ckptio._convert.bulk.jobs import vetted
-from ckptio._convert.bulk.processes import Processes, check_platform
-from ckptio._convert.bulk.steps import Shared
 from ckptio._convert.report import Report
 from ckptio._model.errors import ArgumentError
 from ckptio._model.sizes import parse_size
@@ -33,7 +33,7 @@ def engine_named(name: str, workers: int | None, memory: int, address: str | Non
     check_workers(workers)
     check_engine(name)
     if name == "ray":
-        from ckptio._convert.bulk.cluster import Cluster
+        from ckptio._bulk.cluster import Cluster
 
         return partial(Cluster, workers, memory, address)
     if address:

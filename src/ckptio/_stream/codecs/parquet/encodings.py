@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any
 
-from ckptio._kernels.parquet.cursor import Cursor, damaged
 from ckptio._model.errors import UnsupportedError
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
 
 PLAIN, PLAIN_DICTIONARY, RLE = 0, 2, 3
 DELTA_BINARY_PACKED, DELTA_LENGTH_BYTE_ARRAY, DELTA_BYTE_ARRAY, RLE_DICTIONARY, BYTE_STREAM_SPLIT = range(

@@ -38,7 +38,7 @@ def inflate(blob: Encoded) -> Iterator[bytes]:
 
 
 def unzstd(blob: Encoded) -> Iterator[bytes]:
-    from ckptio._kernels.compression import decompress_stream
+    from ckptio._stream.codecs.compression import decompress_stream
 
     return decompress_stream("zstd", encoded_pieces(blob), min(MIB, blob.size))
 
@@ -48,7 +48,7 @@ def decode(blob: Encoded) -> Iterator[memoryview]:
     if blob.codec not in _DECODERS:
         raise UnsupportedError(f"there is no decoder named {quote(blob.codec)}: upgrade ckptio")
     module, function = _DECODERS[blob.codec]
-    decoder: Decoder = getattr(import_module(f"ckptio._kernels.{module}"), function)
+    decoder: Decoder = getattr(import_module(f"ckptio._stream.codecs.{module}"), function)
     left = blob.size
     with concerning(blob.source.url):
         pieces = decoder(blob)

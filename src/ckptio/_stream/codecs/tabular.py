@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptio._kernels.compression import decompress_stream
-from ckptio._kernels.decoders import encoded_pieces
-from ckptio._kernels.parquet.cursor import Cursor
-from ckptio._kernels.parquet.pages import Column, PageHeader, Run, read_column
 from ckptio._model.blobs import Encoded, Source
 from ckptio._model.errors import FormatError
 from ckptio._model.limits import Limits
 from ckptio._model.sizes import KIB, MIB
+from ckptio._stream.codecs.compression import decompress_stream
+from ckptio._stream.codecs.decoders import encoded_pieces
+from ckptio._stream.codecs.parquet.cursor import Cursor
+from ckptio._stream.codecs.parquet.pages import Column, PageHeader, Run, read_column
 
 
 def wrong_length(found: int | None, expected: int) -> FormatError:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Set
 from itertools import chain
 from typing import TypeVar
 
-from ckptio._checkpoint import filenames, shards
-from ckptio._checkpoint.filenames import PIPELINE_INDEX, WeightName
 from ckptio._checkpoint.origin import Model, Origin, read_json
 from ckptio._checkpoint.remembered import remembered
 from ckptio._formats import registry
@@ -13,6 +11,8 @@ from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain, is_html
 from ckptio._model.errors import AccessDeniedError, Error, FormatError, NotFoundError, concerning, some
 from ckptio._model.nodes import sources
+from ckptio._repo import filenames, shards
+from ckptio._repo.filenames import PIPELINE_INDEX, WeightName
 from ckptio._storage.store import File, Listing, Location, check_relative
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._convert import recipes
+from ckptio._edits import recipes
 from ckptio._model.dtypes import as_dtype
 from ckptio._model.errors import ArgumentError, PlanError, quote, some
 from ckptio._model.sizes import counted

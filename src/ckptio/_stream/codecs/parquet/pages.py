@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from ckptio._kernels.compression import decompress
-from ckptio._kernels.parquet import encodings
-from ckptio._kernels.parquet.cursor import Cursor, damaged
-from ckptio._kernels.parquet.thrift import Count, read_struct
 from ckptio._model.limits import Limits
+from ckptio._stream.codecs.compression import decompress
+from ckptio._stream.codecs.parquet import encodings
+from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
+from ckptio._stream.codecs.parquet.thrift import Count, read_struct
 
 
 class Column(NamedTuple):

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from io import RawIOBase
 from typing import Any
 
-from ckptio._kernels.parquet.cursor import Cursor
 from ckptio._model.errors import FormatError
 from ckptio._model.sizes import MIB
+from ckptio._stream.codecs.parquet.cursor import Cursor
 
 # The codecs that cannot stream, and the most bytes that one of their bytes can stand for.
 _BLOCK_RATIOS = {"snappy": 32, "lz4_raw": 256}

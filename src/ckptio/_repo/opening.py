@@ -4,11 +4,11 @@ from collections.abc import Set
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.discovery import Discovery
 from ckptio._formats import registry
 from ckptio._model.errors import warn
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
+from ckptio._repo.discovery import Discovery
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 

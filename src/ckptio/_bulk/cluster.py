@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ckptio._convert.bulk.engine import Lost, default_workers, unfit_workers
+from ckptio._bulk.engine import Lost, default_workers, unfit_workers
 from ckptio._model.errors import ArgumentError, PlanError, missing_extra
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB, format_size

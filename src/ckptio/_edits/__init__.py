@@ -1,0 +1,1 @@
+"""Edits of a model: each takes one and returns one."""

@@ -1,1 +1,0 @@
-"""Computation on bytes in memory: casts, dequantising and decoders."""

@@ -1,0 +1,1 @@
+"""What the files in a model folder mean, and opening them."""

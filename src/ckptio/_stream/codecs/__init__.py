@@ -1,0 +1,1 @@
+"""Decoders for compressed ranges of a file."""
