@@ -7,7 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.tensor import Tensor, concat
+from ckptio._checkpoint.tensor import Tensor, concat, stack
 from ckptio._model.errors import (
     Error,
     FormatError,
@@ -79,6 +79,7 @@ __all__ = [
     "diff",
     "open",
     "plan",
+    "stack",
     "verify",
     "write",
 ]

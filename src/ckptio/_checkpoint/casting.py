@@ -7,6 +7,7 @@ from ckptio._model.dtypes import FLOAT32, DType
 from ckptio._model.errors import PlanError, UnsupportedError, quote
 from ckptio._model.nodes import Node
 from ckptio._ops.layout import mapped
+from ckptio._ops.table import can_cast
 
 
 def dequantized(name: str, node: Node, dtype: DType) -> Node:
@@ -31,8 +32,7 @@ def cast(name: str, node: Node, dtype: DType) -> Node:
         return dequantized(name, node, dtype)
     if source.kind == "quantized":
         raise UnsupportedError(f"tensor {quote(name)} is quantised as {source}: use dequantize, not cast")
-    lossy_complex = source.kind == "complex" and dtype.kind != "complex"
-    if lossy_complex or dtype.block > 1 or dtype == "complex32" or "bits" in (source.kind, dtype.kind):
+    if not can_cast(source, dtype):
         raise UnsupportedError(f"cannot cast tensor {quote(name)} from {source} to {dtype}")
     return mapped(node, "cast", dtype)
 

@@ -1,15 +1,16 @@
 """The last steps before tensors are read: locating them, and refusing absurd expansions."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptio._formats import registry
-from ckptio._model.blobs import Blob, Encoded, Memory, Source
+from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import unit_shape
 from ckptio._model.errors import concerning, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored, leaves, sources
+from ckptio._model.nodes import Deferred, Map, Node, Stored, children, leaves, sources, walk
 from ckptio._ops.layout import span, strides_of, substitute
+from ckptio._ops.table import operation
 from ckptio._storage.store import File, Store
 from ckptio._storage.workers import parallel_map
 
@@ -41,38 +42,68 @@ def located(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
                 zip(batches[key], registry.named(format).locate(list(batches[key]), limits))
             )
 
-    def found(leaf: Deferred) -> Node:
-        assert isinstance(leaf.source, File)
-        return leaf.source.located[leaf]
+    def found(node: Node) -> Node | None:
+        return (
+            node.source.located[node]
+            if isinstance(node, Deferred) and isinstance(node.source, File)
+            else None
+        )
 
     parallel_map(locate, batches)
     return {name: substitute(node, found) if name in waiting else node for name, node in tensors.items()}
 
 
-def _held(leaf: Stored) -> int:
-    """The stored bytes that a view draws on."""
-    return span(unit_shape(leaf.dtype, leaf.shape), strides_of(leaf)) * leaf.dtype.unit_bytes
+def _stored_bytes(leaf: Stored) -> int:
+    """The bytes of the file that a view draws on. Compressed ones count as they lie there."""
+    nbytes, blob = (
+        span(unit_shape(leaf.dtype, leaf.shape), strides_of(leaf)) * leaf.dtype.unit_bytes,
+        leaf.blob,
+    )
+    return -(-nbytes * blob.length // max(1, blob.size)) if isinstance(blob, Encoded) else nbytes
+
+
+def _described(root: Node) -> Iterator[tuple[Node, int]]:
+    """What a file could have described, with the stored bytes behind it: the tensor, or its operands.
+
+    Arithmetic may make much from little, as a product does, but only the user can ask for it.
+    """
+    behind: dict[Node, int | None] = {}
+    for node in walk([root]):
+        inputs = [behind[child] for child in children(node)]
+        if None in inputs or (isinstance(node, Map) and not operation(node.op).in_version_1):
+            behind[node] = None
+            yield from ((child, held) for child, held in zip(children(node), inputs) if held is not None)
+        else:
+            behind[node] = _stored_bytes(node) if isinstance(node, Stored) else sum(filter(None, inputs))
+    if (held := behind[root]) is not None:
+        yield root, held
 
 
 def _check_expansion(tensors: Mapping[str, Node], limits: Limits) -> None:
-    """Stride 0, aliases and sparse tensors let a few bytes describe terabytes."""
-    total = sum(node.nbytes for node in tensors.values())
-    if total <= min(limits.max_expanded_tensor_bytes, limits.max_expanded_bytes):
-        return
-    blobs: set[Blob] = set()
-    for name, node in tensors.items():
-        stored = [leaf for leaf in leaves(node) if isinstance(leaf, Stored)]
-        blobs.update(leaf.blob for leaf in stored)
-        if node.nbytes > limits.max_expanded_tensor_bytes:
-            held = sum(map(_held, stored))
+    """Compression, stride 0, aliases and sparse tensors let a few bytes describe terabytes."""
+    total = 0
+    for name, tensor in tensors.items():
+        if type(tensor) is Stored and (nbytes := tensor.nbytes) <= limits.max_expanded_tensor_bytes:
+            total += nbytes
+            continue
+        for node, held in _described(tensor):
+            total += node.nbytes
             if node.nbytes > limits.max_expansion * held:
-                what = f"the size in bytes of {quote(name)}, which repeats {held:,} stored bytes,"
+                what = f"the size in bytes of {quote(name)}, which expands {held:,} stored bytes,"
                 limits.check("max_expanded_tensor_bytes", node.nbytes, what)
-    held = sum(blob.size for blob in blobs if isinstance(blob, Source | Memory | Encoded))
-    if total > limits.max_expansion * held:
-        limits.check(
-            "max_expanded_bytes", total, f"the size in bytes of tensors that repeat {held:,} stored bytes"
+    if total > limits.max_expanded_bytes:
+        blobs = {
+            leaf.blob for tensor in tensors.values() for leaf in leaves(tensor) if isinstance(leaf, Stored)
+        }
+        sizes = (
+            blob.length if isinstance(blob, Encoded) else blob.size
+            for blob in blobs
+            if isinstance(blob, Source | Memory | Encoded)
         )
+        if total > limits.max_expansion * (held := sum(sizes)):
+            limits.check(
+                "max_expanded_bytes", total, f"the size in bytes of tensors that expand {held:,} stored bytes"
+            )
 
 
 def prepare(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from ckptio._checkpoint import cache, casting, indexing
 from ckptio._checkpoint.prepare import prepare
-from ckptio._model.blobs import Memory
+from ckptio._model.blobs import Arguments, Memory
 from ckptio._model.dtypes import DTYPES, DType, Shape, as_dtype
 from ckptio._model.errors import ArgumentError, UnsupportedError, concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
-from ckptio._ops import layout
+from ckptio._ops import arithmetic, layout
+from ckptio._ops.table import Number, as_arguments
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -109,6 +110,73 @@ class Tensor:
         target = as_dtype(dtype)
         return self._with(casting.dequantized(self._name, self._node, target)).cast(target)
 
+    def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
+        """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""
+        if isinstance(other, Tensor):
+            with concerning(f"tensors {quote(self._name)} and {quote(other._name)}"):
+                return self._with(arithmetic.binary(op, self._node, other._node))
+        if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
+            return NotImplemented  # type: ignore[no-any-return]
+        return self._unary(op, as_arguments(other, 0 if reflected else 1))
+
+    def _unary(self, op: str, args: Arguments = ()) -> "Tensor":
+        with concerning(f"tensor {quote(self._name)}"):
+            return self._with(arithmetic.elementwise(op, [self._node], args))
+
+    def __add__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("add", other)
+
+    def __radd__(self, other: Number) -> "Tensor":
+        return self._arithmetic("add", other, reflected=True)
+
+    def __sub__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("subtract", other)
+
+    def __rsub__(self, other: Number) -> "Tensor":
+        return self._arithmetic("subtract", other, reflected=True)
+
+    def __mul__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("multiply", other)
+
+    def __rmul__(self, other: Number) -> "Tensor":
+        return self._arithmetic("multiply", other, reflected=True)
+
+    def __truediv__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("divide", other)
+
+    def __rtruediv__(self, other: Number) -> "Tensor":
+        return self._arithmetic("divide", other, reflected=True)
+
+    def __matmul__(self, other: "Tensor") -> "Tensor":
+        return self._arithmetic("matmul", other) if isinstance(other, Tensor) else NotImplemented
+
+    def __neg__(self) -> "Tensor":
+        return self._unary("negative")
+
+    def __abs__(self) -> "Tensor":
+        return self._unary("absolute")
+
+    def __lt__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("less", other)
+
+    def __le__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("less_equal", other)
+
+    def __gt__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("greater", other)
+
+    def __ge__(self, other: "Tensor | Number") -> "Tensor":
+        return self._arithmetic("greater_equal", other)
+
+    # Between two tensors these stay identity, so that tensors can be keys and be looked up in lists.
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, Tensor) else self._arithmetic("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, Tensor) else self._arithmetic("not_equal", other)
+
+    __hash__ = object.__hash__
+
     def _source(self) -> Node:
         """What to read: the node once it is located, or for a small remote piece its cached bytes."""
         from ckptio._stream.loading import read_into
@@ -201,3 +269,18 @@ def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
     if not -first.ndim <= axis < first.ndim:
         raise ArgumentError(f"there is no axis {axis} in the shape {first.shape}")
     return first._with(layout.concat([part._node for part in parts], axis % first.ndim))
+
+
+def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
+    """Join tensors of one shape and dtype along a new axis, lazily."""
+    parts = [as_tensor(tensor, "array") for tensor in tensors]
+    if not parts:
+        raise ArgumentError("stack needs at least one tensor")
+    first = parts[0]
+    if not -first.ndim - 1 <= axis <= first.ndim:
+        raise ArgumentError(f"there is no axis {axis} in a stack of the shape {first.shape}")
+    for part in parts:
+        if part.shape != first.shape or part.dtype is not first.dtype:
+            raise ArgumentError(f"cannot stack {first!r} and {part!r}: they need one shape and one dtype")
+    axis %= first.ndim + 1
+    return concat([part.reshape(*first.shape[:axis], 1, *first.shape[axis:]) for part in parts], axis)

@@ -22,7 +22,6 @@ from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import stream
 from ckptio._stream.progress import Meter
-from ckptio._stream.work import Session
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
@@ -44,10 +43,10 @@ def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segm
     return with_copies(segments, dest.store) if settings.server_copy else segments
 
 
-def _read(session: Session, memory: int, entries: Sequence[Entry]) -> Generator[Piece, None, None]:
+def _read(overflowed: set[str], memory: int, entries: Sequence[Entry]) -> Generator[Piece, None, None]:
     by_name = {entry.name: entry for entry in entries}
     tensors = {entry.name: entry.node for entry in entries}
-    with closing(stream(tensors, memory, WINDOW_BYTES, allocator=scratch, session=session)) as filled:
+    with closing(stream(tensors, memory, WINDOW_BYTES, allocator=scratch, overflowed=overflowed)) as filled:
         for parts, buffer in filled:
             for part in parts:
                 block = part.node.dtype.block
@@ -150,8 +149,8 @@ def _attempt(
     publish: Callable[[Commit], Info],
     sink: Sink | None = None,
 ) -> Receipt:
-    session, writer = Session(), writer_for(task.format)
-    supplier = supplier or partial(_read, session, reading_memory(settings, dest))
+    overflowed, writer = set[str](), writer_for(task.format)
+    supplier = supplier or partial(_read, overflowed, reading_memory(settings, dest))
     segments = segments_of(task, dest, settings)
     if segments is None:
         assert isinstance(writer, StreamWriter)
@@ -173,7 +172,7 @@ def _attempt(
             # The supplier makes its last checks as it ends.
             for _ in pieces:
                 pass
-            return output.commit(publish, serial.fingerprint(task), session.overflowed)
+            return output.commit(publish, serial.fingerprint(task), overflowed)
         except CopyRefused:
             output.take_back_progress()
             raise
@@ -226,7 +225,7 @@ def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease
     with (
         lease.naming_takeover(folder),
         closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
-        closing(_read(Session(), settings.memory // 2, [entry])) as pieces,
+        closing(_read(set(), settings.memory // 2, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
         return output.commit(partial(lease.commit, folder, extra.file), serial.fingerprint(extra), set())

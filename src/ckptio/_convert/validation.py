@@ -7,8 +7,9 @@ from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.errors import FormatError, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children
+from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk
 from ckptio._ops.layout import strides_of
+from ckptio._ops.table import operation
 
 
 def _stays_within(node: Stored | View, step: int, size: int) -> bool:
@@ -33,19 +34,17 @@ def _is_sound(name: str, node: Node) -> bool:
             assemble(name, node.dtype, node.shape, node.tiles)
             return all(start >= 0 for tile in node.tiles for start in tile.origin)
         case Map():
-            arity = 3 if node.op == "affine" else 1
-            return [each.shape for each in node.inputs] == [node.shape] * arity
+            return operation(node.op).accepts(node)
         case Sparse():
             return len(node.parts) == (2 if node.layout == "coo" else 3)
     return False
 
 
-def _check_node(name: str, node: Node, limits: Limits) -> None:
-    checked_size(name, node.dtype, node.shape, limits)
-    for child in children(node):
-        _check_node(name, child, limits)
-    if not _is_sound(name, node):
-        raise FormatError(f"the layout of {quote(name)} does not fit its source")
+def _check_node(name: str, root: Node, limits: Limits) -> None:
+    for node in walk([root]) if children(root) else [root]:
+        checked_size(name, node.dtype, node.shape, limits)
+        if not _is_sound(name, node):
+            raise FormatError(f"the layout of {quote(name)} does not fit its source")
 
 
 def check_spec(spec: Spec) -> None:

@@ -1,12 +1,15 @@
 """Layout nodes: a tensor as a description of where its bytes are. Equal nodes are tied weights.
 
-Strides count units (see `DType`), and None means row-major. `layout` has the operations on nodes.
+Strides count units (see `DType`), and None means row-major. Nodes form a graph, in which an input may be
+shared many times over and a chain may be thousands long, so nothing here recurses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from ckptio._model.blobs import Arguments, Blob, Encoded, Source
 from ckptio._model.dtypes import DType, Shape
@@ -34,7 +37,35 @@ class Stored(_Node, frozen=True):
     strides: Shape | None = None
 
 
-class View(_Node, frozen=True):
+class _Derived(_Node, frozen=True, gc=True, cache_hash=True):
+    """A node with inputs."""
+
+    def __post_init__(self) -> None:
+        hash(self)  # Hashed now, from its inputs' cached hashes, it never needs to visit their inputs.
+
+    __hash__ = Struct.__hash__
+
+    def __eq__(self: Any, other: Any) -> bool:
+        pairs, seen = [(self, other)], set()
+        while pairs:
+            a, b = pairs.pop()
+            if a is not b and (id(a), id(b)) not in seen:
+                seen.add((id(a), id(b)))
+                if type(a) is not type(b) or hash(a) != hash(b) or _own_fields(a) != _own_fields(b):
+                    return False
+                pairs += zip(children(a), children(b))
+        return True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        if any(isinstance(child, _Derived) for child in children(self)):
+            return _last, (flatten([self])[0],)
+        return type(self), astuple(self)
+
+
+class View(_Derived, frozen=True):
     """A strided view of another node's row-major units: a reshape, slice or transpose that did not fold."""
 
     node: "Node"
@@ -47,20 +78,21 @@ class Tile(Struct, frozen=True, gc=False, array_like=True):
     node: "Node"
 
 
-class Tiled(_Node, frozen=True):
+class Tiled(_Derived, frozen=True):
     """Boxes that cover the shape exactly once."""
 
     tiles: tuple[Tile, ...]
 
 
-class Map(_Node, frozen=True):
-    """A kernel, by name, applied element by element to inputs of this same shape."""
+class Map(_Derived, frozen=True):
+    """An operation on its inputs. Its row in `_ops.table` says what it accepts, needs and computes."""
 
     op: str
     inputs: "tuple[Node, ...]"
+    args: Arguments = ()
 
 
-class Sparse(_Node, frozen=True):
+class Sparse(_Derived, frozen=True):
     """The dense values of a sparse tensor. `parts` are its index tensors, then its values."""
 
     layout: str
@@ -75,7 +107,13 @@ class Deferred(_Node, frozen=True):
     args: Arguments
 
 
-Node = Stored | View | Tiled | Map | Sparse | Deferred
+class Ref(_Node, frozen=True):
+    """Stands for an earlier node of a flat list, in a stored plan or a pickle."""
+
+    index: int
+
+
+Node = Stored | View | Tiled | Map | Sparse | Deferred | Ref
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -91,12 +129,81 @@ def children(node: Node) -> tuple[Node, ...]:
     return ()
 
 
+def with_children(node: Node, inputs: Sequence[Node]) -> Node:
+    match node:
+        case View():
+            return replace(node, node=inputs[0])
+        case Tiled():
+            return replace(
+                node, tiles=tuple(Tile(tile.origin, each) for tile, each in zip(node.tiles, inputs))
+            )
+        case Map():
+            return replace(node, inputs=tuple(inputs))
+        case Sparse():
+            return replace(node, parts=tuple(inputs))
+    return node
+
+
+def _own_fields(node: Node) -> tuple[object, ...]:
+    """All that tells two nodes of a kind apart, except their inputs."""
+    match node:
+        case View():
+            return node.dtype, node.shape, node.offset, node.strides
+        case Tiled():
+            return node.dtype, node.shape, [tile.origin for tile in node.tiles]
+        case Map():
+            return node.dtype, node.shape, node.op, node.args, len(node.inputs)
+        case Sparse():
+            return node.dtype, node.shape, node.layout, len(node.parts)
+    return astuple(node)
+
+
+def walk(roots: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] = children) -> Iterator[Node]:
+    """Each distinct node once, after its inputs."""
+    seen: set[Node] = set()
+    path: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while path:
+        for node in path[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                path.append((node, iter(inputs_of(node))))
+                break
+        else:
+            if (finished := path.pop()[0]) is not None:
+                yield finished
+
+
+def flatten(roots: Iterable[Node]) -> tuple[list[Node], dict[Node, Node]]:
+    """The graph as a list in which each input is a `Ref`, and the `Ref` of each node."""
+    table: list[Node] = []
+    refs: dict[Node, Node] = {}
+    for node in walk(roots):
+        refs[node] = Ref(node.dtype, node.shape, len(table))
+        table.append(with_children(node, [refs[child] for child in children(node)]))
+    return table, refs
+
+
+def resolve(node: Node, earlier: Sequence[Node]) -> Node:
+    """The node that a `Ref` stands for; any other as it is."""
+    return earlier[node.index] if isinstance(node, Ref) else node
+
+
+def unflatten(table: Iterable[Node]) -> list[Node]:
+    nodes: list[Node] = []
+    for node in table:
+        nodes.append(with_children(node, [resolve(child, nodes) for child in children(node)]))
+    return nodes
+
+
+def _last(table: list[Node]) -> Node:
+    return unflatten(table)[-1]
+
+
 def leaves(node: Node) -> Iterator[Stored | Deferred]:
-    if isinstance(node, Stored | Deferred):
-        yield node
-    else:
-        for child in children(node):
-            yield from leaves(child)
+    """Each distinct one once."""
+    return (
+        each for each in (walk([node]) if children(node) else [node]) if isinstance(each, Stored | Deferred)
+    )
 
 
 def source_of(leaf: Stored | Deferred) -> Source | None:

@@ -1,6 +1,5 @@
 """Casts that equal torch's bit for bit, apart from the payload of a NaN."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,19 +16,22 @@ _STRIP = 1 << 17
 _SIMD = {"bfloat16": 3.3895313892515355e38, "float16": 65504.0}
 
 
+# For each float8 type: numkong's nearest one, its own largest value, and the ratio of their values.
+_FLOAT8 = {
+    "float8_e4m3fn": ("e4m3", 448.0, 1),
+    "float8_e5m2": ("e5m2", 57344.0, 1),
+    "float8_e4m3fnuz": ("e4m3", 240.0, 2),
+    "float8_e5m2fnuz": ("e5m2", 57344.0, 2),
+}
+_SIMD_FLOAT8_RANGE = {"e4m3": 448.0, "e5m2": 57344.0}
+
+
 def values(units: Array, dtype: DType) -> Array:
     """`units` read as numbers, without a copy."""
     numeric = numpy_dtype(dtype)
     if numeric is None or dtype.block > 1:
         raise UnsupportedError(f"numpy has no {dtype} type: use raw=True for its bits")
     return units.view(numeric)
-
-
-@cache
-def _largest(dtype: DType) -> float:
-    import ml_dtypes
-
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)  # type: ignore[no-untyped-call]
 
 
 def _widen(units: Array, dtype: DType, out: Array) -> None:
@@ -66,12 +68,35 @@ def _narrow_simd(wide: Array, out: Array, dtype: DType) -> bool:
     return overflow
 
 
+def _narrow_to_exponent(wide: Array, out: Array) -> bool:
+    """As torch does: the sign is dropped, zero becomes the least value, and halves round up."""
+    bits = wide.view(np.uint32) & 0x7FFFFFFF
+    # Only between the two least values does a half round down.
+    out[...] = np.minimum((bits + 0x3FFFFF + (bits != 0x400000)) >> 23, 0xFF)
+    return bool(out.max() == 0xFF and (np.isfinite(wide) & (out == 0xFF)).any())
+
+
+def _simd_cast(wide: Any, out: Array, name: Any) -> None:
+    import numkong
+
+    numkong.astype(wide, name, out=numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out))
+
+
 def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
     """Fill `out` with the units of a smaller float type. True if a finite value overflowed."""
     if dtype in _SIMD:
         return _narrow_simd(wide, out, dtype)
-    largest = _largest(dtype)
-    ordinary = -largest <= wide.min() and wide.max() <= largest  # False too if there is a NaN
+    if dtype == "float8_e8m0fnu":
+        return _narrow_to_exponent(wide, out)
+    name, largest, scale = _FLOAT8[dtype]
+    low, high = wide.min(), wide.max()
+    ordinary = -largest <= low and high <= largest  # False too if there is a NaN
+    # numkong loses NaNs and has overflows of its own, so it gets only numbers that are in its range.
+    if ordinary and max(-low, high) * scale <= _SIMD_FLOAT8_RANGE[name]:
+        _simd_cast(wide if scale == 1 else wide * np.float32(scale), out, name)
+        if scale > 1:
+            out *= out != 0x80  # these types have no negative zero, and use its code for NaN
+        return False
     # torch saturates this one type, which has no infinity, where ml_dtypes gives NaN.
     saturate = dtype == "float8_e4m3fn" and not ordinary
     np.copyto(values(out, dtype), wide.clip(-largest, largest) if saturate else wide, casting="unsafe")

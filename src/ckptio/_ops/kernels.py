@@ -1,15 +1,18 @@
-"""The kernels that `Map` nodes name. All take and fill arrays of units, which may be strided."""
+"""The kernels that the table names. Each fills `out` from its inputs, arrays of units that may be strided.
 
-from collections.abc import Callable
+A kernel that returns True says that a finite value was too large for the result.
+"""
+
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptio._model.dtypes import DType
-from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Map
-from ckptio._ops.cast import cast, values
+from ckptio._ops import cast as casts
+from ckptio._ops.cast import values
+from ckptio._ops.table import operands
 
 Array = NDArray[Any]
 
@@ -24,7 +27,7 @@ def _store(halves: Array, out: Array) -> None:
     out[...] = halves.view(out.dtype).reshape(out.shape)
 
 
-def _byteswap(node: Map, out: Array, units: Array) -> None:
+def byteswap(node: Map, out: Array, units: Array) -> None:
     if node.dtype.block > 1:
         from ckptio._ops.blocks import swap_blocks
 
@@ -33,7 +36,7 @@ def _byteswap(node: Map, out: Array, units: Array) -> None:
         _store(_halves(units, node.dtype).byteswap(inplace=True), out)
 
 
-def _negate(node: Map, out: Array, units: Array) -> None:
+def negate(node: Map, out: Array, units: Array) -> None:
     halves = _halves(units, node.dtype)
     if node.dtype.kind in ("float", "complex"):
         halves[slice(1, None, 2) if node.op == "conj" else ...] ^= 1 << (8 * halves.itemsize - 1)
@@ -42,7 +45,7 @@ def _negate(node: Map, out: Array, units: Array) -> None:
     _store(halves, out)
 
 
-def _affine(node: Map, out: Array, *units: Array) -> None:
+def affine(node: Map, out: Array, *units: Array) -> None:
     """(quantised - zero point) * scale, in float32."""
     quantized, zero, scale = (values(each, source.dtype) for each, source in zip(units, node.inputs))
     with np.errstate(all="ignore"):
@@ -55,31 +58,35 @@ def _block_bytes(units: Array) -> NDArray[np.uint8]:
     return np.ascontiguousarray(units).reshape(-1).view(np.uint8).reshape(-1, units.itemsize)
 
 
-def _dequantize(node: Map, out: Array, units: Array) -> None:
-    """`out` has one more axis than `units`: the float32 values of each block."""
-    from ckptio._ops.blocks import dequantize
+def dequantize(node: Map, out: Array, units: Array) -> None:
+    from ckptio._ops import blocks
 
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out if direct else np.empty(out.shape, out.dtype)
-    dequantize(node.inputs[0].dtype, _block_bytes(units), result.view(np.float32).reshape(-1, out.shape[-1]))
+    packed = node.inputs[0].dtype
+    blocks.dequantize(packed, _block_bytes(units), result.view(np.float32).reshape(-1, packed.block))
     if not direct:
         out[...] = result
 
 
-_OPS: dict[str, Callable[..., None]] = {
-    "byteswap": _byteswap,
-    "neg": _negate,
-    "conj": _negate,
-    "affine": _affine,
-    "dequantize": _dequantize,
-}
+def cast(node: Map, out: Array, units: Array) -> bool:
+    return casts.cast(units, node.inputs[0].dtype, out, node.dtype)
 
 
-def apply(node: Map, out: Array, *units: Array) -> bool:
-    """Fill `out` from the inputs' units. True if a finite value was too large for the result."""
-    if node.op == "cast":
-        return cast(units[0], node.inputs[0].dtype, out, node.dtype)
-    if node.op not in _OPS:
-        raise UnsupportedError(f"there is no kernel named {quote(node.op)}: upgrade ckptio")
-    _OPS[node.op](node, out, *units)
-    return False
+def ufunc(node: Map, out: Array, *units: Array) -> None:
+    """The numpy function of the operation's name."""
+    arrays = [values(each, source.dtype) for each, source in zip(units, node.inputs)]
+    with np.errstate(all="ignore"):
+        getattr(np, node.op)(*operands(arrays, node.args), out=values(out, node.dtype))
+
+
+def matmul(node: Map, out: Array, *units: Array) -> None:
+    """BLAS sums in an order that depends on the shapes, which depend on the slice and on the memory budget.
+
+    Summing in float64 and rounding once keeps that from showing in a float32 result.
+    """
+    arrays = [values(each, source.dtype) for each, source in zip(units, node.inputs)]
+    if node.dtype.kind in ("float", "complex"):
+        arrays = [each.astype(np.promote_types(each.dtype, np.float64)) for each in arrays]
+    with np.errstate(all="ignore"):
+        np.copyto(values(out, node.dtype), arrays[0] @ arrays[1], casting="same_kind")

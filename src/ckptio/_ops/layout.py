@@ -1,14 +1,46 @@
-"""Operations on nodes. Each folds into its input where it can, so that chains stay shallow."""
+"""Slicing, transposing, reshaping and joining nodes. Each edit is pushed as far down as it can go.
 
-from collections.abc import Callable, Iterator, Sequence
+Fingerprints hash the nodes that come out, so an edit that a release could make must keep giving the same one.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
 from math import prod
+from typing import Any
 
 from msgspec.structs import replace
 
 from ckptio._model.blobs import Blob
 from ckptio._model.dtypes import DType, Shape, unit_shape
 from ckptio._model.errors import ArgumentError, UnsupportedError
-from ckptio._model.nodes import Deferred, Map, Node, Sparse, Stored, Tile, Tiled, View
+from ckptio._model.nodes import Map, Node, Stored, Tile, Tiled, View, children, walk, with_children
+from ckptio._ops.table import Box, operation
+
+Edit = Generator[tuple[Node, Any], Node, Node]
+"""An edit of one node. It yields each input with the same edit's argument for it, and is sent the result."""
+
+
+def _apply(edit: Callable[[Node, Any], Edit], node: Node, argument: Any) -> Node:
+    """Run an edit down a graph, with no recursion and only once for a shared input."""
+    results: dict[tuple[Node, Any], Node] = {}
+    running, result = [((node, argument), edit(node, argument))], None
+    while running:
+        key, steps = running[-1]
+        try:
+            wanted = next(steps) if result is None else steps.send(result)
+        except StopIteration as ended:
+            result = results[key] = ended.value
+            running.pop()
+        else:
+            if (result := results.get(wanted)) is None:
+                running.append((wanted, edit(*wanted)))
+    return results[node, argument]
+
+
+def _edited_inputs(node: Map, shape: Shape, arguments: Sequence[Any]) -> Edit:
+    inputs = []
+    for each in zip(node.inputs, arguments):
+        inputs.append((yield each))
+    return replace(node, shape=shape, inputs=tuple(inputs))
 
 
 def row_major(shape: Shape) -> Shape:
@@ -65,15 +97,6 @@ def _as_strided(node: Node) -> Stored | View:
     return node if isinstance(node, Stored | View) else View(node.dtype, node.shape, node)
 
 
-def _is_elementwise(node: Map) -> bool:
-    return node.inputs[0].dtype.block == node.dtype.block
-
-
-def _each_input(node: Map, change: Callable[[Node], Node]) -> Map:
-    inputs = tuple(map(change, node.inputs))
-    return Map(node.dtype, inputs[0].shape, node.op, inputs)
-
-
 def _inside_block(dtype: DType) -> UnsupportedError:
     return UnsupportedError(
         f"{dtype} packs {dtype.block} values of the last axis in each block, and this would cut a block: "
@@ -83,24 +106,34 @@ def _inside_block(dtype: DType) -> UnsupportedError:
 
 def narrow(node: Node, box: Sequence[range]) -> Node:
     """The elements that `box`, one in-bounds range for each axis, picks."""
+    return _apply(_narrow, node, tuple(box))
+
+
+def _narrow(node: Node, box: Box) -> Edit:
     shape = tuple(map(len, box))
     if shape == node.shape and all(picked.step == 1 or len(picked) < 2 for picked in box):
         return node
     if 0 in shape:
         return Tiled(node.dtype, shape, ())
     if isinstance(node, Tiled):
-        return _narrow_tiled(node, box, shape)
-    if isinstance(node, Map):
-        if _is_elementwise(node):
-            return _each_input(node, lambda each: narrow(each, box))
-        if node.shape[-1] % node.inputs[0].dtype.block == 0:
-            return _narrow_dequantized(node, box, shape)
+        return (yield from _narrow_tiled(node, box, shape))
+    if isinstance(node, Map) and (needs := operation(node.op).needs(node, box)):
+        computed = yield from _edited_inputs(node, tuple(map(len, needs.output)), needs.inputs)
+        if needs.output is box:
+            return computed
+        crop = [
+            range(len(picked))
+            if picked is made
+            else range(picked.start - made.start, picked.stop - made.start, picked.step)
+            for picked, made in zip(box, needs.output)
+        ]
+        return _narrow_strided(_as_strided(computed), crop, shape)
     block = node.dtype.block
     if block > 1:
         last = box[-1]
         if last.step != 1 or last.start % block or len(last) % block or node.shape[-1] % block:
             raise _inside_block(node.dtype)
-        box = [*box[:-1], range(last.start // block, last.stop // block)]
+        box = (*box[:-1], range(last.start // block, last.stop // block))
     return _narrow_strided(_as_strided(node), box, shape)
 
 
@@ -108,16 +141,6 @@ def _narrow_strided(node: Stored | View, box: Sequence[range], shape: Shape) -> 
     strides = strides_of(node)
     first = sum(picked.start * stride for picked, stride in zip(box, strides))
     return _moved(node, shape, first, tuple(picked.step * stride for picked, stride in zip(box, strides)))
-
-
-def _narrow_dequantized(node: Map, box: Sequence[range], shape: Shape) -> Node:
-    """Dequantise the whole blocks around the box, then crop."""
-    block, last = node.inputs[0].dtype.block, box[-1]
-    low = min(last[0], last[-1]) // block * block
-    high = (max(last[0], last[-1]) // block + 1) * block
-    wide = _each_input(node, lambda each: narrow(each, [*box[:-1], range(low, high)]))
-    crop = [*map(range, shape[:-1]), range(last.start - low, last.stop - low, last.step)]
-    return _narrow_strided(_as_strided(wide), crop, shape)
 
 
 def _overlap(picked: range, low: int, high: int) -> tuple[int, range]:
@@ -128,17 +151,21 @@ def _overlap(picked: range, low: int, high: int) -> tuple[int, range]:
     return first, range(inside.start - low, inside.stop - low, inside.step)
 
 
-def _narrow_tiled(node: Tiled, box: Sequence[range], shape: Shape) -> Node:
+def _narrow_tiled(node: Tiled, box: Box, shape: Shape) -> Edit:
     tiles = []
     for tile in node.tiles:
         cuts = [_overlap(p, low, low + n) for p, low, n in zip(box, tile.origin, tile.node.shape)]
         if all(inside for _, inside in cuts):
             origin, inner = zip(*cuts)
-            tiles.append(Tile(origin, narrow(tile.node, inner)))
+            tiles.append(Tile(origin, (yield tile.node, inner)))
     return tiles[0].node if len(tiles) == 1 else Tiled(node.dtype, shape, tuple(tiles))
 
 
 def transpose(node: Node, axes: Shape) -> Node:
+    return _apply(_transpose, node, axes)
+
+
+def _transpose(node: Node, axes: Shape) -> Edit:
     if axes == tuple(range(len(axes))):
         return node
 
@@ -149,22 +176,31 @@ def transpose(node: Node, axes: Shape) -> Node:
     if block > 1 and (axes[-1] != len(axes) - 1 or node.shape[-1] % block):
         raise _inside_block(node.dtype)
     if isinstance(node, Tiled):
-        tiles = tuple(Tile(permuted(tile.origin), transpose(tile.node, axes)) for tile in node.tiles)
-        return Tiled(node.dtype, permuted(node.shape), tiles)
-    if isinstance(node, Map) and _is_elementwise(node):
-        return _each_input(node, lambda each: transpose(each, axes))
+        tiles = []
+        for tile in node.tiles:
+            tiles.append(Tile(permuted(tile.origin), (yield tile.node, axes)))
+        return Tiled(node.dtype, permuted(node.shape), tuple(tiles))
+    if isinstance(node, Map) and operation(node.op).elementwise:
+        return (yield from _edited_inputs(node, permuted(node.shape), [axes] * len(node.inputs)))
     view = _as_strided(node)
     return _moved(view, permuted(node.shape), 0, permuted(strides_of(view)))
 
 
 def reshape(node: Node, shape: Shape) -> Node:
     """`node` in another shape of the same size."""
+    return _apply(_reshape, node, shape)
+
+
+def _reshape(node: Node, shape: Shape) -> Edit:
     if shape == node.shape:
         return node
     if node.dtype.kind == "quantized" and (not shape or shape[-1] % node.dtype.block):
         raise _inside_block(node.dtype)
-    if isinstance(node, Map) and _is_elementwise(node):
-        return _each_input(node, lambda each: reshape(each, shape))
+    # An input that is broadcast along only some axes has no place in the new shape.
+    elementwise = isinstance(node, Map) and operation(node.op).elementwise
+    if isinstance(node, Map) and elementwise and all(each.count in (1, node.count) for each in node.inputs):
+        shapes = [shape if each.shape == node.shape else (1,) * len(shape) for each in node.inputs]
+        return (yield from _edited_inputs(node, shape, shapes))
     if isinstance(node, Stored | View) and node.strides is not None and node.dtype.block == 1:
         kept = [(extent, stride) for extent, stride in zip(node.shape, node.strides) if extent != 1]
         if [extent for extent, _ in kept] == [extent for extent in shape if extent != 1]:
@@ -209,11 +245,10 @@ def flat_pieces(node: Node, start: int, stop: int) -> Iterator[Node]:
         yield from flat_pieces(node.node, node.offset + start, node.offset + stop)
     elif isinstance(node, Stored) and node.strides is None:
         yield _moved(node, ((stop - start) * dtype.block,), start, None)
-    elif isinstance(node, Sparse):
-        yield View(dtype, (stop - start,), node, start)
     elif isinstance(node, Map) and node.shape[-1] % node.inputs[0].dtype.block:
         # Rows that end inside a block can only be cut once they are flat.
-        yield from flat_pieces(_each_input(node, lambda each: reshape(each, (node.count,))), start, stop)
+        flat = replace(node, shape=(node.count,), inputs=(reshape(node.inputs[0], (node.count,)),))
+        yield from flat_pieces(flat, start, stop)
     else:
         for *outer, last in _boxes(unit_shape(dtype, node.shape), start, stop):
             yield narrow(node, [*outer, range(last.start * dtype.block, last.stop * dtype.block)])
@@ -233,17 +268,14 @@ def _boxes(shape: Shape, start: int, stop: int) -> Iterator[list[range]]:
         start += taken
 
 
-def substitute(node: Node, located: Callable[[Deferred], Node]) -> Node:
-    """`node` with each `Deferred` in it replaced, and the views of it folded."""
-    match node:
-        case Deferred():
-            return located(node)
-        case View():
-            return restride(substitute(node.node, located), node.shape, node.offset, node.strides)
-        case Tiled():
-            return replace(node, tiles=tuple(Tile(t.origin, substitute(t.node, located)) for t in node.tiles))
-        case Map():
-            return replace(node, inputs=tuple(substitute(each, located) for each in node.inputs))
-        case Sparse():
-            return replace(node, parts=tuple(substitute(each, located) for each in node.parts))
-    return node
+def substitute(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
+    """`root` with each node that has a `replacement` replaced, and the views of it folded."""
+    made: dict[Node, Node] = {}
+    for old in walk([root]):
+        inputs = [made[child] for child in children(old)]
+        if isinstance(old, View):
+            node = restride(inputs[0], old.shape, old.offset, old.strides)
+        else:
+            node = with_children(old, inputs)
+        made[old] = replacement(node) or node
+    return made[root]

@@ -1,5 +1,6 @@
 """Where the values of a sparse tensor lie in its dense form."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,29 +15,47 @@ Array = NDArray[Any]
 Indices = NDArray[np.int64]
 
 
-def coordinates(node: Sparse, parts: list[Array]) -> tuple[Indices, Array]:
-    """The sorted, distinct row-major indices of the stored elements, and their units. Repeats add up."""
-    *indices, units = (part.reshape(each.shape) for part, each in zip(parts, node.parts))
+def run_length(node: Sparse) -> int:
+    """How many stored values lie together in the dense form: a row of a block, or the dense axes."""
+    *indices, stored = node.parts
+    leading = 1 if node.layout == "coo" else len(indices[1].shape) + node.layout.startswith("b")
+    return max(1, prod(stored.shape[leading:]))
+
+
+def find_runs(node: Sparse, parts: list[Array]) -> tuple[Indices, Array]:
+    """The sorted, distinct numbers of the stored runs in the dense form, and their units. Repeats add up."""
+    *indices, units = parts
+    run = run_length(node)
     if not units.size:
-        return np.empty(0, np.int64), units.reshape(-1)
-    numbers = [values(part, each.dtype).astype(np.int64) for part, each in zip(indices, node.parts)]
+        return np.empty(0, np.int64), units.reshape(0, run)
+    numbers = [
+        values(part, each.dtype).astype(np.int64, copy=False) for part, each in zip(indices, node.parts)
+    ]
     if node.layout == "coo":
         flat = _from_coordinates(node.shape, numbers[0])
     else:
         flat = _from_compressed(node, numbers[0], numbers[1], units.shape)
-    # Each index so far stands for a whole run of the trailing, dense axes.
-    run = units.size // flat.size
-    flat, units = (flat.reshape(-1, 1) * run + np.arange(run)).reshape(-1), units.reshape(-1)
+    flat, units = flat.reshape(-1), units.reshape(-1, run)
     if (flat[1:] > flat[:-1]).all():
         return flat, units
     distinct, slots = np.unique(flat, return_inverse=True)
-    sums = np.zeros(len(distinct), units.dtype)
+    sums = np.zeros((len(distinct), run), units.dtype)
     if len(distinct) == len(flat):
         sums[slots] = units
     else:
         with np.errstate(all="ignore"):
             np.add.at(values(sums, node.dtype), slots, values(units, node.dtype))
     return distinct, sums
+
+
+def densify(numbers: Indices, runs: Array, start: int, stop: int) -> Array:
+    """The dense units [start, stop), from what `find_runs` gave."""
+    run = runs.shape[1]
+    first, last = start // run, -(-stop // run)
+    low, high = np.searchsorted(numbers, [first, last])
+    dense = np.zeros((last - first, run), runs.dtype)
+    dense[numbers[low:high] - first] = runs[low:high]
+    return dense.reshape(-1)[start - first * run : stop - first * run]
 
 
 def _check_within(indices: Indices, extent: int) -> None:
@@ -53,7 +72,7 @@ def _from_coordinates(shape: Shape, indices: Indices) -> Indices:
 
 
 def _from_compressed(node: Sparse, compressed: Indices, plain: Indices, values_shape: Shape) -> Indices:
-    """An index for each (batch, entry, row in block, column in block)."""
+    """The number of the run for each (batch, entry, row in block)."""
     batch, count = plain.ndim - 1, plain.shape[-1]
     rows, columns = node.shape[batch : batch + 2]
     height, width = values_shape[batch + 1 : batch + 3] if node.layout.startswith("b") else (1, 1)
@@ -66,6 +85,7 @@ def _from_compressed(node: Sparse, compressed: Indices, plain: Indices, values_s
     row, column = (plain.reshape(-1), line) if node.layout.endswith("c") else (line, plain.reshape(-1))
     _check_within(row, rows // height)
     _check_within(column, columns // width)
-    corner = batches * (rows * columns) + row * (height * columns) + column * width
-    flat: Indices = corner[:, None, None] + np.arange(height)[:, None] * columns + np.arange(width)
+    across = columns // width
+    corner = (batches * rows + row * height) * across + column
+    flat: Indices = corner[:, None] + np.arange(height) * across
     return flat

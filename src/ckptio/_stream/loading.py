@@ -1,15 +1,16 @@
 """Reading whole tensors, with no bound on memory."""
 
 from collections.abc import Generator, Mapping
+from itertools import chain, islice
 
 from ckptio._model.batching import batched
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB
-from ckptio._storage.workers import Workers, check_cancelled, gather, parallel_map
+from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
-from ckptio._stream.pipeline import Filled, placed, tasks_to_fill
-from ckptio._stream.windows import pack
-from ckptio._stream.work import Session, Work, unit_count
+from ckptio._stream.pipeline import Filled, Scheduler, placed, tasks_to_fill
+from ckptio._stream.windows import Part, Window, pack
+from ckptio._stream.work import Session, unit_count
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
@@ -20,14 +21,16 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
     threads, long_read = tuning.for_loading(list(tensors.values()))
     session = Session(long_read)
     with Workers(threads) as workers:
-        reading = []
+        scheduler, reading = Scheduler(workers, session.budget.pending), []
         # One read can fill a group of neighbours, though each keeps its own buffer.
         for group in batched(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), long_read):
             windows = [(window, placed(window)) for window in group]
-            reading.append((windows, [workers.submit(task.run) for task in tasks_to_fill(windows, session)]))
+            for task in tasks_to_fill(windows, session):
+                scheduler.submit(task)
+            reading.append((windows, scheduler.submitted))
         while reading:
-            windows, futures = reading.pop(0)
-            gather(futures)
+            windows, tasks = reading.pop(0)
+            scheduler.wait_for(tasks)
             for window, buffer in windows:
                 check_cancelled()
                 yield window.parts, buffer
@@ -35,6 +38,13 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
 
 def read_into(name: str, node: Node, buffer: memoryview) -> None:
     threads, long_read = tuning.for_loading([node])
-    work = Work(Session(long_read))
-    work.add(name, node, 0, unit_count(node), buffer)
-    parallel_map(lambda task: task.run(), work.tasks(), threads)
+    session, window = Session(long_read), Window([Part(name, node, 0, unit_count(node), 0, node.nbytes)])
+    tasks = tasks_to_fill([(window, buffer)], session)
+    first = list(islice(tasks, 2))
+    if len(first) == 1:  # a thread would cost more than a small read does
+        return first[0].run()
+    with Workers(threads) as workers:
+        scheduler = Scheduler(workers, session.budget.pending)
+        for task in chain(first, tasks):
+            scheduler.submit(task)
+        return scheduler.wait_for(scheduler.submitted)

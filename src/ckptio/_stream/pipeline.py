@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -10,21 +10,47 @@ from typing import NamedTuple
 from ckptio._model.nodes import Node, Stored
 from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
-from ckptio._stream.buffers import address_of, allocate
+from ckptio._stream.budget import Computing, Streaming
+from ckptio._stream.buffers import address_of, allocate, scratch
 from ckptio._stream.reads import Task
 from ckptio._stream.windows import Part, Window, pack
-from ckptio._stream.work import Session, Work, estimate
+from ckptio._stream.work import Session, Work
 
 Allocator = Callable[[int], memoryview]
 Filled = tuple[list[Part], memoryview]
 
 _UNBOUNDED = 1 << 62
+# What it takes to keep track of a task that waits for a thread.
+_TASK_BYTES = 2048
+
+
+class Scheduler:
+    """Hands tasks to threads in order, and stops planning more while those in flight hold too much."""
+
+    def __init__(self, workers: Workers, most_held: int) -> None:
+        self._workers, self._most_held = workers, most_held
+        self._running: deque[tuple[Future[None], int]] = deque()
+        self._held = self.submitted = 0
+
+    def submit(self, task: Task) -> None:
+        self._running.append((self._workers.submit(task.run), task.held + _TASK_BYTES))
+        self._held += task.held + _TASK_BYTES
+        self.submitted += 1
+        while self._held > self._most_held and len(self._running) > 2:
+            self.wait_for(self.submitted - len(self._running) + 1)
+
+    def wait_for(self, count: int) -> None:
+        """Until the first `count` tasks have ended. If one fails, its error is raised."""
+        ending = [self._running.popleft() for _ in range(len(self._running) - (self.submitted - count))]
+        gather([future for future, _ in ending])
+        self._held -= sum(held for _, held in ending)
 
 
 class _Reading(NamedTuple):
     window: Window
     buffer: memoryview
-    futures: list[Future[None]]
+    tasks: int
+    """How many tasks have to end, this window's and all earlier ones."""
     cost: int
 
 
@@ -38,12 +64,12 @@ def placed(window: Window, allocator: Allocator = allocate) -> memoryview:
     return buffer[:-64]
 
 
-def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> list[Task]:
+def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> Iterator[Task]:
     work = Work(session)
     for window, buffer in windows:
         for part in window.reads():
-            work.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
-    return list(work.tasks())
+            yield from work.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
+    yield from work.flush()
 
 
 def fill(
@@ -65,8 +91,8 @@ def fill(
 
     def finish_oldest() -> Generator[Filled, None, None]:
         nonlocal reserved
-        window, buffer, futures, cost = reading.popleft()
-        gather(futures)
+        window, buffer, tasks, cost = reading.popleft()
+        scheduler.wait_for(tasks)
         reserved -= cost
         for parts in [[part] for part in window.parts] if window.joined else [window.parts]:
             check_cancelled()
@@ -74,30 +100,21 @@ def fill(
             workers.check_usable()
 
     with Workers(threads) as workers:
+        scheduler = Scheduler(workers, session.budget.pending)
         for window in windows:
             while reading and (reserved + window.nbytes > ahead or len(reading) >= depth):
                 yield from finish_oldest()
             buffer = place(window)
-            tasks = tasks_to_fill([(window, buffer)], session)
-            cost = window.nbytes + sum(heapq.nlargest(threads, (task.scratch for task in tasks)))
-            reading.append(_Reading(window, buffer, [workers.submit(task.run) for task in tasks], cost))
+            largest, held = [0] * threads, 0
+            for task in tasks_to_fill([(window, buffer)], session):
+                scheduler.submit(task)
+                heapq.heappushpop(largest, task.scratch)
+                held += task.held
+            cost = window.nbytes + sum(largest) + min(held, session.budget.pending)
+            reading.append(_Reading(window, buffer, scheduler.submitted, cost))
             reserved += cost
         while reading:
             yield from finish_oldest()
-
-
-class Budget(NamedTuple):
-    """How a stream spends its memory: the consumer holds one window while others are read."""
-
-    memory: int
-    size: int
-
-    @classmethod
-    def of(cls, memory: int, size: int) -> "Budget":
-        return cls(memory, max(1, min(size, memory // 4)))
-
-    def windows(self, tensors: Iterable[tuple[str, Node]], align: int = 1) -> Iterable[Window]:
-        return pack(tensors, self.size, align=align, wide=self.memory * 2 // 5)
 
 
 def stream(
@@ -107,21 +124,21 @@ def stream(
     *,
     align: int = 1,
     allocator: Allocator = allocate,
-    session: Session | None = None,
+    overflowed: set[str] | None = None,
 ) -> Generator[Filled, None, None]:
-    """The tensors, in order, in windows of about `size` bytes."""
-    budget, tuned = Budget.of(memory, size), tuning.for_nodes(list(tensors.values()))
-    ahead = min(memory - budget.size, max(tuned.ahead, 2 * budget.size))
-    # Each thread may hold scratch memory of its own.
-    threads = max(2, min(tuned.threads, memory // min(budget.size, tuned.scratch) // 2))
-    windows, place = budget.windows(tensors.items(), align), partial(placed, allocator=allocator)
-    return fill(windows, threads, ahead=ahead, place=place, session=session)
+    """The tensors, in order, in windows of about `size` bytes. An overflow adds its tensor's name."""
+    budget = Streaming.of(memory, size, tuning.for_nodes(list(tensors.values())))
+    session = Session(budget=Computing.of(memory), overflowed=set() if overflowed is None else overflowed)
+    windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
+    place = partial(placed, allocator=allocator)
+    return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
 
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:
-    """The bytes that `stream` would fetch, and in how many reads."""
+    """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
+    budget, session = Streaming.of(memory, size, tuning.LOCAL), Session(budget=Computing.of(memory))
     fetched = reads = 0
-    for window in Budget.of(memory, size).windows(tensors.items()):
-        window_bytes, window_reads = estimate([(part.node, part.start, part.stop) for part in window.reads()])
-        fetched, reads = fetched + window_bytes, reads + window_reads
+    for window in pack(tensors.items(), budget.window, wide=budget.wide_window):
+        for task in tasks_to_fill([(window, scratch(window.nbytes))], session):
+            fetched, reads = fetched + task.fetched, reads + bool(task.fetched)
     return fetched, reads

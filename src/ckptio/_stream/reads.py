@@ -18,7 +18,7 @@ Target = memoryview | Callable[[memoryview], None]
 Read = tuple[int, int, Target]
 
 _DECODER_BYTES = 16 * MIB
-_MOST_CURSORS = 8
+_MOST_IDLE_DECODERS = 8
 
 
 class Task(NamedTuple):
@@ -26,6 +26,8 @@ class Task(NamedTuple):
     scratch: int
     """The memory that it needs while it runs."""
     fetched: int = 0
+    held: int = 0
+    """The memory that it holds from when it is planned."""
 
 
 def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]]:
@@ -41,7 +43,8 @@ def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]
         ):
             yield run
             run = []
-        if isinstance(target, memoryview) and length > part:
+        # A slab is whole rows, so it may be a little over.
+        if isinstance(target, memoryview) and length > part * 5 // 4:
             step = round_up(-(-length // -(-length // part)), 4096)
             for at in range(0, length, step):
                 yield [(offset + at, min(step, length - at), target[at : at + step])]
@@ -88,12 +91,14 @@ def _copy(memory: Memory, run: list[Read]) -> None:
             target(memory.data[offset : offset + length])
 
 
-class Cursor:
+class Decoding:
     """One decoder, kept across tasks. They take turns in the order they were planned, to read forward."""
 
     def __init__(self, blob: Encoded) -> None:
         self._blob = blob
         self._last_turn: threading.Event | None = None
+        self._planned = 0
+        """How far the tasks that are planned will have decoded."""
         self._restart()
 
     def _restart(self) -> None:
@@ -101,7 +106,11 @@ class Cursor:
 
     def task(self, reads: list[Read]) -> Task:
         previous, self._last_turn = self._last_turn, threading.Event()
-        share = self._blob.length * sum(length for _, length, _ in reads) // self._blob.size
+        decoded = 0
+        for offset, length, _ in reads:
+            decoded += offset + length - (self._planned if offset >= self._planned else 0)
+            self._planned = offset + length
+        share = self._blob.length * decoded // self._blob.size
         return Task(
             partial(self._run, reads, previous, self._last_turn), min(self._blob.size, _DECODER_BYTES), share
         )
@@ -135,16 +144,17 @@ class Cursor:
 
 
 def tasks_for(
-    blob: Blob, reads: list[Read], cursors: dict[Encoded, Cursor], long_read: int
+    blob: Blob, reads: list[Read], decodings: dict[Encoded, Decoding], long_read: int, blobs: int
 ) -> Iterator[Task]:
+    """`blobs` is how many are being read together, each of which keeps its decoder."""
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
-        cursor = cursors.pop(blob, None) or Cursor(blob)
+        decoding = decodings.pop(blob, None) or Decoding(blob)
         if reads[-1][0] + reads[-1][1] < blob.size:
-            cursors[blob] = cursor
-            if len(cursors) > _MOST_CURSORS:
-                del cursors[next(iter(cursors))]
-        yield cursor.task(reads)
+            decodings[blob] = decoding
+            if len(decodings) > _MOST_IDLE_DECODERS + blobs:
+                del decodings[next(iter(decodings))]
+        yield decoding.task(reads)
         return
     for run in _merge(reads, blob, long_read):
         if isinstance(blob, Memory):

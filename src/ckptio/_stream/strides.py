@@ -1,27 +1,17 @@
-"""Cutting a strided view into spans that are worth reading."""
+"""Cutting a strided view of a file into spans that are worth reading."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptio._model.dtypes import Shape
-from ckptio._ops.layout import span
+from ckptio._model.dtypes import Shape, unit_shape
+from ckptio._model.nodes import Stored
+from ckptio._ops.layout import span, strides_of
+from ckptio._ops.views import lowest
+from ckptio._stream import tuning
 from ckptio._stream.buffers import Array
-
-
-class Span(NamedTuple):
-    """Units [start, start + count), which fill `out` when seen with this shape and these strides."""
-
-    start: int
-    count: int  # type: ignore[assignment]
-    shape: Shape
-    strides: Shape
-    out: Array
-
-    def view(self, units: Array) -> Array:
-        return np.ndarray(self.shape, units.dtype, units, 0, [s * units.itemsize for s in self.strides])
 
 
 def storage_order(shape: Shape, strides: Shape) -> list[int]:
@@ -36,37 +26,67 @@ def is_permuted(shape: Shape, strides: Shape) -> bool:
     return moving != sorted(moving, reverse=True)
 
 
-def spans(
-    shape: Shape, strides: Shape, start: int, out: Array, most: int, gap: Callable[[int], int]
-) -> Iterator[Span]:
-    """Spans of at most `most` units, with no hole over `gap(rows)`. `out` may have axes beyond `shape`."""
-    for axis, stride in enumerate(strides):
-        if stride < 0:
-            start += (shape[axis] - 1) * stride
-            out = np.flip(out, axis)
-    order = storage_order(shape, strides)
-    out = out.transpose(*order, *range(len(order), out.ndim))
-    shape, strides = tuple(shape[axis] for axis in order), tuple(abs(strides[axis]) for axis in order)
-    still = sum(extent == 1 or not stride for extent, stride in zip(shape, strides))
-    widest = gap(prod(shape[still:-1]) if strides[-1:] == (1,) else prod(shape[still:]))
-    sparse = [
-        axis
-        for axis in range(still, len(shape))
-        if strides[axis] - span(shape[axis + 1 :], strides[axis + 1 :]) > widest
-    ]
+def strided_view(units: Array, shape: Shape, strides: Shape, offset: int) -> Array:
+    """Of contiguous units. numpy checks that it stays within them."""
+    size = units.itemsize
+    return np.ndarray(shape, units.dtype, units, offset * size, [stride * size for stride in strides])
 
-    def cut(axis: int, shape: Shape, start: int, out: Array) -> Iterator[Span]:
-        count = span(shape, strides)
-        if axis == len(shape) or (count <= most and not (sparse and axis <= sparse[-1])):
-            yield Span(start, count, shape, strides, out)
-            return
-        row = span(shape[axis + 1 :], strides[axis + 1 :])
-        step = 1 if row > most or (sparse and axis <= sparse[-1]) else (most - row) // strides[axis] + 1
-        for first in range(0, shape[axis], step):
-            rows = min(step, shape[axis] - first)
-            part = out[(slice(None),) * axis + (slice(first, first + rows),)]
-            yield from cut(
-                axis + 1, (*shape[:axis], rows, *shape[axis + 1 :]), start + first * strides[axis], part
-            )
 
-    return cut(still, shape, start, out)
+class Span(NamedTuple):
+    """`nbytes` from `offset` in the blob, which hold the part of the tensor that `box` picks."""
+
+    offset: int
+    nbytes: int
+    box: Any
+
+
+class Spans:
+    """One range for each box of a grid over the tensor, with the boxes that cost the least to read."""
+
+    def __init__(self, node: Stored) -> None:
+        self._node, self._unit = node, node.dtype.unit_bytes
+        self._shape, self._strides = shape, strides = unit_shape(node.dtype, node.shape), strides_of(node)
+        self._order = [axis for axis in storage_order(shape, strides) if shape[axis] > 1 and strides[axis]]
+        tuned = tuning.for_blob(node.blob)
+        runs = prod(shape[axis] for axis in self._order if abs(strides[axis]) > 1)
+        # A request is worth as many bytes as we would read through to save it.
+        self._request_bytes = tuned.gap(runs)
+        self._box = min(self._boxes(tuned.scratch // self._unit), key=self._cost)
+        self.count, self.cost = self._count(self._box), self._cost(self._box)
+
+    def _boxes(self, most: int) -> Iterator[Shape]:
+        """Those of at most `most` units: whole along the inner axes, and one index along the outer ones."""
+        box = list(self._shape)
+        for axis in self._order:
+            box[axis] = 1
+            if (row := span(tuple(box), self._strides)) <= most:
+                rows = min(self._shape[axis], (most - row) // abs(self._strides[axis]) + 1)
+                yield (*box[:axis], rows, *box[axis + 1 :])
+        yield tuple(box)
+
+    def _count(self, box: Shape) -> int:
+        return prod(-(-extent // step) for extent, step in zip(self._shape, box))
+
+    def _cost(self, box: Shape) -> int:
+        boxes = prod(self._shape) / prod(box)
+        return int(boxes * span(box, self._strides) * self._unit) + self._count(box) * self._request_bytes
+
+    def __iter__(self) -> Iterator[Span]:
+        """In the order of the file, which compressed data needs."""
+        shape, strides, box = self._shape, self._strides, self._box
+        cut = [axis for axis in reversed(self._order) if box[axis] < shape[axis]]
+        firsts = {axis: range(0, shape[axis], box[axis])[:: 1 if strides[axis] > 0 else -1] for axis in cut}
+        index, extents = [slice(None)] * len(shape), list(box)
+        for number in range(self.count):
+            start = 0
+            for axis in cut:
+                number, place = divmod(number, len(firsts[axis]))
+                first = firsts[axis][place]
+                index[axis], extents[axis] = (
+                    slice(first, first + box[axis]),
+                    min(box[axis], shape[axis] - first),
+                )
+                start += first * strides[axis]
+            start += lowest(tuple(extents), strides)
+            nbytes = span(tuple(extents), strides) * self._unit
+            yield Span(self._node.offset + start * self._unit, nbytes, (*index, ...))

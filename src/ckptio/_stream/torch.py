@@ -9,13 +9,11 @@ import numpy as np
 from ckptio._model.dtypes import DType, in_numpy, numpy_dtype, unit_dtype, unit_shape
 from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Node
-from ckptio._model.sizes import MIB
 from ckptio._stream import tuning
+from ckptio._stream.budget import pinned_ring
 from ckptio._stream.loading import load
 from ckptio._stream.pipeline import fill
 from ckptio._stream.windows import Window, pack
-
-_SLOT_BYTES = 16 * MIB
 
 
 class Link(Protocol):
@@ -57,8 +55,7 @@ class CudaLink:
 def through_ring(tensors: Mapping[str, Node], link: Link, memory: int) -> dict[str, Any]:
     """Each tensor's bytes on the device. A slot is read into again only after its copies have ended."""
     tuned = tuning.for_nodes(list(tensors.values()))
-    size = max(1024, min(_SLOT_BYTES, memory // 4, sum(node.nbytes for node in tensors.values())))
-    count = max(3, min(memory * 3 // 4, tuned.ahead + 2 * size) // size)
+    size, count = pinned_ring(memory, sum(node.nbytes for node in tensors.values()), tuned)
     slots: list[Any] = []
     events: list[Any] = [None] * count
     taken = 0

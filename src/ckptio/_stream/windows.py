@@ -7,7 +7,7 @@ from math import prod
 from msgspec import Struct
 
 from ckptio._model.dtypes import UINT8, unit_shape
-from ckptio._model.nodes import Node, Stored, View, children
+from ckptio._model.nodes import Node, Stored, View, walk
 from ckptio._stream.strides import is_permuted
 
 _MOST_KEPT_GAP = 256
@@ -57,9 +57,8 @@ class Window:
 
 def is_transposed(node: Node) -> bool:
     """Whether a few rows of the node lie scattered over all of its storage."""
-    if isinstance(node, Stored | View) and node.strides and is_permuted(node.shape, node.strides):
-        return True
-    return any(map(is_transposed, children(node)))
+    views = (each for each in walk([node]) if isinstance(each, Stored | View) and each.count >= node.count)
+    return any(each.strides and is_permuted(each.shape, each.strides) for each in views)
 
 
 def _cuts(node: Node, size: int) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,179 @@
+"""The table of operations: what each accepts, which part of its inputs it needs, and its kernel.
+
+Slicing, planning reads, estimates and the check of a stored plan all ask this table, and guess nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ckptio._model.blobs import Arguments
+from ckptio._model.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
+from ckptio._model.errors import UnsupportedError, quote
+from ckptio._model.nodes import Map
+
+Box = tuple[range, ...]
+"""The positions that are picked along each axis."""
+Number = bool | int | float | complex
+_NUMBERS: dict[object, Callable[[Any], Number]] = {"int": int, "float": float, "complex": complex}
+
+
+class Needs(NamedTuple):
+    inputs: Sequence[Box]
+    output: Box
+    """What those inputs give: the box that was asked for, or one around it."""
+
+
+class Operation(NamedTuple):
+    accepts: Callable[[Map], bool]
+    """Whether the node's inputs and arguments suit the operation, and give the node's dtype and shape."""
+    needs: Callable[[Map, Box], Needs | None]
+    """None if the inputs cannot be cut to that box."""
+    kernel: str
+    """A function of `_ops.kernels`, by name, since listing a file should not import numpy."""
+    elementwise: bool = False
+    """Whether an element depends only on the inputs' elements at its place, so that axes can move freely."""
+    in_version_1: bool = False
+    """Whether a plan of that version can name it."""
+
+
+def as_arguments(number: Number, position: int) -> Arguments:
+    """A Python number among the operands, as text: JSON has no NaN, and no integers beyond 64 bits."""
+    kind: Any = next(each for each in (bool, int, float, complex) if isinstance(number, each))
+    return kind.__name__, repr(kind(number)), position
+
+
+def operands(arrays: Sequence[Any], args: Arguments) -> list[Any]:
+    """The arrays, with the number from `as_arguments` in its place."""
+    if not args:
+        return list(arrays)
+    kind, text, position = args
+    number = text == "True" if kind == "bool" else _NUMBERS[kind](text)
+    return [*arrays[: int(position)], number, *arrays[int(position) :]]
+
+
+def numpy_result(op: str, dtypes: Sequence[DType], args: Arguments = ()) -> DType:
+    """What numpy's function of that name gives for these operands. It raises what numpy does."""
+    import numpy as np
+
+    function, given = getattr(np, op), operands([np.empty((0, 0), str(each)) for each in dtypes], args)
+    if len(given) != function.nin:
+        raise TypeError(f"{op} takes {function.nin} operands")
+    with np.errstate(all="ignore"):
+        return DTYPES[function(*given).dtype.name]
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape | None:
+    """Of shapes of one rank. None if they do not fit."""
+    extents = [set(along) - {1} or {1} for along in zip(*shapes)]
+    fits = len(set(map(len, shapes))) == 1 and all(len(each) == 1 for each in extents)
+    return tuple(each.pop() for each in extents) if fits else None
+
+
+def can_cast(source: DType, dtype: DType) -> bool:
+    drops_imaginary = source.kind == "complex" and dtype.kind != "complex"
+    packed = source.block > 1 or dtype.block > 1 or "bits" in (source.kind, dtype.kind)
+    return not (drops_imaginary or packed or dtype == "complex32")
+
+
+def _same_shape(node: Map, count: int = 1) -> bool:
+    return not node.args and [each.shape for each in node.inputs] == [node.shape] * count
+
+
+def _accepts_cast(node: Map) -> bool:
+    return _same_shape(node) and can_cast(node.inputs[0].dtype, node.dtype)
+
+
+def _accepts_byteswap(node: Map) -> bool:
+    from ckptio._ops.blocks import SWAPPABLE
+
+    return (
+        _same_shape(node)
+        and node.inputs[0].dtype is node.dtype
+        and (node.dtype.block == 1 or node.dtype in SWAPPABLE)
+    )
+
+
+def _accepts_sign(node: Map) -> bool:
+    return _same_shape(node) and node.inputs[0].dtype is node.dtype and node.dtype.block == 1
+
+
+def _accepts_affine(node: Map) -> bool:
+    return (
+        _same_shape(node, 3)
+        and node.dtype is FLOAT32
+        and all(can_cast(each.dtype, FLOAT32) for each in node.inputs)
+    )
+
+
+def _accepts_dequantize(node: Map) -> bool:
+    from ckptio._ops.blocks import DEQUANTIZABLE
+
+    return _same_shape(node) and node.dtype is FLOAT32 and node.inputs[0].dtype in DEQUANTIZABLE
+
+
+def _has_numpy_result(node: Map) -> bool:
+    dtypes = [each.dtype for each in node.inputs]
+    try:
+        return all(map(in_numpy, dtypes)) and numpy_result(node.op, dtypes, node.args) is node.dtype
+    except (TypeError, ValueError, LookupError, OverflowError):
+        return False
+
+
+def _accepts_ufunc(node: Map) -> bool:
+    return broadcast([each.shape for each in node.inputs]) == node.shape and _has_numpy_result(node)
+
+
+def _accepts_matmul(node: Map) -> bool:
+    match [each.shape for each in node.inputs]:
+        case [(rows, inner), (also_inner, columns)]:
+            return inner == also_inner and node.shape == (rows, columns) and _has_numpy_result(node)
+    return False
+
+
+def _same_places(node: Map, box: Box) -> Needs:
+    """An input that is broadcast along an axis has only one position there."""
+    boxes = [
+        tuple(
+            picked if extent == whole else range(1)
+            for picked, extent, whole in zip(box, each.shape, node.shape)
+        )
+        for each in node.inputs
+    ]
+    return Needs(boxes, box)
+
+
+def _whole_blocks(node: Map, box: Box) -> Needs | None:
+    block, last = node.inputs[0].dtype.block, box[-1]
+    if node.shape[-1] % block:
+        return None
+    low, high = min(last[0], last[-1]) // block, max(last[0], last[-1]) // block + 1
+    around = (*box[:-1], range(low * block, high * block))
+    return Needs([around], around)
+
+
+def _rows_and_columns(node: Map, box: Box) -> Needs:
+    inner = range(node.inputs[0].shape[1])
+    return Needs([(box[0], inner), (inner, box[1])], box)
+
+
+_UFUNCS = (
+    *("add", "subtract", "multiply", "divide", "negative", "absolute"),
+    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
+)
+OPERATIONS = {
+    "cast": Operation(_accepts_cast, _same_places, "cast", elementwise=True, in_version_1=True),
+    "byteswap": Operation(_accepts_byteswap, _same_places, "byteswap", elementwise=True, in_version_1=True),
+    # torch stores these two as flags on a tensor.
+    "neg": Operation(_accepts_sign, _same_places, "negate", elementwise=True, in_version_1=True),
+    "conj": Operation(_accepts_sign, _same_places, "negate", elementwise=True, in_version_1=True),
+    "affine": Operation(_accepts_affine, _same_places, "affine", elementwise=True, in_version_1=True),
+    "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", in_version_1=True),
+    **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
+    "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
+}
+
+
+def operation(name: str) -> Operation:
+    if name not in OPERATIONS:
+        raise UnsupportedError(f"there is no operation named {quote(name)}: upgrade ckptio")
+    return OPERATIONS[name]

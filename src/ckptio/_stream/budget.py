@@ -1,0 +1,109 @@
+"""How the `memory` that a user gives is divided. No other module takes a fraction of it.
+
+The budget covers tensor data, and not the interpreter, the libraries or the catalog.
+"""
+
+from typing import NamedTuple
+
+from ckptio._model.sizes import GIB, KIB, MIB
+from ckptio._storage.workers import CORES
+from ckptio._stream.tuning import Tuning
+
+WINDOW_BYTES = 8 * MIB
+_LEAST_SHARD_MEMORY = 128 * MIB
+# The most that the temporaries of one measured element take, which is for a complex number.
+_MEASURING_BYTES = 64
+
+
+class Computing(NamedTuple):
+    """For computed tensors, whose inputs need memory of their own."""
+
+    slab: int
+    """The inputs that one task reads, unless they cannot be cut that small."""
+    strip: int
+    """The intermediate results that it holds at a time."""
+    pending: int
+    """The inputs of all tasks that are planned and not finished."""
+    kept: int
+    """The small inputs of a tensor that all its slabs need, such as an adapter's matrices."""
+    most: int
+    """Work that cannot be cut to this size is refused."""
+
+    @classmethod
+    def of(cls, memory: int) -> "Computing":
+        # A tiny budget sets the size of the windows, but is no reason to refuse what any machine can do.
+        return cls(
+            max(64 * KIB, memory // 4),
+            min(4 * MIB, max(64 * KIB, memory // 8)),
+            memory // 2,
+            memory // 4,
+            max(memory, 64 * MIB),
+        )
+
+
+LOADING = Computing.of(512 * MIB)._replace(most=GIB << 20)
+"""For reading whole tensors, where the caller has set no bound."""
+
+
+class Streaming(NamedTuple):
+    """The consumer holds one window while others are read."""
+
+    window: int
+    wide_window: int
+    """For a transpose, of which each window costs a pass over the source."""
+    ahead: int
+    threads: int
+
+    @classmethod
+    def of(cls, memory: int, wanted_window: int, tuned: Tuning) -> "Streaming":
+        window = max(1, min(wanted_window, memory // 4))
+        ahead = min(memory - window, max(tuned.ahead, 2 * window))
+        # Each thread may hold scratch memory of its own.
+        threads = max(2, min(tuned.threads, memory // min(window, tuned.scratch) // 2))
+        return cls(window, memory // 3, ahead, threads)
+
+
+class Writing(NamedTuple):
+    """For one output file."""
+
+    reading: int
+    upload: int
+    """The parts in flight. The allocator may hold back as much again."""
+    reordering: int
+    """The chunks that `ckptio.write` gets before their turn. More go to a temporary file."""
+
+    @classmethod
+    def of(cls, memory: int, *, remote: bool, writer: int = 0) -> "Writing":
+        """`writer` is what the format's encoder needs for itself."""
+        return cls(memory // 3 if remote else max(memory // 3, memory - writer), memory // 3, memory // 4)
+
+
+def shards_at_once(memory: int, shards: int, *, remote: bool) -> tuple[int, int]:
+    """How many shards to write together, so that their waits overlap, and each one's memory."""
+    most = 4 if remote else max(2, CORES // 2)
+    count = max(1, min(shards, most, memory // _LEAST_SHARD_MEMORY))
+    return count, memory // count
+
+
+class Measuring(NamedTuple):
+    """For statistics, in eighths: three to read, two being measured, two of scratch, one to spare."""
+
+    reading: int
+    window: int
+    strip: int
+    """In elements: few enough to stay in a core's cache, and enough to hide Python's overhead."""
+    threads: int
+
+    @classmethod
+    def of(cls, memory: int, streams: int) -> "Measuring":
+        each = memory // streams
+        window = max(1, min(WINDOW_BYTES, each // 16))
+        strip = max(256, min(1 << 17, each // 4 // _MEASURING_BYTES))
+        threads = each // 4 // max(window, strip * _MEASURING_BYTES)
+        return cls(max(1, each * 3 // 8), window, strip, max(1, min(CORES, threads)))
+
+
+def pinned_ring(memory: int, nbytes: int, tuned: Tuning) -> tuple[int, int]:
+    """The size and the number of the buffers on the way to a GPU."""
+    size = max(1024, min(16 * MIB, memory // 4, nbytes))
+    return size, max(3, min(memory * 3 // 4, tuned.ahead + 2 * size) // size)

@@ -1,0 +1,231 @@
+"""A computed tensor as a list of steps over stored inputs, and cutting one into parts of bounded size."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ckptio._model.blobs import Blob, Memory
+from ckptio._model.dtypes import unit_dtype, unit_shape
+from ckptio._model.errors import LimitError
+from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
+from ckptio._model.sizes import format_size
+from ckptio._ops import kernels, layout, sparse
+from ckptio._ops.layout import row_major, span, strides_of
+from ckptio._ops.table import operation
+from ckptio._ops.views import lowest, tightened
+from ckptio._stream.buffers import Array
+from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
+
+# What it takes to keep track of one range until it is read.
+RANGE_BYTES = 1024
+# A part of this size shows how much cutting along an axis would save.
+_TRIAL_PARTS = 8
+
+
+class Densified(Blob):
+    """The dense values of a sparse tensor whose parts are in memory."""
+
+    def __init__(self, node: Sparse) -> None:
+        self.node = node
+
+    def index(self) -> None:
+        self.runs = sparse.find_runs(self.node, [Program(part).run()[0] for part in self.node.parts])
+
+
+def needs_reading(node: Node) -> bool:
+    return isinstance(node, Stored) and not isinstance(node.blob, Memory | Densified) and node.count > 0
+
+
+def empty(node: Node) -> Array:
+    return np.empty(unit_shape(node.dtype, node.shape), unit_dtype(node.dtype))
+
+
+def tile_of(out: Array, origin: tuple[int, ...], tile: Node) -> Array:
+    axes = zip(unit_shape(tile.dtype, origin), unit_shape(tile.dtype, tile.shape))
+    box: Any = (*(slice(first, first + extent) for first, extent in axes), ...)
+    return cast(Array, out[box])
+
+
+def apply(node: Map, out: Array, *units: Array) -> bool:
+    """True if a finite value was too large for the result."""
+    return bool(getattr(kernels, operation(node.op).kernel)(node, out, *units))
+
+
+def equivalent(node: Node) -> Node:
+    """The same values in a form that is cheaper to read, if there is one."""
+    if isinstance(node, View):
+        return tightened(node) if node.count else Tiled(node.dtype, node.shape, ())
+    if isinstance(node, Stored) and node.strides and node.dtype.block == 1 and needs_reading(node):
+        shape, strides = node.shape, node.strides
+        if is_permuted(shape, strides) and span(shape, strides) > 2 * prod(shape):
+            # A slab of a transpose: gather its short runs first, and turn them together.
+            order = storage_order(shape, strides)
+            gathered = layout.transpose(node, tuple(order))
+            steps = row_major(gathered.shape)
+            return View(
+                node.dtype, shape, gathered, 0, tuple(steps[order.index(a)] for a in range(len(shape)))
+            )
+    return node
+
+
+def _in_memory(node: Stored) -> Array:
+    shape, strides, dtype = unit_shape(node.dtype, node.shape), strides_of(node), unit_dtype(node.dtype)
+    low, count = lowest(shape, strides), span(shape, strides)
+    if isinstance(node.blob, Densified):
+        start = node.offset // dtype.itemsize + low
+        units = sparse.densify(*node.blob.runs, start, start + count)
+    else:
+        assert isinstance(node.blob, Memory)
+        units = np.frombuffer(node.blob.data, dtype, count, node.offset + low * dtype.itemsize)
+    return strided_view(units, shape, strides, -low)
+
+
+class Load(NamedTuple):
+    memory: int
+    cost: int
+    """The work, in bytes read or computed."""
+
+
+class Program:
+    """The distinct nodes that a node's values come from, each after its inputs."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._forms: dict[Node, Node] = {}
+        self._steps = list(walk([node], self._inputs))
+
+    def _inputs(self, node: Node) -> tuple[Node, ...]:
+        if node not in self._forms:
+            self._forms[node] = equivalent(node)
+        form = self._forms[node]
+        return children(node) if form is node else (form,)
+
+    @cached_property
+    def stored(self) -> list[Stored]:
+        """What has to be read."""
+        return [
+            each
+            for each in self._steps
+            if isinstance(each, Stored) and needs_reading(each) and self._forms[each] is each
+        ]
+
+    def over(self, buffers: dict[Node, Array]) -> Node:
+        """The node, with these inputs in memory."""
+        made: dict[Node, Node] = {}
+        for step in self._steps:
+            inputs = [made[each] for each in self._inputs(step)]
+            if step in buffers:
+                made[step] = Stored(
+                    step.dtype, step.shape, Memory(buffers[step].reshape(-1).view(np.uint8).data), 0
+                )
+            else:
+                made[step] = with_children(step, inputs) if self._forms[step] is step else inputs[0]
+        return made[self.node]
+
+    def reading(self) -> Load:
+        spans = [Spans(each) for each in self.stored]
+        held = sum(each.nbytes for each in self.stored) + RANGE_BYTES * sum(each.count for each in spans)
+        # A large result from small inputs is cut too, so that several threads share the work.
+        return Load(
+            max(held, self.node.nbytes // 4), sum(each.cost for each in spans) + self.node.nbytes // 4
+        )
+
+    def _freed_after(self) -> dict[Node, list[Node]]:
+        last_user = {each: step for step in self._steps for each in self._inputs(step)}
+        freed: dict[Node, list[Node]] = {step: [] for step in self._steps}
+        for each, step in last_user.items():
+            freed[step].append(each)
+        return freed
+
+    def _temporary_bytes(self, step: Node) -> int:
+        if isinstance(step, Stored):
+            dense = isinstance(step.blob, Densified)
+            return span(step.shape, strides_of(step)) * step.dtype.unit_bytes if dense else 0
+        return step.nbytes if step is not self.node else 0
+
+    def computing(self) -> Load:
+        held = most = cost = 0
+        for step, freed in self._freed_after().items():
+            # A product also holds its operands and its result in float64.
+            is_product = isinstance(step, Map) and step.op == "matmul"
+            extra = 2 * sum(each.nbytes for each in (step, *children(step))) if is_product else 0
+            held += self._temporary_bytes(step)
+            most, cost = max(most, held + extra), cost + self._temporary_bytes(step) + extra
+            held -= sum(map(self._temporary_bytes, freed))
+        return Load(most, cost)
+
+    def run(self, out: Array | None = None) -> tuple[Array, bool]:
+        """The units, and whether a value overflowed. Every input must be in memory."""
+        arrays: dict[Node, Array] = {}
+        overflowed = False
+        for step, freed in self._freed_after().items():
+            inputs = [arrays[each] for each in self._inputs(step)]
+            if self._forms[step] is not step:
+                result = inputs[0]
+            elif isinstance(step, Stored):
+                result = _in_memory(step) if step.count else empty(step)
+            elif isinstance(step, View):
+                units = np.ascontiguousarray(inputs[0]).reshape(-1)
+                result = strided_view(
+                    units, unit_shape(step.dtype, step.shape), strides_of(step), step.offset
+                )
+            else:
+                result = out if step is self.node and out is not None else empty(step)
+                if isinstance(step, Tiled):
+                    for tile, units in zip(step.tiles, inputs):
+                        if tile.node.count:
+                            tile_of(result, tile.origin, tile.node)[...] = units
+                elif step.count:
+                    assert isinstance(step, Map)
+                    overflowed |= apply(step, result, *inputs)
+            arrays[step] = result
+            for each in freed:
+                del arrays[each]
+        if out is not None and result is not out:
+            np.copyto(out, result)
+        return result, overflowed
+
+
+def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node, Array]]:
+    block = node.dtype.block if axis == out.ndim - 1 else 1
+    step = -(-out.shape[axis] // count)
+    for first in range(0, out.shape[axis], step):
+        box = list(map(range, node.shape))
+        box[axis] = box[axis][first * block : (first + step) * block]
+        yield layout.narrow(node, box), out[(slice(None),) * axis + (slice(first, first + step),)]
+
+
+def cut(
+    node: Node, out: Array, measure: Callable[[Program], Load], wanted: int, most: int
+) -> Iterator[tuple[Program, Array]]:
+    """Parts that each need about `wanted` bytes of memory; or up to `most`, if cutting would repeat work."""
+    if node.shape and node.shape[-1] % node.dtype.block:
+        node = layout.reshape(node, (node.count,))  # its units are flat, since its rows end inside a block
+    pending = [iter([(node, out)])]
+    while pending:
+        if (part := next(pending[-1], None)) is None:
+            pending.pop()
+            continue
+        node, out = part
+        whole = measure(program := Program(node))
+        trials = []
+        for axis in range(out.ndim) if whole.memory > wanted * 5 // 4 else ():
+            if out.shape[axis] > 1:
+                first, first_out = next(_split(node, out, axis, _TRIAL_PARTS))
+                load = measure(Program(first))
+                if load.memory < 0.9 * whole.memory:
+                    trials.append((load.cost * out.size // first_out.size, axis))
+        cost, axis = min(trials, default=(0, -1))
+        if trials and cost <= 1.5 * whole.cost:
+            pending.append(_split(node, out, axis, -(-whole.memory // (wanted * 9 // 8))))
+        elif whole.memory <= most:
+            yield program, out
+        elif trials:
+            pending.append(_split(node, out, axis, 2))
+        else:
+            raise LimitError(
+                f"even a part of it takes {format_size(whole.memory)} at once: raise --memory (memory=)"
+            )
