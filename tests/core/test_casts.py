@@ -9,6 +9,7 @@ import ckptio
 from support.values import describe
 
 FLOATS = ["float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+FLOATS += ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 
 
 def patterns(dtype):
@@ -37,6 +38,15 @@ def test_casts_are_bit_equal_to_torch_and_nan_stays_nan(tmp_path, source, target
     assert torch.equal(actual.float().isnan(), nan)
     bits = getattr(torch, f"int{8 * expected.itemsize}")
     assert describe(actual.view(bits)[~nan]) == describe(expected.view(bits)[~nan])
+
+
+@pytest.mark.parametrize("target", FLOATS[4:8])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_float8_casts_of_numbers_in_range_are_bit_equal_too(tmp_path, target, share):
+    """With no NaN or overflow among them, they take another kernel."""
+    values, dtype = patterns(torch.float32), getattr(torch, target)
+    values = values[values.abs() <= share * torch.finfo(dtype).max]
+    assert describe(opened(tmp_path, {"x": values})["x"].cast(target)) == describe(values.to(dtype))
 
 
 def test_a_checkpoint_casts_only_floats_and_honours_keep(tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from safetensors.numpy import load_file
 
 import ckptio
 from released.work import DATA, WORK, plan, served_sources
@@ -44,3 +45,10 @@ def test_an_interrupted_run_resumes(tmp_path):
     assert plan("repo", out).run().status == "converted"
     assert files_in(out) == files_in(DATA / "repo")
     assert before == {path: path.stat().st_ino for path in before}
+
+
+def test_a_version_2_plan_runs(tmp_path):
+    """It holds `(a + (b @ c.T)[:, :1] * 0.5) < 1`, over the tensors of the source `repo`."""
+    stored_plan("version-2", tmp_path).run()
+    a, b, c = map(load_file(DATA / "sources/repo/model.safetensors").get, "abc")
+    assert_same(load_file(tmp_path / "model.safetensors"), {"t": (a + (b @ c.T)[:, :1] * 0.5) < 1})

@@ -95,7 +95,8 @@ def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
     if ordinary and max(-low, high) * scale <= _SIMD_FLOAT8_RANGE[name]:
         _simd_cast(wide if scale == 1 else wide * np.float32(scale), out, name)
         if scale > 1:
-            out *= out != 0x80  # these types have no negative zero, and use its code for NaN
+            # These types have no negative zero, and use its code for NaN.
+            out *= (out != 0x80).view(np.uint8)
         return False
     # torch saturates this one type, which has no infinity, where ml_dtypes gives NaN.
     saturate = dtype == "float8_e4m3fn" and not ordinary

@@ -4,10 +4,11 @@ import os
 import posixpath
 import zlib
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from ckptio._model.blobs import Source
 from ckptio._model.errors import (
@@ -25,6 +26,8 @@ from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
 
 HEAD_BYTES = 256 * KIB
+# Twice as many as are parsed at once. Older ones are let go, or a thousand shards would keep 256 MiB.
+_MOST_HEADS = 2 * HEADER_THREADS
 PARTIAL_SUFFIX = ".ckptio-partial"
 # S3's rules for multipart uploads.
 MOST_PARTS, LEAST_PART = 10_000, 5 * MIB
@@ -97,11 +100,12 @@ class Store(ABC):
         self.closed = False
         # Weak, so that a checkpoint that nobody closed still frees its headers and downloads.
         self._files: WeakValueDictionary[str, File] = WeakValueDictionary()
+        self._with_heads: deque[ref[File]] = deque()
         self._lock = process_lock()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the options. Each pickled file brings its own pin."""
-        return vars(self) | {"_files": None, "requests": 0, "bytes": 0}
+        return vars(self) | {"_files": None, "_with_heads": deque(), "requests": 0, "bytes": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _files=WeakValueDictionary())
@@ -110,6 +114,12 @@ class Store(ABC):
         with self._lock():
             self.requests += requests
             self.bytes += nbytes
+
+    def note_head(self, file: "File") -> None:
+        with self._lock():
+            self._with_heads.append(ref(file))
+            if len(self._with_heads) > _MOST_HEADS and (oldest := self._with_heads.popleft()()):
+                oldest._head = None
 
     def check_open(self) -> None:
         if self.closed:
@@ -315,10 +325,11 @@ class File(Source):
 
     def head(self) -> bytes:
         with self._head_lock():
-            if self._head is None:
+            if (head := self._head) is None:
                 self.store.check_open()
-                self._head = self._read_head()
-            return self._head
+                head = self._head = self._read_head()
+                self.store.note_head(self)
+            return head
 
     def _check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
