@@ -65,7 +65,8 @@ def some(names: "list[str]", most: int = 5) -> str:
 
 def missing_extra(extra: str, purpose: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{purpose} needs ckptio's '{extra}' extra: run pip install '.[{extra}]' in the ckptio checkout"
+        f"{purpose} needs ckptio's '{extra}' extra. Install ckptio again with it: pip install '.[{extra}]' in a "
+        f"checkout, or pip install 'ckptio[{extra}] @ git+URL' with the repository's URL"
     )
 
 
