@@ -15,8 +15,6 @@ from ckptio._storage.chains import Chain
 from ckptio._storage.store import Listing, Location, is_relative
 from ckptio._storage.urls import Options, locate
 
-_DISTRIBUTED = re.compile(r"\.metadata|__\d+\.metadata|.+\.distcp")
-_TARRED = re.compile(r"(.+)\.(pth?|ckpt)\.tar", re.IGNORECASE)
 # Stands for the names in a folder that we may not list. No file can have it.
 _LOCKED = "\0"
 
@@ -59,7 +57,7 @@ def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
         folder, _, name = path.rpartition("/")
         if folder.rpartition("/")[2] == STATE_FOLDER:
             folder, name = folder.rpartition("/")[0], STATE_FOLDER
-        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED) or _DISTRIBUTED.fullmatch(
+        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED) or filenames.marks_folder(
             name
         )
         if (telling or filenames.parse(name) or filenames.is_foreign_weights(name)) and wanted(folder):
@@ -67,18 +65,25 @@ def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
     return folders
 
 
+def _declared_stem(name: str, parsed: WeightName) -> str | None:
+    """The output's name, if the format says that this file is a checkpoint although it might be data."""
+    pattern = parsed.format.checkpoint_pattern
+    match = re.fullmatch(pattern, name, re.IGNORECASE) if pattern else None
+    return match[1] if match else None
+
+
 def _is_checkpoint(name: str, parsed: WeightName) -> bool:
-    return not parsed.may_be_data or parsed.extension == ".npz" or bool(_TARRED.fullmatch(name))
+    return not parsed.may_be_data or _declared_stem(name, parsed) is not None
 
 
 def _stem(name: str, parsed: WeightName) -> str:
-    return match[1] if (match := _TARRED.fullmatch(name)) else parsed.stem + parsed.variant
+    return _declared_stem(name, parsed) or parsed.stem + parsed.variant
 
 
 def _sort_out(names: list[str]) -> tuple[bool, dict[str, str]]:
     """Whether a folder is a repo, and the checkpoints in it that stand alone, each with its output's name."""
     weights = {n: parsed for n, parsed in filenames.weights_among(names).items() if _is_checkpoint(n, parsed)}
-    # A split GGUF model opens by the name that it would have whole.
+    # A split model with no index opens by the name that it would have whole.
     for name in [n for n, parsed in weights.items() if parsed.role == "shard" and filenames.is_split(n)]:
         weights[filenames.set_name(name)] = weights.pop(name)._replace(role="whole")
     indexed = {parsed.family for parsed in weights.values() if parsed.role == "index"}
@@ -88,7 +93,7 @@ def _sort_out(names: list[str]) -> tuple[bool, dict[str, str]]:
         # One shard alone would pass for a whole model: as a folder, the set is found or refused.
         if parsed.is_conventional or (parsed.role == "shard" and parsed.family not in indexed)
     }
-    is_repo = bool(own) or PIPELINE_INDEX in names or any(map(_DISTRIBUTED.fullmatch, names))
+    is_repo = bool(own) or PIPELINE_INDEX in names or any(map(filenames.marks_folder, names))
     if CONFIG in names or PIPELINE_INDEX in names:
         one_model = len({parsed.stem for parsed in weights.values()}) == 1
         if is_repo or one_model or (not weights and any(map(filenames.is_foreign_weights, names))):
@@ -138,7 +143,7 @@ def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tu
             passed_over += [_join(folder, name) for name in doubtful if name not in lone]
     if passed_over:
         notes.append(
-            f"passed over {some(passed_over)}: data, weights in a format that ckptio does not read, or a "
+            f"passed over {some(passed_over)}: data, another framework's copy of the weights, or a "
             "config without weights. To convert such a file, list it with --jobs"
         )
 

@@ -8,7 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from ckptio._cli import options
+from ckptio._formats.registry import DEFAULT, DESTINATIONS
 from ckptio._model.errors import ArgumentError, concerning, quote
+
+# Asking each format whether it has a writer would import them all before every command.
+_WRITTEN = dict.fromkeys(name for names in DESTINATIONS.values() for name in names)
 
 
 def _edit(*flags: str, **settings: Any) -> Any:
@@ -39,7 +43,7 @@ def _plan_options(
         typer.Option(
             metavar="FORMAT",
             callback=_as_for_plan("to"),
-            help="safetensors (the default for a folder), torch, mila, gguf, npz, parquet or arrow.",
+            help=f"One of {', '.join(_WRITTEN)}. A folder gets {DEFAULT} by default.",
         ),
     ] = None,
     max_shard_size: Annotated[str, options.size("The most tensor data in one file.")] = "5GB",

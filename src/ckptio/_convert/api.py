@@ -106,7 +106,8 @@ def check_options(**options: Any) -> None:
     given = bound.arguments
     _check(Edits(**{field.name: given[field.name] for field in fields(Edits)}), given["ties"])
     parse_size(given["max_shard_size"])
-    writer_for(given["to"] or "safetensors")
+    if given["to"]:
+        writer_for(given["to"])
 
 
 def convert(

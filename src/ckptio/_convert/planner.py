@@ -148,7 +148,7 @@ class Planner:
             size += node.nbytes
             if writer.shares_ties and node.nbytes:
                 homes[node] = shards[-1]
-        regroup = self.target.format == "safetensors" and not self.in_given_order
+        regroup = writer.may_regroup and not self.in_given_order
         return [tuple(grouped(shard) if regroup else shard) for shard in shards], metadata
 
     def _is_beside_source(self, folder: Location) -> bool:

@@ -4,22 +4,11 @@ import os
 from typing import NamedTuple
 
 from ckptio._convert.spec import writer_for
+from ckptio._formats.registry import DEFAULT, DESTINATIONS
 from ckptio._model.errors import PlanError, UnsupportedError
 from ckptio._model.limits import Limits
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
-
-# A closed list, so that a name which means a folder today always will.
-_FILE_FORMATS = {
-    ".safetensors": "safetensors",
-    ".pt": "torch",
-    ".pth": "torch",
-    ".bin": None,
-    ".gguf": "gguf",
-    ".npz": "npz",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
 
 
 class Target(NamedTuple):
@@ -34,8 +23,8 @@ class Target(NamedTuple):
     @property
     def misleads(self) -> bool:
         """Whether the file's extension is that of another format."""
-        named = _FILE_FORMATS.get(os.path.splitext(self.location.name)[1].lower())
-        return self.is_file and named not in (None, self.format)
+        named = DESTINATIONS.get(os.path.splitext(self.location.name)[1].lower(), ())
+        return self.is_file and len(named) == 1 and self.format not in named
 
 
 def target(dest: Url, to: str | None, options: Options | None, limits: Limits | None) -> Target:
@@ -44,10 +33,12 @@ def target(dest: Url, to: str | None, options: Options | None, limits: Limits | 
     location = locate(dest, options, limits)
     location.store.check_writable(location.path)
     extension = os.path.splitext(location.name)[1].lower()
-    is_file = extension in _FILE_FORMATS and not os.fspath(dest).endswith(("/", os.sep))
-    format = to or (_FILE_FORMATS[extension] if is_file else "safetensors")
-    if format is None:
-        raise PlanError(f"{location.url} could be either of two formats: choose with --to torch or --to mila")
+    is_file = extension in DESTINATIONS and not os.fspath(dest).endswith(("/", os.sep))
+    implied = DESTINATIONS[extension] if is_file else (DEFAULT,)
+    format, *others = (to,) if to else implied
+    if others:
+        choices = " or ".join(f"--to {name}" for name in (format, *others))
+        raise PlanError(f"{location.url} could be either of two formats: choose with {choices}")
     writer_for(format)
     if is_file and location.store.is_folder(location.path):
         raise PlanError(f"{location.url} is a folder, though its name asks for one file: end it with '/'")

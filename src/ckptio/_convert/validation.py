@@ -2,7 +2,6 @@
 
 from ckptio._convert.spec import Spec, writer_for
 from ckptio._formats.base import checked_size
-from ckptio._formats.dcp.tiling import assemble
 from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.errors import FormatError, quote
@@ -10,6 +9,7 @@ from ckptio._model.limits import Limits
 from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk
 from ckptio._ops.layout import strides_of
 from ckptio._ops.table import operation
+from ckptio._ops.tiling import assemble
 
 
 def _stays_within(node: Stored | View, step: int, size: int) -> bool:

@@ -47,6 +47,8 @@ class Contents:
     """Called only by a deep verify."""
     containers: frozenset[str] = frozenset()
     """Top-level keys that hold nested tensors, as opposed to being the first word of flat names."""
+    data_files: Sequence[Source] = ()
+    """Other files that the header names as holding its tensors."""
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
@@ -89,6 +91,8 @@ class Writer(ABC):
     """Whether a set of shards gets a `<stem><extension>.index.json`."""
     shares_ties = False
     """Whether equal nodes in a shard are stored once."""
+    may_regroup = False
+    """Whether a shard's small tensors may move to its front, so that a store can copy the large ones."""
 
     @abstractmethod
     def check(self, entry: Entry) -> None:
@@ -130,6 +134,23 @@ class Format(ABC):
     extensions: tuple[str, ...] = ()
     """Endings, in lower case, that mark a file in a folder as weights. Content decides the format."""
     writer: Writer | None = None
+
+    precedence: int | None = None
+    """Among copies of one model the lowest wins, and then the earliest of `extensions`. None comes last."""
+    usual_names: tuple[str, ...] = ()
+    """What loaders call a model's file. These are tried where a folder cannot be listed."""
+    data_extensions: tuple[str, ...] = ()
+    """Those of `extensions` that are as often data as weights, so that such a file may be passed over."""
+    checkpoint_pattern: str | None = None
+    """Matches the names with such an extension that bulk runs do convert. Group 1 names the output."""
+    splits_without_index = False
+    """Whether `read_folder` knows a set of shards by their names alone."""
+    folder_pattern: str | None = None
+    """Matches the names of the files that mark their folder as one checkpoint, for `read_folder`."""
+    subfolders: tuple[str, ...] = ()
+    """The folders whose files `read_folder` needs among `Folder.names`."""
+    is_export = False
+    """Whether its files are programs made from a model. One opens only when named, or alone in a folder."""
 
     @abstractmethod
     def sniff(self, source: Source) -> bool:

@@ -1,6 +1,7 @@
 """Names for the files that people mistake for checkpoints."""
 
 import re
+from collections.abc import Collection
 
 from ckptio._model.blobs import Source
 from ckptio._model.errors import Error, FormatError, UnsupportedError
@@ -19,9 +20,21 @@ _UNREAD = {
 }
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
+FOREIGN_WEIGHTS = re.compile(
+    r".+\.(onnx(_data|\.data)?|h5|keras|msgpack|ot|tflite|mlmodel|pb|distcp)(\.index\.json)?", re.I
+)
+"""Matches the names of other frameworks' copies of the weights, which a converted repo leaves out."""
+
 
 def is_html(head: bytes) -> bool:
     return _HTML.match(head) is not None
+
+
+def folder_hint(files: Collection[str], folders: Collection[str]) -> str:
+    """A sentence to add to the error for a folder with no weights, or nothing."""
+    if "data.pkl" in files and "data" in folders:
+        return ". It is a PyTorch file that was unzipped: zip the folder again, and open the zip"
+    return ""
 
 
 def explain(source: Source, expected: str | None = None) -> Error:

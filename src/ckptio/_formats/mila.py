@@ -103,6 +103,8 @@ def _read_index(cursor: _Cursor, count: int, source: Source, limits: Limits) -> 
 class _Reader(Format):
     name = "mila"
     extensions = (".bin",)
+    precedence = 1  # The same as PyTorch's, whose extension it shares.
+    usual_names = ("model.bin",)
 
     def sniff(self, source: Source) -> bool:
         return source.head().startswith(_MAGIC)

@@ -90,6 +90,8 @@ def encode_header(dtype: DType, shape: Shape) -> bytes:
 class NpyFormat(Format):
     name = "npy"
     extensions = (".npy",)
+    precedence = 4
+    data_extensions = extensions
 
     def sniff(self, source: Source) -> bool:
         return source.head().startswith(MAGIC)

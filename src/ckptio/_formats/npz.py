@@ -93,6 +93,10 @@ class NpzWriter(StreamWriter):
 class NpzFormat(Format):
     name = "npz"
     extensions = (".npz",)
+    precedence = 3
+    usual_names = ("model.npz",)
+    data_extensions = extensions
+    checkpoint_pattern = r"(.+)\.npz"
     writer = NpzWriter()
 
     def sniff(self, source: Source) -> bool:

@@ -22,6 +22,26 @@ _BUILT_IN = {
     "parquet": "tabular.parquet",
     "arrow": "tabular.ipc",
 }
+# A plugin may have covered these before ckptio did. They are tried after the plugins, and give way to one
+# that has the same name.
+_AFTER_PLUGINS: dict[str, str] = {}
+
+DEFAULT = "safetensors"
+"""What a folder is written in, unless the caller chooses."""
+DESTINATIONS = {
+    ".safetensors": ("safetensors",),
+    ".pt": ("torch",),
+    ".pth": ("torch",),
+    ".bin": ("torch", "mila"),
+    ".gguf": ("gguf",),
+    ".npz": ("npz",),
+    ".parquet": ("parquet",),
+    ".arrow": ("arrow",),
+}
+"""The endings that make a destination one file, and the formats that each may mean.
+
+It is a closed list, which new formats do not join, so that a name which means a folder today always will.
+"""
 
 
 @cache
@@ -40,18 +60,37 @@ def plugins() -> dict[str, Format]:
     return found
 
 
+def _load(module: str) -> Format:
+    format: Format = import_module(f"ckptio._formats.{module}").FORMAT
+    return format
+
+
 def named(name: str) -> Format:
     if name in _BUILT_IN:
-        built_in: Format = import_module(f"ckptio._formats.{_BUILT_IN[name]}").FORMAT
-        return built_in
-    if name not in plugins():
-        raise ArgumentError(f"{name!r} is not a format: choose from {', '.join([*_BUILT_IN, *plugins()])}")
-    return plugins()[name]
+        return _load(_BUILT_IN[name])
+    if name in plugins():
+        return plugins()[name]
+    if name in _AFTER_PLUGINS:
+        return _load(_AFTER_PLUGINS[name])
+    raise ArgumentError(f"{name!r} is not a format: choose from {', '.join(each.name for each in every())}")
+
+
+def built_in() -> Iterator[Format]:
+    """The formats that can be had without the slow search for plugins."""
+    return map(_load, _BUILT_IN.values())
 
 
 def every() -> Iterator[Format]:
-    yield from map(named, _BUILT_IN)
+    """A caller that stops early is spared the import of the rest."""
+    yield from built_in()
     yield from plugins().values()
+    yield from (_load(module) for name, module in _AFTER_PLUGINS.items() if name not in plugins())
+
+
+@cache
+def by_extension(extension: str) -> Format | None:
+    """The first format that declares this ending, which is in lower case."""
+    return next((format for format in every() if extension in format.extensions), None)
 
 
 def read(source: Source, format: str | None, limits: Limits) -> tuple[Format, Contents]:

@@ -111,6 +111,8 @@ def _place(
 class _Reader(Format):
     name = "safetensors"
     extensions = (".safetensors",)
+    precedence = 0
+    usual_names = ("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors")
 
     def sniff(self, source: Source) -> bool:
         return re.match(rb"....\0\0\0\0\s*\{", source.head(), re.DOTALL) is not None
@@ -153,6 +155,7 @@ def _aligned(entries: Sequence[Entry]) -> Sequence[Entry]:
 
 class _Writer(LayoutWriter):
     extension = ".safetensors"
+    may_regroup = True
 
     def check(self, entry: Entry) -> None:
         if entry.node.dtype not in _CODES:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Set
 from itertools import chain
+from os.path import splitext
 from typing import TypeVar
 
 from ckptio._checkpoint.origin import Model, Origin, read_json
 from ckptio._checkpoint.remembered import remembered
 from ckptio._formats import registry
 from ckptio._formats.base import Contents
-from ckptio._formats.diagnose import explain, is_html
+from ckptio._formats.diagnose import explain, folder_hint, is_html
 from ckptio._model.errors import AccessDeniedError, Error, FormatError, NotFoundError, concerning, some
 from ckptio._model.nodes import sources
 from ckptio._repo import filenames, shards
@@ -22,7 +23,7 @@ R = TypeVar("R")
 # Each costs requests, even if it has no weights. Real pipelines have about ten.
 _MOST_COMPONENTS = 256
 _LIKELIEST = 4
-"""How many of the conventional names are those of a whole model in safetensors."""
+"""How many of the conventional names are those of a whole model in the commonest format."""
 
 
 class NoWeights(FormatError):
@@ -58,9 +59,11 @@ class _Folder:
     def names(self) -> list[str] | None:
         if self.listing is None:
             return None
-        # Distributed checkpoints may keep their ranks' files there.
-        below = (self.location / "sharded").list() if "sharded" in self.listing.folders else None
-        return sorted([*self.listing.files, *(f"sharded/{name}" for name in (below.files if below else ()))])
+        names = list(self.listing.files)
+        for name in self.listing.folders:
+            if any(name in format.subfolders for format in registry.every()):
+                names += (f"{name}/{file}" for file in ((self.location / name).list() or Listing()).files)
+        return sorted(names)
 
     def find(self, name: str) -> File | None:
         check_relative(name)
@@ -99,6 +102,8 @@ class Discovery:
     def open(self, location: Location) -> tuple[Origin, Contents]:
         """Tries the likelier reading first, so that the usual cases waste no request."""
         folder, file = _Folder(location, self._hidden), location.file()
+        if not location.store.remote and location.store.is_folder(location.path):
+            return self._open_folder(folder)
         named_as_file = filenames.parse(location.name) or location.name.lower().endswith(".json")
         if not named_as_file and folder.is_listed():
             return self._open_folder(folder)
@@ -126,7 +131,7 @@ class Discovery:
         if location.name == PIPELINE_INDEX:
             return self._open_folder(_Folder(location.parent, self._hidden))
         model, contents = shards.open_file(file, self._format, limits)
-        return Origin(location, location.parent, {"": model}, len(model.files) > 1), contents
+        return Origin(location, location.parent, {"": model}, shards.is_json(file)), contents
 
     def _open_parts(self, location: Location) -> tuple[Origin, Contents] | None:
         """`x.gguf`, if there is no such file, means `x-00001-of-00002.gguf` and the rest of that set."""
@@ -159,10 +164,11 @@ class Discovery:
         def open_component(name: str) -> tuple[Model, Contents] | None:
             with concerning((location / PIPELINE_INDEX).url):
                 check_relative(name)
+            weightless = filenames.needs_no_weights(name, str(index[name][-1]))
             try:
-                return self._open_model(_Folder(location / name, self._hidden))
+                return self._open_model(_Folder(location / name, self._hidden), exports=not weightless)
             except NoWeights:
-                if filenames.needs_no_weights(name, str(index[name][-1])):
+                if weightless:
                     return None
                 raise
 
@@ -178,26 +184,25 @@ class Discovery:
         models = {name: model for name, (model, _) in opened.items()}
         return Origin(location, location, models, True, self._notes, names, folder.listing), contents
 
-    def _open_model(self, folder: _Folder) -> tuple[Model, Contents]:
-        location, limits = folder.location, folder.location.store.limits
-        extensions = self._format and registry.named(self._format).extensions
+    def _is_wanted(self, extension: str) -> bool:
+        return self._format is None or extension.lower() in registry.named(self._format).extensions
+
+    def _weights(self, names: Iterable[str]) -> dict[str, WeightName]:
+        """The weights among `names` that the chosen format may have, in order of precedence."""
+        found = sorted(filenames.weights_among(names).items(), key=lambda item: item[1].precedence())
+        return {name: parsed for name, parsed in found if self._is_wanted(parsed.extension)}
+
+    def _open_model(self, folder: _Folder, *, exports: bool = True) -> tuple[Model, Contents]:
         names = filenames.conventional_names() if folder.listing is None else folder.listing.files
-        weights = {
-            name: parsed
-            for name, parsed in filenames.weights_among(names).items()
-            if extensions is None or parsed.extension in extensions
-        }
-        entries = sorted(
-            (n for n in weights if weights[n].role != "shard"), key=lambda n: weights[n].precedence()
-        )
-        file = folder.first([name for name in entries if weights[name].is_conventional])
+        usual = self._weights(filter(filenames.has_usual_stem, names))
+        file = folder.first([n for n, each in usual.items() if each.is_conventional and each.role != "shard"])
         if file is None:
             if spread := self._open_without_index(folder):
                 return spread
-            file = (location / self._only_model(folder, weights, entries)).file()
-        model, contents = shards.open_file(file, self._format, limits)
+            file = (folder.location / self._only_model(folder, exports)).file()
+        model, contents = shards.open_file(file, self._format, file.store.limits)
         if folder.listing is not None:
-            self._note_strays(model, weights)
+            self._note_strays(model, names)
         return model, contents
 
     def _open_without_index(self, folder: _Folder) -> tuple[Model, Contents] | None:
@@ -212,13 +217,14 @@ class Discovery:
                 ), contents
         return None
 
-    def _only_model(self, folder: _Folder, weights: dict[str, WeightName], entries: list[str]) -> str:
+    def _only_model(self, folder: _Folder, exports: bool) -> str:
         """With no conventional name to go by, the folder must hold one model, in however many formats."""
         url = folder.location.url
         if folder.listing is None:
-            raise NoWeights(
-                f"{url} has none of the usual names, such as model.safetensors or pytorch_model.bin"
-            )
+            example = registry.named(registry.DEFAULT).usual_names[0]
+            raise NoWeights(f"{url} has none of the usual names, such as {example}")
+        weights = self._weights(folder.listing.files)
+        entries = [name for name, parsed in weights.items() if parsed.role != "shard"]
         parts = sorted(name for name, parsed in weights.items() if parsed.role == "shard")
         sets = {filenames.set_name(name): weights[name].stem for name in parts if filenames.is_split(name)}
         likely = [name for name in entries if not weights[name].may_be_data]
@@ -233,23 +239,30 @@ class Discovery:
         if len(set(stems.values())) > 1 or (sets and not entries):
             choices = some(sorted(stems))
             raise FormatError(f"{url} holds several checkpoints ({choices}): name the one that you mean")
-        if not entries:
-            raise self._no_weights(url, folder.listing)
-        return entries[0]
+        if entries:
+            return entries[0]
+        programs = [
+            n for n in folder.listing.files if filenames.is_export(n) and self._is_wanted(splitext(n)[1])
+        ]
+        if exports and len(programs) == 1 and not any(map(filenames.is_step_folder, folder.listing.folders)):
+            return programs[0]
+        raise self._no_weights(url, folder.listing)
 
     def _no_weights(self, url: str, listing: Listing) -> NoWeights:
         message = f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}"
         if below := sorted(name for name in listing.folders if not name.startswith(".")):
             message += f"; its folders are {some(below)}"
-        if foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):
+        if programs := sorted(filter(filenames.is_export, listing.files)):
+            message += f"; it has the exported models {some(programs)}: name the one that you mean"
+        elif foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):
             message += f"; ckptio does not read the format of {some(foreign)}"
-        if "data.pkl" in listing.files and "data" in listing.folders:
-            message += ". It is a PyTorch file that was unzipped: zip the folder again, and open the zip"
-        return NoWeights(message)
+        return NoWeights(message + folder_hint(listing.files, listing.folders))
 
-    def _note_strays(self, model: Model, weights: dict[str, WeightName]) -> None:
+    def _note_strays(self, model: Model, names: Iterable[str]) -> None:
         """Copies in other formats and variants are usual. Other files of this format may be a mistake."""
-        assert model.name is not None
+        if model.name is None:
+            return
+        weights = self._weights(name for name in names if model.name.extension in name.lower())
         used = {file.location.name for file in model.files}
         same_kind = model.name.variant, model.name.extension
         if strays := sorted(

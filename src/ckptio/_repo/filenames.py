@@ -1,34 +1,23 @@
 """What the names of the files in a model's folder mean."""
 
+import math
 import re
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
 from ckptio._formats import registry
+from ckptio._formats.base import Format
+from ckptio._formats.diagnose import FOREIGN_WEIGHTS
 
 MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 ADAPTER_STEM = "adapter_model"
+_USUAL_STEMS = (*MODEL_STEMS, ADAPTER_STEM)
 PIPELINE_INDEX = "model_index.json"
 STATE_FOLDER = ".ckptio"
 
-# In order of precedence.
-_EXTENSIONS = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".tar",
-    ".gguf",
-    ".npz",
-    ".npy",
-    ".parquet",
-    ".arrow",
-)
-_CONVENTIONAL_EXTENSIONS = (".safetensors", ".bin", ".gguf", ".npz", ".parquet", ".arrow")
-# Files with these endings are as often data as weights.
-_DATA_EXTENSIONS = (".tar", ".npz", ".npy", ".parquet", ".arrow")
+# Most of a repo's files end so, and ruling them out here spares the import of every format.
+_NEVER_WEIGHTS = (".json", ".txt", ".md", ".model", ".py")
 
 _INDEX = re.compile(
     r"(?P<base>.+?)(?P<extension>\.[a-z]+)(?P<old>\.\w+)?\.index(?P<new>\.[\w-]+)?\.json", re.I
@@ -38,11 +27,9 @@ _LEFTOVER = re.compile(
     r"training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?"
     r"\.(pt|pth|bin|pkl|safetensors)|.*_optim_states\.pt|events\.out\.tfevents.*|zero_to_fp32\.py|latest"
 )
-_FOREIGN = re.compile(
-    r".+\.(onnx(_data|\.data)?|h5|keras|msgpack|ot|tflite|mlmodel|pb|distcp)(\.index\.json)?", re.I
-)
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
-_LEFTOVER_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+|runs|wandb|lightning_logs|__pycache__")
+_STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
+_LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
 
 
 class WeightName(NamedTuple):
@@ -59,23 +46,33 @@ class WeightName(NamedTuple):
         return self.stem, self.variant, self.extension
 
     @property
+    def format(self) -> Format:
+        """The format that declares the extension. Only a file's content decides how it is read."""
+        format = registry.by_extension(self.extension)
+        assert format is not None
+        return format
+
+    @property
     def is_conventional(self) -> bool:
-        return self.stem in (*MODEL_STEMS, ADAPTER_STEM) and self.extension in _CONVENTIONAL_EXTENSIONS
+        return self.stem in _USUAL_STEMS and any(n.endswith(self.extension) for n in self.format.usual_names)
 
     @property
     def may_be_data(self) -> bool:
-        return self.extension in _DATA_EXTENSIONS and not self.is_conventional and self.role == "whole"
+        is_doubtful = self.extension in self.format.data_extensions
+        return is_doubtful and not self.is_conventional and self.role == "whole"
 
     def precedence(self) -> tuple[object, ...]:
-        rank = _EXTENSIONS.index(self.extension) if self.extension in _EXTENSIONS else len(_EXTENSIONS)
+        format = self.format
+        rank: tuple[float, ...] = (math.inf,)
+        if format.precedence is not None:
+            rank = format.precedence, format.extensions.index(self.extension)
         return self.stem == ADAPTER_STEM, self.variant, rank, self.role != "index", self.stem
 
 
-@cache
-def _is_weight_extension(extension: str) -> bool:
-    if extension in _EXTENSIONS or extension in (".json", ".txt", ".md", ".model", ".py"):
-        return extension in _EXTENSIONS  # the common cases, without importing every format
-    return any(extension in format.extensions for format in registry.plugins().values())
+def _format_of(name: str) -> Format | None:
+    """The format that declares this name's extension."""
+    _, dot, ending = name.lower().rpartition(".")
+    return registry.by_extension(dot + ending) if dot and dot + ending not in _NEVER_WEIGHTS else None
 
 
 def parse(name: str) -> WeightName | None:
@@ -88,17 +85,40 @@ def parse(name: str) -> WeightName | None:
         base, dot, extension = name.rpartition(".")
         base, shards = _SHARD.subn("", base)
         extension, role = dot + extension, "shard" if shards else "whole"
-    if not base or name.startswith(".") or not _is_weight_extension(extension.lower()):
+    format = _format_of(extension) if base and not name.startswith(".") else None
+    if format is None or format.is_export:
         return None
     stem, dot, rest = base.partition(".")
-    if stem in (*MODEL_STEMS, ADAPTER_STEM) and not variant:
+    if stem in _USUAL_STEMS and not variant:
         base, variant = stem, dot + rest
     return WeightName(base, variant, extension.lower(), role)
 
 
 def is_split(name: str) -> bool:
     """Whether a set of such files has no index, and is known by its names alone."""
-    return name.lower().endswith(".gguf")
+    format = _format_of(name)
+    return format is not None and format.splits_without_index
+
+
+def is_export(name: str) -> bool:
+    """Whether this is a program made from a model. `parse` does not take those for weights."""
+    format = _format_of(name)
+    return format is not None and format.is_export and not name.startswith(".")
+
+
+def has_usual_stem(name: str) -> bool:
+    """A test that every conventional name passes, and that needs no format."""
+    return name.startswith(_USUAL_STEMS)
+
+
+@cache
+def _folder_patterns() -> list[re.Pattern[str]]:
+    return [re.compile(format.folder_pattern) for format in registry.every() if format.folder_pattern]
+
+
+def marks_folder(name: str) -> bool:
+    """Whether this file shows that its folder is one checkpoint."""
+    return any(pattern.fullmatch(name) for pattern in _folder_patterns())
 
 
 def set_name(shard: str) -> str:
@@ -111,13 +131,18 @@ def is_leftover(name: str) -> bool:
     return _LEFTOVER.fullmatch(name) is not None
 
 
+def is_step_folder(name: str) -> bool:
+    """Whether a trainer saved the weights of one step in this folder."""
+    return _STEP_FOLDER.fullmatch(name) is not None
+
+
 def is_leftover_folder(name: str) -> bool:
-    return _LEFTOVER_FOLDER.fullmatch(name) is not None
+    return is_step_folder(name) or name in _LOG_FOLDERS
 
 
 def is_foreign_weights(name: str) -> bool:
-    """Whether this is a copy of the weights for a framework whose files we do not read."""
-    return _FOREIGN.fullmatch(name) is not None
+    """Whether this is a copy of the weights for another framework."""
+    return FOREIGN_WEIGHTS.fullmatch(name) is not None
 
 
 def needs_no_weights(component: str, class_name: str) -> bool:
@@ -130,10 +155,8 @@ def weights_among(names: Iterable[str]) -> dict[str, WeightName]:
 
 
 def conventional_names() -> list[str]:
-    """What to try where a folder cannot be listed, in order of precedence."""
-    files = ["model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin"]
-    files += ["diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"]
-    files += [f"model{extension}" for extension in _CONVENTIONAL_EXTENSIONS[1:]]
+    """What to try where a folder cannot be listed."""
+    files = [name for format in registry.built_in() for name in format.usual_names]
     return [name for file in files for name in (f"{file}.index.json", file)]
 
 

@@ -14,7 +14,7 @@ from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 def is_json(file: File) -> bool:
     head = file.head()[:64]
-    # A safetensors file may start with a brace too, as part of a length whose high bytes are zero.
+    # Weights may start with a brace too, as part of a length whose high bytes are zero.
     looks_like = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in head
     explained = not head or head.startswith((b"<", b"version "))  # as an empty file, a page or a pointer
     return looks_like or (file.path.lower().endswith(".json") and not explained)
@@ -29,6 +29,7 @@ def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Co
         files = []
         found, single = registry.read(file, format, limits)
         contents = [single]
+    files += [data for each in contents for data in each.data_files if isinstance(data, File)]
     model = Model(location.parent, [file, *files], filenames.parse(location.name), found.name)
     model.checksums, model.containers = [each.checksums for each in contents], contents[0].containers
     return model, contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)

@@ -15,6 +15,8 @@ _RANK_SAFETENSORS = re.compile(r"(sharded/)?shard-\d+-model-\d+-of-\d+\.safetens
 
 class DcpFormat(Format):
     name = "dcp"
+    folder_pattern = r"\.metadata|__\d+\.metadata|.+\.distcp"
+    subfolders = ("sharded",)
 
     def sniff(self, source: Source) -> bool:
         head = source.head()

@@ -7,7 +7,6 @@ from typing import Any
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.collector import collector_paused
 from ckptio._formats.dcp import chunks
-from ckptio._formats.dcp.tiling import assemble
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.pickle.values import Call, Global, Pairs
@@ -21,6 +20,7 @@ from ckptio._model.dtypes import DType, Shape
 from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Tile
+from ckptio._ops.tiling import assemble
 
 _MOST_FIELDS = 32
 _LEAST_CHUNK_BYTES = 8

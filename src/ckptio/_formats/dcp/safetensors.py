@@ -3,15 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from ckptio._formats import registry
+from ckptio._formats import safetensors
 from ckptio._formats.base import Contents, Metadata, checked_size
-from ckptio._formats.dcp.tiling import assemble
+from ckptio._formats.diagnose import explain
 from ckptio._formats.torch.storages import is_count
 from ckptio._model.blobs import Folder, Source
 from ckptio._model.errors import FormatError, concerning, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Tile
+from ckptio._ops.tiling import assemble
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
 _RANK = re.compile(r"shard-(\d{1,9})-model-")
@@ -37,8 +38,10 @@ def read_ranks(folder: Folder, sources: Sequence[Source], limits: Limits) -> Con
 
 
 def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadata]:
-    _, contents = registry.read(source, "safetensors", limits)
     with concerning(source.url):
+        if not safetensors.FORMAT.sniff(source):
+            raise explain(source, safetensors.FORMAT.name)
+        contents = safetensors.FORMAT.read(source, limits)
         text = contents.metadata.values.get(_OFFSETS_KEY)
         if not isinstance(text, str):
             raise FormatError(

@@ -12,6 +12,9 @@ from ckptio._model.limits import Limits
 class Gguf(Format):
     name = "gguf"
     extensions = (".gguf",)
+    precedence = 2
+    usual_names = ("model.gguf",)
+    splits_without_index = True
     writer = GgufWriter()
 
     def sniff(self, source: Source) -> bool:

@@ -28,6 +28,9 @@ class IpcWriter(TableWriter):
 class Ipc(Format):
     name = "arrow"
     extensions = (".arrow",)
+    precedence = 6
+    usual_names = ("model.arrow",)
+    data_extensions = extensions
     writer = IpcWriter()
 
     def sniff(self, source: Source) -> bool:

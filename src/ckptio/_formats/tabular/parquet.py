@@ -43,6 +43,9 @@ class ParquetWriter(TableWriter):
 class Parquet(Format):
     name = "parquet"
     extensions = (".parquet",)
+    precedence = 5
+    usual_names = ("model.parquet",)
+    data_extensions = extensions
     writer = ParquetWriter()
 
     def sniff(self, source: Source) -> bool:

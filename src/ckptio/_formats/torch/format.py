@@ -34,6 +34,10 @@ def _container(head: bytes) -> str | None:
 class TorchFormat(Format):
     name = "torch"
     extensions = (".bin", ".pt", ".pth", ".ckpt", ".tar")
+    precedence = 1
+    usual_names = ("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin")
+    data_extensions = (".tar",)
+    checkpoint_pattern = r"(.+)\.(?:pth?|ckpt)\.tar"
     writer = TorchWriter()
 
     def sniff(self, source: Source) -> bool:

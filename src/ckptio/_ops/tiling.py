@@ -1,4 +1,4 @@
-"""A tensor from the chunks that the ranks saved."""
+"""A tensor from chunks, with the check that they cover its shape exactly once."""
 
 import os
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from ckptio._model.nodes import Node, Tile, Tiled
 
 
 def assemble(name: str, dtype: DType, shape: Shape, chunks: Iterable[Tile]) -> Node:
+    """The tensor that `chunks` make up. Raises `FormatError` if they overlap or leave a gap."""
     # Ranks that save independently may each save the same replica.
     distinct: dict[str, Tile] = {}
     for tile in chunks:
