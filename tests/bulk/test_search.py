@@ -108,7 +108,7 @@ def test_jobs_that_would_collide_all_fail(tmp_path):
         ([], {"engine": "dask"}, "'local' or 'ray'"),
         ([], {"address": "head:6379"}, "--engine ray"),
         ([], {"cast": "float17"}, "float17"),
-        ([], {"to": "onnx"}, "not a format"),
+        ([], {"to": "keras"}, "not a format"),
         ([], {"max_shard_size": "big"}, "not a size"),
         ([], {"recipe": "absent:f"}, "cannot load the recipe"),
         ([], {"select": (name for name in "ab")}, "cannot be sent"),

@@ -79,7 +79,7 @@ def test_the_destination_chooses_file_or_folder(tmp_path, dest, to, file, format
     [
         ("out.bin", {}, "--to torch or --to mila"),
         ("out", {"to": "dcp"}, "does not write"),
-        ("out", {"to": "onnx"}, "not a format"),
+        ("out", {"to": "keras"}, "not a format"),
         ("out", {"exclude": "*"}, "no tensors"),
         ("out", {"ties": "share"}, "'copy' or 'drop'"),
         ("out", {"max_shard_size": 0}, "size"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ckptio
+from seeds import onnx, pt2
 from seeds.dcp import save_alone
 
 ARRAYS = {f"layer.{number}": np.ones((2, 2, 2), "f4") for number in range(3)}
@@ -23,6 +24,8 @@ SETTINGS = {
     "parquet": [*SHAPES, "max_header_bytes"],
     "arrow": [*SHAPES, "max_header_bytes"],
     "dcp": [*SHAPES, *PICKLES],
+    "onnx": [*SHAPES, "max_header_bytes", "max_array_items"],
+    "pt2": [*SHAPES, "max_zip_members", "max_header_bytes", "max_json_bytes", "max_array_items", "max_depth"],
     "index": ["max_tensors", "max_json_bytes", "max_array_items", "max_depth"],
 }
 
@@ -31,13 +34,16 @@ SETTINGS = {
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     source = ckptio.Checkpoint(ARRAYS, metadata={"a": 1, "b": 2})
-    for to in SETTINGS.keys() - {"dcp", "index", "torch", "npz"}:
+    for to in SETTINGS.keys() - {"dcp", "index", "torch", "npz", "onnx", "pt2"}:
         ckptio.convert(source, folder / to, to=to)
     ckptio.convert(source, folder / "index", max_shard_size=1)
     ckptio.convert(ckptio.Checkpoint(ARRAYS), folder / "npz", to="npz")
     tensors = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
     torch.save({"model": tensors}, folder / "torch")
     save_alone(folder / "dcp", tensors)
+    onnx.save(folder / "onnx", ARRAYS)
+    buffers = {name.replace(".", "_"): tensor for name, tensor in tensors.items()}
+    pt2.save(folder / "m.pt2", pt2.Holder(buffers)).rename(folder / "pt2")
     return folder
 
 

@@ -57,10 +57,9 @@ def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
         folder, _, name = path.rpartition("/")
         if folder.rpartition("/")[2] == STATE_FOLDER:
             folder, name = folder.rpartition("/")[0], STATE_FOLDER
-        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED) or filenames.marks_folder(
-            name
-        )
-        if (telling or filenames.parse(name) or filenames.is_foreign_weights(name)) and wanted(folder):
+        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED)
+        is_weights = filenames.parse(name) or filenames.is_foreign_weights(name)
+        if (telling or is_weights or filenames.marks_folder(name)) and wanted(folder):
             folders[folder].append(name)
     return folders
 

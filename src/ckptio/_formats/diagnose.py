@@ -13,8 +13,6 @@ _LFS_POINTER = re.compile(
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--|\?xml)", re.IGNORECASE)
 _UNREAD = {
     rb"\x89HDF": "an HDF5 (Keras or TensorFlow) file",
-    # A protobuf that opens with an IR version, then another of a model's fields.
-    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model",
     rb"....TFL3": "a TensorFlow Lite model",
     rb"lmgg|fmgg|tjgg": "a GGML model from before GGUF",
 }

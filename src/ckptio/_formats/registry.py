@@ -24,7 +24,7 @@ _BUILT_IN = {
 }
 # A plugin may have covered these before ckptio did. They are tried after the plugins, and give way to one
 # that has the same name.
-_AFTER_PLUGINS: dict[str, str] = {}
+_AFTER_PLUGINS = {"pt2": "pt2", "onnx": "onnx"}
 
 DEFAULT = "safetensors"
 """What a folder is written in, unless the caller chooses."""

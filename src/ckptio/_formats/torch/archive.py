@@ -29,14 +29,12 @@ def read(source: Source, limits: Limits) -> Contents:
         raise _cut_short(source, machine) or error from None
     prefix = _prefix(archive)
     root = _load(archive, prefix + _PICKLE, machine).value
-    order = _small_record(archive, prefix + "byteorder", b"little")
-    if order not in (b"little", b"big"):
-        raise FormatError(f"the zip is damaged: it gives its byte order as {order!r}")
-    places = _places(archive, prefix)
+    big_endian = is_big_endian(archive, prefix)
+    places = places_of(archive, prefix, _storages(archive, prefix))
     constants = None
     if prefix + "constants.pkl" in archive.members:
         constants = _load_constants(archive, prefix, machine)
-    contents = contents_of(root, machine, places.get, big_endian=order == b"big", constants=constants)
+    contents = contents_of(root, machine, places.get, big_endian=big_endian, constants=constants)
     contents.checksums = archive.checksums
     return contents
 
@@ -85,13 +83,26 @@ def _small_record(archive: Archive, name: str, default: bytes) -> bytes:
     return archive.read(member).strip() if max(member.size, member.length) <= 64 else b""
 
 
-def _places(archive: Archive, prefix: str) -> dict[str, Place]:
-    source, data, constants = archive.source, prefix + "data/", prefix + "constants/"
+def is_big_endian(archive: Archive, prefix: str) -> bool:
+    order = _small_record(archive, prefix + "byteorder", b"little")
+    if order not in (b"little", b"big"):
+        raise FormatError(f"the zip is damaged: it gives its byte order as {order!r}")
+    return order == b"big"
+
+
+def _storages(archive: Archive, prefix: str) -> dict[str, Member]:
+    data, constants = prefix + "data/", prefix + "constants/"
     members = {name[len(data) :]: member for name, member in archive.members.items() if name.startswith(data)}
     if prefix + "constants.pkl" in archive.members:
         for name, member in archive.members.items():
             if name.startswith(constants):
                 members[name[len(constants) - 1 :]] = member
+    return members
+
+
+def places_of(archive: Archive, prefix: str, members: dict[str, Member]) -> dict[str, Place]:
+    """Where the bytes of each of these members are, under the same keys."""
+    source = archive.source
     if (places := _computed_places(archive, prefix, members)) is not None:
         return places
     if source.remote and source.size > len(source.head()):

@@ -14,6 +14,7 @@ Decoder = Callable[[Encoded], Iterator[bytes | memoryview]]
 _DECODERS = {
     "deflate": ("decoders", "inflate"),
     "zstd": ("decoders", "unzstd"),
+    "varint": ("varints", "varints"),
     "parquet": ("tabular", "parquet_column"),
     "arrow": ("tabular", "arrow_buffer"),
 }

@@ -1,0 +1,110 @@
+"""Walking a protobuf message in a file, without fetching the long values that the caller passes over.
+
+The protobuf library parses a whole message in memory, and does not say where a value lies.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckptio._formats.base import cut_short
+from ckptio._model.blobs import Source
+from ckptio._model.errors import FormatError
+from ckptio._model.limits import Limits
+from ckptio._model.sizes import KIB, MIB
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+_FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
+_LONGEST_VARINT = 10
+_LEAST_WINDOW, _LARGEST_WINDOW = 32 * KIB, 2 * MIB
+
+
+class Field(NamedTuple):
+    """A field whose value is the bytes from `start` to `stop`."""
+
+    number: int
+    wire_type: int
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+def damaged(position: int) -> FormatError:
+    return FormatError(f"the protobuf is damaged near byte {position:,}. Download or copy the file again")
+
+
+class Walker:
+    """Holds one window of the file, so it makes the fewest requests when it only moves forward."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self._source, self._limits, self._size = source, limits, source.size
+        self._window, self._window_start = source.head(), 0
+        self._items = self._taken = 0
+
+    def _read(self, start: int, length: int) -> bytes:
+        at = start - self._window_start
+        if at < 0 or at + length > len(self._window):
+            # Windows grow along a run of small fields, and start small again after a jump over data.
+            is_near = 0 <= at <= len(self._window) + _LEAST_WINDOW
+            ahead = min(2 * len(self._window), _LARGEST_WINDOW) if is_near else _LEAST_WINDOW
+            self._window = self._source.read(start, min(max(length, ahead), self._size - start))
+            self._window_start, at = start, 0
+        return self._window[at : at + length]
+
+    def _varint(self, start: int, stop: int) -> tuple[int, int]:
+        """The number at `start`, and where it ends."""
+        value = 0
+        for index, byte in enumerate(self._read(start, min(_LONGEST_VARINT, stop - start))):
+            value |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                return value, start + index + 1
+        raise damaged(start)
+
+    def _count_item(self) -> None:
+        self._items += 1
+        self._limits.check("max_array_items", self._items, "the number of fields in the protobuf")
+
+    def fields(self, message: Field | None = None) -> Iterator[Field]:
+        """The fields of a nested message, or of the whole file."""
+        at, stop = (0, self._size) if message is None else (message.start, message.stop)
+        if message is not None and message.wire_type != BYTES:
+            raise damaged(at)
+        while at < stop:
+            self._count_item()
+            tag, start = self._varint(at, stop)
+            number, wire_type = divmod(tag, 8)
+            if wire_type == VARINT:
+                _, at = self._varint(start, stop)
+            elif wire_type == BYTES:
+                length, start = self._varint(start, stop)
+                at = start + length
+            elif wire_type in _FIXED_SIZES:
+                at = start + _FIXED_SIZES[wire_type]
+            else:
+                raise damaged(start)
+            if at > stop or not number:
+                raise cut_short(at, stop) if message is None and number else damaged(start)
+            yield Field(number, wire_type, start, at)
+
+    def content(self, field: Field) -> bytes:
+        self._taken += field.length
+        self._limits.check("max_header_bytes", self._taken, "the size of the names and values in the header")
+        return self._read(field.start, field.length)
+
+    def text(self, field: Field) -> str:
+        return self.content(field).decode(errors="backslashreplace")
+
+    def integers(self, field: Field) -> Iterator[int]:
+        """The signed 64-bit values of a field, packed or not."""
+        at = field.start
+        while at < field.stop:
+            self._count_item()
+            value, at = self._varint(at, field.stop)
+            yield value - (1 << 64) if value >> 63 else value
+
+    def integer(self, field: Field) -> int:
+        if field.wire_type != VARINT:
+            raise damaged(field.start)
+        return next(self.integers(field))
