@@ -12,9 +12,10 @@ from ckptio._checkpoint.origin import CONFIG, Model
 from ckptio._convert import safety, sidecars
 from ckptio._convert.copies import grouped
 from ckptio._convert.execution import literal
+from ckptio._convert.headers import fit_headers
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
-from ckptio._formats.base import Entry, Metadata, carried
+from ckptio._formats.base import Entry, Metadata, carried, check_name_and_rank
 from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
 from ckptio._model.nodes import Node
 from ckptio._repo import filenames
@@ -138,6 +139,7 @@ class Planner:
             if not name.isascii() and name.encode(errors="replace").decode() != name:
                 raise PlanError(f"the name {quote(name)} is not valid Unicode: change it with --rename")
             writer.check(entry)
+            check_name_and_rank(name, node.shape, self.settings.limits)
             if writer.shares_ties and node in homes:
                 homes[node].append(entry)
                 continue
@@ -149,7 +151,10 @@ class Planner:
             if writer.shares_ties and node.nbytes:
                 homes[node] = shards[-1]
         regroup = writer.may_regroup and not self.in_given_order
-        return [tuple(grouped(shard) if regroup else shard) for shard in shards], metadata
+        ordered = [grouped(shard) if regroup else shard for shard in shards]
+        return fit_headers(
+            writer, ordered, metadata, self.settings.limits, may_cut=most is not None
+        ), metadata
 
     def _is_beside_source(self, folder: Location) -> bool:
         parents = {source.parent.url: source.parent for source in self.protected}

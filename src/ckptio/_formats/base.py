@@ -81,6 +81,10 @@ class Piece(NamedTuple):
 Segment = bytes | Entry
 
 
+class HeaderTooLarge(PlanError):
+    """The format itself allows no header this large, whatever the limits."""
+
+
 class Writer(ABC):
     """Subclass `LayoutWriter` or `StreamWriter`. The same shard must always give the same bytes."""
 
@@ -101,6 +105,9 @@ class Writer(ABC):
     @abstractmethod
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         """The metadata that each `Shard` will get, and the keys that the format cannot hold."""
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:  # noqa: B027
+        """Raise `LimitError` if the reader would refuse this shard's header. The planner then cuts it."""
 
 
 class LayoutWriter(Writer):
@@ -169,11 +176,15 @@ class Format(ABC):
         raise NotImplementedError
 
 
-def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
-    """The byte size of a tensor that a header describes, once its name and shape have passed."""
+def check_name_and_rank(name: str, shape: Shape, limits: Limits) -> None:
     if len(shape) > limits.max_rank or len(name) * 4 > limits.max_name_bytes:
         limits.check("max_name_bytes", len(name.encode(errors="replace")), "the length of a tensor's name")
         limits.check("max_rank", len(shape), f"the rank of {quote(name)}")
+
+
+def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
+    """The byte size of a tensor that a header describes, once its name and shape have passed."""
+    check_name_and_rank(name, shape, limits)
     if shape and min(shape) < 0:
         raise FormatError(f"tensor {quote(name)} has a negative extent")
     count = prod(shape)
@@ -183,6 +194,12 @@ def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
     if count % dtype.block:
         raise FormatError(f"tensor {quote(name)} of shape {shape} does not fill whole blocks of {dtype}")
     return count // dtype.block * dtype.unit_bytes
+
+
+def header_of(writer: LayoutWriter, shard: Shard) -> bytes:
+    header = writer.layout(shard)[0]
+    assert isinstance(header, bytes)
+    return header
 
 
 def cut_short(expected: int, actual: int) -> FormatError:

@@ -15,6 +15,7 @@ from ckptio._formats.base import (
     Shard,
     checked_size,
     cut_short,
+    header_of,
     unwritable_dtype,
 )
 from ckptio._model.blobs import Source
@@ -166,6 +167,10 @@ class _Writer(LayoutWriter):
         if metadata.format != "mila":
             kept.sort(key=lambda key: key not in _KNOWN_KEYS)
         return Metadata({key: values[key] for key in kept}, "mila"), sorted(values.keys() - kept)
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        limits.check("max_header_bytes", len(header_of(self, shard)), "the size of the header")
+        parse_object(json.dumps(shard.metadata.values, indent=2), limits)
 
     def layout(self, shard: Shard) -> list[Segment]:
         text = json.dumps(shard.metadata.values, indent=2).encode()

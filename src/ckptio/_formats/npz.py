@@ -19,7 +19,7 @@ from ckptio._formats.base import (
 )
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member
-from ckptio._formats.zip_writer import LONGEST_NAME, Data, data_of_next, encode_zip
+from ckptio._formats.zip_writer import LONGEST_NAME, Data, check_directory, data_of_next, encode_zip
 from ckptio._model.blobs import Source
 from ckptio._model.errors import FormatError, PlanError, concerning, quote
 from ckptio._model.limits import Limits
@@ -76,6 +76,10 @@ class NpzWriter(StreamWriter):
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         return Metadata(), worth_reporting(metadata)
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        sizes = (len(npy.encode_header(e.node.dtype, e.node.shape)) + e.node.nbytes for e in shard.entries)
+        check_directory([(entry.name + _SUFFIX, size) for entry, size in zip(shard.entries, sizes)], limits)
 
     def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
         def members() -> Iterator[tuple[str, int, Iterator[Data]]]:

@@ -11,12 +11,14 @@ from ckptio._formats.base import (
     Contents,
     Entry,
     Format,
+    HeaderTooLarge,
     LayoutWriter,
     Metadata,
     Segment,
     Shard,
     checked_size,
     cut_short,
+    header_of,
     unwritable_dtype,
 )
 from ckptio._formats.collector import collector_paused
@@ -177,6 +179,12 @@ class _Writer(LayoutWriter):
         kept = {key: text for key, text in texts.items() if key not in dropped}
         return Metadata({"format": "pt"} | kept, "safetensors"), dropped
 
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        header = header_of(self, shard)[8:]
+        limits.check("max_header_bytes", len(header), "the size of the header")
+        check_items(header, limits)
+        parse_object(msgspec.json.encode(shard.metadata.values), limits)
+
     def layout(self, shard: Shard) -> list[Segment]:
         entries = _aligned(shard.entries)
         fields: dict[str, object] = {_METADATA: shard.metadata.values}
@@ -189,9 +197,9 @@ class _Writer(LayoutWriter):
         header = msgspec.json.encode(fields)
         header += b" " * (-len(header) % 8)
         if len(header) > _LONGEST_HEADER:
-            raise PlanError(
-                f"a shard's header would take {len(header):,} bytes, and safetensors allows "
-                f"{_LONGEST_HEADER:,}: lower --max-shard-size"
+            raise HeaderTooLarge(
+                f"the header would take {len(header):,} bytes, and safetensors allows {_LONGEST_HEADER:,}. "
+                "Shorten the names with --rename"
             )
         return [len(header).to_bytes(8, "little") + header, *entries]
 

@@ -2,11 +2,12 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Piece
 from ckptio._formats.zip_records import OVERFLOW
+from ckptio._model.limits import Limits
 
 Data = bytes | memoryview
 
@@ -14,6 +15,7 @@ LONGEST_NAME = 0xFFFF
 _VERSION, _VERSION_64 = 20, 45
 _DATE = 0x21  # 1 January 1980, the earliest there is, so that output never varies
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
+_MOST_FRAMING = 150  # a member's local header, extra fields, padding and descriptor
 
 
 def data_of_next(pieces: Iterator[Piece]) -> Iterator[Data]:
@@ -22,6 +24,17 @@ def data_of_next(pieces: Iterator[Piece]) -> Iterator[Data]:
         yield piece.data
         if piece.offset + piece.count == piece.entry.node.count:
             return
+
+
+def check_directory(members: Sequence[tuple[str, int]], limits: Limits) -> None:
+    """Raise `LimitError` if the reader would refuse the directory of a zip of each (name, size)."""
+    limits.check("max_zip_members", len(members), "the number of members in the zip")
+    length = at = 0
+    for text, size in members:
+        name_length, wide = len(text.encode()), records.wide_fields(size, at)
+        length += _CENTRAL.size + name_length + (4 + 8 * len(wide) if wide else 0)
+        at += _MOST_FRAMING + name_length + size
+    limits.check("max_header_bytes", length, "the size of the zip's directory")
 
 
 def encode_zip(members: Iterable[tuple[str, int, Iterable[Data]]]) -> Iterator[Data]:

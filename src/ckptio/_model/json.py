@@ -32,7 +32,10 @@ def _finite(text: str) -> float | str:
 
 
 def check_items(data: bytes, limits: Limits) -> None:
-    """Two bytes of JSON can make an object of fifty, so bound their number before parsing."""
+    """Two bytes of JSON can make an object of fifty, so bound their number before parsing.
+
+    A key and its value count as one item, so that an index of `max_tensors` names is within the default.
+    """
     if len(data) > limits.max_array_items:
         items = data.count(b",") + data.count(b"[") + data.count(b"{")
         limits.check("max_array_items", items, "the number of items in the JSON")

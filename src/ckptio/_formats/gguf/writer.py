@@ -3,10 +3,11 @@
 import struct
 from typing import Any
 
-from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, unwritable_dtype
+from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, header_of, unwritable_dtype
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.values import choose_type, fits, pack_string, pack_value
 from ckptio._model.errors import PlanError, quote
+from ckptio._model.limits import Limits
 from ckptio._model.sizes import MIB, round_up
 
 # What ggml accepts.
@@ -47,6 +48,9 @@ class GgufWriter(LayoutWriter):
             else:
                 dropped.append(key)
         return carried, dropped
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        limits.check("max_gguf_header_bytes", len(header_of(self, shard)), "the size of the header")
 
     def layout(self, shard: Shard) -> list[Segment]:
         alignment = shard.metadata.values.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)

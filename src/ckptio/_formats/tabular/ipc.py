@@ -1,10 +1,11 @@
 """Arrow IPC files (Feather version 2) in the chunk schema."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import Framing
+from ckptio._formats.tabular.chunking import Framing, Row
 from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.limits import Limits
@@ -16,6 +17,10 @@ _FRAMING = Framing(prefix=0, alignment=8)
 class IpcWriter(TableWriter):
     extension = ".arrow"
     magic, framing = _MAGIC, _FRAMING
+
+    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+        # The schema, the metadata, and a block of three numbers for each batch.
+        return 700 + keys + sum(24 for _ in groups)
 
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
         import pyarrow as pa

@@ -1,11 +1,11 @@
 """Parquet files in the chunk schema."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import Framing
+from ckptio._formats.tabular.chunking import Framing, Row
 from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.errors import UnsupportedError
@@ -16,11 +16,17 @@ from ckptio._model.sizes import GIB
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
 # A plain page: each value follows its length.
 _FRAMING = Framing(prefix=4, alignment=1)
+_LONGEST_STATISTIC = 4096
 
 
 class ParquetWriter(TableWriter):
     extension = ".parquet"
     magic, framing = _MAGIC, _FRAMING
+
+    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+        # The metadata is there twice, once in base64. A group's statistics repeat its first and last names.
+        longest = (max(len(row.name.encode()) for row in rows) for rows in groups)
+        return 1200 + keys * 7 // 3 + sum(500 + 2 * min(name, _LONGEST_STATISTIC) for name in longest)
 
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
         import pyarrow.parquet as pq

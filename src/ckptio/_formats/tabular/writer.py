@@ -1,7 +1,7 @@
 """Drives one of pyarrow's writers a group at a time, and seals what it wrote."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from itertools import accumulate
 from typing import Any
@@ -12,6 +12,8 @@ from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import Framing, Row, groups
 from ckptio._model.errors import PlanError, UnsupportedError, quote
+from ckptio._model.json import parse_object
+from ckptio._model.limits import Limits
 
 
 class _Outbox:
@@ -66,6 +68,17 @@ class TableWriter(StreamWriter):
     @abstractmethod
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
         """A pyarrow writer that puts `catalog` in the footer, and each batch as `framing` says."""
+
+    @abstractmethod
+    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+        """Slightly more than the footer takes, apart from the catalog, with `keys` bytes of metadata."""
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        metadata = footer.metadata_keys(shard.metadata)[footer.METADATA_KEY]
+        parse_object(metadata, limits)
+        rows = groups((entry.name, entry.node.dtype, entry.node.shape) for entry in shard.entries)
+        size = len(footer.catalog(shard.entries)) + self.footer_size(len(metadata), rows)
+        limits.check("max_header_bytes", size, "the estimated size of the footer")
 
     def check(self, entry: Entry) -> None:
         try:

@@ -13,7 +13,8 @@ from ckptio._formats.base import (
 )
 from ckptio._formats.torch.dtypes import NAMES
 from ckptio._formats.torch.state_dict import pickle_state_dict
-from ckptio._formats.zip_writer import Data, data_of_next, encode_zip
+from ckptio._formats.zip_writer import Data, check_directory, data_of_next, encode_zip
+from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
 
 
@@ -37,18 +38,31 @@ class TorchWriter(StreamWriter):
             first.setdefault(entry.node, entry)
         return list(first.values())
 
-    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
+    def _members(self, shard: Shard) -> list[tuple[str, bytes | Node]]:
         keys = {entry.node: key for key, entry in enumerate(self.stored(shard))}
+        return [
+            ("archive/data.pkl", pickle_state_dict(shard.entries, keys)),
+            ("archive/byteorder", b"little"),
+            *((f"archive/data/{key}", node) for node, key in keys.items()),
+            ("archive/version", b"3\n"),
+        ]
 
-        def members() -> Iterator[tuple[str, int, Iterator[Data]]]:
-            yield _record("data.pkl", pickle_state_dict(shard.entries, keys))
-            yield _record("byteorder", b"little")
-            for node, key in keys.items():
-                yield f"archive/data/{key}", node.nbytes, data_of_next(pieces)
-            yield _record("version", b"3\n")
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        from ckptio._formats.pickle.machine import Machine
 
-        return encode_zip(members())
+        members = self._members(shard)
+        check_directory([(name, _size(content)) for name, content in members], limits)
+        _, pickle = members[0]
+        assert isinstance(pickle, bytes)
+        limits.check("max_pickle_bytes", len(pickle), "the size of the pickle")
+        Machine(limits).load(pickle)
+
+    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
+        return encode_zip(
+            (name, _size(content), [content] if isinstance(content, bytes) else data_of_next(pieces))
+            for name, content in self._members(shard)
+        )
 
 
-def _record(name: str, content: bytes) -> tuple[str, int, Iterator[Data]]:
-    return f"archive/{name}", len(content), iter([content])
+def _size(content: bytes | Node) -> int:
+    return len(content) if isinstance(content, bytes) else content.nbytes
