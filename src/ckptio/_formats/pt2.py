@@ -103,7 +103,7 @@ def _view(name: str, meta: _TensorMeta, place: Place, limits: Limits) -> Node:
 
 
 def _entries(archive: Archive, limits: Limits) -> dict[str, tuple[_Payload, Member]]:
-    """Each weight and constant, with the member that holds it. With several models, names start with theirs."""
+    """Each weight and constant, with its member. With several models, a name starts with its model's."""
     models = {name: match["model"] for name in archive.members if (match := _CONFIG.fullmatch(name))}
     if not models:
         raise UnsupportedError(
