@@ -381,7 +381,7 @@ def test_a_forked_child_uses_what_its_parent_has_cached(served, web):
 
 @pytest.mark.parametrize("checkpoint", ["ftp", "deflated", "cached http"], indirect=True)
 def test_a_lock_held_during_the_fork_does_not_block_the_child(checkpoint):
-    turn = checkpoint._origin.location.store.turn
+    turn = checkpoint._state.origin.location.store.turn
     with ThreadPoolExecutor(1) as other:
         other.submit(turn.acquire).result()
         assert in_forks(lambda: assert_same(checkpoint.to_numpy(), ARRAYS)) == [0]

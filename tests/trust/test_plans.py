@@ -37,15 +37,15 @@ def test_a_plan_round_trips(edited, tmp_path, to):
 
 
 def test_plans_of_the_corpus_round_trip(corpus, tmp_path):
-    count = 0
-    for path in sorted(corpus.rglob("*")):
-        try:
-            plan = ckptio.plan(path, tmp_path, to="arrow", allow_skipped=True)
-        except ckptio.Error:
-            continue
-        assert ckptio.Plan.from_json(plan.to_json()).to_json() == plan.to_json(), path
-        count += 1
-    assert count > 10
+    names = json.loads((corpus / "expected.json").read_text())
+    assert len(names) > 10
+    for name in names:
+        if ckptio.open(corpus / name):
+            text = ckptio.plan(corpus / name, tmp_path, to="arrow", allow_skipped=True).to_json()
+            assert ckptio.Plan.from_json(text).to_json() == text, name
+        else:
+            with pytest.raises(ckptio.PlanError, match="no tensors"):
+                ckptio.plan(corpus / name, tmp_path, allow_skipped=True)
 
 
 def test_a_plan_is_pinned_to_its_source(edited, tmp_path):

@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 
 import ckptio
 from ckptio._convert.execution import Execution
-from ckptio._convert.shard import run_job
+from ckptio._convert.shard import job_json, run_job
 from ckptio._storage.upload import part_size
 from support.proxy import s3_error
 from support.values import assert_same, files_in, random_arrays
@@ -159,7 +159,7 @@ def test_a_shard_among_many_goes_in_one_request(relay, bucket, medium):
     planned = plan(relay, bucket, server_copy=False)
     execution = Execution(planned._spec, planned._folder, overwrite=False)
     (task,) = execution.begin()
-    run_job(planned._job_json(task), execution.lease, relay.options, relay.options, crowded=True)
+    run_job(job_json(planned._spec, task), execution.lease, relay.options, relay.options, shares_worker=True)
     assert not relay.calls("part")
     assert_same(load(bucket.get("out.safetensors")), medium)
 

@@ -8,7 +8,16 @@ from typing import Any
 
 from ckptio._bulk.engine import Engine, Lost
 from ckptio._bulk.jobs import Job
-from ckptio._bulk.steps import Begin, Failure, Finish, Rest, Step, Whole, Write, run_batch
+from ckptio._bulk.steps import (
+    Begin,
+    ConvertInOneWorker,
+    Failure,
+    Finish,
+    RemainingSteps,
+    Step,
+    Write,
+    run_batch,
+)
 from ckptio._convert.report import Report
 from ckptio._model.log import log
 from ckptio._model.sizes import GIB, counted, format_size
@@ -37,7 +46,7 @@ class _Open:
     start: float = field(default_factory=time.monotonic)
     steps: int = 0
     """Queued or in flight."""
-    last: Finish | Whole | None = None
+    last: Finish | ConvertInOneWorker | None = None
     report: Report | None = None
     written: int = 0
 
@@ -134,14 +143,14 @@ class Driver:
         owner, step = queued.owner, queued.step
         owner.steps -= 1
         if isinstance(step, Begin):
-            rest = [*result.writes, result.last] if isinstance(result, Rest) else []
+            rest = [*result.writes, result.last] if isinstance(result, RemainingSteps) else []
             self._size(sum(each.nbytes for each in rest))
         self._meter.add(step.nbytes)
         if isinstance(result, Failure):
             self._fail(owner, result.error)
         elif isinstance(result, Report):
             owner.report = result
-        elif isinstance(result, Rest):
+        elif isinstance(result, RemainingSteps):
             log.info("%s: planned, with %s to hand out", owner, counted(len(result.writes), "shard"))
             owner.last = result.last
             for write in result.writes:

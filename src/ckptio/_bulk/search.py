@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ckptio._checkpoint.origin import CONFIG
 from ckptio._convert.sidecars import MODULES
 from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, some
 from ckptio._model.limits import Limits
 from ckptio._repo import filenames
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
+from ckptio._repo.origin import CONFIG
 from ckptio._storage.chains import Chain
 from ckptio._storage.store import Listing, Location, is_relative
 from ckptio._storage.urls import Options, locate

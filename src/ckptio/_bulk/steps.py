@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from ckptio._convert import shard
 from ckptio._convert.api import plan
-from ckptio._convert.execution import Begun, Execution
+from ckptio._convert.execution import Execution, RunState
 from ckptio._convert.lease import Lease
-from ckptio._convert.plan import Plan
+from ckptio._convert.plan import Plan, unpack
 from ckptio._convert.records import Receipt
 from ckptio._convert.report import Report
 from ckptio._model.errors import Error, PlanError
@@ -47,12 +47,12 @@ class Failure(NamedTuple):
 
 
 def _within(planned: Plan, memory: int) -> Plan:
-    spec = planned._spec
-    return Plan(replace(spec, settings=replace(spec.settings, memory=memory)), planned._folder)
+    spec, folder = unpack(planned)
+    return Plan(replace(spec, settings=replace(spec.settings, memory=memory)), folder)
 
 
 def _execution(planned: Plan, shared: Shared, memory: int) -> Execution:
-    return Execution(_within(planned, memory)._spec, planned._folder, overwrite=shared.overwrite)
+    return Execution(*unpack(_within(planned, memory)), overwrite=shared.overwrite)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +65,15 @@ class Step:
         """Its share of a worker's memory. With less, a small shard would be read in many small requests."""
         return min(_MOST_MEMORY, max(_LEAST_MEMORY, 3 * self.nbytes))
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> "Report | Rest | Receipt":
+    def run(self, shared: Shared, memory: int, retry: bool) -> "Report | RemainingSteps | Receipt":
         raise NotImplementedError
 
 
-class Rest(NamedTuple):
+class RemainingSteps(NamedTuple):
     """What is left of a job once it has begun."""
 
     writes: "list[Write]"
-    last: "Finish | Whole"
+    last: "Finish | ConvertInOneWorker"
 
 
 @dataclass(frozen=True)
@@ -81,23 +81,27 @@ class Begin(Step):
     source: str
     dest: str
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> Report | Rest:
+    def run(self, shared: Shared, memory: int, retry: bool) -> Report | RemainingSteps:
         planned = plan(self.source, self.dest, **shared.options)
         if shared.dry_run:
             return _forecast(planned)
         execution = _execution(planned, shared, memory)
         tasks = execution.begin()
-        begun = execution.hand_over()
-        if begun is None:
+        run_state = execution.hand_over()
+        if run_state is None:
             return execution.finish({})
         try:
             text = planned.to_json()
         except PlanError:
-            return Rest([], Whole(self.source, self.dest, nbytes=sum(task.nbytes for task in tasks)))
+            return RemainingSteps(
+                [], ConvertInOneWorker(self.source, self.dest, nbytes=sum(task.nbytes for task in tasks))
+            )
+        spec, _ = unpack(planned)
         writes = [
-            Write(task.file, planned._job_json(task), begun.lease, nbytes=task.nbytes) for task in tasks
+            Write(task.file, shard.job_json(spec, task), run_state.lease, nbytes=task.nbytes)
+            for task in tasks
         ]
-        return Rest(writes, Finish(text, begun, {}))
+        return RemainingSteps(writes, Finish(text, run_state, {}))
 
 
 @dataclass(frozen=True)
@@ -107,26 +111,26 @@ class Write(Step):
     lease: Lease
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Receipt:
-        crowded = 3 * memory < shared.memory
+        shares_worker = 3 * memory < shared.memory
         return shard.run_job(
-            self.job, self.lease, **shared.storage, retry=retry, memory=memory, crowded=crowded
+            self.job, self.lease, **shared.storage, retry=retry, memory=memory, shares_worker=shares_worker
         )
 
 
 @dataclass(frozen=True)
 class Finish(Step):
     plan: str
-    begun: Begun
+    run_state: RunState
     receipts: dict[str, Receipt]
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Report:
         execution = _execution(Plan.from_json(self.plan, **shared.storage), shared, memory)
-        execution.take_over(self.begun, retry=retry)
+        execution.take_over(self.run_state, retry=retry)
         return execution.finish(self.receipts)
 
 
 @dataclass(frozen=True)
-class Whole(Step):
+class ConvertInOneWorker(Step):
     """For a plan that cannot leave its process, as it holds a signed link or arrays that a recipe made."""
 
     source: str
@@ -135,7 +139,8 @@ class Whole(Step):
     def run(self, shared: Shared, memory: int, retry: bool) -> Report:
         planned = _within(plan(self.source, self.dest, **shared.options), memory)
         execution = _execution(planned, shared, memory)
-        write = partial(shard.write_shard, folder=planned._folder, settings=planned._spec.settings)
+        spec, folder = unpack(planned)
+        write = partial(shard.write_shard, folder=folder, settings=spec.settings)
         tasks = execution.begin()
         return execution.finish(
             {task.file: write(task, lease=execution.lease, meter=Meter(0)) for task in tasks}
@@ -143,11 +148,12 @@ class Whole(Step):
 
 
 def _forecast(planned: Plan) -> Report:
+    spec, folder = unpack(planned)
     return Report(
         source=planned.source,
         dest=planned.dest,
         status="planned",
-        files=[(planned._folder / file).url for file in planned._spec.files],
+        files=[(folder / file).url for file in spec.files],
         bytes=planned.estimate.write_bytes,
         warnings=planned.warnings,
         copied=planned.copied,

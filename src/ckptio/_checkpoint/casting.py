@@ -1,13 +1,15 @@
-"""Which casts exist, and which tensors a checkpoint's cast leaves alone."""
+"""Which casts exist, which tensors a checkpoint's cast leaves alone, and what it does to the config."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from ckptio._model.dtypes import FLOAT32, DType
-from ckptio._model.errors import PlanError, UnsupportedError, quote
+from ckptio._model.errors import UnsupportedError, quote
 from ckptio._model.nodes import Node
 from ckptio._ops.layout import mapped
 from ckptio._ops.table import can_cast
+
+_CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def dequantized(name: str, node: Node, dtype: DType) -> Node:
@@ -50,10 +52,22 @@ def known_to_need_float32(names: Iterable[str], dtype: DType) -> set[str]:
     return {name for name in names if name.endswith(tuple(endings))}
 
 
-def check_unquantised(config: Mapping[str, Any] | None, remedy: str) -> None:
-    if quantization := (config or {}).get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise PlanError(
-            f"the model is quantised with {quote(str(method or 'an unnamed method'))} (see config.json), and "
-            f"a cast would part the weights from their scales: {remedy}"
-        )
+def _with_dtype(config: dict[str, Any], dtype: str, *, add: bool) -> dict[str, Any]:
+    changed = {
+        key: _with_dtype(value, dtype, add=False)
+        if isinstance(value, dict) and key.endswith("_config")
+        else value
+        for key, value in config.items()
+    }
+    # Older transformers reads one key, and newer the other.
+    keys = ("dtype", "torch_dtype")
+    if add or any(config.get(key) in _CONFIG_DTYPES for key in keys):
+        changed |= dict.fromkeys(keys, dtype)
+    return changed
+
+
+def config_after_cast(config: dict[str, Any] | None, dtype: DType | None) -> dict[str, Any] | None:
+    if config is None or dtype not in _CONFIG_DTYPES:
+        return config
+    # diffusers records no dtype, and warns of keys that it does not know.
+    return _with_dtype(config, str(dtype), add="_class_name" not in config)

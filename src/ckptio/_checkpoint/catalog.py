@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Row(NamedTuple):
+class CatalogRow(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
@@ -29,12 +29,14 @@ def first_names(nodes: Mapping[str, Node]) -> dict[str, str]:
     }
 
 
-def rows(nodes: Mapping[str, Node]) -> Iterator[Row]:
+def rows(nodes: Mapping[str, Node]) -> Iterator[CatalogRow]:
     tied = first_names(nodes)
     for name, node in nodes.items():
         leaf = next(leaves(node), None)
         source = leaf and source_of(leaf)
-        yield Row(name, node.dtype, node.shape, node.nbytes, source.url if source else None, tied.get(name))
+        yield CatalogRow(
+            name, node.dtype, node.shape, node.nbytes, source.url if source else None, tied.get(name)
+        )
 
 
 def as_table(records: Iterable[tuple[Any, ...]], schema: "pa.Schema") -> "pa.Table":

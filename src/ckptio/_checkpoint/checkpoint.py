@@ -1,20 +1,21 @@
 """A checkpoint: an immutable mapping of names to lazy tensors."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from ckptio._checkpoint import cache, casting
-from ckptio._checkpoint.catalog import Row, as_table, first_names, rows
+from ckptio._checkpoint.catalog import as_table, first_names, rows
 from ckptio._checkpoint.names import matching, nearest
-from ckptio._checkpoint.origin import Origin
-from ckptio._checkpoint.prepare import prepare, stores_of
+from ckptio._checkpoint.prepare import stores_of
+from ckptio._checkpoint.state import State
 from ckptio._checkpoint.tensor import Tensor, as_tensor
-from ckptio._formats.base import Contents, Metadata
-from ckptio._model.dtypes import DType, as_dtype, in_numpy
+from ckptio._formats.base import Metadata
+from ckptio._model.dtypes import as_dtype, in_numpy
 from ckptio._model.errors import ArgumentError, quote
-from ckptio._model.json import strict
+from ckptio._model.json import parse_object, strict
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import counted, format_size, parse_size
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from ckptio._explore.overview import Overview
     from ckptio._stream.buffers import Array
     from ckptio._stream.chunks import Chunk
-    from ckptio._stream.pipeline import Filled
     from ckptio._stream.progress import Progress
 
 T = TypeVar("T")
@@ -43,50 +43,105 @@ class Traffic(NamedTuple):
     bytes: int
 
 
+def _copy_json(value: Any) -> Any:
+    """`copy.deepcopy` takes several times as long over a tokenizer's vocabulary."""
+    if isinstance(value, dict):
+        return {key: _copy_json(each) for key, each in value.items()}
+    return list(map(_copy_json, value)) if isinstance(value, list) else value
+
+
+def _checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Unlike metadata, real configs hold Infinity."""
+    try:
+        return parse_object(json.dumps(dict(config)), Limits(), finite=False)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"a config must be a JSON-compatible mapping: {error}") from None
+
+
 class Checkpoint(Mapping[str, Tensor]):
-    """Tensors by name. Get one from `ckptio.open`, or build one from tensors and numpy arrays."""
+    """Tensors by name, with their metadata and config.
+
+    Get one from `ckptio.open`, or build one from lazy tensors, numpy arrays and torch tensors on the CPU.
+    """
 
     def __init__(
-        self, tensors: "Mapping[str, Tensor | Array]", *, metadata: Mapping[str, Any] | None = None
+        self,
+        tensors: "Mapping[str, Tensor | Array | torch.Tensor]",
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         if not all(isinstance(name, str) for name in tensors):
             raise TypeError("the names of tensors must be strings")
         given = [as_tensor(value, name) for name, value in tensors.items()]
-        self._nodes: dict[str, Node] = {name: tensor._node for name, tensor in zip(tensors, given)}
-        self._metadata = Metadata(strict(metadata or {}))
-        self._skipped: dict[str, str] = {}
-        self._limits = next((tensor._limits for tensor in given if tensor._limits != Limits()), Limits())
-        self._stores = stores_of(list(self._nodes.values()))
-        self._origin: Origin | None = None
-        self._cast_to: DType | None = None
-        self._tensors: dict[str, Tensor] = {}
+        nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
         self._cache = cache.Cache()
-        self._seen: Overview | None = None
-
-    @classmethod
-    def _opened(cls, origin: Origin, contents: Contents) -> Self:
-        self = cls({})
-        self._nodes, self._metadata, self._skipped = contents.tensors, contents.metadata, contents.skipped
-        self._origin, self._stores, self._limits = (
-            origin,
-            [origin.location.store],
-            origin.location.store.limits,
+        self._hold(
+            State(
+                nodes,
+                next((tensor._limits for tensor in given if tensor._limits != Limits()), Limits()),
+                stores_of(list(nodes.values())),
+                own_metadata=None if metadata is None else Metadata(strict(metadata)),
+                own_config=None if config is None else _checked_config(config),
+            )
         )
-        return self
 
-    def _derive(self, nodes: dict[str, Node], skipped: dict[str, str] | None = None) -> Self:
+    def _hold(self, state: State) -> None:
+        self._state, self._nodes = state, state.nodes
+        self._tensors: dict[str, Tensor] = {}
+        self._seen: Overview | None = None
+        # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
+        self._metadata_copy: dict[str, Any] | None = None
+        self._config_copy: dict[str, Any] | None = None
+
+    def _snapshot(self) -> State:
+        """The state, with the changes that the user has made to `metadata` and `config` so far."""
+        state = self._state
+        if self._metadata_copy is not None and self._metadata_copy != state.metadata.values:
+            state = state.with_metadata(_copy_json(self._metadata_copy))
+        if self._config_copy is not None and self._config_copy != state.config:
+            state = replace(state, own_config=_checked_config(self._config_copy))
+        return state
+
+    def _with(self, state: State) -> Self:
         derived = copy.copy(self)
-        derived._nodes, derived._tensors, derived._seen = nodes, {}, None
-        derived._skipped = self._skipped if skipped is None else skipped
+        derived._hold(state)
         return derived
+
+    def _derive(self, **changes: Any) -> Self:
+        return self._with(replace(self._snapshot(), **changes))
+
+    def replace(
+        self,
+        tensors: "Mapping[str, Tensor | Array | torch.Tensor] | None" = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The same repo, with each part that is given replaced whole."""
+        state = self._snapshot()
+        if tensors is not None:
+            new = Checkpoint(tensors)._state
+            state = replace(
+                state,
+                nodes=new.nodes,
+                limits=new.limits if state.limits == Limits() else state.limits,
+                stores=list(dict.fromkeys([*state.stores, *new.stores])),
+                skipped={name: reason for name, reason in state.skipped.items() if name not in new.nodes},
+            )
+        if metadata is not None:
+            state = state.with_metadata(strict(metadata))
+        if config is not None:
+            state = replace(state, own_config=_checked_config(config))
+        return self._with(state)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._nodes:
-            if name in self._skipped:
-                raise KeyError(f"tensor {quote(name)} was skipped: {self._skipped[name]}")
+            if name in self._state.skipped:
+                raise KeyError(f"tensor {quote(name)} was skipped: {self._state.skipped[name]}")
             raise KeyError(f"there is no tensor {quote(str(name))}{nearest(str(name), self._nodes)}")
         if name not in self._tensors:
-            self._tensors[name] = Tensor(self._nodes[name], name, self._limits, self._cache)
+            self._tensors[name] = Tensor(self._nodes[name], name, self._state.limits, self._cache)
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -112,7 +167,8 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._explore.overview import Overview
 
         # A notebook asks for both the text and the HTML.
-        self._seen = self._seen or Overview(self)
+        if self._seen is None or self._metadata_copy is not None:
+            self._seen = Overview(self._snapshot())
         return self._seen
 
     def __str__(self) -> str:
@@ -129,20 +185,23 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def url(self) -> str | None:
         """Where it was opened, without credentials."""
-        return self._origin.location.url if self._origin else None
+        return self._state.url
 
     @property
     def format(self) -> str | None:
-        return next(iter(self._origin.models.values())).format if self._origin else None
+        return self._state.format
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self._metadata.values
+        """Changing this dict changes this checkpoint, and what is derived from it afterwards."""
+        if self._metadata_copy is None:
+            self._metadata_copy = _copy_json(self._state.metadata.values)
+        return self._metadata_copy
 
     @property
     def skipped(self) -> dict[str, str]:
         """Why each thing that looks like a tensor, but cannot be read, is left out."""
-        return dict(self._skipped)
+        return dict(self._state.skipped)
 
     @property
     def nbytes(self) -> int:
@@ -154,23 +213,25 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The config.json beside the weights, read on first use."""
-        model = self._origin.models.get("") if self._origin else None
-        return model.config if model else None
+        """The config that was set, or else the config.json beside the weights, read on first use."""
+        if self._config_copy is None:
+            self._config_copy = _copy_json(self._state.config)
+        return self._config_copy
 
     @property
     def traffic(self) -> Traffic:
         return Traffic(
-            sum(store.requests for store in self._stores), sum(store.bytes for store in self._stores)
+            sum(store.requests for store in self._state.stores),
+            sum(store.bytes for store in self._state.stores),
         )
 
     @property
     def closed(self) -> bool:
-        return any(store.closed for store in self._stores)
+        return any(store.closed for store in self._state.stores)
 
     def close(self) -> None:
         """Stop all read-ahead, here and in what was derived from the same files. Arrays stay valid."""
-        for store in self._stores:
+        for store in self._state.stores:
             store.close()
         self._cache.clear()
 
@@ -180,14 +241,11 @@ class Checkpoint(Mapping[str, Tensor]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _rows(self) -> Iterator[Row]:
-        return rows(self._nodes)
-
     def table(self) -> "pa.Table":
         """The catalog: one row a tensor, from the headers alone."""
         from ckptio._stream.schema import CATALOG_SCHEMA
 
-        return as_table(self._rows(), CATALOG_SCHEMA)
+        return as_table(rows(self._nodes), CATALOG_SCHEMA)
 
     def stats(
         self, *, sample: Size | None = None, memory: Size = "512MiB", progress: "Progress" = None
@@ -198,7 +256,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._explore.stats import stats
 
-        return stats(self, sample, memory, progress)
+        return stats(self._state, sample, memory, progress)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table().__arrow_c_stream__(requested_schema)
@@ -211,20 +269,22 @@ class Checkpoint(Mapping[str, Tensor]):
     def _renamed(self, new_name: Callable[[str], str | None]) -> Self:
         """Without the tensors whose new name is None."""
         old_names: dict[str, str] = {}
-        for old in [*self._nodes, *self._skipped]:
+        for old in [*self._nodes, *self._state.skipped]:
             new = new_name(old)
             if new is not None and old_names.setdefault(new, old) != old:
                 raise ArgumentError(
                     f"both {quote(old_names[new])} and {quote(old)} would be named {quote(new)}"
                 )
         return self._derive(
-            {new: self._nodes[old] for new, old in old_names.items() if old in self._nodes},
-            {new: self._skipped[old] for new, old in old_names.items() if old in self._skipped},
+            nodes={new: self._nodes[old] for new, old in old_names.items() if old in self._nodes},
+            skipped={
+                new: self._state.skipped[old] for new, old in old_names.items() if old in self._state.skipped
+            },
         )
 
     def select(self, *globs: str, exclude: Globs = ()) -> Self:
         """The tensors that match any glob (all, if there is none) and no excluded one."""
-        names = self._nodes.keys() | self._skipped.keys() if self._skipped else self._nodes.keys()
+        names = self._nodes.keys() | self._state.skipped.keys() if self._state.skipped else self._nodes.keys()
         chosen = (matching(globs, names) if globs else set(names)) - matching(exclude, names)
         return self._renamed(lambda name: name if name in chosen else None)
 
@@ -232,18 +292,18 @@ class Checkpoint(Mapping[str, Tensor]):
         """The tensors under `prefix.`, with that removed from their names."""
         prefix = prefix.removesuffix(".")
         below = self._renamed(lambda name: name[len(prefix) + 1 :] if name.startswith(f"{prefix}.") else None)
-        if not below and not below._skipped:
+        if not below and not below.skipped:
             tops = dict.fromkeys(name.rpartition(".")[0] or name for name in self._nodes)
             raise ArgumentError(f"no tensor is under {quote(prefix)}{nearest(prefix, tops)}")
-        if self._origin and prefix in self._origin.models:
-            below._origin = self._origin.component(prefix)
+        if (origin := self._state.origin) and prefix in origin.models:
+            return below._derive(origin=origin.component(prefix))
         return below
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str], /) -> Self:
         """New names, from a function or from a mapping of those that change."""
         if isinstance(mapping_or_function, Mapping):
             mapping = mapping_or_function
-            for name in mapping.keys() - self._nodes.keys() - self._skipped.keys():
+            for name in mapping.keys() - self._nodes.keys() - self._state.skipped.keys():
                 self[name]  # raises, with the nearest names
             mapping_or_function = lambda name: mapping.get(name, name)  # noqa: E731
         elif not callable(mapping_or_function):
@@ -268,39 +328,27 @@ class Checkpoint(Mapping[str, Tensor]):
         chosen = {
             n for n, node in self._nodes.items() if node.dtype.kind == "float" and node.dtype.block == 1
         } - kept
-        derived = self._derive(
-            {
-                name: casting.cast(name, node, target) if name in chosen else node
-                for name, node in self._nodes.items()
-            }
-        )
-        derived._cast_to = target
-        return derived
+        nodes = {
+            name: casting.cast(name, node, target) if name in chosen else node
+            for name, node in self._nodes.items()
+        }
+        return self._with(self._snapshot().with_nodes(nodes).after_cast(target))
 
     def dequantize(self, dtype: Any = "float32") -> Self:
         """The values of the block-quantised tensors; the others stay as they are."""
         target = as_dtype(dtype)
         return self._derive(
-            {name: casting.dequantized(name, node, target) for name, node in self._nodes.items()}
+            nodes={name: casting.dequantized(name, node, target) for name, node in self._nodes.items()}
         )
 
     def _prepared(self) -> Mapping[str, Node]:
-        return prepare(self._nodes, self._limits)
-
-    def _stream(self, memory: int, size: int, align: int) -> "Generator[Filled, None, None]":
-        from ckptio._stream.pipeline import stream
-
-        with closing(stream(self._prepared(), memory, size, align=align)) as filled:
-            for each in filled:
-                for store in self._stores:
-                    store.check_open()
-                yield each
+        return self._state.prepared()
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
         """Every tensor in order, in pieces of at most `chunk_size`, within `memory`."""
         from ckptio._stream.chunks import as_chunks
 
-        filled = self._stream(parse_size(memory), parse_size(chunk_size), 64)
+        filled = self._state.stream(parse_size(memory), parse_size(chunk_size), 64)
         return (chunk for parts, buffer in filled for chunk in as_chunks(parts, buffer))
 
     def batches(
@@ -312,14 +360,14 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._stream.chunks import as_batch, values_schema
         from ckptio._stream.schema import CHUNK_SCHEMA
 
-        source, schema = self, CHUNK_SCHEMA
+        source, schema = self._state, CHUNK_SCHEMA
         if values is not None:
             dtype = as_dtype(values)
             if not in_numpy(dtype) or dtype.kind not in ("int", "uint", "float"):
                 raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
-            source = self._derive({name: self[name].dequantize(dtype)._node for name in self})
+            source = source.with_nodes({name: self[name].dequantize(dtype)._node for name in self})
             schema = values_schema(dtype)
-        filled = source._stream(parse_size(memory), parse_size(batch_size), 1)
+        filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
         return pa.RecordBatchReader.from_batches(
             schema, (as_batch(*each, schema, self._nodes) for each in filled)
         )
@@ -341,3 +389,12 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._stream.torch import to_torch
 
         return self._load_once(lambda nodes: to_torch(nodes, device, parse_size(memory)))
+
+
+def state_of(value: Checkpoint | Tensor) -> State:
+    """The one way for another package to see inside. A tensor counts as a checkpoint of one."""
+    return (Checkpoint({value._name: value}) if isinstance(value, Tensor) else value)._snapshot()
+
+
+def from_state(state: State) -> Checkpoint:
+    return Checkpoint({})._with(state)

@@ -1,6 +1,7 @@
 """A lazy tensor."""
 
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,7 @@ class Tensor:
     def _repr_html_(self) -> str:
         from ckptio._explore.view import tensor_html
 
-        return tensor_html(self)
+        return tensor_html(self._name, self._node)
 
     def __getitem__(self, key: Any) -> "Tensor":
         with concerning(f"tensor {quote(self._name)}"):
@@ -243,15 +244,39 @@ class Tensor:
         return 1, 0  # the CPU
 
 
-def as_tensor(value: "Tensor | Array", name: str) -> Tensor:
+def _from_torch(value: "torch.Tensor", name: str) -> Tensor:
+    import torch
+
+    if value.device.type != "cpu":
+        raise UnsupportedError(f"tensor {quote(name)} is on the device {value.device}: call .cpu() first")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise UnsupportedError(f"tensor {quote(name)} is sparse, nested or quantised: make it dense first")
+    dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
+    if dtype is None or dtype.block > 1:
+        raise UnsupportedError(f"tensor {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")
+    dense = value.detach().resolve_conj().resolve_neg().contiguous()
+    # numpy lacks bfloat16 and float8, so the data crosses as bytes. That takes a stride of 1, which torch
+    # does not promise for a contiguous tensor of one element or none.
+    flat = dense.as_strided((dense.numel(),), (1,))
+    try:
+        data = flat.view(torch.uint8).numpy().data
+    except RuntimeError as error:
+        raise UnsupportedError(f"tensor {quote(name)} has no plain data to read: {error}") from None
+    return Tensor(Stored(dtype, tuple(value.shape), Memory(data, portable=False), 0), name, Limits())
+
+
+def as_tensor(value: "Tensor | Array | torch.Tensor", name: str) -> Tensor:
     """An array is not copied unless it is strided or big-endian."""
     if isinstance(value, Tensor):
         return value
+    # Whoever holds a torch tensor has imported torch, and nobody else should wait for that.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _from_torch(value, name)
     import numpy as np
 
     if not isinstance(value, np.ndarray | np.generic):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{quote(name)} is a {kind}, not a ckptio.Tensor or a numpy array")
+        raise TypeError(f"{quote(name)} is a {kind}, not a ckptio.Tensor, a numpy array or a torch tensor")
     dtype = DTYPES.get(value.dtype.name)
     if dtype is None or dtype.block > 1:
         raise UnsupportedError(f"array {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")

@@ -5,9 +5,11 @@ from typing import Annotated
 import msgspec
 import typer
 
+from ckptio._checkpoint import catalog
+from ckptio._checkpoint.checkpoint import state_of
 from ckptio._cli import options, output
 from ckptio._explore import tree
-from ckptio._explore.overview import listing
+from ckptio._explore.overview import Overview, listing
 from ckptio._model.sizes import counted, format_size
 
 
@@ -24,28 +26,31 @@ def ls(
 ) -> None:
     """List a checkpoint's tensors, from its headers alone."""
     checkpoint = options.opened(url, globs, storage_option, limit)
+    state = state_of(checkpoint)
     if as_json:
-        about = {"format": checkpoint.format, "metadata": checkpoint.metadata, "skipped": checkpoint.skipped}
+        about = {
+            "format": checkpoint.format,
+            "metadata": state.metadata.values,
+            "skipped": checkpoint.skipped,
+        }
         modules = (
-            {"tree": msgspec.to_builtins(tree.rows(checkpoint._overview().root), enc_hook=str)}
-            if as_tree
-            else {}
+            {"tree": msgspec.to_builtins(tree.rows(Overview(state).root), enc_hook=str)} if as_tree else {}
         )
-        output.as_json(about | {"tensors": [row._asdict() for row in checkpoint._rows()]} | modules)
+        output.as_json(about | {"tensors": [row._asdict() for row in catalog.rows(state.nodes)]} | modules)
         return
     if as_tree:
-        print(*checkpoint._overview().lines(), sep="\n")
+        print(*Overview(state).lines(), sep="\n")
         return
     rows = (
         [name, dtype, list(shape), format_size(nbytes), "" if alias_of is None else f"= {alias_of}"]
-        for name, dtype, shape, nbytes, _, alias_of in checkpoint._rows()
+        for name, dtype, shape, nbytes, _, alias_of in catalog.rows(state.nodes)
     )
     output.table(["name", "dtype", "shape", "size", ""], rows, right=["size"])
     output.line()
     output.line(
         f"{checkpoint.format}: {counted(len(checkpoint), 'tensor')}, {format_size(checkpoint.nbytes)}"
     )
-    for line in listing("metadata", checkpoint.metadata):
+    for line in listing("metadata", state.metadata.values):
         output.line(line)
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from itertools import takewhile
 from math import prod
 from typing import Annotated, Any
 
@@ -100,7 +101,9 @@ def show(
     tensor = _indexed(stored if raw else _printable(stored), index)
     summary = not (everything or as_json) and prod(tensor.shape) > _MOST_PRINTED
     needed = _edges(tensor) if summary and tensor.dtype.block == 1 else tensor
-    cost = needed.nbytes if summary else prod(needed.shape) * _BYTES_A_VALUE
+    # An empty tensor has no values, but JSON still spells out a list for each of its rows.
+    items = prod(takewhile(bool, needed.shape)) if as_json else prod(needed.shape)
+    cost = needed.nbytes if summary else items * _BYTES_A_VALUE
     if cost > parse_size(memory):
         raise ArgumentError(f"printing this takes {format_size(cost)}: ask for a slice, or raise --memory")
     before = checkpoint.traffic

@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._convert import records
 from ckptio._convert.plan import Plan
 from ckptio._convert.planner import Planner, check_ties
 from ckptio._convert.report import Report
 from ckptio._convert.spec import Settings, writer_for
 from ckptio._convert.target import Target, target
-from ckptio._edits.edits import Edits, Renaming
+from ckptio._edits.edits import Edits
 from ckptio._edits.recipes import Recipe
+from ckptio._edits.rename import Renaming
 from ckptio._model.errors import ArgumentError, concerning
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
@@ -74,15 +75,16 @@ def plan(
     where = target(dest, to or ("mila" if recipe == "mila" else None), dest_options, limits)
     if recipe == "mila" and where.is_file and not where.location.name.lower().endswith(".bin"):
         where = target(dest, to, dest_options, limits)  # the name asks for another format
+    notes: list[str] = []
     if isinstance(source, Checkpoint):
-        checkpoint, notes = source._derive(source._nodes), []
-        checkpoint._limits = limits or source._limits
+        state = state_of(source)
+        state = replace(state, limits=limits or state.limits)
     else:
-        checkpoint = _open_source(locate(source, source_options, limits), where)
-        notes = list(checkpoint._origin.notes) if checkpoint._origin else []
-    settings = Settings(budget, server_copy, fsync, checkpoint._limits)
-    with concerning(checkpoint.url) if checkpoint.url else nullcontext():
-        edited = edits.apply(checkpoint, notes)
+        state = state_of(_open_source(locate(source, source_options, limits), where))
+        notes += state.origin.notes if state.origin else []
+    settings = Settings(budget, server_copy, fsync, state.limits)
+    with concerning(state.url) if state.url else nullcontext():
+        edited = edits.apply(from_state(state), notes)
         if where.misleads:
             notes.append(
                 f"{where.location.name} will be a {where.format} file, though its name says otherwise"
@@ -91,12 +93,11 @@ def plan(
             notes.append("the destination is one file, so the shard size does not apply: end it with '/'")
         if budget < 16 * KIB:
             notes.append(f"a memory of {budget:,} bytes is very slow: give a unit, as in 512MiB")
-        planner = Planner(edited, where, settings, shard_size, ties, notes=notes)
+        planner = Planner(state_of(edited), where, settings, shard_size, ties, notes=notes)
         # The source is protected whole, even where the edits use only a part of it.
-        models = checkpoint._origin.models.values() if checkpoint._origin else ()
-        planner.protected += [file.location for model in models for file in model.files]
-        log.info("planning %s -> %s", checkpoint.url or "tensors", where.location.url)
-        return Plan(planner.spec(edited._prepared()), where.folder)
+        planner.protected += [file.location for model in state.models.values() for file in model.files]
+        log.info("planning %s -> %s", state.url or "tensors", where.location.url)
+        return Plan(planner.spec(planner.state.prepared()), where.folder)
 
 
 def check_options(**options: Any) -> None:

@@ -15,7 +15,7 @@ from ckptio._convert import hashing, records, safety, serial, superseded
 from ckptio._convert.lease import Lease
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import Report
-from ckptio._convert.shard import rehearse, write_extra
+from ckptio._convert.shard import expected_receipt, write_extra
 from ckptio._convert.spec import Extra, Spec, Task
 from ckptio._formats import registry
 from ckptio._model.blobs import Memory
@@ -39,7 +39,7 @@ class _State(Enum):
     EDITED = auto()
 
 
-class Begun(NamedTuple):
+class RunState(NamedTuple):
     """What `finish` needs to know of `begin`, where another process calls it."""
 
     receipts: dict[str, Receipt]
@@ -137,8 +137,10 @@ class Execution:
                 receipt = Receipt(fingerprint, *info, hashing.digest([work.content]))
                 if hashing.matches(stored, receipt):
                     return self._done(file, receipt)
-            ours = claim is not None and claim.finished and self._is_same_work(file, claim.files.get(file))
-            return _State.EDITED if ours else _State.FOREIGN
+            was_written = (
+                claim is not None and claim.finished and self._is_same_work(file, claim.files.get(file))
+            )
+            return _State.EDITED if was_written else _State.FOREIGN
         receipt = receipt or records.load(records.receipt_location(stored.location), Receipt)
         if receipt and self._is_same_work(file, receipt.fingerprint):
             return self._state_by_receipt(work, stored, receipt)
@@ -176,7 +178,7 @@ class Execution:
         if self._streamed:
             return _State.FOREIGN
         receipt = replace(
-            rehearse(task, self._folder, self._spec.settings), stored_version=stored.pin.version
+            expected_receipt(task, self._folder, self._spec.settings), stored_version=stored.pin.version
         )
         if not hashing.matches(stored, receipt):
             return _State.FOREIGN
@@ -219,7 +221,7 @@ class Execution:
         if not self._overwrite:
             self._refuse_conflicts(states, [] if self._resumes(claim) else others)
         elif spec.extras and not self._beside_source:
-            self._superseded = superseded.ours(folder, claim, self._work)
+            self._superseded = superseded.unedited_files(folder, claim, self._work)
             self._stale += self._superseded
             self._warnings = superseded.warnings_about(present.keys() - {*self._work, *self._stale})
         safety.protect(
@@ -267,15 +269,19 @@ class Execution:
             self._write_extras(self._extras)
         return to_do
 
-    def hand_over(self) -> Begun | None:
+    def hand_over(self) -> RunState | None:
         """None if there is nothing to do."""
-        begun = Begun(dict(self._receipts), self._stale, self._written, self._warnings, self.lease)
-        return None if self._nothing_to_do else begun
+        run_state = RunState(dict(self._receipts), self._stale, self._written, self._warnings, self.lease)
+        return None if self._nothing_to_do else run_state
 
-    def take_over(self, begun: Begun, *, retry: bool) -> None:
+    def take_over(self, run_state: RunState, *, retry: bool) -> None:
         """In place of `begin`. `retry` clears what a killed `finish` left."""
-        self._receipts, self._stale, self._written = dict(begun.receipts), begun.stale, begun.written
-        self._warnings, self.lease = begun.warnings, begun.lease
+        self._receipts, self._stale, self._written = (
+            dict(run_state.receipts),
+            run_state.stale,
+            run_state.written,
+        )
+        self._warnings, self.lease = run_state.warnings, run_state.lease
         if retry:
             self._clear_partial_files(None)
 

@@ -9,7 +9,7 @@ from ckptio._convert.copies import Copy, size_of
 from ckptio._convert.execution import Execution, indexes_of
 from ckptio._convert.report import Report
 from ckptio._convert.shard import WINDOW_BYTES, reading_memory, segments_of, write_shard
-from ckptio._convert.spec import Estimate, Job, Spec, Task, writer_for
+from ckptio._convert.spec import Estimate, Spec, Task, writer_for
 from ckptio._formats.base import Entry, StreamWriter
 from ckptio._model.errors import concerning, printable, warn
 from ckptio._model.sizes import MIB, counted, format_size
@@ -116,11 +116,6 @@ class Plan:
         if not self._folder.store.portable:
             raise serial.not_portable("a destination in memory, or with a password in its URL")
 
-    def _job_json(self, task: Task) -> str:
-        """For `shard.run_job`, in any process."""
-        self._check_portable()
-        return serial.dumps(Job(self._spec.folder, self._spec.settings, task))
-
     def to_json(self) -> str:
         """Versioned, and free of credentials."""
         self._check_portable()
@@ -135,3 +130,8 @@ class Plan:
             for file in spec.files:
                 check_relative(file)
         return cls(spec, locate(spec.folder, dest_options, spec.settings.limits))
+
+
+def unpack(plan: Plan) -> tuple[Spec, Location]:
+    """What a plan holds, for the packages that run its steps in other processes."""
+    return plan._spec, plan._folder

@@ -1,24 +1,26 @@
 """From a checkpoint and a target to the files to write. Everything that can be refused is refused here."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ckptio._checkpoint.casting import check_unquantised
 from ckptio._checkpoint.catalog import first_names
-from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.origin import CONFIG, Model
-from ckptio._convert import safety, sidecars
+from ckptio._checkpoint.state import State
+from ckptio._convert import safety
 from ckptio._convert.copies import grouped
 from ckptio._convert.execution import literal
+from ckptio._convert.hashing import byte_range
 from ckptio._convert.headers import fit_headers
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
 from ckptio._formats.base import Entry, Metadata, carried, check_name_and_rank
 from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
 from ckptio._model.nodes import Node
-from ckptio._repo import filenames
+from ckptio._repo import filenames, sidecars
+from ckptio._repo.config import check_unquantised, rewritten
+from ckptio._repo.origin import CONFIG, Model
 from ckptio._storage.store import Location
 
 
@@ -29,7 +31,7 @@ def check_ties(ties: str) -> None:
 
 @dataclass
 class Planner:
-    checkpoint: Checkpoint
+    state: State
     target: Target
     settings: Settings
     max_shard_size: int
@@ -44,12 +46,10 @@ class Planner:
         check_ties(self.ties)
         if not nodes:
             raise PlanError("there are no tensors to convert")
-        origin, folder = self.checkpoint._origin, self.target.folder
-        models = list(origin.models.values()) if origin else []
+        folder = self.target.folder
         self.protected += safety.source_locations(list(nodes.values()))
-        for model in models if self.checkpoint._cast_to else ():
-            with concerning(model.folder.url):
-                check_unquantised(model.config, "convert it without --cast")
+        if self.state.cast_to:
+            self._check_cast()
         parts = self._components(nodes)
         tasks: list[Task] = []
         families: list[Family] = []
@@ -64,9 +64,9 @@ class Planner:
                     zip(family.files if family else [self.target.location.name], shards), 1
                 )
             ]
-        extras, left_out = self._other_files(parts)
+        extras, left_out = self._other_files({component: own for component, (own, _) in parts.items()})
         spec = Spec(
-            self.checkpoint.url,
+            self.state.url,
             self.target.location.url,
             folder.url,
             self.settings,
@@ -86,9 +86,15 @@ class Planner:
         safety.protect(self.protected, [*(folder / file for file in spec.files), *rivals])
         return spec
 
+    def _check_cast(self) -> None:
+        models: list[Model | None] = [*self.state.models.values()] or [None]
+        for model in models:
+            with concerning(model.folder.url) if model else nullcontext():
+                check_unquantised(self.state.config_of(model), "convert it without --cast")
+
     def _components(self, nodes: Mapping[str, Node]) -> dict[str, tuple[Model | None, Mapping[str, Node]]]:
         """The tensors of each output model, by its folder."""
-        origin = self.checkpoint._origin
+        origin = self.state.origin
         if origin is None or "" in origin.models or self.target.is_file:
             return {"": (origin.models.get("") if origin else None, nodes)}
         tensors: dict[str, dict[str, Node]] = {}
@@ -100,13 +106,18 @@ class Planner:
                 )
                 return {"": (None, nodes)}
             tensors.setdefault(component, {})[rest] = node
+        if self.state.own_config is not None:
+            raise PlanError(
+                "a pipeline has a config for each component, and cannot take a single one: "
+                "convert one component at a time, with --subtree"
+            )
         if missing := sorted(origin.models.keys() - tensors.keys()):
             self.notes.append(f"no tensors are left for {some(missing)}, so the pipeline will not load whole")
         return {component: (origin.models[component], each) for component, each in tensors.items()}
 
     def _drop_ties(self, model: Model | None, nodes: Mapping[str, Node]) -> dict[str, str]:
         tied = first_names(nodes) if self.ties == "drop" else {}
-        if tied and model and (model.config or {}).get("tie_word_embeddings") is False:
+        if tied and (self.state.config_of(model) or {}).get("tie_word_embeddings") is False:
             self.notes.append(
                 f"kept the tied tensors {some(list(tied))}, as the config has tie_word_embeddings false"
             )
@@ -122,7 +133,7 @@ class Planner:
     ) -> tuple[list[tuple[Entry, ...]], Metadata]:
         """Filled greedily, in order; a tensor is never split."""
         writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
-        given = self.checkpoint._metadata
+        given = self.state.metadata
         metadata, lost = carried(writer, replace(given, values=given.values | dropped))
         if lost:
             self.notes.append(
@@ -172,24 +183,33 @@ class Planner:
         beside = self._is_beside_source(self.target.folder / component)
         return Family(component, stem, variant, writer.extension, count, writer.indexed, beside)
 
-    def _other_files(
-        self, parts: Mapping[str, tuple[Model | None, Mapping[str, Node]]]
-    ) -> tuple[list[Extra], dict[str, str]]:
-        origin, folder = self.checkpoint._origin, self.target.folder
-        models = {component: model for component, (model, _) in parts.items() if model}
-        if origin is None or self.target.is_file or not models:
+    def _other_files(self, models: Mapping[str, Model | None]) -> tuple[list[Extra], dict[str, str]]:
+        """`models` has the source of each output model, by its folder."""
+        state, folder = self.state, self.target.folder
+        if self.target.is_file:
+            if state.own_config is not None:
+                self.notes.append(
+                    "the destination is one file, so the config is not written: end it with '/'"
+                )
             return [], {}
-        in_place = bool(folder.identities() & origin.folder.identities())
-        if not in_place and not origin.is_repo:
-            return [], {}
-        found = sidecars.Sidecars([], {}) if in_place else sidecars.collect(origin, folder)
-        extras = {extra.file: extra for extra in found.extras}
+        origin = state.origin if any(models.values()) else None
+        in_place = origin is not None and bool(folder.identities() & origin.folder.identities())
+        found = sidecars.Sidecars({}, {})
+        if origin and origin.is_repo and not in_place:
+            found = sidecars.collect(origin, folder)
+        extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in found.files.items()}
         if unread := [file for file, reason in found.left_out.items() if reason == sidecars.UNREADABLE]:
             self.notes.append(f"left out {some(unread)}: {sidecars.UNREADABLE}")
-        self.protected += safety.source_locations([extra.content for extra in found.extras])
-        for component, model in models.items() if self.checkpoint._cast_to else ():
-            if config := sidecars.config_after_cast(model.config, self.checkpoint._cast_to):
-                path = f"{component}/{CONFIG}".removeprefix("/")
+        self.protected += [file.location for file in found.files.values()]
+        for component, model in models.items():
+            path = f"{component}/{CONFIG}".removeprefix("/")
+            if config := self._new_config(model, is_kept=in_place or bool(origin and origin.is_repo)):
                 extras[path] = literal(path, config)
-                self.protected.append(model.folder / CONFIG)
+                self.protected += [model.folder / CONFIG] if model else []
         return list(extras.values()), found.left_out
+
+    def _new_config(self, model: Model | None, *, is_kept: bool) -> bytes | None:
+        """`is_kept` says that the source's own config.json will be at the destination unless replaced."""
+        if self.state.own_config is None and not (self.state.cast_to and is_kept):
+            return None
+        return rewritten(self.state.config_of(model), model.config if model and is_kept else None)

@@ -11,7 +11,7 @@ from ckptio._convert import records, serial
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
-from ckptio._convert.spec import Extra, Job, Settings, Task, writer_for
+from ckptio._convert.spec import Extra, PortableTask, Settings, Spec, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
 from ckptio._model.errors import NotFoundError
 from ckptio._model.log import log
@@ -212,7 +212,7 @@ def write_shard(
     return receipt
 
 
-def rehearse(task: Task, folder: Location, settings: Settings) -> Receipt:
+def expected_receipt(task: Task, folder: Location, settings: Settings) -> Receipt:
     """The receipt that writing the shard would give. Nothing is written."""
     streamed = replace(settings, server_copy=False)
     return _attempt(
@@ -231,6 +231,11 @@ def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease
         return output.commit(partial(lease.commit, folder, extra.file), serial.fingerprint(extra), set())
 
 
+def job_json(spec: Spec, task: Task) -> str:
+    """For `run_job`, in any process."""
+    return serial.dumps(PortableTask(spec.folder, spec.settings, task))
+
+
 def run_job(
     text: str,
     lease: Lease,
@@ -239,12 +244,12 @@ def run_job(
     *,
     retry: bool = False,
     memory: int | None = None,
-    crowded: bool = False,
+    shares_worker: bool = False,
 ) -> Receipt:
-    """Write the shard that a serialised `Job` describes. `retry` clears what a killed attempt left."""
-    job = serial.loads(text, Job, source_options)
+    """Write the shard that a `PortableTask` describes. `retry` clears what a killed attempt left."""
+    job = serial.loads(text, PortableTask, source_options)
     folder = locate(job.folder, dest_options, job.settings.limits)
-    folder.store.crowded = crowded
+    folder.store.shares_worker = shares_worker
     if retry:
         dest = folder / job.task.file
         folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])

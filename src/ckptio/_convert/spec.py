@@ -128,7 +128,7 @@ class Spec(Struct, frozen=True):
         ]
 
 
-class Job(Struct, frozen=True):
+class PortableTask(Struct, frozen=True):
     """All that a worker needs to write one shard, apart from credentials."""
 
     folder: str

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 from ckptio._convert import hashing
 from ckptio._convert.records import Claim, Receipt
-from ckptio._convert.sidecars import USUAL_NAMES
 from ckptio._model.errors import NotFoundError, some
 from ckptio._repo import filenames
+from ckptio._repo.sidecars import USUAL_NAMES
 from ckptio._storage.store import Location, is_relative
 from ckptio._storage.workers import parallel_map
 
 
-def ours(folder: Location, claim: Claim | None, planned: Container[str]) -> dict[str, Receipt]:
+def unedited_files(folder: Location, claim: Claim | None, planned: Container[str]) -> dict[str, Receipt]:
     """Those that an earlier run wrote, that nobody has edited since, and that this run will not replace."""
     earlier = claim.superseded | claim.receipts if claim else {}
     files = [

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.origin import Origin
+from ckptio._checkpoint.checkpoint import state_of
 from ckptio._checkpoint.prepare import located, prepare
+from ckptio._checkpoint.state import State
 from ckptio._convert import hashing, records
 from ckptio._convert.hashing import byte_range
 from ckptio._convert.records import Copied, Receipt
@@ -17,6 +17,7 @@ from ckptio._model.log import log
 from ckptio._model.nodes import sources
 from ckptio._model.sizes import MIB
 from ckptio._repo.opening import open_at
+from ckptio._repo.origin import Origin
 from ckptio._storage.store import File, Info, is_relative
 from ckptio._storage.urls import Options, Url, locate
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
@@ -116,9 +117,9 @@ def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterato
     yield from sources(list(nodes.values()))
 
 
-def _check_data(checkpoint: Checkpoint, origin: Origin, receipts: set[File], result: Verification) -> None:
-    covered = {*receipts, *_check_crcs(origin, checkpoint._limits, result)}
-    nodes = checkpoint._prepared()
+def _check_data(state: State, origin: Origin, receipts: set[File], result: Verification) -> None:
+    covered = {*receipts, *_check_crcs(origin, state.limits, result)}
+    nodes = state.prepared()
     bare = [node for node in nodes.values() if not covered.issuperset(sources([node]))]
     for _ in hashing.data_of(bare):
         pass
@@ -138,15 +139,16 @@ def verify(
     result = Verification(location.url)
     try:
         with open_at(location) as checkpoint:
-            assert checkpoint._origin is not None
-            located(checkpoint._nodes, checkpoint._limits)
-            receipts = _receipts(checkpoint._origin, result)
+            state = state_of(checkpoint)
+            assert state.origin is not None
+            located(state.nodes, state.limits)
+            receipts = _receipts(state.origin, result)
             parallel_map(_look_up, receipts, HEADER_THREADS if location.store.remote else 1)
             for file, receipt in receipts.items():
                 _check_receipt(file, receipt, deep, result)
             if deep:
                 log.info("reading the data of %s", location.url)
-                _check_data(checkpoint, checkpoint._origin, set(receipts), result)
+                _check_data(state, state.origin, set(receipts), result)
     except FormatError as error:
         result.problems.append(str(error))
     return result

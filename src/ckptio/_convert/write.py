@@ -2,12 +2,13 @@
 
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._convert import safety
 from ckptio._convert.execution import Execution
 from ckptio._convert.planner import Planner
@@ -152,11 +153,12 @@ def write(
     """
     settings = Settings(parse_size(memory), False, fsync, limits or Limits())
     where, nodes = target(dest, to, dest_options, limits), _placeholders(catalog, settings.limits)
-    described = Checkpoint({}, metadata=metadata)
+    source = state_of(catalog if isinstance(catalog, Checkpoint) else Checkpoint({}))
+    described = state_of(Checkpoint({}, metadata=metadata))
+    if metadata is None:
+        described = replace(described, own_metadata=source.own_metadata)
     planner = Planner(described, where, settings, parse_size(max_shard_size), in_given_order=True)
-    if isinstance(catalog, Checkpoint):
-        planner.protected += safety.source_locations(list(catalog._nodes.values()))
-        described._metadata = catalog._metadata if metadata is None else described._metadata
+    planner.protected += safety.source_locations(list(source.nodes.values()))
     execution = Execution(spec := planner.spec(nodes), where.folder, overwrite=overwrite, streamed=True)
     tasks, feed = execution.begin(), _Feed(batches, nodes, settings.memory)
     with metered(progress, "writing", sum(task.nbytes for task in tasks)) as meter:

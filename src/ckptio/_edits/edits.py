@@ -1,89 +1,16 @@
 """The changes that a conversion makes to the tensors, in their fixed order."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint
 from ckptio._edits import recipes
+from ckptio._edits.cast import cast_with_notes
+from ckptio._edits.rename import Renaming, check_renaming, renamed
+from ckptio._edits.subtree import pick_model, wrapper_of
 from ckptio._model.dtypes import as_dtype
-from ckptio._model.errors import ArgumentError, PlanError, quote, some
-from ckptio._model.sizes import counted
-
-Renaming = Mapping[str, str] | Callable[[str], str] | Sequence[tuple[str, str]]
-
-# In order of preference. The first ones are never the name of a layer.
-_ALWAYS_CONTAINERS = ("state_dict", "model_state_dict", "model_state")
-_CONTAINERS = (
-    *_ALWAYS_CONTAINERS,
-    "model",
-    "module",
-    "net",
-    "network",
-    "weights",
-    "params",
-    "ema",
-    "model_ema",
-)
-_OPTIMIZER = re.compile(r"(\w+_)?optim(i[sz]er)?s?(_?\d+|_[a-zA-Z]|_state\w*)?")
-_WRAPPERS = ("module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_INNER_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(_WRAPPERS[1:])})\.")
-
-
-def _is_wrapped(checkpoint: Checkpoint) -> str | None:
-    tops = {name.partition(".")[0] if "." in name else "" for name in checkpoint}
-    return top if len(tops) == 1 and (top := tops.pop()) in _WRAPPERS else None
-
-
-def _container(checkpoint: Checkpoint, tops: set[str], in_training: bool) -> str | None:
-    model = checkpoint._origin.models.get("") if checkpoint._origin else None
-    # In a flat state dict, "model." is only the start of a name.
-    nested = tops if in_training else tops & {*_ALWAYS_CONTAINERS, *(model.containers if model else ())}
-    if "state" in nested and any(name.startswith("state.model.") for name in checkpoint):  # Composer's
-        return "state.model"
-    return next((key for key in _CONTAINERS if key in nested), None)
-
-
-def pick_model(checkpoint: Checkpoint) -> tuple[Checkpoint, str | None]:
-    """The model in a training checkpoint, and a sentence on what was done, if anything."""
-    tops = {name.partition(".")[0] for name in checkpoint if "." in name}
-    in_training = any(map(_OPTIMIZER.fullmatch, tops))
-    container = _container(checkpoint, tops, in_training)
-    if in_training and container is None:
-        return (
-            checkpoint,
-            f"subtree auto cannot tell which of {some(sorted(tops))} is the model, and keeps all",
-        )
-    path = [container] if container else []
-    picked = checkpoint.subtree(path[0]) if path else checkpoint
-    while wrapper := _is_wrapped(picked):
-        picked = picked.subtree(wrapper)
-        path.append(wrapper)
-    done = [f"chose {quote('.'.join(path))}"] if path else []
-    if len(picked) < len(checkpoint):
-        others = {name.partition(".")[0] for name in checkpoint if not name.startswith(f"{container}.")}
-        done.append(f"left out {counted(len(checkpoint) - len(picked), 'tensor')} of {some(sorted(others))}")
-    if any(map(_INNER_WRAPPER.search, picked)):
-        picked = picked.rename(lambda name: _INNER_WRAPPER.sub("", name))
-        done.append("removed wrappers from inside the names")
-    return picked, f"subtree auto {' and '.join(done)}" if done else None
-
-
-def _expression(pattern: str, replacement: str) -> re.Pattern[str]:
-    try:
-        expression = re.compile(pattern)
-        expression.sub(replacement, "")
-    except (re.error, IndexError) as error:
-        raise ArgumentError(f"cannot rename {quote(pattern)} to {quote(replacement)}: {error}") from None
-    return expression
-
-
-def _substitute(checkpoint: Checkpoint, pattern: str, replacement: str) -> Checkpoint:
-    expression = _expression(pattern, replacement)
-    if not any(map(expression.search, checkpoint)):
-        raise ArgumentError(f"the renaming pattern {quote(pattern)} matches no tensor")
-    return checkpoint.rename(lambda name: expression.sub(replacement, name))
+from ckptio._model.errors import ArgumentError, PlanError, some
 
 
 def _as_list(globs: str | Iterable[str]) -> list[str]:
@@ -108,10 +35,7 @@ class Edits:
             Checkpoint({}).cast(self.cast)
         elif self.keep:
             raise ArgumentError("--keep names the tensors that --cast leaves alone: give --cast too")
-        for rule in self.rename if isinstance(self.rename, Sequence) else ():
-            if isinstance(rule, str) or len(rule) != 2:
-                raise ArgumentError("rename takes a mapping, a function or a list of (regex, new) pairs")
-            _expression(*rule)
+        check_renaming(self.rename)
         if isinstance(self.recipe, str) and self.recipe != "mila":
             recipes.load(self.recipe)
 
@@ -124,20 +48,15 @@ class Edits:
         if self.select or self.exclude:
             checkpoint = checkpoint.select(*_as_list(self.select), exclude=self.exclude)
         self._check_skipped(checkpoint, notes)
-        if isinstance(self.rename, Mapping) or callable(self.rename):
-            checkpoint = checkpoint.rename(self.rename)
-        else:
-            for pattern, replacement in self.rename or ():
-                checkpoint = _substitute(checkpoint, pattern, replacement)
+        checkpoint = renamed(checkpoint, self.rename)
         dtype = None if self.cast is None else as_dtype(self.cast)
         if self.dequantize:
             checkpoint = checkpoint.dequantize()
         if self.recipe is not None:
             checkpoint = recipes.apply(self.recipe, checkpoint, dtype, notes)
         if dtype is not None:
-            checkpoint = checkpoint.cast(dtype, keep=self.keep)
-            _note_uncast(checkpoint, notes)
-        if wrapper := _is_wrapped(checkpoint):
+            checkpoint = cast_with_notes(checkpoint, dtype, self.keep, notes)
+        if wrapper := wrapper_of(checkpoint):
             notes.append(
                 f"every name starts with '{wrapper}.', which no loader expects: --subtree auto strips it"
             )
@@ -151,10 +70,3 @@ class Edits:
         if not self.allow_skipped:
             raise PlanError(f"{problem}: convert the rest with --allow-skipped (allow_skipped=True)")
         notes.append(f"left out: {problem}")
-
-
-def _note_uncast(checkpoint: Checkpoint, notes: list[str]) -> None:
-    if packed := [name for name, node in checkpoint._nodes.items() if node.dtype.block > 1]:
-        notes.append(
-            f"the cast leaves the quantised tensors {some(packed)} as they are: --dequantize includes them"
-        )

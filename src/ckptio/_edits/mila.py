@@ -1,15 +1,16 @@
 """A Hugging Face GPT-2 or Llama repo, with the names, layout and metadata that Mila loads."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
-from ckptio._checkpoint.casting import check_unquantised
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.names import nearest
 from ckptio._checkpoint.tensor import Tensor, concat
 from ckptio._formats.base import Metadata
 from ckptio._model.dtypes import DType, as_dtype
 from ckptio._model.errors import PlanError, quote, some
+from ckptio._repo.config import check_unquantised
 
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 _GPT2_LAYER = {
@@ -166,8 +167,8 @@ def _repo_name(url: str) -> str:
 
 def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Checkpoint:
     """`cast` is the cast that will follow. Without one, the architecture's usual dtype is applied here."""
-    config, origin = checkpoint.config, checkpoint._origin
-    if config is None or origin is None:
+    source = state_of(checkpoint)
+    if (config := source.config) is None:
         raise PlanError("the Mila recipe needs the model's config.json beside its weights")
     architecture = str(config.get("model_type"))
     if architecture not in _ARCHITECTURES:
@@ -181,10 +182,13 @@ def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Che
     tensors, settings = build(repo)
     if unused := [name for name in repo.unused if not _BUFFER.fullmatch(name)]:
         notes.append(f"the Mila recipe has no place for {some(unused)}, and leaves them out")
-    name = _repo_name(origin.folder.url)
+    name = _repo_name(source.origin.folder.url) if source.origin else architecture
     name = name.replace(".", "_") if architecture == "llama" else name
     about = {"architecture": architecture, "model_name": name, "dtype": str(dtype)}
-    result = Checkpoint(tensors, metadata=about | settings)
     # Labelled as Mila's own, it is written in this order, and into a safetensors file as `mila_config`.
-    result._metadata, result._origin = Metadata(result.metadata, "mila"), origin
+    metadata = Metadata(about | settings, "mila")
+    bare = state_of(Checkpoint(tensors))
+    result = from_state(
+        replace(bare, own_metadata=metadata, own_config=source.own_config, origin=source.origin)
+    )
     return result if cast else result.cast(dtype)

@@ -7,7 +7,7 @@ from math import floor, frexp, inf, ldexp, prod, ulp
 
 import numpy as np
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import state_of
 from ckptio._checkpoint.tensor import Tensor
 from ckptio._explore.scan import Scan
 from ckptio._explore.values import has_values, reals
@@ -17,12 +17,13 @@ from ckptio._stream.progress import metered
 
 
 def _strips(tensor: Tensor, memory: int | str) -> Iterator[Array]:
+    scan, state = Scan(memory), state_of(tensor)
+    (name,) = state.nodes
     if not has_values(tensor.dtype):
-        raise UnsupportedError(f"tensor {quote(tensor._name)} is {tensor.dtype}, which ckptio cannot decode")
+        raise UnsupportedError(f"tensor {quote(name)} is {tensor.dtype}, which ckptio cannot decode")
     if 0 in tensor.shape:
-        raise ArgumentError(f"tensor {quote(tensor._name)} is empty, so there is nothing to plot")
-    scan, alone = Scan(memory), Checkpoint({tensor._name: tensor})
-    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(alone, alone._nodes)) as windows:
+        raise ArgumentError(f"tensor {quote(name)} is empty, so there is nothing to plot")
+    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(state)) as windows:
         for (piece,) in windows:
             for strip in scan.strips(piece):
                 with np.errstate(invalid="ignore"):  # from signalling NaNs

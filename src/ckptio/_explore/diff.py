@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from ckptio._checkpoint.casting import dequantized
 from ckptio._checkpoint.catalog import as_table
-from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._explore.difference import Difference, compare
+from ckptio._checkpoint.checkpoint import Checkpoint, state_of
+from ckptio._checkpoint.state import State
+from ckptio._explore.distance import Difference, compare
 from ckptio._explore.scan import Piece, Scan
 from ckptio._explore.values import has_values
 from ckptio._model.dtypes import FLOAT32
@@ -32,19 +33,19 @@ SCHEMA = pa.schema(
 )
 _UNMEASURED = (None,) * 4
 
-Job = list[tuple[Piece, Piece]]
+PiecePairs = list[tuple[Piece, Piece]]
 
 
 def _comparable(a: Node, b: Node) -> bool:
     return a.shape == b.shape and (a.dtype is b.dtype or (has_values(a.dtype) and has_values(b.dtype)))
 
 
-def _paired(a: Iterable[list[Piece]], b: Iterable[list[Piece]], window: int) -> Iterator[Job]:
+def _paired(a: Iterable[list[Piece]], b: Iterable[list[Piece]], window: int) -> Iterator[PiecePairs]:
     """Cuts two streams of the same tensors at the same places. A job spans about a window of each."""
     others = chain.from_iterable(b)
     right: Piece | None = None
     for pieces in a:
-        job: Job = []
+        job: PiecePairs = []
         held = 0
         for left in pieces:
             while len(left.units):
@@ -65,23 +66,21 @@ def _paired(a: Iterable[list[Piece]], b: Iterable[list[Piece]], window: int) -> 
         yield job
 
 
-def _measure(
-    a: Checkpoint, b: Checkpoint, scan: Scan, atol: float, progress: Progress
-) -> dict[str, Difference]:
+def _measure(a: State, b: State, scan: Scan, atol: float, progress: Progress) -> dict[str, Difference]:
     pairs = {
-        name: (node, b._nodes[name])
-        for name, node in a._nodes.items()
-        if name in b and _comparable(node, b._nodes[name])
+        name: (node, b.nodes[name])
+        for name, node in a.nodes.items()
+        if name in b.nodes and _comparable(node, b.nodes[name])
     }
     # Names that are tied on both sides are read once.
     first = {pair: name for name, pair in reversed(pairs.items())}
     totals = {name: Difference() for name, pair in pairs.items() if first[pair] == name}
 
-    def elementwise(side: Checkpoint) -> dict[str, Node]:
-        nodes = ((name, side._nodes[name]) for name in totals)
+    def elementwise(side: State) -> dict[str, Node]:
+        nodes = ((name, side.nodes[name]) for name in totals)
         return {n: dequantized(n, node, FLOAT32) if has_values(node.dtype) else node for n, node in nodes}
 
-    def compared(job: Job) -> tuple[int, list[tuple[str, Difference]]]:
+    def compared(job: PiecePairs) -> tuple[int, list[tuple[str, Difference]]]:
         return sum(left.units.nbytes + right.units.nbytes for left, right in job), [
             (left.name, compare(left.units[strip], left.dtype, right.units[strip], right.dtype, atol))
             for left, right in job
@@ -91,8 +90,8 @@ def _measure(
     a_nodes, b_nodes = elementwise(a), elementwise(b)
     with (
         metered(progress, "diff", sum(n.nbytes for n in chain(a_nodes.values(), b_nodes.values()))) as meter,
-        closing(scan.read(a, a_nodes)) as a_windows,
-        closing(scan.read(b, b_nodes)) as b_windows,
+        closing(scan.read(a.with_nodes(a_nodes))) as a_windows,
+        closing(scan.read(b.with_nodes(b_nodes))) as b_windows,
         closing(scan.map(compared, _paired(a_windows, b_windows, scan.window))) as results,
     ):
         for nbytes, strips in results:
@@ -102,13 +101,15 @@ def _measure(
     return {name: totals[first[pair]] for name, pair in pairs.items()}
 
 
-def _only_in(side: Checkpoint, other: Checkpoint, here: str, there: str) -> dict[str, tuple[Any, ...]]:
-    missing = {name: node for name, node in side._nodes.items() if name not in other}
-    shared = {node: name for name, node in side._nodes.items() if missing and name in other and node.count}
+def _only_in(side: State, other: State, here: str, there: str) -> dict[str, tuple[Any, ...]]:
+    missing = {name: node for name, node in side.nodes.items() if name not in other.nodes}
+    shared = {
+        node: name for name, node in side.nodes.items() if missing and name in other.nodes and node.count
+    }
 
     def note(name: str, node: Node) -> str | None:
-        if name in other._skipped:
-            return f"skipped in {there}: {other._skipped[name]}"
+        if name in other.skipped:
+            return f"skipped in {there}: {other.skipped[name]}"
         return f"tied to {quote(shared[node])} in {here}, which {there} has" if node in shared else None
 
     return {name: (name, f"only_{here}", *_UNMEASURED, note(name, node)) for name, node in missing.items()}
@@ -157,13 +158,14 @@ def diff(
                 return side if isinstance(side, Checkpoint) else Checkpoint(side)
             return stack.enter_context(open(side))
 
-        a, b = opened(a), opened(b)
-        if unread := [name for name in a._skipped | b._skipped if name not in a and name not in b]:
+        left, right = state_of(opened(a)), state_of(opened(b))
+        readable = left.nodes.keys() | right.nodes.keys()
+        if unread := [name for name in left.skipped | right.skipped if name not in readable]:
             warn(f"not compared, because they cannot be read: {some(unread)}")
-        measured = _measure(a, b, scan, atol, progress) if data else {}
-    only_a = _only_in(a, b, "a", "b")
+        measured = _measure(left, right, scan, atol, progress) if data else {}
+    only_a = _only_in(left, right, "a", "b")
     rows = (
-        only_a.get(name) or _row(name, node, b._nodes[name], measured.get(name))
-        for name, node in a._nodes.items()
+        only_a.get(name) or _row(name, node, right.nodes[name], measured.get(name))
+        for name, node in left.nodes.items()
     )
-    return as_table(chain(rows, _only_in(b, a, "b", "a").values()), SCHEMA)
+    return as_table(chain(rows, _only_in(right, left, "b", "a").values()), SCHEMA)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ckptio._checkpoint.catalog import first_names
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.state import State
 from ckptio._explore import tree
 from ckptio._model.dtypes import DType
 from ckptio._model.errors import printable
@@ -42,37 +42,34 @@ def listing(kind: str, items: Mapping[str, Any], most: int | None = _MOST_LISTED
         yield f"{kind}: and {len(items) - most:,} more"
 
 
-def detail(row: tree.Row) -> str:
+def detail(row: tree.TreeRow) -> str:
     what = f"{row.dtype} {list(row.shape)}" if row.dtype else counted(row.tensors // row.copies, "tensor")
     return f"{row.copies:,} × {what}" if row.copies > 1 else what
 
 
-def size(row: tree.Row) -> str:
+def size(row: tree.TreeRow) -> str:
     return "tied" if row.tied else format_size(row.nbytes)
 
 
 class Overview:
     """Tied tensors count once in every figure, apart from the number of tensors."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.title = _COMMIT.sub(r"\1", checkpoint.url or "Checkpoint")
-        self.metadata, self.skipped = checkpoint.metadata, checkpoint.skipped
-        self.ties = first_names(checkpoint._nodes)
-        self.root = tree.fold(checkpoint._nodes, self.ties)
+    def __init__(self, state: State) -> None:
+        self.title = _COMMIT.sub(r"\1", state.url or "Checkpoint")
+        self.metadata, self.skipped = state.metadata.values, state.skipped
+        self.ties = first_names(state.nodes)
+        self.root = tree.fold(state.nodes, self.ties)
         self.dtypes: Counter[DType] = Counter()
         """The number of parameters of each."""
         self._count(self.root, 1)
         self.parameters = self.dtypes.total()
-        self.facts = {"format": checkpoint.format} if checkpoint.format else {}
+        self.facts = {"format": state.format} if state.format else {}
         self.facts |= {
             "size": format_size(self.root.nbytes),
             "parameters": short_count(self.parameters),
-            "tensors": f"{len(checkpoint):,}",
+            "tensors": f"{len(state.nodes):,}",
         }
-        if (
-            checkpoint._origin
-            and (files := sum(len(m.files) for m in checkpoint._origin.models.values())) > 1
-        ):
+        if (files := sum(len(model.files) for model in state.models.values())) > 1:
             self.facts["files"] = f"{files:,}"
 
     def _count(self, entry: tree.Entry, copies: int) -> None:
@@ -89,10 +86,10 @@ class Overview:
             text = "<0.1%" if share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
             yield dtype, share, text
 
-    def share(self, row: tree.Row) -> float:
+    def share(self, row: tree.TreeRow) -> float:
         return row.nbytes / self.root.nbytes if row.nbytes else 0.0
 
-    def _cells(self, rows: list[tree.Row], indent: str | None) -> Iterator[tuple[str, str, str, str]]:
+    def _cells(self, rows: list[tree.TreeRow], indent: str | None) -> Iterator[tuple[str, str, str, str]]:
         for row in rows:
             branch, below = (
                 ("", "") if indent is None else ("└─ ", "   ") if row is rows[-1] else ("├─ ", "│  ")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.tensor import Tensor, as_tensor
 from ckptio._explore import binning
 from ckptio._explore.layers import Parts, by_layer
@@ -46,6 +46,17 @@ def _axes(ax: Axes | None, title: str, facts: list[str], x: str, y: str, size: t
     return ax
 
 
+def _title(tensor: Tensor) -> str:
+    (name,) = state_of(tensor).nodes
+    return _label(name)
+
+
+def _sample(tensor: Tensor, nbytes: int) -> Tensor:
+    state = state_of(tensor)
+    ((name, node),) = state.prepared().items()
+    return from_state(state.with_nodes({name: sampled(node, nbytes)}))[name]
+
+
 def _described(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
@@ -69,12 +80,12 @@ def histogram(
     read = tensor = as_tensor(tensor, "array")
     facts = [_described(tensor)]
     if sample is not None and tensor.nbytes > parse_size(sample):
-        read = tensor._with(sampled(tensor._source(), parse_size(sample)))
+        read = _sample(tensor, parse_size(sample))
         facts.append(f"a sample of {format_size(read.nbytes)}")
     found = binning.histogram(read, bins, memory)
     if found.not_finite:
         facts.append(f"{found.not_finite:,} NaN or infinite, not shown")
-    ax = _axes(ax, _label(tensor._name), facts, _quantity(tensor), "count", (6.4, 3.6))
+    ax = _axes(ax, _title(tensor), facts, _quantity(tensor), "count", (6.4, 3.6))
     if found.low == found.high:
         half = max(0.5, abs(found.low) / 100)
         ax.stairs(found.counts, [found.low - half / 20, found.low + half / 20], fill=True)
@@ -107,7 +118,7 @@ def heatmap(
         else f"axes 1 to {tensor.ndim - 1}, flattened"
     )
     flat = tensor.ndim < 2
-    ax = _axes(ax, _label(tensor._name), facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
+    ax = _axes(ax, _title(tensor), facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
     # A few outliers must not wash out the rest: they take the colour at the end of the scale.
     top = float(np.quantile(abs(finite), 0.995, method="higher") or abs(finite).max()) if finite.size else 0
     signed = bool(finite.size and finite.min() < 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.state import State
 from ckptio._model.dtypes import DType, unit_dtype
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import MIB, parse_size
@@ -47,9 +47,9 @@ class Scan:
         room = total // 4 // streams // max(self.window, self._strip * _SCRATCH_BYTES)
         self._threads = max(1, min(CORES, room))
 
-    def read(self, checkpoint: Checkpoint, nodes: dict[str, Node]) -> Generator[list[Piece], None, None]:
-        """`nodes`, which draw on the files of `checkpoint`, in order and a window at a time."""
-        with closing(checkpoint._derive(nodes)._stream(self._reading, self.window, 64)) as filled:
+    def read(self, state: State) -> Generator[list[Piece], None, None]:
+        """The tensors in order, and a window at a time."""
+        with closing(state.stream(self._reading, self.window, 64)) as filled:
             for parts, buffer in filled:
                 yield [
                     Piece(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))

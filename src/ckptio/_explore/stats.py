@@ -9,7 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from ckptio._checkpoint.catalog import as_table, first_names
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.state import State
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Piece, Scan, sampled
 from ckptio._explore.values import has_values, reals
@@ -56,15 +56,13 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
     return name, node.dtype, node.count, *spread, *totals, None if partial else digest, partial
 
 
-def stats(
-    checkpoint: Checkpoint, sample: int | str | None, memory: int | str, progress: Progress
-) -> pa.Table:
-    scan, nodes = Scan(memory), checkpoint._nodes
+def stats(state: State, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
+    scan, nodes = Scan(memory), state.nodes
     most = None if sample is None else parse_size(sample)
     first = first_names(nodes)
     wanted = {name: node for name, node in nodes.items() if name not in first}
     if most is not None:
-        wanted = {name: sampled(node, most) for name, node in checkpoint._derive(wanted)._prepared().items()}
+        wanted = {name: sampled(node, most) for name, node in state.with_nodes(wanted).prepared().items()}
 
     def measured(pieces: list[Piece]) -> tuple[int, list[tuple[str, Moments]]]:
         return sum(piece.units.nbytes for piece in pieces), [
@@ -78,7 +76,7 @@ def stats(
     hashes: dict[str, str] = {}
     with (
         metered(progress, "stats", sum(node.nbytes for node in wanted.values())) as meter,
-        closing(scan.read(checkpoint, wanted)) as windows,
+        closing(scan.read(state.with_nodes(wanted))) as windows,
         closing(scan.map(measured, _hashing(windows, hashes))) as results,
     ):
         for nbytes, strips in results:

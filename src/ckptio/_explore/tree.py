@@ -32,7 +32,7 @@ class Entry(Struct, frozen=True, gc=False):
     tied: bool = False
 
 
-class Row(Struct, gc=False):
+class TreeRow(Struct, gc=False):
     """An entry in its place. The figures are totals over its own repeats and those of the modules above."""
 
     label: str
@@ -42,7 +42,7 @@ class Row(Struct, gc=False):
     dtype: DType | None
     shape: Shape
     tied: bool
-    children: "list[Row]"
+    children: "list[TreeRow]"
 
 
 def _ranges(numbers: list[str]) -> str:
@@ -140,9 +140,9 @@ def fold(nodes: Mapping[str, Node], tied: Container[str]) -> Entry:
     return folder.entries[folder.module(root)]
 
 
-def rows(root: Entry, most: int | None = None) -> list[Row]:
+def rows(root: Entry, most: int | None = None) -> list[TreeRow]:
     """The tree as about `most` rows, outer levels first. One row stands for the end of a long list."""
-    top: list[Row] = []
+    top: list[TreeRow] = []
     waiting = deque([(root, 1, top)])
     made = 0
     while waiting:
@@ -154,7 +154,7 @@ def rows(root: Entry, most: int | None = None) -> list[Row]:
         shown, rest = entry.children[:room], entry.children[room:]
         for child in shown:
             n = copies * child.repeats
-            row = Row(
+            row = TreeRow(
                 child.label, n, n * child.tensors, n * child.nbytes, child.dtype, child.shape, child.tied, []
             )
             siblings.append(row)
@@ -163,6 +163,6 @@ def rows(root: Entry, most: int | None = None) -> list[Row]:
         if rest:
             tensors = copies * sum(child.repeats * child.tensors for child in rest)
             nbytes = copies * sum(child.repeats * child.nbytes for child in rest)
-            siblings.append(Row(f"… {len(rest):,} more", 1, tensors, nbytes, None, (), False, []))
+            siblings.append(TreeRow(f"… {len(rest):,} more", 1, tensors, nbytes, None, (), False, []))
         made += len(siblings)
     return top

@@ -5,9 +5,9 @@ from itertools import cycle, islice
 from typing import Any
 
 from ckptio._checkpoint.catalog import rows as catalog_rows
-from ckptio._checkpoint.tensor import Tensor
 from ckptio._explore import html, tree
 from ckptio._explore.overview import Overview, brief, detail, size
+from ckptio._model.nodes import Node
 from ckptio._model.sizes import format_size
 
 _MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 20, 100, 120
@@ -26,7 +26,7 @@ def _shares(overview: Overview) -> str:
     return f'<div class="ck-shares">{bar}</div><div>{keys}</div>' if shares else ""
 
 
-def _opened(top: list[tree.Row]) -> set[int]:
+def _opened(top: list[tree.TreeRow]) -> set[int]:
     """The modules to show unfolded: the largest first, until the view is a screen tall."""
     opened, visible, waiting = set(), len(top), list(top)
     while waiting:
@@ -39,8 +39,8 @@ def _opened(top: list[tree.Row]) -> set[int]:
     return opened
 
 
-def _tree(overview: Overview, rows: list[tree.Row], opened: set[int]) -> str:
-    def element(row: tree.Row) -> str:
+def _tree(overview: Overview, rows: list[tree.TreeRow], opened: set[int]) -> str:
+    def element(row: tree.TreeRow) -> str:
         cells = (
             f"<span>{html.text(row.label, _LONGEST_LABEL)}</span> "
             f'<span class="ck-dim">{html.text(detail(row))}</span> <span class="ck-size">{size(row)}</span>'
@@ -83,12 +83,12 @@ def checkpoint_html(overview: Overview) -> str:
     return html.frame(overview.title, overview.facts, "".join(body))
 
 
-def tensor_html(tensor: Tensor) -> str:
-    (row,) = catalog_rows({tensor._name: tensor._node})
+def tensor_html(name: str, node: Node) -> str:
+    (row,) = catalog_rows({name: node})
     facts = {
         "dtype": row.dtype,
         "shape": str(list(row.shape)),
-        "values": f"{tensor._node.count:,}",
+        "values": f"{node.count:,}",
         "size": format_size(row.nbytes),
     }
     return html.card(row.name, facts | ({"file": row.file} if row.file else {}))

@@ -5,15 +5,15 @@ from itertools import chain
 from os.path import splitext
 from typing import TypeVar
 
-from ckptio._checkpoint.origin import Model, Origin, read_json
-from ckptio._checkpoint.remembered import remembered
 from ckptio._formats import registry
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain, folder_hint, is_html
 from ckptio._model.errors import AccessDeniedError, Error, FormatError, NotFoundError, concerning, some
 from ckptio._model.nodes import sources
 from ckptio._repo import filenames, shards
+from ckptio._repo.caching import cached_attribute
 from ckptio._repo.filenames import PIPELINE_INDEX, WeightName
+from ckptio._repo.origin import Model, Origin, read_json
 from ckptio._storage.store import File, Listing, Location, check_relative
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
@@ -38,7 +38,7 @@ class _Folder:
         self.found: list[File] = []
         self.denial: Error | None = None
 
-    @remembered
+    @cached_attribute
     def listing(self) -> Listing | None:
         listing = self.location.list()
         if listing is not None and self._hidden:
@@ -55,7 +55,7 @@ class _Folder:
             self.denial = error
             return False
 
-    @remembered
+    @cached_attribute
     def names(self) -> list[str] | None:
         if self.listing is None:
             return None

@@ -3,7 +3,8 @@
 from collections.abc import Set
 from typing import Any
 
-from ckptio._checkpoint.checkpoint import Checkpoint
+from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._checkpoint.state import State
 from ckptio._formats import registry
 from ckptio._model.errors import warn
 from ckptio._model.limits import Limits
@@ -15,7 +16,11 @@ from ckptio._storage.urls import Options, Url, locate
 
 def open_at(location: Location, format: str | None = None, hidden: Set[str] = frozenset()) -> Checkpoint:
     log.info("opening %s", location.url)
-    return Checkpoint._opened(*Discovery(format, hidden).open(location))
+    origin, contents = Discovery(format, hidden).open(location)
+    store = origin.location.store
+    return from_state(
+        State(contents.tensors, store.limits, [store], contents.skipped, contents.metadata, origin=origin)
+    )
 
 
 def open(
@@ -30,6 +35,7 @@ def open(
     if format is not None:
         registry.named(format)
     checkpoint = open_at(locate(url, storage_options, limits, filesystem), format)
-    for note in checkpoint._origin.notes if checkpoint._origin else ():
+    origin = state_of(checkpoint).origin
+    for note in origin.notes if origin else ():
         warn(note)
     return checkpoint

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from ckptio._checkpoint.origin import Model, read_json
 from ckptio._formats import registry
 from ckptio._formats.base import Contents, Format, Metadata
 from ckptio._model.errors import FormatError, NotFoundError, SourceChangedError, concerning, some
 from ckptio._model.limits import Limits
 from ckptio._repo import filenames
+from ckptio._repo.origin import Model, read_json
 from ckptio._storage.store import File
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 

@@ -91,7 +91,7 @@ class Store(ABC):
     """Whether another process can reach these files from their URLs and its own credentials."""
     copies = False
     """Whether the store is believed to assemble files from ranges of its own."""
-    crowded = False
+    shares_worker = False
     """Whether so many files are written at once that each need not hide its own waiting."""
 
     def __init__(self, limits: Limits) -> None:

@@ -73,7 +73,7 @@ class Upload(Sink, Generic[P]):
     def __init__(self, store: Store, path: str, size: int, memory: int) -> None:
         self._store, self._path, self._memory = store, path, memory
         # A file that fits can also wait in the memory that it was read into.
-        fewer_parts = min(size, _CROWDED_PART) if store.crowded and size <= 2 * memory else 0
+        fewer_parts = min(size, _CROWDED_PART) if store.shares_worker and size <= 2 * memory else 0
         self._usual_part = self._part = max(part_size(size), fewer_parts)
         self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0

@@ -3,24 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ckptio._checkpoint.origin import Origin
-from ckptio._convert.hashing import byte_range
-from ckptio._convert.safety import identities
-from ckptio._convert.spec import Extra
 from ckptio._formats.diagnose import is_html
-from ckptio._model.dtypes import DType
 from ckptio._model.errors import AccessDeniedError, NotFoundError
 from ckptio._model.sizes import MIB, format_size
 from ckptio._repo import filenames
-from ckptio._storage.store import PARTIAL_SUFFIX, Info, Listing, Location, is_relative
+from ckptio._repo.origin import Origin
+from ckptio._storage.store import PARTIAL_SUFFIX, File, Info, Listing, Location, is_relative
 from ckptio._storage.workers import parallel_map
 
 _LARGEST = 256 * MIB
 MODULES = "modules.json"
 UNREADABLE = "a broken link, or no permission to read it"
-_CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
 # What to try where a folder cannot be listed.
 USUAL_NAMES = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
     special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tokenizer.model spiece.model
@@ -29,7 +24,8 @@ USUAL_NAMES = """config.json generation_config.json adapter_config.json tokenize
 
 
 class Sidecars(NamedTuple):
-    extras: list[Extra]
+    files: dict[str, File]
+    """By path from the repo's folder."""
     left_out: dict[str, str]
 
 
@@ -77,12 +73,12 @@ def _reason_to_leave(name: str, info: Info, is_part: bool) -> str | None:
 
 
 def collect(origin: Origin, dest: Location) -> Sidecars:
-    root, found = origin.folder, Sidecars([], {})
+    root, found = origin.folder, Sidecars({}, {})
     used = {file.path for model in origin.models.values() for file in model.files}
     # Loaders that find an adapter's config beside a base model want the adapter too.
     is_base = not any(_is_adapter(path.rpartition("/")[2]) for path in used)
     top = origin.listing or root.list() or _probe(root)
-    modules, destination = _module_folders(root, top), identities([dest])
+    modules, destination = _module_folders(root, top), dest.identities()
     # With no listing, a pipeline's index names the folders.
     top = Listing(top.files, top.folders or origin.components)
 
@@ -111,12 +107,14 @@ def collect(origin: Origin, dest: Location) -> Sidecars:
             except AccessDeniedError:
                 yield f"{path}/", UNREADABLE
                 continue
-            ours = (
+            is_converted = (
                 path in origin.models
                 or path in modules
                 or any(file.startswith(f"{(root / path).path}/") for file in used)
             )
-            if not ours and (any(map(_is_weights, below.files)) or filenames.STATE_FOLDER in below.folders):
+            if not is_converted and (
+                any(map(_is_weights, below.files)) or filenames.STATE_FOLDER in below.folders
+            ):
                 yield f"{path}/", "other weights, or another copy of them"
             else:
                 yield from visit(f"{path}/", below)
@@ -125,28 +123,5 @@ def collect(origin: Origin, dest: Location) -> Sidecars:
         if isinstance(verdict, str):
             found.left_out[path] = verdict
         else:
-            found.extras.append(Extra(path, byte_range((root / path).file(verdict), 0, verdict.size)))
+            found.files[path] = (root / path).file(verdict)
     return found
-
-
-def _with_dtype(config: dict[str, Any], dtype: str, *, add: bool) -> dict[str, Any]:
-    changed = {
-        key: _with_dtype(value, dtype, add=False)
-        if isinstance(value, dict) and key.endswith("_config")
-        else value
-        for key, value in config.items()
-    }
-    # Older transformers reads one key, and newer the other.
-    keys = ("dtype", "torch_dtype")
-    if add or any(config.get(key) in _CONFIG_DTYPES for key in keys):
-        changed |= dict.fromkeys(keys, dtype)
-    return changed
-
-
-def config_after_cast(config: dict[str, Any] | None, dtype: DType | None) -> bytes | None:
-    """The new config.json, or None if the old one still holds."""
-    if config is None or dtype not in _CONFIG_DTYPES:
-        return None
-    # diffusers records no dtype, and warns of keys that it does not know.
-    changed = _with_dtype(config, str(dtype), add="_class_name" not in config)
-    return None if changed == config else json.dumps(changed, indent=2).encode() + b"\n"

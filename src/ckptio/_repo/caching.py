@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class remembered(Generic[T]):
+class cached_attribute(Generic[T]):
     """Python 3.11's `cached_property` locks all instances at once, so one slow store would stall the rest."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

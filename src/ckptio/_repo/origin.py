@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptio._checkpoint.remembered import remembered
 from ckptio._formats.base import Checksum
 from ckptio._model.errors import AccessDeniedError, NotFoundError, concerning
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
+from ckptio._repo.caching import cached_attribute
 from ckptio._repo.filenames import WeightName
 from ckptio._storage.store import File, Listing, Location
 
@@ -37,7 +37,7 @@ class Model:
         """Only `verify` uses the checksums, and it opens the files for itself."""
         return vars(self) | {"checksums": []}
 
-    @remembered
+    @cached_attribute
     def config(self) -> dict[str, Any] | None:
         file = (self.folder / CONFIG).file()
         try:
