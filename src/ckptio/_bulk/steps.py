@@ -6,7 +6,6 @@ is never mistaken for one that an earlier run converted.
 
 import pickle
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -18,12 +17,12 @@ from ckptio._convert.lease import Lease
 from ckptio._convert.plan import Plan, unpack
 from ckptio._convert.records import Receipt
 from ckptio._convert.report import Report
+from ckptio._convert.running import run_here
 from ckptio._model.errors import Error, PlanError
 from ckptio._model.sizes import MIB
 from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
 from ckptio._storage.workers import Cancelled, Workers, gather
-from ckptio._stream.progress import Meter
 
 _LEAST_MEMORY, _MOST_MEMORY = 8 * MIB, 128 * MIB
 
@@ -138,13 +137,7 @@ class ConvertInOneWorker(Step):
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Report:
         planned = _within(plan(self.source, self.dest, **shared.options), memory)
-        execution = _execution(planned, shared, memory)
-        spec, folder = unpack(planned)
-        write = partial(shard.write_shard, folder=folder, settings=spec.settings)
-        tasks = execution.begin()
-        return execution.finish(
-            {task.file: write(task, lease=execution.lease, meter=Meter(0)) for task in tasks}
-        )
+        return run_here(*unpack(planned), overwrite=shared.overwrite, progress=False)
 
 
 def _forecast(planned: Plan) -> Report:

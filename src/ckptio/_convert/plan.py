@@ -2,22 +2,21 @@
 
 from functools import cached_property
 
-from msgspec.structs import replace
-
 from ckptio._convert import serial
 from ckptio._convert.copies import Copy, size_of
-from ckptio._convert.execution import Execution, indexes_of
+from ckptio._convert.extras import indexes_of
 from ckptio._convert.report import Report
-from ckptio._convert.shard import WINDOW_BYTES, reading_memory, segments_of, write_shard
+from ckptio._convert.running import run_here
+from ckptio._convert.shard import WINDOW_BYTES, reading_memory, segments_of
 from ckptio._convert.spec import Estimate, Spec, Task, writer_for
 from ckptio._formats.base import Entry, StreamWriter
 from ckptio._model.errors import concerning, printable, warn
 from ckptio._model.sizes import MIB, counted, format_size
 from ckptio._storage.store import Location, check_relative
 from ckptio._storage.urls import Options, locate
-from ckptio._storage.workers import CORES, parallel_map
+from ckptio._storage.workers import CORES
 from ckptio._stream.pipeline import cost
-from ckptio._stream.progress import Progress, metered
+from ckptio._stream.progress import Progress
 
 _LEAST_SHARD_MEMORY = 128 * MIB
 
@@ -99,15 +98,9 @@ class Plan:
 
     def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
         """Write what is not yet written."""
-        execution = Execution(self._spec, self._folder, overwrite=overwrite)
-        tasks = execution.begin()
-        threads = self._side_by_side(len(tasks))
-        settings = replace(self._spec.settings, memory=self._spec.settings.memory // threads)
-        with metered(progress if tasks else False, "converting", sum(task.nbytes for task in tasks)) as meter:
-            receipts = parallel_map(
-                lambda task: write_shard(task, self._folder, settings, execution.lease, meter), tasks, threads
-            )
-        report = execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})
+        report = run_here(
+            self._spec, self._folder, overwrite=overwrite, progress=progress, threads_for=self._side_by_side
+        )
         for message in report.warnings:
             warn(message)
         return report

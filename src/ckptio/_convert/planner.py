@@ -10,7 +10,7 @@ from ckptio._checkpoint.catalog import first_names
 from ckptio._checkpoint.state import State
 from ckptio._convert import safety
 from ckptio._convert.copies import grouped
-from ckptio._convert.execution import literal
+from ckptio._convert.extras import literal
 from ckptio._convert.hashing import byte_range
 from ckptio._convert.headers import fit_headers
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for

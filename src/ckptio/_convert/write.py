@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._convert import safety
-from ckptio._convert.execution import Execution
 from ckptio._convert.planner import Planner
 from ckptio._convert.report import Report
-from ckptio._convert.shard import WINDOW_BYTES, write_shard
+from ckptio._convert.running import run_here
+from ckptio._convert.shard import WINDOW_BYTES
 from ckptio._convert.spec import Settings
 from ckptio._convert.target import target
 from ckptio._formats.base import Entry, Piece, checked_size
@@ -25,7 +25,7 @@ from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import parse_size
 from ckptio._storage.urls import Options, Url
 from ckptio._stream.chunks import Chunk
-from ckptio._stream.progress import Progress, metered
+from ckptio._stream.progress import Progress
 from ckptio._stream.schema import CHUNK_SCHEMA
 
 
@@ -159,15 +159,14 @@ def write(
         described = replace(described, own_metadata=source.own_metadata)
     planner = Planner(described, where, settings, parse_size(max_shard_size), in_given_order=True)
     planner.protected += safety.source_locations(list(source.nodes.values()))
-    execution = Execution(spec := planner.spec(nodes), where.folder, overwrite=overwrite, streamed=True)
-    tasks, feed = execution.begin(), _Feed(batches, nodes, settings.memory)
-    with metered(progress, "writing", sum(task.nbytes for task in tasks)) as meter:
-        receipts = {
-            task.file: write_shard(
-                task, where.folder, settings, execution.lease, meter, partial(feed.supply, task.entries)
-            )
-            for task in tasks
-        }
-    for message in spec.warnings:
+    spec, feed = planner.spec(nodes), _Feed(batches, nodes, settings.memory)
+    report = run_here(
+        spec,
+        where.folder,
+        overwrite=overwrite,
+        progress=progress,
+        supplier_for=lambda task: partial(feed.supply, task.entries),
+    )
+    for message in report.warnings:
         warn(message)
-    return execution.finish(receipts)
+    return report

@@ -1,0 +1,42 @@
+"""Running a whole conversion in this process. A bulk run spreads the same three steps over its workers."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ckptio._convert.execution import Execution
+from ckptio._convert.records import Receipt
+from ckptio._convert.report import Report
+from ckptio._convert.shard import Supplier, write_shard
+from ckptio._convert.spec import Spec, Task
+from ckptio._storage.store import Location
+from ckptio._storage.workers import parallel_map
+from ckptio._stream.progress import Progress, metered
+
+
+def run_here(
+    spec: Spec,
+    folder: Location,
+    *,
+    overwrite: bool,
+    progress: Progress,
+    threads_for: Callable[[int], int] = lambda tasks: 1,
+    supplier_for: Callable[[Task], Supplier] | None = None,
+) -> Report:
+    """`threads_for` says how many of the remaining shards to write at once.
+
+    `supplier_for` gives a shard's data where that comes from the caller, and not from the source.
+    """
+    execution = Execution(spec, folder, overwrite=overwrite, streamed=supplier_for is not None)
+    tasks = execution.begin()
+    threads = threads_for(len(tasks))
+    settings = replace(spec.settings, memory=spec.settings.memory // threads)
+    label = "writing" if supplier_for else "converting"
+    with metered(progress if tasks else False, label, sum(task.nbytes for task in tasks)) as meter:
+
+        def write(task: Task) -> Receipt:
+            supplier = supplier_for(task) if supplier_for else None
+            return write_shard(task, folder, settings, execution.lease, meter, supplier)
+
+        receipts = parallel_map(write, tasks, threads)
+    return execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})
