@@ -18,6 +18,7 @@ from ckptio._formats.base import (
     header_of,
     unwritable_dtype,
 )
+from ckptio._formats.cursor import HeaderCursor
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DTYPES
 from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote
@@ -43,39 +44,17 @@ _KNOWN_KEYS = frozenset(
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]*")
 
 
-class _Cursor:
-    """Reads on through a header whose length is not stored."""
-
-    def __init__(self, source: Source, limits: Limits) -> None:
-        self._source, self._limits, self._data = source, limits, source.head()
-        self.offset = 0
-
-    def take(self, length: int) -> bytes:
-        end = self.offset + length
-        if end > len(self._data):
-            if end > self._source.size:
-                raise cut_short(end, self._source.size)
-            self._limits.check("max_header_bytes", end, "the size of the header")
-            stop = min(self._source.size, max(end, 4 * len(self._data)))
-            self._data += self._source.read(len(self._data), stop - len(self._data))
-        start, self.offset = self.offset, end
-        return self._data[start:end]
-
-    def unpack(self, layout: str) -> tuple[int, ...]:
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))
-
-
-def _read_entry(cursor: _Cursor, source: Source, limits: Limits) -> tuple[str, Stored]:
-    (length,) = cursor.unpack("<I")
+def _read_entry(cursor: HeaderCursor, source: Source, limits: Limits) -> tuple[str, Stored]:
+    (length,) = cursor.unpack("I")
     if not 0 < length <= _LONGEST_NAME:
         raise FormatError(f"the index is damaged: it has a name of {length:,} bytes")
     name = cursor.take(length).decode(errors="backslashreplace")
-    code, rank = cursor.unpack("<II")
+    code, rank = cursor.unpack("II")
     if code >= len(_NAMES):
         raise FormatError(f"tensor {quote(name)} has the unknown dtype code {code}")
     if rank > _HIGHEST_RANK_EVER:
         raise FormatError(f"the index is damaged: it gives {quote(name)} {rank:,} axes")
-    *shape, offset, size = cursor.unpack(f"<{rank}IQQ")
+    *shape, offset, size = cursor.unpack(f"{rank}IQQ")
     node = Stored(DTYPES[_NAMES[code]], tuple(shape), source, offset)
     if size != checked_size(name, node.dtype, node.shape, limits):
         raise FormatError(
@@ -84,11 +63,11 @@ def _read_entry(cursor: _Cursor, source: Source, limits: Limits) -> tuple[str, S
     return name, node
 
 
-def _read_index(cursor: _Cursor, count: int, source: Source, limits: Limits) -> list[tuple[str, Stored]]:
+def _read_index(cursor: HeaderCursor, count: int, source: Source, limits: Limits) -> list[tuple[str, Stored]]:
     vocabulary = FormatError(
         "this is a Mila vocabulary or dataset file, not a model: it has no index of tensors"
     )
-    if not count and cursor.offset < source.size:
+    if not count and cursor.position < source.size:
         raise vocabulary
     entries = []
     try:
@@ -111,7 +90,7 @@ class _Reader(Format):
         return source.head().startswith(_MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        cursor = _Cursor(source, limits)
+        cursor = HeaderCursor(source, limits)
         _, version, count, length = _HEADER.unpack(cursor.take(_HEADER.size))
         if version != 1:
             raise UnsupportedError(f"this is version {version} of Mila's format, and ckptio reads version 1")
@@ -119,7 +98,7 @@ class _Reader(Format):
         text = cursor.take(length)
         entries = _read_index(cursor, count, source, limits)
         tensors: dict[str, Node] = {}
-        end = cursor.offset
+        end = cursor.position
         limits.check("max_header_bytes", end, "the size of the header")
         for name, node in entries:
             if name in tensors:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Checksum
+from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
@@ -80,13 +81,12 @@ class Archive:
 
     def __init__(self, source: Source, limits: Limits) -> None:
         self.source = source
-        self._windows = [(0, source.head())]
-        self.hold(max(0, source.size - _TAIL_BYTES), source.size)
+        self._file = Prefetched(source)
         count, start, length = self._find_directory()
         limits.check("max_zip_members", count, "the number of members in the zip")
         limits.check("max_header_bytes", length, "the size of the zip's directory")
         try:
-            listed = sorted(_entries(self._bytes(start, start + length), count), key=attrgetter("header"))
+            listed = sorted(_entries(self._file.read(start, length), count), key=attrgetter("header"))
         except struct.error:
             raise _damaged("its directory ends inside an entry") from None
         for member in reversed(listed):
@@ -98,23 +98,15 @@ class Archive:
             twice = next(member for member in listed if self.members[member.name] is not member)
             raise FormatError(f"the zip has two members named {quote(twice.name)}: remove one")
 
-    def _bytes(self, start: int, stop: int) -> bytes:
-        """A range of the file, fetching only what the bytes already held lack."""
-        for first, data in self._windows:
-            if first <= start and stop <= first + len(data):
-                return data[start - first : stop - first]
-        for first, data in self._windows:
-            if start < first < stop <= first + len(data):
-                return self.source.read(start, first - start) + data[: stop - first]
-        return self.source.read(start, stop - start)
-
     def hold(self, start: int, stop: int) -> None:
         """Fetch a range in one request, for the reads that will follow."""
-        self._windows.append((start, self._bytes(start, stop)))
+        self._file.fetch([(start, stop - start)])
 
     def _find_directory(self) -> tuple[int, int, int]:
         """Its entry count, offset and size."""
-        first, tail = self._windows[-1]
+        first = max(0, self.source.size - _TAIL_BYTES)
+        self.hold(first, self.source.size)
+        tail = self._file.read(first, self.source.size - first)
         at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
         if at >= 0:
             *_, count, length, start, _ = records.END.unpack_from(tail, at)
@@ -125,7 +117,7 @@ class Archive:
                 if stop + records.END64.size > first + at:
                     raise _damaged("its end record points outside the file")
                 magic, *_, count, length, start = records.END64.unpack(
-                    self._bytes(stop, stop + records.END64.size)
+                    self._file.read(stop, records.END64.size)
                 )
                 if magic != records.END64_MAGIC:
                     raise _damaged("its end record is not where it should be")
@@ -139,8 +131,8 @@ class Archive:
 
     def read(self, member: Member) -> bytes:
         """The content of a member, whose `size` the caller has checked."""
-        start = member.data_offset(self._bytes(member.header, member.header + LOCAL.size))
-        content = member.plain(self._bytes(start, start + member.length), member.size)
+        start = member.data_offset(self._file.read(member.header, LOCAL.size))
+        content = member.plain(self._file.read(start, member.length), member.size)
         if len(content) < member.size:
             raise _damaged(f"member {quote(member.name)} is shorter than the directory says")
         return content

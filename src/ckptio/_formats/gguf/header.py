@@ -1,9 +1,10 @@
-"""A cursor over a GGUF header, whose length is unknown until all of it has been parsed."""
+"""The typed values of a GGUF header."""
 
 import struct
 from math import isfinite
 from typing import Any
 
+from ckptio._formats.cursor import HeaderCursor
 from ckptio._formats.gguf.floats import SAME_WIDTH, spell_floats
 from ckptio._formats.gguf.spec import MAGIC, STRUCT_CODES, VALUE_TYPES
 from ckptio._formats.gguf.strings import to_text
@@ -17,12 +18,15 @@ _TOKEN_BYTES = 32
 _ITEMS_IN_A_CONTAINER = 16
 
 
-class Header:
-    """Starts just after the version, and fetches more of the file as parsing needs it."""
+class Header(HeaderCursor):
+    """Starts just after the version."""
+
+    _setting = "max_gguf_header_bytes"
+    # A vocabulary's size is guessed from its count, and little of the header comes after it.
+    _growth = 2
 
     def __init__(self, source: Source, limits: Limits) -> None:
-        self._source, self._limits = source, limits
-        self._data = source.head()
+        super().__init__(source, limits)
         self._items = 0
         if not self._data.startswith(MAGIC):
             raise FormatError("this is not a GGUF file. Download or copy it again")
@@ -30,25 +34,11 @@ class Header:
         self.require(4)
         # There is no flag for the byte order, but a version is a small number.
         self.big_endian = self._data[4:6] == b"\0\0"
-        self._order = ">" if self.big_endian else "<"
+        self._byte_order = ">" if self.big_endian else "<"
         (version,) = self.unpack("I")
         if version not in (2, 3):
             remedy = "Convert the model again with a current llama.cpp" if version == 1 else "Upgrade ckptio"
             raise UnsupportedError(f"this is GGUF version {version}, and ckptio reads 2 and 3. {remedy}")
-
-    def require(self, length: int, likely: int = 0) -> None:
-        """Have the next `length` bytes at hand. If that takes a request, ask for at least `likely`."""
-        end, held, size = self.position + length, len(self._data), self._source.size
-        if end <= held:
-            return
-        if end > size:
-            raise FormatError(
-                f"the file is cut short or damaged: its header needs at least {end:,} bytes but it has "
-                f"{size:,}. Download or copy it again"
-            )
-        self._limits.check("max_gguf_header_bytes", end, "the size of the header")
-        stop = min(max(end, self.position + likely, 2 * held), size, self._limits.max_gguf_header_bytes)
-        self._data += self._source.read(held, stop - held)
 
     def count_items(self, count: int) -> None:
         """Each item becomes a Python object, so the limit holds for the header as a whole."""
@@ -58,20 +48,13 @@ class Header:
     def count_containers(self, count: int) -> None:
         self.count_items(count * _ITEMS_IN_A_CONTAINER)
 
-    def unpack(self, codes: str) -> tuple[Any, ...]:
-        layout = self._order + codes
-        length = struct.calcsize(layout)
-        self.require(length)
-        self.position += length
-        return struct.unpack_from(layout, self._data, self.position - length)
-
     def name(self, what: str) -> str:
         (length,) = self.unpack("Q")
         self.require(length)
         self._limits.check("max_name_bytes", length, f"the length of {what}")
-        start, self.position = self.position, self.position + length
+        start = self.position
         try:
-            return self._data[start : self.position].decode()
+            return self.take(length).decode()
         except UnicodeDecodeError:
             raise FormatError(f"{what}, at byte {start:,}, is not UTF-8: the header is damaged") from None
 
@@ -106,9 +89,9 @@ class Header:
         return spell_floats(kind, numbers, self._numbers(SAME_WIDTH[kind], count))
 
     def _strings(self, count: int) -> list[str]:
-        """The hot loop of listing."""
+        """The hot loop of listing. It indexes the bytes at hand, which start where the file does."""
         self.require(8 * count, _TOKEN_BYTES * count)
-        length_at = struct.Struct(self._order + "Q").unpack_from
+        length_at = struct.Struct(self._byte_order + "Q").unpack_from
         strings: list[str] = []
         data, position, held = self._data, self.position, len(self._data)
         while len(strings) < count:

@@ -170,7 +170,7 @@ def _cut_short(source: Source, machine: Machine) -> FormatError | None:
         sizes = sizes_by_key([reference.id for reference in stream.pickle().references])
     except Error:
         return None
-    least = stream.at + sum(sizes.values()) + len(sizes) * records.ALIGNMENT
+    least = stream.position + sum(sizes.values()) + len(sizes) * records.ALIGNMENT
     if least <= source.size:
         return None
     return FormatError(

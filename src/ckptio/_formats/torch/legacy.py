@@ -24,7 +24,7 @@ def read(source: Source, limits: Limits) -> Contents:
     if type(keys) is not list:
         raise malformed("list of storages")
     places: dict[str, Place] = {}
-    at = stream.at
+    at = stream.position
     for key in keys:
         if type(key) is not str or key not in sizes or key in places:
             raise malformed("list of storages")

@@ -86,9 +86,9 @@ def _storages(
             case (key, location, Global() as kind):
                 count = int.from_bytes(stream.take(8), "little")
                 size = count * element_type(kind).unit_bytes
-                places[_key(key)] = source, stream.at, size
+                places[_key(key)] = source, stream.position, size
                 found[_key(key)] = ("storage", kind, _key(key), location, count)
-                stream.at += size
+                stream.position += size
             case _:
                 raise malformed("table of storages")
     views = stream.pickle().value
