@@ -18,6 +18,7 @@ from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, c
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
+from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.decoders import decode
 
 _FIRST_TRY, _SECOND_TRY = 2 * KIB, 256 * KIB
@@ -55,8 +56,6 @@ def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
 
 
 def _decompressed(data: bytes, most: int) -> bytes:
-    from ckptio._stream.codecs.compression import decompress_stream
-
     return next(decompress_stream("zstd", iter([data]), most), b"")
 
 

@@ -1,6 +1,5 @@
 """Puts tensors together from rows that come in any order, and proves that none is missing."""
 
-from collections.abc import Collection, Sequence
 from math import prod
 
 from msgspec import Struct
@@ -9,39 +8,10 @@ from msgspec.structs import replace
 from ckptio._formats.base import checked_size
 from ckptio._formats.tabular.chunking import Row
 from ckptio._model.dtypes import DTYPES, DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, quote, some
+from ckptio._model.errors import FormatError, UnsupportedError, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored
+from ckptio._model.nodes import Node, Stored
 from ckptio._ops import layout
-
-# The chunk schema's columns, and what each must hold in a file that another tool wrote.
-COLUMNS = {
-    "name": "text",
-    "dtype": "text",
-    "shape": "a list of integers",
-    "offset": "integers",
-    "count": "integers",
-    "data": "binary",
-}
-Text = bytes | memoryview
-
-
-def require_columns(present: Collection[str]) -> None:
-    if missing := [name for name in COLUMNS if name not in present]:
-        raise FormatError(
-            f"this table is not a checkpoint: it lacks {some(missing, 6)} among its columns. "
-            "Keep all six columns when you rewrite a file that ckptio wrote"
-        )
-
-
-def wrong_column(name: str) -> FormatError:
-    return FormatError(
-        f"column {name!r} must appear once and hold {COLUMNS[name]}: cast it and write it again"
-    )
-
-
-def null_in(name: str) -> FormatError:
-    return FormatError(f"column {name!r} has nulls: remove those rows")
 
 
 def checked_dtype(name: str, dtype_name: str, shape: Shape, limits: Limits) -> DType:
@@ -59,7 +29,7 @@ def checked_dtype(name: str, dtype_name: str, shape: Shape, limits: Limits) -> D
 class _Tensor(Struct, gc=False):
     dtype: DType
     shape: Shape
-    pieces: dict[int, Stored | Deferred]
+    pieces: dict[int, Stored]
 
 
 class Assembly:
@@ -68,26 +38,25 @@ class Assembly:
         self._tensors: dict[str, _Tensor] = {}
         self._text_bytes = 0
 
-    def row(self, name: Text, dtype: Text, shape: Sequence[int], offset: int, count: int) -> Row:
+    def row(self, name: str | bytes, dtype: str | bytes, shape: Shape, offset: int, count: int) -> Row:
         """A row's description, checked."""
         # A dictionary can repeat a long name at no cost to the file.
         self._text_bytes += len(name) + len(dtype)
         self._limits.check("max_header_bytes", self._text_bytes, "the size of the names of all rows")
         try:
-            label, dtype_name = str(name, "utf-8"), str(dtype, "utf-8")
+            label, dtype_name = (text if isinstance(text, str) else text.decode() for text in (name, dtype))
         except UnicodeDecodeError:
             raise FormatError("a row's name or dtype is not UTF-8: the file is damaged") from None
         self._limits.check("max_rank", len(shape), "the rank of a tensor")
-        extents = tuple(shape)
-        kind = checked_dtype(label, dtype_name, extents, self._limits)
-        if not 0 <= offset <= offset + count <= prod(extents) or offset % kind.block or count % kind.block:
+        kind = checked_dtype(label, dtype_name, shape, self._limits)
+        if not 0 <= offset <= offset + count <= prod(shape) or offset % kind.block or count % kind.block:
             raise FormatError(
-                f"tensor {quote(label)}, of {kind} and shape {extents}, cannot have a row with offset "
+                f"tensor {quote(label)}, of {kind} and shape {shape}, cannot have a row with offset "
                 f"{offset:,} and count {count:,}"
             )
-        return Row(label, kind, extents, offset, count, kind.nbytes((count,)))
+        return Row(label, kind, shape, offset, count, kind.nbytes((count,)))
 
-    def place(self, row: Row, data: Stored | Deferred) -> None:
+    def place(self, row: Row, data: Stored) -> None:
         """Record a flat node as the row's data."""
         tensor = self._tensors.get(row.name)
         if tensor is None:
@@ -110,14 +79,12 @@ def _repeated(name: str, offset: int) -> FormatError:
     return FormatError(f"two rows of tensor {quote(name)} both cover element {offset:,}: remove the repeats")
 
 
-def _adjoin(first: Node, second: Node) -> bool:
-    if isinstance(first, Stored) and isinstance(second, Stored):
-        return first.blob is second.blob and first.offset + first.nbytes == second.offset
-    return False
+def _adjoin(first: Stored, second: Stored) -> bool:
+    return first.blob is second.blob and first.offset + first.nbytes == second.offset
 
 
 def _joined(name: str, tensor: _Tensor) -> Node:
-    pieces: list[Stored | Deferred] = []
+    pieces: list[Stored] = []
     gaps, covered, total = [], 0, prod(tensor.shape)
     for offset, piece in sorted(tensor.pieces.items()):
         if offset < covered:

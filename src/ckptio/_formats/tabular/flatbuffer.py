@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptio._model.errors import FormatError
+from ckptio._stream.codecs import arrow_io
 
 
 def damaged(cause: str) -> FormatError:
-    return FormatError(f"the Arrow file is damaged: {cause}. Download or write it again")
+    return arrow_io.damaged("Arrow file", cause)
 
 
 def _slice(data: memoryview, start: int, length: int) -> memoryview:

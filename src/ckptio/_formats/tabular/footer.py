@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckptio._formats.base import Entry, Metadata
+from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly, checked_dtype
 from ckptio._formats.tabular.chunking import Framing, groups
 from ckptio._model.blobs import Source
@@ -39,10 +40,12 @@ class Tail(NamedTuple):
     """Where the footer starts."""
 
 
-def read_tail(source: Source, magic: bytes, limits: Limits) -> Tail:
+def read_tail(file: Prefetched, magic: bytes, limits: Limits) -> Tail:
     """Both formats end with the footer, its length in four bytes, and the magic."""
-    size, trailer = source.size, 4 + len(magic)
-    data = source.read(max(0, size - _LIKELY_BYTES), min(size, _LIKELY_BYTES))
+    size, trailer = file.source.size, 4 + len(magic)
+    likely = min(size, _LIKELY_BYTES)
+    file.fetch([(size - likely, likely)])
+    data = file.read(size - likely, likely)
     length = int.from_bytes(data[-trailer : -len(magic)], "little")
     if not data.endswith(magic) or len(magic) + length + trailer > size:
         raise FormatError(
@@ -51,8 +54,8 @@ def read_tail(source: Source, magic: bytes, limits: Limits) -> Tail:
         )
     limits.check("max_header_bytes", length, "the size of the footer")
     wanted = min(size, _SEAL_BYTES + length + trailer)
-    if wanted > len(data):
-        data = source.read(size - wanted, wanted - len(data)) + data
+    file.fetch([(size - wanted, wanted)])
+    data = file.read(size - wanted, wanted)
     start = len(data) - trailer - length
     seal = data[max(0, start - _SEAL_BYTES) : start]
     return Tail(seal, memoryview(data)[start:-trailer], size - trailer - length)

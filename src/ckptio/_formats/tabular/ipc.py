@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptio._formats.base import Contents, Format
+from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import Framing, Row
+from ckptio._formats.tabular.ipc_footer import IpcFooter
 from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.limits import Limits
+from ckptio._stream.codecs.arrow_io import pyarrow_errors
 
 _MAGIC = b"ARROW1"
 _FRAMING = Framing(prefix=0, alignment=8)
@@ -42,15 +45,18 @@ class Ipc(Format):
         return source.head().startswith(_MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        from ckptio._formats.tabular.ipc_footer import IpcFooter
-        from ckptio._formats.tabular.ipc_scan import scan
-
-        tail = footer.read_tail(source, _MAGIC, limits)
-        parsed = IpcFooter(tail, limits)
+        file = Prefetched(source)
+        tail = footer.read_tail(file, _MAGIC, limits)
+        parsed = IpcFooter(tail)
         metadata = footer.read_metadata(parsed.keys, limits)
         ends = [block.end for block in parsed.batches]
         tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
-        return Contents(scan(source, parsed, limits) if tensors is None else tensors, metadata)
+        if tensors is None:
+            from ckptio._formats.tabular.ipc_scan import scan
+
+            with pyarrow_errors("Arrow file"):
+                tensors = scan(file, parsed, limits)
+        return Contents(tensors, metadata)
 
 
 FORMAT = Ipc()

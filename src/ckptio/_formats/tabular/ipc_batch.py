@@ -1,13 +1,22 @@
-"""Where the buffers of an Arrow batch's columns are, from the batch's header."""
+"""Where the buffers of an Arrow batch are, from the batch's header.
 
-from collections.abc import Iterator
+pyarrow reads a column only whole, and does not say where it lies. Knowing that lets us prefetch for pyarrow,
+check sizes before it decompresses, and read any range of `data` in bounded memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-from ckptio._formats.tabular.flatbuffer import Table, damaged
-from ckptio._formats.tabular.ipc_footer import VIEWS, Block, Field
+import pyarrow as pa
 
-DICTIONARY_BATCH, RECORD_BATCH = 2, 3
-_CODECS = ("lz4", "zstd")
+from ckptio._formats.prefetch import Prefetched
+from ckptio._formats.tabular.columns import VIEWS, storage_type
+from ckptio._formats.tabular.flatbuffer import Table, damaged
+from ckptio._formats.tabular.ipc_footer import Block
+
+_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
+_CODECS = {0: "lz4", 1: "zstd"}
 
 
 class Buffer(NamedTuple):
@@ -18,50 +27,65 @@ class Buffer(NamedTuple):
     codec: str
 
 
-class Array(NamedTuple):
-    field: Field
+class Column(NamedTuple):
+    type: Any
     length: int
     nulls: int
     buffers: list[Buffer]
-    children: "list[Array]"
 
 
-def message_header(data: bytes, kind: int) -> Table:
-    # Before Arrow 0.15 there was no marker before the length.
-    message = Table(memoryview(data)[8 if data.startswith(b"\xff" * 4) else 4 :])
-    if message.number(1, "B") != kind:
-        raise damaged("the footer points at something other than a batch")
-    return message.table(2)
+class Batch:
+    """A batch of rows, or a part of a dictionary."""
 
-
-def _next(items: Iterator[tuple[Any, ...]]) -> tuple[Any, ...]:
-    item = next(items, None)
-    if item is None:
-        raise damaged("a batch has fewer columns than the schema")
-    return item
-
-
-def batch_arrays(batch: Table, block: Block, fields: list[Field]) -> list[Array]:
-    """One array for each field, all of one length."""
-    nodes, ranges, view_buffers = batch.structs(1, "QQ"), batch.structs(2, "QQ"), batch.structs(4, "Q")
-    codec = ""
-    if compression := batch.optional(3):
-        if compression.number(0, "B") >= len(_CODECS):
+    def __init__(self, file: Prefetched, block: Block, *, dictionary: bool = False) -> None:
+        data = memoryview(file.read(block.offset, block.header_bytes))
+        # Before Arrow 0.15 there was no marker before the length.
+        message = Table(data[8 if data[:4] == b"\xff" * 4 else 4 :])
+        if message.number(1, "B") != (_DICTIONARY_BATCH if dictionary else _RECORD_BATCH):
+            raise damaged("the footer points at something other than a batch")
+        header = message.table(2)
+        self.dictionary_id = header.number(0, "q") if dictionary else None
+        self._header = header.table(1) if dictionary else header
+        self.rows = self._header.number(0, "Q")
+        compression = self._header.optional(3)
+        codec = _CODECS.get(compression.number(0, "B")) if compression else ""
+        if codec is None:
             raise damaged("a batch has an unknown codec")
-        codec = _CODECS[compression.number(0, "B")]
+        self.buffers = []
+        for offset, length in self._header.structs(2, "QQ"):
+            if offset + length > block.body_bytes or (codec and 0 < length < 8):
+                raise damaged("a buffer does not fit its batch")
+            self.buffers.append(
+                Buffer(block.offset + block.header_bytes + offset, length, codec if length else "")
+            )
 
-    def buffer() -> Buffer:
-        offset, length = _next(ranges)
-        if offset + length > block.body_bytes or (codec and 0 < length < 8):
-            raise damaged("a buffer does not fit its batch")
-        return Buffer(block.offset + block.header_bytes + offset, length, codec if length else "")
+    def columns(self, types: Sequence[Any]) -> list[Column]:
+        """A column for each of the schema's types, with its children's buffers after its own."""
+        nodes, view_counts = self._header.structs(1, "QQ"), self._header.structs(4, "Q")
+        buffers = iter(self.buffers)
 
-    def array(field: Field) -> Array:
-        length, nulls = _next(nodes)
-        count = field.buffers + (_next(view_buffers)[0] if field.type in VIEWS else 0)
-        return Array(field, length, nulls, [buffer() for _ in range(count)], list(map(array, field.children)))
+        def column(kind: Any) -> Column:
+            kind = storage_type(kind)
+            count = _buffer_count(kind) + (_take(view_counts, 1)[0][0] if kind in VIEWS else 0)
+            [(length, nulls)], held = _take(nodes, 1), _take(buffers, count)
+            for index in range(kind.num_fields):
+                held += column(kind.field(index).type).buffers
+            return Column(kind, length, nulls, held)
 
-    arrays, rows = list(map(array, fields)), batch.number(0, "Q")
-    if any(each.length != rows for each in arrays):
-        raise damaged("the columns of a batch differ in length")
-    return arrays
+        columns = list(map(column, types))
+        if next(buffers, None) or any(each.length != self.rows for each in columns):
+            raise damaged("the columns of a batch do not match its length or the schema")
+        return columns
+
+
+def _buffer_count(kind: Any) -> int:
+    """pyarrow counts a bitmap of nulls for every type, but a file has none for these three."""
+    lacks_bitmap = pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
+    return int(kind.num_buffers - lacks_bitmap)
+
+
+def _take(items: Iterator[Any], count: int) -> list[Any]:
+    taken = list(islice(items, min(count, 2**31)))
+    if len(taken) < count:
+        raise damaged("a batch has fewer columns than the schema")
+    return taken

@@ -1,181 +1,136 @@
-"""Lists an Arrow file that another tool wrote, reading all of its six columns but the bytes in `data`."""
+"""Lists an Arrow file that another tool wrote. pyarrow reads five columns, and `data` is only located."""
 
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-from ckptio._formats.tabular.assembly import COLUMNS, Assembly, null_in
+import pyarrow as pa
+
+from ckptio._formats.prefetch import Prefetched
+from ckptio._formats.tabular import columns
+from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.flatbuffer import damaged
-from ckptio._formats.tabular.ipc_batch import (
-    DICTIONARY_BATCH,
-    RECORD_BATCH,
-    Array,
-    Buffer,
-    batch_arrays,
-    message_header,
-)
-from ckptio._formats.tabular.ipc_footer import LIST_OFFSETS, STRING_OFFSETS, VIEWS, IpcFooter
-from ckptio._model.blobs import Blob, Encoded, Source
+from ckptio._formats.tabular.ipc_batch import Batch, Buffer, Column
+from ckptio._formats.tabular.ipc_footer import IpcFooter
+from ckptio._model.blobs import Blob, Encoded
 from ckptio._model.errors import concerning, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
-from ckptio._stream.codecs.compression import decompress
-from ckptio._stream.codecs.tabular import wrong_length
+from ckptio._stream.codecs.arrow_io import decompress_stream, seekable_file
+from ckptio._stream.codecs.parquet import wrong_length
 
 _INLINE_BYTES = 12
 _NOT_COMPRESSED = -1
 
-
-class _Span(NamedTuple):
-    """Where a string is in a buffer's decompressed bytes."""
-
-    buffer: Buffer
-    start: int
-    length: int
+# A blob, and the offset and length of a value in it.
+_Place = tuple[Blob, int, int]
 
 
-def scan(source: Source, footer: IpcFooter, limits: Limits) -> dict[str, Node]:
-    buffers = _Buffers(source, limits)
-    batches, dictionaries = _arrays(footer, buffers, limits)
-    buffers.fetch([pair for batch in batches for pair in batch.items()] + dictionaries)
-    entries: dict[str, list[_Span]] = {name: [] for name in COLUMNS}
-    for name, array in dictionaries:
-        entries[name] += _spans(array, buffers, ())
+def scan(file: Prefetched, footer: IpcFooter, limits: Limits) -> dict[str, Node]:
+    stream = seekable_file(file.read, file.source.size)
+    schema = pa.ipc.open_file(stream).schema
+    columns.check_schema(schema)
+    describing, data = sorted(map(schema.get_field_index, columns.DESCRIBING)), schema.get_field_index("data")
 
-    assembly = Assembly(limits)
-    for batch in batches:
-        names, dtypes, data = (
-            _spans(batch[name], buffers, entries[name]) for name in ("name", "dtype", "data")
-        )
-        offsets, counts = _integers(batch["offset"], buffers), _integers(batch["count"], buffers)
-        shapes = _shapes(batch["shape"], buffers)
-        for name_at, dtype_at, shape, offset, count, span in zip(
-            names, dtypes, shapes, offsets, counts, data
-        ):
-            row = assembly.row(buffers.text(name_at), buffers.text(dtype_at), shape, offset, count)
-            if span.length != row.nbytes:
+    headers = [(block.offset, block.header_bytes) for block in footer.batches + footer.dictionaries]
+    columns.check_listing_size(sum(length for _, length in headers), limits)
+    file.fetch(headers)
+    types = schema.types
+    batches = [Batch(file, block).columns(types) for block in footer.batches]
+    dictionaries = [Batch(file, block, dictionary=True) for block in footer.dictionaries]
+    limits.check("max_file_tensors", sum(batch[data].length for batch in batches), "the number of rows")
+    limits.check("max_file_tensors", sum(part.rows for part in dictionaries), "a dictionary's length")
+
+    # pyarrow reads every dictionary, whichever columns it is asked for.
+    whole = [buffer for part in dictionaries for buffer in part.buffers]
+    whole += [buffer for batch in batches for index in describing for buffer in batch[index].buffers]
+    whole += [batch[data].buffers[1] for batch in batches]
+    columns.check_listing_size(sum(buffer.length for buffer in whole), limits)
+    sizes = [(buffer.offset, 8) for batch in batches for buffer in batch[data].buffers[2:] if buffer.codec]
+    file.fetch([(buffer.offset, buffer.length) for buffer in whole] + sizes)
+    columns.check_listing_size(sum(_content(file, buffer)[2] for buffer in whole), limits)
+
+    entries: list[_Place] = []
+    if pa.types.is_dictionary(types[data]):
+        wanted = footer.dictionary_id(data)
+        for part in dictionaries:
+            if part.dictionary_id == wanted:
+                entries += _places(file, part.columns([types[data].value_type])[0], ())
+
+    options = pa.ipc.IpcReadOptions(included_fields=describing, use_threads=False)
+    reader, assembly = pa.ipc.open_file(stream, options=options), Assembly(limits)
+    for number, batch in enumerate(batches):
+        rows = columns.read_rows(reader.get_batch(number), assembly, limits)
+        for row, (blob, offset, length) in zip(rows, _places(file, batch[data], entries)):
+            if length != row.nbytes:
                 with concerning(f"tensor {quote(row.name)}"):
-                    raise wrong_length(span.length, row.nbytes)
-            assembly.place(row, Stored(row.dtype, (row.length,), *buffers.locate(span)))
+                    raise wrong_length(length, row.nbytes)
+            assembly.place(row, Stored(row.dtype, (row.length,), blob, offset))
     return assembly.finish()
 
 
-def _arrays(
-    footer: IpcFooter, buffers: "_Buffers", limits: Limits
-) -> tuple[list[dict[str, Array]], list[tuple[str, Array]]]:
-    """Our columns in each batch that has rows, and in order the parts of their dictionaries."""
-    headers = buffers.read([block[:2] for block in footer.batches + footer.dictionaries])
-    batches, dictionaries, started = [], [], set()
-    for block, header in zip(footer.batches, headers):
-        arrays = batch_arrays(message_header(header, RECORD_BATCH), block, footer.fields)
-        if arrays[0].length:
-            batches.append({name: arrays[index] for name, index in footer.columns.items()})
-    for block, header in zip(footer.dictionaries, headers[len(footer.batches) :]):
-        part = message_header(header, DICTIONARY_BATCH)
-        for name, index in footer.columns.items():
-            if (encoding := footer.fields[index].dictionary) and encoding[0] == part.number(0, "q"):
-                if name in started and not part.number(2, "B"):
-                    raise damaged("it replaces a dictionary, which only a stream may do")
-                started.add(name)
-                dictionaries.append((name, batch_arrays(part.table(1), block, [encoding[1]])[0]))
-    limits.check("max_file_tensors", sum(batch["name"].length for batch in batches), "the number of rows")
-    limits.check("max_file_tensors", sum(array.length for _, array in dictionaries), "a dictionary's length")
-    return batches, [(name, array) for name, array in dictionaries if array.length]
+def _content(file: Prefetched, buffer: Buffer) -> _Place:
+    """Where the buffer's decompressed bytes are."""
+    if not buffer.codec:
+        return file.source, buffer.offset, buffer.length
+    size = int.from_bytes(file.read(buffer.offset, 8), "little", signed=True)
+    offset, length = buffer.offset + 8, buffer.length - 8
+    if size == _NOT_COMPRESSED:
+        return file.source, offset, length
+    if size < 0:
+        raise damaged("a buffer has a negative size")
+    return Encoded(file.source, offset, length, size, "arrow", (buffer.codec,)), 0, size
 
 
-class _Buffers:
-    """The buffers that listing needs, fetched together and held to one budget."""
-
-    def __init__(self, source: Source, limits: Limits) -> None:
-        self._source, self._limits, self._spent = source, limits, 0
-        self._contents: dict[Buffer, memoryview] = {}
-        self._sizes: dict[Buffer, int] = {}
-        self._blobs: dict[Buffer, Encoded] = {}
-
-    def _spend(self, count: int) -> None:
-        self._spent += count
-        self._limits.check("max_header_bytes", self._spent, "the size of the columns other than data")
-
-    def read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        self._spend(sum(length for _, length in ranges))
-        return self._source.read_many(ranges)
-
-    def fetch(self, columns: list[tuple[str, Array]]) -> None:
-        """Of the buffers that hold tensor data, only the size is needed."""
-        whole: list[Buffer] = []
-        sized: list[Buffer] = []
-        for name, top in columns:
-            for array in (top, *top.children[:1]):
-                if array.nulls:
-                    raise null_in(name)
-                whole += array.buffers[1:2]
-                (sized if name == "data" else whole).extend(array.buffers[2:])
-        sized = [buffer for buffer in sized if buffer.codec]
-        fetched = self.read([buffer[:2] for buffer in whole] + [(buffer.offset, 8) for buffer in sized])
-        for buffer, data in zip(whole + sized, fetched):
-            if buffer.codec:
-                self._sizes[buffer] = int.from_bytes(data[:8], "little", signed=True)
-        for buffer, data in zip(whole, fetched):
-            content = memoryview(data)[8 if buffer.codec else 0 :]
-            if (size := self._sizes.get(buffer, _NOT_COMPRESSED)) != _NOT_COMPRESSED:
-                self._spend(max(size, 0))
-                content = decompress(buffer.codec, content, size)
-            self._contents[buffer] = content
-
-    def numbers(self, buffer: Buffer, code: Any, count: int) -> memoryview:
-        length = count * struct.calcsize(code)
-        return self.text(_Span(buffer, 0, length)).cast(code)
-
-    def text(self, span: _Span) -> memoryview:
-        content = self._contents[span.buffer]
-        _check_within(span.start, span.length, len(content))
-        return content[span.start : span.start + span.length]
-
-    def locate(self, span: _Span) -> tuple[Blob, int]:
-        buffer, start, length = span
-        skipped = 8 if buffer.codec else 0
-        offset, stored = buffer.offset + skipped, buffer.length - skipped
-        size = self._sizes.get(buffer, _NOT_COMPRESSED)
-        _check_within(start, length, stored if size == _NOT_COMPRESSED else size)
-        if size == _NOT_COMPRESSED:
-            return self._source, offset + start
-        if buffer not in self._blobs:
-            self._blobs[buffer] = Encoded(self._source, offset, stored, size, "arrow", (buffer.codec,))
-        return self._blobs[buffer], start
-
-
-def _check_within(start: int, length: int, size: int) -> None:
+def _within(place: _Place, start: int, length: int) -> _Place:
+    blob, offset, size = place
     if not 0 <= start <= start + length <= size:
         raise damaged("a value lies outside its buffer")
+    return blob, offset + start, length
 
 
-def _integers(array: Array, buffers: _Buffers) -> memoryview:
-    return buffers.numbers(array.buffers[1], array.field.code, array.length)
+def _load(file: Prefetched, content: _Place, length: int) -> bytes:
+    """The first `length` bytes of a buffer that was prefetched."""
+    blob, offset, _ = _within(content, 0, length)
+    if not isinstance(blob, Encoded):
+        return file.read(offset, length)
+    stored = iter([file.read(blob.offset, blob.length)])
+    data = next(decompress_stream(str(blob.args[0]), stored, length), b"")
+    if len(data) < length:
+        raise damaged("a buffer is shorter than it claims")
+    return data
 
 
-def _shapes(array: Array, buffers: _Buffers) -> Iterator[memoryview]:
-    extents = _integers(array.children[0], buffers)
-    offsets = buffers.numbers(array.buffers[1], LIST_OFFSETS[array.field.type], array.length + 1)
-    for start, stop in pairwise(offsets):
-        _check_within(start, stop - start, len(extents))
-        yield extents[start:stop]
+def _places(file: Prefetched, column: Column, dictionary: Sequence[_Place]) -> Iterator[_Place]:
+    """Where each of a column's byte strings is."""
+    if column.nulls:
+        raise columns.null_in("data")
+    if not column.length:
+        return
+    index, *contents = (_content(file, buffer) for buffer in column.buffers[1:])
 
+    def integers(kind: Any, count: int) -> Any:
+        data = pa.py_buffer(_load(file, index, count * kind.byte_width))
+        return pa.Array.from_buffers(kind, count, [None, data]).to_pylist()
 
-def _spans(array: Array, buffers: _Buffers, dictionary: Sequence[_Span]) -> Iterator[_Span]:
-    index, kind = array.buffers[1], array.field.type
-    if array.field.dictionary:
-        for number in _integers(array, buffers):
-            _check_within(number, 1, len(dictionary))
-            yield dictionary[number]
-    elif kind in VIEWS:
-        views = struct.iter_unpack("<I4xII", buffers.numbers(index, "B", 16 * array.length))
+    if pa.types.is_dictionary(column.type):
+        for number in integers(column.type.index_type, column.length):
+            yield _item(dictionary, number)
+    elif column.type in columns.VIEWS:
+        views = struct.iter_unpack("<I4xII", _load(file, index, 16 * column.length))
         for row, (length, number, start) in enumerate(views):
             if length <= _INLINE_BYTES:
-                yield _Span(index, 16 * row + 4, length)
+                yield _within(index, 16 * row + 4, length)
             else:
-                _check_within(2 + number, 1, len(array.buffers))
-                yield _Span(array.buffers[2 + number], start, length)
+                yield _within(_item(contents, number), start, length)
     else:
-        for start, stop in pairwise(buffers.numbers(index, STRING_OFFSETS[kind], array.length + 1)):
-            yield _Span(array.buffers[2], start, stop - start)
+        kind = pa.int64() if column.type in columns.LARGE_STRINGS else pa.int32()
+        for start, stop in pairwise(integers(kind, column.length + 1)):
+            yield _within(contents[0], start, stop - start)
+
+
+def _item(places: Sequence[_Place], number: int) -> _Place:
+    if not 0 <= number < len(places):
+        raise damaged("a value lies outside its buffer")
+    return places[number]

@@ -1,17 +1,18 @@
 """Parquet files in the chunk schema."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ckptio._formats.base import Contents, Format
+from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import Framing, Row
 from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.errors import UnsupportedError
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node
 from ckptio._model.sizes import GIB
+from ckptio._stream.codecs.arrow_io import pyarrow_errors
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
 # A plain page: each value follows its length.
@@ -63,17 +64,15 @@ class Parquet(Format):
 
         if source.head().startswith(_ENCRYPTED):
             raise UnsupportedError("this Parquet file is encrypted. Decrypt it first")
-        tail = footer.read_tail(source, _MAGIC, limits)
-        parsed = ParquetFooter(tail, limits)
-        metadata = footer.read_metadata(parsed.keys, limits)
-        ends = [group.chunks["data"].end for group in parsed.groups]
-        tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
-        return Contents(scan(source, parsed.groups, limits) if tensors is None else tensors, metadata)
-
-    def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
-        from ckptio._formats.tabular.parquet_data import locate
-
-        return locate(nodes, limits)
+        file = Prefetched(source)
+        tail = footer.read_tail(file, _MAGIC, limits)
+        with pyarrow_errors("Parquet file"):
+            parsed = ParquetFooter(file, tail)
+            metadata = footer.read_metadata(parsed.keys, limits)
+            chunks = [parsed.chunk(group, "data") for group in parsed.group_rows]
+            ends = [chunk.offset + chunk.length for chunk in chunks]
+            tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
+            return Contents(scan(file, parsed, limits) if tensors is None else tensors, metadata)
 
 
 FORMAT = Parquet()

@@ -1,68 +1,59 @@
 """Lists a Parquet file that another tool wrote, from the columns other than `data`."""
 
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
-
-from ckptio._formats.tabular.assembly import COLUMNS, Assembly, null_in
-from ckptio._formats.tabular.parquet_data import row_nodes
-from ckptio._formats.tabular.parquet_footer import Group
-from ckptio._model.blobs import Source
+from ckptio._formats.prefetch import Prefetched
+from ckptio._formats.tabular.assembly import Assembly
+from ckptio._formats.tabular.chunking import Row
+from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, read_rows
+from ckptio._formats.tabular.parquet_footer import Chunk, ParquetFooter
+from ckptio._model.blobs import Encoded, Source
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
-from ckptio._stream.codecs.parquet.cursor import Cursor, damaged
-from ckptio._stream.codecs.parquet.pages import Column, PageHeader, read_column
+from ckptio._model.nodes import Node, Stored
+from ckptio._model.sizes import GIB, MIB
+from ckptio._stream.codecs.arrow_io import damaged
+from ckptio._stream.codecs.parquet import column_arguments
 
-_DESCRIBING = [name for name in COLUMNS if name != "data"]
-_Entries = Iterator[tuple[int, int, Any]]
+# The codecs that a blob names otherwise than by pyarrow's name in lower case.
+_CODEC_NAMES = {"UNCOMPRESSED": "", "LZ4": "lz4_raw"}
 
 
-def scan(source: Source, groups: list[Group], limits: Limits) -> dict[str, Node]:
-    limits.check("max_file_tensors", sum(group.rows for group in groups), "the number of rows")
-    ranges = [group.chunks[name][1:] for group in groups for name in _DESCRIBING]
-    what = "the size of the columns other than data"
-    limits.check("max_header_bytes", sum(length for _, length in ranges), what)
-    fetched, unpacked = iter(source.read_many(ranges)), 0
-
-    def admit(page: PageHeader) -> None:
-        nonlocal unpacked
-        unpacked += page.size
-        limits.check("max_header_bytes", unpacked, what)
+def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, Node]:
+    limits.check("max_file_tensors", sum(footer.group_rows.values()), "the number of rows")
+    groups = {group: [footer.chunk(group, name) for name in DESCRIBING] for group in footer.group_rows}
+    chunks = [chunk for group in groups.values() for chunk in group]
+    check_listing_size(sum(max(chunk.length, chunk.decompressed_bytes) for chunk in chunks), limits)
+    longest = max((chunk.value_count for chunk in chunks), default=0)
+    limits.check("max_array_items", longest, "the number of values in a column")
+    file.fetch((chunk.offset, chunk.length) for chunk in chunks)
 
     assembly = Assembly(limits)
-    for group in groups:
-        columns = []
-        for name in _DESCRIBING:
-            column = group.chunks[name].column
-            entries = read_column(Cursor(next(fetched)), column, group.rows, limits, admit)
-            columns.append(_shapes(entries, column, limits) if column.listed else _scalars(entries, name))
-        rows = [assembly.row(*values) for values in islice(zip(*columns), group.rows)]
-        if len(rows) < group.rows or any(next(values, None) is not None for values in columns):
-            raise damaged("a column's length differs from its row group's")
-        for row, node in zip(rows, row_nodes(source, group.chunks["data"], rows, limits)):
-            assembly.place(row, node)
+    for group, describing in groups.items():
+        # Each row could repeat one value that is as large as its whole column.
+        batch_rows = GIB // max(1, *(chunk.decompressed_bytes for chunk in describing))
+        batches = footer.reader.iter_batches(
+            min(batch_rows + 1, 4096), [group], DESCRIBING, use_threads=False
+        )
+        rows = [row for batch in batches for row in read_rows(batch, assembly, limits)]
+        if len(rows) != footer.group_rows[group]:
+            raise damaged("Parquet file", "a column's length differs from its row group's")
+        blob = _data_blob(file.source, footer.chunk(group, "data"), footer.data_is_nullable, rows, limits)
+        start = 0
+        for row in rows:
+            assembly.place(row, Stored(row.dtype, (row.length,), blob, start))
+            start += row.nbytes
     return assembly.finish()
 
 
-def _scalars(entries: _Entries, name: str) -> Iterator[Any]:
-    for _, _, value in entries:
-        if value is None:
-            raise null_in(name)
-        yield value
-
-
-def _shapes(entries: _Entries, column: Column, limits: Limits) -> Iterator[list[int]]:
-    shape: list[int] | None = None
-    for repetition, definition, extent in entries:
-        if not repetition or shape is None:
-            if shape is not None:
-                yield shape
-            shape = []
-            if definition == column.listed - 1:
-                continue
-        if extent is None:
-            raise null_in("shape")
-        shape.append(extent)
-        limits.check("max_rank", len(shape), "the rank of a tensor")
-    if shape is not None:
-        yield shape
+def _data_blob(source: Source, chunk: Chunk, nullable: int, rows: list[Row], limits: Limits) -> Encoded:
+    lengths = [row.nbytes for row in rows]
+    if max(lengths) >> 31:
+        raise damaged("Parquet file", "a row's count calls for more bytes than a Parquet value can have")
+    # The decoder checks the expansion of the bytes that the rows call for, and knows of no others.
+    surplus = chunk.decompressed_bytes - sum(lengths)
+    if surplus > limits.max_expansion * chunk.length:
+        limits.check("max_expanded_tensor_bytes", surplus, "the size of the data that no row calls for")
+    arguments = column_arguments(
+        _CODEC_NAMES.get(chunk.codec, chunk.codec.lower()), nullable, lengths, limits
+    )
+    # The first release gave each page of such a large column a blob of its own. See `RELOCATED_CODECS`.
+    codec = "parquet-column" if chunk.length > max(16, len(rows)) * MIB else "parquet"
+    return Encoded(source, chunk.offset, chunk.length, sum(lengths), codec, arguments)

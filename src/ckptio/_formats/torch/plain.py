@@ -14,9 +14,9 @@ def read(source: Source, limits: Limits) -> Contents:
     machine = Machine(limits)
     stream = Stream(source, machine)
     root = stream.pickle().value
-    if stream.position != source.size:
+    if rest := source.size - stream.position:
         raise UnsupportedError(
-            f"this file goes on for {source.size - stream.position:,} bytes after its first pickle, in a way that "
+            f"this file goes on for {rest:,} bytes after its first pickle, in a way that "
             "ckptio does not read. Save it with torch.save"
         )
     return contents_of(root, machine, lambda key: None)

@@ -2,22 +2,15 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from importlib import import_module
 
 from ckptio._model.blobs import Encoded
 from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
 from ckptio._model.sizes import MIB
+from ckptio._stream.codecs.arrow_io import decompress_stream
+from ckptio._stream.codecs.parquet import decode_column
 
-Decoder = Callable[[Encoded], Iterator[bytes | memoryview]]
-
-# Codec name -> the module of this package, and the function in it.
-_DECODERS = {
-    "deflate": ("decoders", "inflate"),
-    "zstd": ("decoders", "unzstd"),
-    "varint": ("varints", "varints"),
-    "parquet": ("tabular", "parquet_column"),
-    "arrow": ("tabular", "arrow_buffer"),
-}
+RELOCATED_CODECS = frozenset({"parquet-column"})
+"""Codecs whose bytes the first release described with other blobs, so that its fingerprints differ."""
 
 
 def encoded_pieces(blob: Encoded) -> Iterator[bytes]:
@@ -39,20 +32,37 @@ def inflate(blob: Encoded) -> Iterator[bytes]:
 
 
 def unzstd(blob: Encoded) -> Iterator[bytes]:
-    from ckptio._stream.codecs.compression import decompress_stream
-
     return decompress_stream("zstd", encoded_pieces(blob), min(MIB, blob.size))
+
+
+def arrow_buffer(blob: Encoded) -> Iterator[bytes]:
+    """A compressed buffer of an Arrow batch. Its one argument is the codec."""
+    return decompress_stream(str(blob.args[0]), encoded_pieces(blob))
+
+
+def _varints(blob: Encoded) -> Iterator[bytes]:
+    from ckptio._stream.codecs.varints import varints  # It imports numpy, which listing does not need.
+
+    return varints(blob)
+
+
+_DECODERS: dict[str, Callable[[Encoded], Iterator[bytes | memoryview]]] = {
+    "deflate": inflate,
+    "zstd": unzstd,
+    "varint": _varints,
+    "arrow": arrow_buffer,
+    "parquet": decode_column,
+    "parquet-column": decode_column,
+}
 
 
 def decode(blob: Encoded) -> Iterator[memoryview]:
     """Exactly the `blob.size` bytes that the blob declares, or an error."""
     if blob.codec not in _DECODERS:
         raise UnsupportedError(f"there is no decoder named {quote(blob.codec)}: upgrade ckptio")
-    module, function = _DECODERS[blob.codec]
-    decoder: Decoder = getattr(import_module(f"ckptio._stream.codecs.{module}"), function)
     left = blob.size
     with concerning(blob.source.url):
-        pieces = decoder(blob)
+        pieces = _DECODERS[blob.codec](blob)
         while left:
             piece = next(pieces, None)
             if piece is None:

@@ -1,0 +1,76 @@
+"""Lets pyarrow read our bytes, and turns its failures into ckptio's errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import SEEK_END, SEEK_SET, RawIOBase
+from typing import Any
+
+from ckptio._model.errors import FormatError, LimitError, UnsupportedError, printable
+from ckptio._model.sizes import MIB
+
+
+def damaged(subject: str, cause: object) -> FormatError:
+    return FormatError(f"the {subject} is damaged: {cause}. Download or write the file again")
+
+
+@contextmanager
+def pyarrow_errors(subject: str) -> Iterator[None]:
+    """pyarrow hands back unchanged what a Python file raises, so a `StorageError` passes through."""
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
+        cause = printable(str(error).strip()[:300].rstrip("."))
+        if isinstance(error, MemoryError):
+            raise LimitError(f"the {subject} asks for more memory than there is ({cause})") from None
+        if isinstance(error, NotImplementedError):
+            raise UnsupportedError(f"pyarrow cannot read this {subject} ({cause})") from None
+        raise damaged(subject, cause) from None
+
+
+class _SeekableFile(RawIOBase):
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
+        self._position = offset + {SEEK_SET: 0, SEEK_END: self._size}.get(whence, self._position)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._read(self._position, max(0, min(size, self._size - self._position)))
+        self._position += len(data)
+        return data
+
+
+def seekable_file(read: Callable[[int, int], bytes], size: int) -> Any:
+    """A pyarrow file of `size` bytes, which `read` gives by offset and length."""
+    import pyarrow as pa
+
+    return pa.PythonFile(_SeekableFile(read, size), "r")
+
+
+class _PieceFile(RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._held = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        held = self._held or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(held))
+        buffer[:count], self._held = held[:count], held[count:]
+        return count
+
+
+def decompress_stream(codec: str, pieces: Iterator[bytes], step: int = MIB) -> Iterator[bytes]:
+    import pyarrow as pa
+
+    with pyarrow_errors(f"{codec} data"):
+        stream = pa.CompressedInputStream(pa.PythonFile(_PieceFile(pieces), "r"), codec)
+        while piece := stream.read(step):
+            yield piece
