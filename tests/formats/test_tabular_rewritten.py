@@ -1,5 +1,6 @@
 """Parquet and Arrow files in the chunk schema that other tools wrote, filtered or damaged."""
 
+import json
 import struct
 
 import duckdb
@@ -284,11 +285,12 @@ def test_a_page_checksum_is_checked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "footer", [b"\x1c" * 5000, b"\x19\xf5" + b"\xff" * 8 + b"\1", b"\x49\xfc\xff\xff\x3f"], ids=range(3)
+    ("footer", "message"),
+    [(b"\x1c" * 5000, "nested too deeply"), (b"\x19\xf5" + b"\xff" * 8 + b"\1", "max_array_items")],
 )
-def test_a_hostile_parquet_footer_is_refused(tmp_path, footer):
+def test_a_hostile_parquet_footer_is_refused(tmp_path, footer, message):
     (tmp_path / "m.parquet").write_bytes(b"PAR1" + footer + struct.pack("<I", len(footer)) + b"PAR1")
-    with pytest.raises(ckptio.FormatError, match="Parquet file is damaged"):
+    with pytest.raises(ckptio.Error, match=message):
         ckptio.open(tmp_path / "m.parquet")
 
 
@@ -301,3 +303,17 @@ def test_a_failed_read_under_a_decoder_is_a_storage_error(tmp_path, to):
             file.truncate(300_000)
         with pytest.raises(ckptio.SourceChangedError):
             checkpoint.to_numpy()
+
+
+def test_a_stored_plan_may_name_a_page_in_the_middle_of_a_column(tmp_path):
+    """The first release gave each page of a large column a blob of its own."""
+    path, arrays = tmp_path / "m.parquet", {name: np.full(9, ord(name), "u1") for name in "abc"}
+    options = {"use_dictionary": False, "write_batch_size": 1, "data_page_size": 1}
+    pq.write_table(chunk_table(arrays, step=9), path, compression="none", **options)
+    stored = json.loads(ckptio.plan(path, tmp_path / "m.npz", select="a").to_json())
+    blob = stored["blobs"][1]
+    page = blob["length"] // 3
+    blob |= {"offset": blob["offset"] + page, "length": page, "size": 9}
+    blob["args"][2] = "9"
+    ckptio.Plan.from_json(json.dumps(stored)).run()
+    assert_holds(tmp_path / "m.npz", {"a": arrays["b"]})

@@ -6,7 +6,7 @@ from typing import Any
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import Framing, Row
+from ckptio._formats.tabular.chunking import GROUP_BYTES, Framing, Row
 from ckptio._formats.tabular.writer import TableWriter
 from ckptio._model.blobs import Source
 from ckptio._model.errors import UnsupportedError
@@ -23,6 +23,8 @@ _LONGEST_STATISTIC = 4096
 class ParquetWriter(TableWriter):
     extension = ".parquet"
     magic, framing = _MAGIC, _FRAMING
+    # pyarrow holds a group as encoded values and as a page, and copies the page to hand it over.
+    working_bytes = TableWriter.working_bytes + 3 * GROUP_BYTES
 
     def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
         # The metadata is there twice, once in base64. A group's statistics repeat its first and last names.
@@ -30,12 +32,14 @@ class ParquetWriter(TableWriter):
         return 1200 + keys * 7 // 3 + sum(500 + 2 * min(name, _LONGEST_STATISTIC) for name in longest)
 
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         # Weights barely compress, and one plain page to a group lets a reader fetch any range of them.
         writer = pq.ParquetWriter(
             file,
             schema,
+            memory_pool=pa.system_memory_pool(),  # Arrow's own pool holds on to what is freed.
             compression="none",
             use_dictionary=False,
             data_page_size=GIB,
@@ -60,19 +64,23 @@ class Parquet(Format):
 
     def read(self, source: Source, limits: Limits) -> Contents:
         from ckptio._formats.tabular.parquet_footer import ParquetFooter
-        from ckptio._formats.tabular.parquet_scan import scan
 
         if source.head().startswith(_ENCRYPTED):
             raise UnsupportedError("this Parquet file is encrypted. Decrypt it first")
         file = Prefetched(source)
         tail = footer.read_tail(file, _MAGIC, limits)
-        with pyarrow_errors("Parquet file"):
-            parsed = ParquetFooter(file, tail)
-            metadata = footer.read_metadata(parsed.keys, limits)
-            chunks = [parsed.chunk(group, "data") for group in parsed.group_rows]
-            ends = [chunk.offset + chunk.length for chunk in chunks]
-            tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
-            return Contents(scan(file, parsed, limits) if tensors is None else tensors, metadata)
+        parsed = ParquetFooter(tail, limits)
+        metadata = footer.read_metadata(parsed.keys, limits)
+        # In our own files, `data` is the last column.
+        chunks = [parsed.chunk(group, -1) for group in parsed.group_rows]
+        ends = [chunk.offset + chunk.length for chunk in chunks]
+        tensors = footer.read_sealed(source, tail, parsed.keys, ends, _FRAMING, limits)
+        if tensors is None:
+            from ckptio._formats.tabular.parquet_scan import scan
+
+            with pyarrow_errors("Parquet file"):
+                tensors = scan(file, parsed, limits)
+        return Contents(tensors, metadata)
 
 
 FORMAT = Parquet()

@@ -1,59 +1,71 @@
-"""A Parquet file's footer, as pyarrow parses it, and where the chunk schema's columns are."""
+"""The keys in a Parquet footer, and where its columns are.
 
-from typing import NamedTuple
+pyarrow can tell these too, but its accessors for a column's metadata abort the process on a damaged footer.
+"""
 
-import pyarrow.parquet as pq
+from msgspec import Struct, field
 
-from ckptio._formats.prefetch import Prefetched
-from ckptio._formats.tabular.columns import check_schema
-from ckptio._formats.tabular.footer import Tail
+from ckptio._formats.tabular.footer import OUR_KEYS, Tail
+from ckptio._formats.tabular.thrift import Count, read_struct
 from ckptio._model.errors import UnsupportedError
-from ckptio._stream.codecs.arrow_io import damaged, seekable_file
+from ckptio._model.limits import Limits
+from ckptio._stream.codecs.arrow_io import damaged
 
-_MOST_LIST_ITEMS = 1_000_000
 
-
-class Chunk(NamedTuple):
+class Chunk(Struct):
     """One column of one row group."""
 
-    offset: int
-    length: int
-    decompressed_bytes: int
-    value_count: int
-    codec: str
+    codec: int = field(name="4")
+    value_count: Count = field(name="5")
+    decompressed_bytes: Count = field(name="6")
+    length: Count = field(name="7")
+    data_offset: Count = field(name="9")
+    dictionary_offset: int = field(name="11", default=0)
+
+    @property
+    def offset(self) -> int:
+        return self.dictionary_offset if 0 < self.dictionary_offset < self.data_offset else self.data_offset
+
+
+class _ColumnChunk(Struct):
+    file: bytes = field(name="1", default=b"")
+    metadata: Chunk | None = field(name="3", default=None)
+
+
+class _RowGroup(Struct):
+    columns: list[_ColumnChunk] = field(name="1")
+    rows: Count = field(name="3")
+
+
+class _KeyValue(Struct):
+    key: bytes = field(name="1")
+    value: bytes = field(name="2", default=b"")
+
+
+class FileMetaData(Struct):
+    rows: Count = field(name="3")
+    groups: list[_RowGroup] = field(name="4")
+    keys: list[_KeyValue] = field(name="5", default_factory=list)
 
 
 class ParquetFooter:
-    def __init__(self, file: Prefetched, tail: Tail) -> None:
-        self.reader = pq.ParquetFile(
-            seekable_file(file.read, file.source.size),
-            pre_buffer=False,
-            page_checksum_verification=True,
-            thrift_string_size_limit=min(len(tail.footer) + 1, 2**31 - 1),
-            # pyarrow makes room for a list before it reads the items, each of which takes a byte or more.
-            thrift_container_size_limit=min(len(tail.footer) + 1, _MOST_LIST_ITEMS),
-        )
-        check_schema(self.reader.schema_arrow)
-        self._metadata, self._body_end = self.reader.metadata, tail.body_end
-        self._leaves = {path[0]: index for index, path in enumerate(self.reader.reader.column_paths)}
-        self.keys = self._metadata.metadata or {}
-        self.data_is_nullable = self.reader.schema.column(self._leaves["data"]).max_definition_level
-        counts = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
-        if min(counts, default=0) < 0 or sum(counts) != self._metadata.num_rows:
+    def __init__(self, tail: Tail, limits: Limits) -> None:
+        parsed = read_struct(tail.footer, FileMetaData, limits)
+        if parsed.rows != sum(group.rows for group in parsed.groups):
             raise damaged("Parquet file", "its row groups do not add up to its row count")
-        self.group_rows = {group: count for group, count in enumerate(counts) if count}
+        self._groups, self._body_end, self.length = parsed.groups, tail.body_end, len(tail.footer)
+        self.keys = {each.key: each.value for each in parsed.keys if each.key in OUR_KEYS}
+        self.group_rows = {number: group.rows for number, group in enumerate(parsed.groups) if group.rows}
 
-    def chunk(self, group: int, name: str) -> Chunk:
-        columns = self._metadata.row_group(group)
-        if columns.num_columns != self._metadata.num_columns:
-            raise damaged("Parquet file", "a row group does not have the columns of the schema")
-        column = columns.column(self._leaves[name])
-        if column.file_path:
-            raise UnsupportedError("a column lies in another file. Rewrite the table as one file")
-        start = column.data_page_offset
-        if 0 < (column.dictionary_page_offset or 0) < start:
-            start = column.dictionary_page_offset
-        sizes = column.total_compressed_size, column.total_uncompressed_size, column.num_values
-        if min(start, *sizes) < 0 or start + sizes[0] > self._body_end:
+    def chunk(self, group: int, index: int) -> Chunk:
+        columns = self._groups[group].columns
+        if not -len(columns) <= index < len(columns):
+            raise damaged("Parquet file", "a row group lacks a column")
+        chunk = columns[index].metadata
+        if chunk is None or columns[index].file:
+            raise UnsupportedError(
+                "a column is encrypted or lies in another file. Rewrite it as one plain file"
+            )
+        if chunk.offset + chunk.length > self._body_end:
             raise damaged("Parquet file", "a column lies outside the file")
-        return Chunk(start, *sizes, column.compression)
+        return chunk

@@ -1,24 +1,34 @@
 """Lists a Parquet file that another tool wrote, from the columns other than `data`."""
 
+import pyarrow.parquet as pq
+
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.chunking import Row
-from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, read_rows
+from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, check_schema, read_rows
 from ckptio._formats.tabular.parquet_footer import Chunk, ParquetFooter
 from ckptio._model.blobs import Encoded, Source
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import GIB, MIB
-from ckptio._stream.codecs.arrow_io import damaged
+from ckptio._stream.codecs.arrow_io import damaged, seekable_file
 from ckptio._stream.codecs.parquet import column_arguments
-
-# The codecs that a blob names otherwise than by pyarrow's name in lower case.
-_CODEC_NAMES = {"UNCOMPRESSED": "", "LZ4": "lz4_raw"}
 
 
 def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, Node]:
+    reader = pq.ParquetFile(
+        seekable_file(file.read, file.source.size),
+        pre_buffer=False,
+        page_checksum_verification=True,
+        thrift_string_size_limit=min(footer.length, 2**31 - 1),
+    )
+    check_schema(reader.schema_arrow)
+    leaves = {path[0]: index for index, path in enumerate(reader.reader.column_paths)}
+    nullable = reader.schema.column(leaves["data"]).max_definition_level
     limits.check("max_file_tensors", sum(footer.group_rows.values()), "the number of rows")
-    groups = {group: [footer.chunk(group, name) for name in DESCRIBING] for group in footer.group_rows}
+    groups = {
+        group: [footer.chunk(group, leaves[name]) for name in DESCRIBING] for group in footer.group_rows
+    }
     chunks = [chunk for group in groups.values() for chunk in group]
     check_listing_size(sum(max(chunk.length, chunk.decompressed_bytes) for chunk in chunks), limits)
     longest = max((chunk.value_count for chunk in chunks), default=0)
@@ -29,13 +39,11 @@ def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, N
     for group, describing in groups.items():
         # Each row could repeat one value that is as large as its whole column.
         batch_rows = GIB // max(1, *(chunk.decompressed_bytes for chunk in describing))
-        batches = footer.reader.iter_batches(
-            min(batch_rows + 1, 4096), [group], DESCRIBING, use_threads=False
-        )
+        batches = reader.iter_batches(min(batch_rows + 1, 4096), [group], DESCRIBING, use_threads=False)
         rows = [row for batch in batches for row in read_rows(batch, assembly, limits)]
         if len(rows) != footer.group_rows[group]:
             raise damaged("Parquet file", "a column's length differs from its row group's")
-        blob = _data_blob(file.source, footer.chunk(group, "data"), footer.data_is_nullable, rows, limits)
+        blob = _data_blob(file.source, footer.chunk(group, leaves["data"]), nullable, rows, limits)
         start = 0
         for row in rows:
             assembly.place(row, Stored(row.dtype, (row.length,), blob, start))
@@ -51,9 +59,7 @@ def _data_blob(source: Source, chunk: Chunk, nullable: int, rows: list[Row], lim
     surplus = chunk.decompressed_bytes - sum(lengths)
     if surplus > limits.max_expansion * chunk.length:
         limits.check("max_expanded_tensor_bytes", surplus, "the size of the data that no row calls for")
-    arguments = column_arguments(
-        _CODEC_NAMES.get(chunk.codec, chunk.codec.lower()), nullable, lengths, limits
-    )
+    arguments = column_arguments(chunk.codec, nullable, lengths, limits)
     # The first release gave each page of such a large column a blob of its own. See `RELOCATED_CODECS`.
     codec = "parquet-column" if chunk.length > max(16, len(rows)) * MIB else "parquet"
     return Encoded(source, chunk.offset, chunk.length, sum(lengths), codec, arguments)

@@ -1,7 +1,8 @@
 """Drives one of pyarrow's writers a group at a time, and seals what it wrote."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import astuple
 
 from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import Framing, Row, groups
+from ckptio._formats.tabular.chunking import GROUP_BYTES, Framing, Row, groups
 from ckptio._model.errors import PlanError, UnsupportedError, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
@@ -49,21 +50,48 @@ class _Feed:
             buffer, self._held = buffer[count:], self._held[count:]
 
 
-def _batch(rows: list[Row], data: Any) -> Any:
+def _integers(code: str, values: Iterable[int]) -> Any:
+    import pyarrow as pa
+
+    return pa.py_buffer(array(code, values))
+
+
+def _batch(rows: list[Row], data: memoryview) -> Any:
+    """It is built from buffers because `pyarrow.array` imports pandas, which takes 50 MB."""
     import pyarrow as pa
 
     from ckptio._stream.schema import CHUNK_SCHEMA
 
-    *description, sizes = zip(*map(astuple, rows))
-    offsets = pa.array([0, *accumulate(sizes)], pa.int64()).buffers()[1]
-    columns = [pa.array(values, field.type) for values, field in zip(description, CHUNK_SCHEMA)]
-    columns.append(pa.Array.from_buffers(pa.large_binary(), len(rows), [None, offsets, data]))
+    def offsets(code: str, lengths: Iterable[int]) -> Any:
+        return _integers(code, accumulate(lengths, initial=0))
+
+    def numbers(values: Sequence[int]) -> Any:
+        return pa.Array.from_buffers(pa.int64(), len(values), [None, _integers("q", values)])
+
+    def texts(values: Sequence[str]) -> Any:
+        encoded = [value.encode() for value in values]
+        buffers = [None, offsets("i", map(len, encoded)), pa.py_buffer(b"".join(encoded))]
+        return pa.Array.from_buffers(pa.string(), len(rows), buffers)
+
+    names, dtypes, shapes, starts, counts, sizes = zip(*map(astuple, rows))
+    extents = numbers([extent for shape in shapes for extent in shape])
+    shape_buffers = [None, offsets("i", map(len, shapes))]
+    columns = [
+        texts(names),
+        texts(dtypes),
+        pa.Array.from_buffers(pa.list_(pa.int64()), len(rows), shape_buffers, children=[extents]),
+        numbers(starts),
+        numbers(counts),
+        pa.Array.from_buffers(pa.large_binary(), len(rows), [None, offsets("q", sizes), pa.py_buffer(data)]),
+    ]
     return pa.RecordBatch.from_arrays(columns, schema=CHUNK_SCHEMA)
 
 
 class TableWriter(StreamWriter):
     magic: bytes
     framing: Framing
+    working_bytes = 2 * GROUP_BYTES
+    """The memory that writing takes beside the read-ahead: a group's data, and the same as it is stored."""
 
     @abstractmethod
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
@@ -98,17 +126,18 @@ class TableWriter(StreamWriter):
 
         outbox, feed, ends = _Outbox(), _Feed(pieces), []
         catalog = footer.catalog(shard.entries)
+        buffer = memoryview(pa.allocate_buffer(GROUP_BYTES, pa.system_memory_pool())).cast("B")
         schema = CHUNK_SCHEMA.with_metadata(footer.metadata_keys(shard.metadata))
         with self.start(pa.PythonFile(outbox, "w"), schema, catalog) as writer:
             for rows in groups((entry.name, entry.node.dtype, entry.node.shape) for entry in shard.entries):
-                buffer = pa.allocate_buffer(sum(row.nbytes for row in rows))
-                data = memoryview(buffer).cast("B")
+                data = buffer[: sum(row.nbytes for row in rows)]
                 feed.fill(data)
-                writer.write_batch(_batch(rows, buffer))
+                writer.write_batch(_batch(rows, data))
                 written = outbox.take()
                 self._confirm(written, rows, data)
                 ends.append(outbox.position)
                 yield written
+                del written  # It would otherwise be held while the next group is encoded.
             for _ in pieces:  # Empty tensors at the end, and whatever the producer checks last.
                 pass
         rest = outbox.take()

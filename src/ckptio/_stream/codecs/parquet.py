@@ -26,9 +26,10 @@ def wrong_length(found: int | None, expected: int) -> FormatError:
     )
 
 
-def column_arguments(codec: str, nullable: int, lengths: Sequence[int], limits: Limits) -> Arguments:
+def column_arguments(codec_number: int, nullable: int, lengths: Sequence[int], limits: Limits) -> Arguments:
     """A blob's arguments. Fingerprints cover them, so they cannot change, although the last is not used."""
-    if codec not in _CODEC_NUMBERS:
+    codec = next((name for name, number in _CODEC_NUMBERS.items() if number == codec_number), None)
+    if codec is None:
         raise UnsupportedError(
             "ckptio does not read this Parquet codec. Rewrite the file with zstd or snappy"
         )
