@@ -258,7 +258,7 @@ def test_a_parquet_page_cannot_unpack_past_the_limits(tmp_path):
     path = save(chunk_table(arrays, step=1 << 20), tmp_path / "m.parquet", "zstd")
     assert_holds(path, arrays)
     limits = ckptio.Limits(max_expanded_tensor_bytes=1 << 19)
-    with ckptio.open(path, limits=limits) as checkpoint, pytest.raises(ckptio.LimitError, match="page"):
+    with ckptio.open(path, limits=limits) as checkpoint, pytest.raises(ckptio.LimitError, match="max_exp"):
         checkpoint.to_numpy()
 
 
