@@ -23,8 +23,8 @@ _LONGEST_STATISTIC = 4096
 class ParquetWriter(TableWriter):
     extension = ".parquet"
     magic, framing = _MAGIC, _FRAMING
-    # pyarrow holds a group as encoded values and as a page, and copies the page to hand it over.
-    working_bytes = TableWriter.working_bytes + 3 * GROUP_BYTES
+    # pyarrow also holds a group as encoded values, and as a page.
+    working_bytes = TableWriter.working_bytes + 2 * GROUP_BYTES
 
     def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
         # The metadata is there twice, once in base64. A group's statistics repeat its first and last names.

@@ -90,8 +90,8 @@ def _batch(rows: list[Row], data: memoryview) -> Any:
 class TableWriter(StreamWriter):
     magic: bytes
     framing: Framing
-    working_bytes = 2 * GROUP_BYTES
-    """The memory that writing takes beside the read-ahead: a group's data, and the same as it is stored."""
+    working_bytes = 5 * GROUP_BYTES
+    """Memory used beside the read-ahead: a group, its stored form, and what the allocator keeps."""
 
     @abstractmethod
     def start(self, file: Any, schema: Any, catalog: bytes) -> Any:
