@@ -137,7 +137,7 @@ def _compare(job: str, link: S3, source: Bucket, repos: "list[Repo]", engines: l
     _settle(repos)
     dest, start = source.s3.new_bucket(), time.perf_counter()
     convert_in_a_loop(Bucket(link, source.name), dest, repos)
-    loop = Row(job, _LOOP, time.perf_counter() - start, 5.0, note="without importing torch")
+    loop = Row(job, _LOOP, time.perf_counter() - start, note="without importing torch")
     check(dest, repos)
     _empty(dest)
     return [*firsts, loop, *seconds]
@@ -154,9 +154,8 @@ def _scaling(server: S3, counts: tuple[int, int]) -> list[Row]:
         _check_report(outcome, source, repos, "converted")
         cpu, note = outcome.driver_cpu, f"the whole run took {outcome.seconds:.1f} s"
         job = "Bulk: the driver's CPU time for each 100 tiny repos, direct link"
-        rows.append(Row(job, f"{count:,} repos", cpu * 100 / count, None, cpu, outcome.driver_peak, note))
+        rows.append(Row(job, f"{count:,} repos", cpu * 100 / count, cpu, outcome.driver_peak, note))
     large, small = rows
-    small.target = 1.0
     assert large.peak and small.peak and large.peak / counts[0] <= small.peak / counts[1]
     return rows
 

@@ -22,7 +22,6 @@ def _race(values: torch.Tensor, dtype: str) -> list[Row]:
         },
         lambda name, _: (ours if name == "ckptio" else theirs.view(torch.uint8).numpy()).tobytes(),
         rounds=7,
-        targets={"torch": 0.8},
     )
 
 

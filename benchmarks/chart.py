@@ -7,11 +7,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Row, by_job
 
-_OURS, _PEER, _LIMIT = "#2563eb", "#9ca3af", "#d6e4d6"
+_OURS, _PEER, _BASELINE = "#2563eb", "#9ca3af", "#d6e4d6"
 
 
 def _colour(row: Row) -> str:
-    return _OURS if row.contender.startswith("ckptio") else _LIMIT if "(limit)" in row.contender else _PEER
+    return (
+        _OURS if row.contender.startswith("ckptio") else _BASELINE if "(baseline)" in row.contender else _PEER
+    )
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

@@ -32,7 +32,6 @@ class OnDisk:
         self,
         job: str,
         contenders: dict[str, Callable[[], Usage]],
-        targets: dict[str, float],
         compare: bool = True,
     ) -> list[Row]:
         rows = race(
@@ -40,7 +39,6 @@ class OnDisk:
             contenders,
             lambda name, _: models.digest(load_shards(self._out)) if compare and "cp" not in name else None,
             rounds=1 if self._tiny else 3,
-            targets=targets,
             before=self._clear,
         )
         self._clear()
@@ -60,11 +58,11 @@ class OnDisk:
         return partial(process, "sh", "-c", script, self._source(name), self._out)
 
     def run(self) -> list[Row]:
-        name, torch, cp = "bf16-2GB", "torch mmap + save_file", "cp + sync (limit)"
+        name, torch, cp = "bf16-2GB", "torch mmap + save_file", "cp + sync (baseline)"
         flushed = {"ckptio": self._ours(name), cp: self._cp(name, '&& sync "$1/copy"')}
         cached = {
             "ckptio": self._ours(name, "--no-fsync"),
-            "cp (limit)": self._cp(name),
+            "cp (baseline)": self._cp(name),
             torch: self._torch(name),
         }
         cast = {
@@ -76,10 +74,10 @@ class OnDisk:
             torch: self._torch("1GB-tensor"),
         }
         return [
-            *self._race("2 GB .bin to shards, flushed (process)", flushed, {cp: 1 / 1.5}),
-            *self._race("2 GB .bin to shards, not flushed (process)", cached, {torch: 4}),
-            *self._race("1 GB .bin to bfloat16 shards (process)", cast, {}),
-            *self._race("Two 1 GB tensors with --memory 128MiB (process)", large, {}),
+            *self._race("2 GB .bin to shards, flushed (process)", flushed),
+            *self._race("2 GB .bin to shards, not flushed (process)", cached),
+            *self._race("1 GB .bin to bfloat16 shards (process)", cast),
+            *self._race("Two 1 GB tensors with --memory 128MiB (process)", large),
             *self._tenfold(),
         ]
 
@@ -88,7 +86,7 @@ class OnDisk:
         flags = ("--no-fsync", "--max-shard-size", "50MB")
         contenders = {f"ckptio, {size}": self._ours(f"bf16-{size}", *flags) for size in ("200MB", "2GB")}
         contenders["ckptio --dry-run"] = self._ours("bf16-200MB", "--dry-run")
-        *rows, start = self._race("Ten times the data (process)", contenders, {}, compare=False)
+        *rows, start = self._race("Ten times the data (process)", contenders, compare=False)
         for row in rows:
             row.note = f"{row.seconds - start.seconds:.3f} s beyond starting up"
         return rows
@@ -118,7 +116,7 @@ def _on_s3(data: Path, tiny: bool) -> list[Row]:
             peer: partial(process, *_TORCH, source, dest, env=far.env),
         }
         job = "2 GB .bin to shards, S3 to S3, shaped link (process)"
-        rows = race(job, contenders, digest, rounds=1 if tiny else 2, targets={peer: 3}, before=clear)
+        rows = race(job, contenders, digest, rounds=1 if tiny else 2, before=clear)
         clear()
         opened = ckptio.open(source, storage_options=near.options)
         ckptio.convert(opened, dest, max_shard_size=torch_convert.SHARD_BYTES, dest_options=near.options)
@@ -137,7 +135,6 @@ def _starting(data: Path, tiny: bool) -> list[Row]:
         contenders,
         lambda *_: None,
         rounds=1 if tiny else 10,
-        targets={imports: 1 / 1.5},
     )
 
 

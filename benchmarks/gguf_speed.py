@@ -80,7 +80,6 @@ def run(data: Path, tiny: bool) -> list[Row]:
         {"ckptio": partial(ckptio.open, vocabulary), PEER: partial(gguf.GGUFReader, vocabulary)},
         listed,
         rounds=2,
-        targets={PEER: 10},
     )
     for name in TYPES:
         rows += race(
@@ -88,7 +87,6 @@ def run(data: Path, tiny: bool) -> list[Row]:
             {"ckptio": partial(ours, blocks, name), PEER: partial(theirs, blocks, name)},
             lambda _, values: (values.shape, xxhash.xxh3_128_digest(values)),
             rounds=7,
-            targets={PEER: 1},
         )
     return rows
 

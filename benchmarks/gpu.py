@@ -54,13 +54,12 @@ def run(data: Path, tiny: bool) -> list[Row]:
     loads = {
         "ckptio": lambda: ckptio.open(path).to_torch(_DEVICE),
         **peers,
-        "pinned to device (limit)": partial(pinned.to, _DEVICE, non_blocking=True),
+        "pinned to device (baseline)": partial(pinned.to, _DEVICE, non_blocking=True),
     }
     return race(
         "Load 8 GB onto the GPU",
         {name: partial(_arrived, load) for name, load in loads.items()},
         _digest,
-        targets=dict.fromkeys(peers, 1.0),
         before=torch.cuda.empty_cache,
     )
 

@@ -24,8 +24,6 @@ class Row:
     job: str
     contender: str
     seconds: float
-    target: float | None = None
-    """The least that `seconds`, divided by the first row's, should be."""
     cpu: float | None = None
     peak: int | None = None
     """Resident bytes, for a whole process."""
@@ -66,13 +64,12 @@ def race(
     digest: Callable[[str, Any], object],
     *,
     rounds: int = 3,
-    targets: Mapping[str, float] | None = None,
     before: Callable[[], None] | None = None,
 ) -> list[Row]:
     """The best time of each contender, taking turns. Ours goes first.
 
     Outside the timing, `before` runs ahead of each turn, and `digest(contender, result)` must be the same for
-    all. It may return None for a contender that makes no comparable result, such as a physical limit.
+    all. It may return None for a contender that makes no comparable result, such as a baseline.
     """
     usages: dict[str, list[Usage]] = {name: [] for name in contenders}
     digests = {}
@@ -96,7 +93,6 @@ def race(
             job,
             name,
             min(each).seconds,
-            (targets or {}).get(name),
             min(each).cpu,
             max(usage.peak for usage in each) or None,
         )
@@ -117,7 +113,7 @@ def by_job(rows: Sequence[Row]) -> Iterator[list[Row]]:
 
 def table(rows: Sequence[Row]) -> str:
     """Markdown."""
-    lines = ["| Job | Contender | Seconds | Ratio | Target | CPU s | Peak MB | Note |", "|---" * 8 + "|"]
+    lines = ["| Job | Contender | Seconds | Ratio | CPU s | Peak MB | Note |", "|---" * 7 + "|"]
     for group in by_job(rows):
         for row in group:
             ratio, is_first = row.seconds / group[0].seconds, row is group[0]
@@ -126,7 +122,6 @@ def table(rows: Sequence[Row]) -> str:
                 row.contender,
                 f"{row.seconds:.3g}" if row.seconds < 100 else f"{row.seconds:.0f}",
                 "" if is_first else f"{ratio:.2f}",
-                f"{row.target:.2f} {'met' if ratio >= row.target else '**missed**'}" if row.target else "",
                 f"{row.cpu:.2f}" if row.cpu else "",
                 f"{row.peak / 1e6:.0f}" if row.peak else "",
                 row.note,

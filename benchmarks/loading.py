@@ -74,25 +74,24 @@ def _split(rows: list[Row], bin_job: str) -> list[Row]:
 def run(data: Path, tiny: bool) -> list[Row]:
     rounds = 1 if tiny else 4
     files = [models.model(data, "bf16-2GB", extension, tiny) for extension in (".safetensors", ".bin")]
-    contenders, limit = _contenders(*files), "threaded preadv (limit)"
+    contenders, baseline = _contenders(*files), "threaded preadv (baseline)"
     touched = np.ones(max(file.stat().st_size for file in files), np.uint8).data
-    limits = {name: partial(_preadv, file, touched) for name, file in zip((limit, limit + _BIN), files)}
-    peers = [name for name in contenders if not name.startswith("ckptio")]
+    baselines = {
+        name: partial(_preadv, file, touched) for name, file in zip((baseline, baseline + _BIN), files)
+    }
     warm = race(
         "Load 2 GB safetensors, warm",
-        contenders | limits,
+        contenders | baselines,
         _digest,
         rounds=rounds,
-        targets=dict(zip(peers, [1.8, 3.5, 3.5, 5])) | dict.fromkeys(limits, 1 / 1.5),
         before=partial(_start_afresh, files),
     )
-    del touched, limits
+    del touched, baselines
     cold = race(
         "Load 2 GB safetensors, cold",
         contenders,
         _digest,
         rounds=min(rounds, 3),
-        targets=dict.fromkeys(peers, 1.0),
         before=partial(_start_afresh, files, cold=True),
     )
     files = [models.model(data, "20000-small", each.suffix, tiny) for each in files]
@@ -101,7 +100,6 @@ def run(data: Path, tiny: bool) -> list[Row]:
         _contenders(*files),
         _digest,
         rounds=min(rounds, 3),
-        targets=dict(zip(peers[1:], [1.5, 1.5, 8])),
         before=partial(_start_afresh, files),
     )
     return [

@@ -142,15 +142,14 @@ class Readers:
 
 
 def _race_streams(
-    job: str, readers: Readers, streams: dict[str, tuple[Callable[[], Pieces], float]], tiny: bool
+    job: str, readers: Readers, streams: dict[str, Callable[[], Pieces]], tiny: bool
 ) -> list[Row]:
     """A timed turn drops the bytes as they come; one more turn keeps them, to compare them."""
     return race(
         job,
-        {name: lambda stream=stream: deque(stream(), 0) for name, (stream, _) in streams.items()},
-        lambda name, _: readers.digest(streams[name][0]()),
+        {name: lambda stream=stream: deque(stream(), 0) for name, stream in streams.items()},
+        lambda name, _: readers.digest(streams[name]()),
         rounds=1 if tiny else 3,
-        targets={name: target for name, (_, target) in streams.items() if target},
     )
 
 
@@ -173,7 +172,7 @@ def _busy_thread() -> Iterator[None]:
 
 
 def _beside_a_busy_thread(secure: Readers, tiny: bool) -> list[Row]:
-    streams = {"ckptio, S3": (secure.ckptio_s3, 0), "pyarrow S3": (secure.pyarrow, 0.5)}
+    streams = {"ckptio, S3": secure.ckptio_s3, "pyarrow S3": secure.pyarrow}
     reads = secure.one_read()
     with _busy_thread():
         return [
@@ -188,19 +187,19 @@ def _beside_a_busy_thread(secure: Readers, tiny: bool) -> list[Row]:
 
 def _streaming(plain: Readers, secure: Readers, tiny: bool) -> list[Row]:
     in_clear = {
-        "ckptio, S3": (plain.ckptio_s3, 0),
-        "ckptio, HTTP": (plain.ckptio_http, 0),
-        "raw parallel sockets (limit)": (plain.sockets, 0.85),
-        "pyarrow S3": (plain.pyarrow, 1),
-        "obstore": (plain.obstore, 1),
-        "s3fs cat_ranges": (plain.cat_ranges, 3),
-        "Run:ai Model Streamer": (plain.runai, 3),
+        "ckptio, S3": plain.ckptio_s3,
+        "ckptio, HTTP": plain.ckptio_http,
+        "raw parallel sockets (baseline)": plain.sockets,
+        "pyarrow S3": plain.pyarrow,
+        "obstore": plain.obstore,
+        "s3fs cat_ranges": plain.cat_ranges,
+        "Run:ai Model Streamer": plain.runai,
     }
     over_tls = {
-        "ckptio, S3": (secure.ckptio_s3, 0),
-        "pyarrow S3": (secure.pyarrow, 1),
-        "obstore": (secure.obstore, 0),
-        "s3fs cat_ranges": (secure.cat_ranges, 2),
+        "ckptio, S3": secure.ckptio_s3,
+        "pyarrow S3": secure.pyarrow,
+        "obstore": secure.obstore,
+        "s3fs cat_ranges": secure.cat_ranges,
     }
     return [
         *_race_streams("Stream 2 GB over TLS", secure, over_tls, tiny),
@@ -222,7 +221,6 @@ def _listing_a_bin(path: Path, store: S3, tiny: bool) -> list[Row]:
         {"ckptio": ours, "torch.load to meta, over s3fs": with_torch},
         lambda _, tensors: {name: tuple(tensor.shape) for name, tensor in tensors.items()},
         rounds=1 if tiny else 3,
-        targets={"torch.load to meta, over s3fs": 30},
     )
     traffic = ours().traffic
     rows[0].note = f"{traffic.requests} requests, {traffic.bytes / 1e6:.2f} MB"

@@ -78,7 +78,7 @@ def speed(path: Path, job: str) -> list[Row]:
         "safetensors, torch in float64": lambda: with_torch(path, torch.float64),
         "safetensors, torch in float32 (less exact)": lambda: with_torch(path, torch.float32),
     }
-    return race(job, contenders, digest, targets={"safetensors, torch in float64": 1.0})
+    return race(job, contenders, digest)
 
 
 def memory(path: Path, other: Path) -> list[Row]:
@@ -91,9 +91,7 @@ def memory(path: Path, other: Path) -> list[Row]:
         if usage.peak - idle > MEMORY:
             raise AssertionError(f"{command[0]} took {usage.peak - idle:,} bytes of a budget of {MEMORY:,}")
         note = f"{(usage.peak - idle) / 1e6:.0f} MB above idle, of a budget of {MEMORY / 1e6:.0f} MB"
-        rows.append(
-            Row(f"{command[0]}, whole process", "ckptio", usage.seconds, None, usage.cpu, usage.peak, note)
-        )
+        rows.append(Row(f"{command[0]}, whole process", "ckptio", usage.seconds, usage.cpu, usage.peak, note))
     return rows
 
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ckptio._convert.sidecars import MODULES
-from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, some
+from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, quote_list
 from ckptio._model.limits import Limits
 from ckptio._repo import filenames
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
 from ckptio._repo.origin import CONFIG
+from ckptio._repo.sidecars import MODULES
 from ckptio._storage.chains import Chain
 from ckptio._storage.store import Listing, Location, is_relative
 from ckptio._storage.urls import Options, locate
@@ -142,7 +142,7 @@ def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tu
             passed_over += [_join(folder, name) for name in doubtful if name not in lone]
     if passed_over:
         notes.append(
-            f"passed over {some(passed_over)}: data, another framework's copy of the weights, or a "
+            f"passed over {quote_list(passed_over)}: data, another framework's copy of the weights, or a "
             "config without weights. To convert such a file, list it with --jobs"
         )
 
@@ -161,7 +161,7 @@ def find_jobs(
         made = {to for path, to in paths if path != to and STATE_FOLDER in folders.get(to, ())}
         paths = [(path, to) for path, to in paths if path not in made]
     if odd := [path for path, to in paths if path and not (is_relative(path) and is_relative(to))]:
-        found.notes.append(f"passed over {some(odd)}, which cannot be mirrored as plain paths")
+        found.notes.append(f"passed over {quote_list(odd)}, which cannot be mirrored as plain paths")
         paths = [each for each in paths if each[0] not in odd]
     if not paths:
         raise PlanError(

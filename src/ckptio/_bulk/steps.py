@@ -19,12 +19,10 @@ from ckptio._convert.records import Receipt
 from ckptio._convert.report import Report
 from ckptio._convert.running import run_here
 from ckptio._model.errors import Error, PlanError
-from ckptio._model.sizes import MIB
 from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
 from ckptio._storage.workers import Cancelled, Workers, gather
-
-_LEAST_MEMORY, _MOST_MEMORY = 8 * MIB, 128 * MIB
+from ckptio._stream.budget import bulk_step_memory, shares
 
 
 class Shared(NamedTuple):
@@ -61,8 +59,7 @@ class Step:
 
     @property
     def memory(self) -> int:
-        """Its share of a worker's memory. With less, a small shard would be read in many small requests."""
-        return min(_MOST_MEMORY, max(_LEAST_MEMORY, 3 * self.nbytes))
+        return bulk_step_memory(self.nbytes)
 
     def run(self, shared: Shared, memory: int, retry: bool) -> "Report | RemainingSteps | Receipt":
         raise NotImplementedError
@@ -164,11 +161,11 @@ def run_batch(
     """
     endpoints.reached |= reached
     shared: Shared = pickle.loads(pickled)
-    wanted = sum(step.memory for step, _ in batch)
+    memories = shares(shared.memory, [step.memory for step, _ in batch])
 
-    def run(step: Step, retry: bool) -> object:
+    def run(step: Step, retry: bool, memory: int) -> object:
         try:
-            return step.run(shared, shared.memory * step.memory // wanted, retry)
+            return step.run(shared, memory, retry)
         except Error as error:
             return Failure(str(error))
         except Cancelled:
@@ -177,4 +174,6 @@ def run_batch(
             return Failure(f"{type(error).__name__}: {redact(error)}")
 
     with Workers(len(batch)) as threads:
-        return gather([threads.submit(run, *each) for each in batch]), set(endpoints.reached)
+        return gather([threads.submit(run, *each, memory) for each, memory in zip(batch, memories)]), set(
+            endpoints.reached
+        )

@@ -5,7 +5,7 @@ import heapq
 import re
 from collections.abc import Collection, Iterable
 
-from ckptio._model.errors import ArgumentError, quote, some
+from ckptio._model.errors import ArgumentError, quote, quote_list
 
 _MOST_COMPARED = 500
 
@@ -20,7 +20,7 @@ def nearest(name: str, names: Collection[str]) -> str:
         _MOST_COMPARED, names, key=lambda other: len(words.intersection(other.split(".")))
     )
     close = get_close_matches(name[:200], [other[:200] for other in likely], n=3, cutoff=0.3) or likely[:3]
-    return f"; the nearest names are {some(close)}" if close else "; the checkpoint has no tensors"
+    return f"; the nearest names are {quote_list(close)}" if close else "; the checkpoint has no tensors"
 
 
 def matching(globs: str | Iterable[str], names: Collection[str]) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ckptio._formats import registry
 from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import unit_shape
-from ckptio._model.errors import concerning, quote
+from ckptio._model.errors import error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Map, Node, Stored, children, leaves, sources, walk
 from ckptio._ops.layout import span, strides_of, substitute
@@ -37,7 +37,7 @@ def located(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
 
     def locate(key: tuple[str, File]) -> None:
         format, source = key
-        with concerning(source.url):
+        with error_prefix(source.url):
             source.located.update(
                 zip(batches[key], registry.named(format).locate(list(batches[key]), limits))
             )

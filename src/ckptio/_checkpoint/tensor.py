@@ -10,7 +10,7 @@ from ckptio._checkpoint import cache, casting, indexing
 from ckptio._checkpoint.prepare import prepare
 from ckptio._model.blobs import Arguments, Memory
 from ckptio._model.dtypes import DTYPES, DType, Shape, as_dtype
-from ckptio._model.errors import ArgumentError, UnsupportedError, concerning, quote
+from ckptio._model.errors import ArgumentError, UnsupportedError, error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
@@ -67,7 +67,7 @@ class Tensor:
         return tensor_html(self._name, self._node)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        with concerning(f"tensor {quote(self._name)}"):
+        with error_prefix(f"tensor {quote(self._name)}"):
             return self._with(indexing.index(self._node, key))
 
     def __len__(self) -> int:
@@ -89,7 +89,7 @@ class Tensor:
         """Permute the axes as numpy does; with none given, reverse them."""
         given = _integers(axes) if axes else tuple(reversed(range(self.ndim)))
         order = tuple(axis + self.ndim if axis < 0 else axis for axis in given)
-        with concerning(f"tensor {quote(self._name)}"):
+        with error_prefix(f"tensor {quote(self._name)}"):
             if sorted(order) != list(range(self.ndim)):
                 raise ArgumentError(f"{given} is not a permutation of the {self.ndim} axes")
             return self._with(layout.transpose(self._node, order))
@@ -98,7 +98,7 @@ class Tensor:
         given = _integers(shape)
         known, count = prod(extent for extent in given if extent != -1), self._node.count
         full = tuple(count // known if extent == -1 and known else extent for extent in given)
-        with concerning(f"tensor {quote(self._name)}"):
+        with error_prefix(f"tensor {quote(self._name)}"):
             if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
                 raise ArgumentError(f"cannot reshape {self.shape} to {given}")
             return self._with(layout.reshape(self._node, full))
@@ -114,14 +114,14 @@ class Tensor:
     def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
         """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""
         if isinstance(other, Tensor):
-            with concerning(f"tensors {quote(self._name)} and {quote(other._name)}"):
+            with error_prefix(f"tensors {quote(self._name)} and {quote(other._name)}"):
                 return self._with(arithmetic.binary(op, self._node, other._node))
         if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
             return NotImplemented  # type: ignore[no-any-return]
         return self._unary(op, as_arguments(other, 0 if reflected else 1))
 
     def _unary(self, op: str, args: Arguments = ()) -> "Tensor":
-        with concerning(f"tensor {quote(self._name)}"):
+        with error_prefix(f"tensor {quote(self._name)}"):
             return self._with(arithmetic.elementwise(op, [self._node], args))
 
     def __add__(self, other: "Tensor | Number") -> "Tensor":

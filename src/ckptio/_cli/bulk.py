@@ -12,7 +12,7 @@ import typer
 import ckptio
 from ckptio._cli import failures, options, output
 from ckptio._cli.conversion_options import DryRun, Overwrite, with_plan_options
-from ckptio._model.errors import ArgumentError, concerning
+from ckptio._model.errors import ArgumentError, error_prefix
 from ckptio._model.sizes import counted, format_size
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _jobs(
 
     source_options, dest_options = plan_options["source_options"], plan_options["dest_options"]
     if listed is not None and source is None:
-        with concerning("--jobs"):
+        with error_prefix("--jobs"):
             jobs = read_jobs(listed, source_options)
         if not jobs:
             output.message("warning", "the list of jobs is empty")
@@ -110,7 +110,7 @@ def _report_location(url: str, listed: str | None, plan_options: dict[str, Any])
     from ckptio._bulk.jobs import identity
     from ckptio._storage.urls import locate
 
-    with concerning("--report"):
+    with error_prefix("--report"):
         if listed and identity(listed) == identity(url):
             raise ArgumentError("the report would replace the list of jobs: give it another name")
         location = locate(url, plan_options["dest_options"])
@@ -158,9 +158,9 @@ def bulk(
     from ckptio._bulk import rows
     from ckptio._bulk.api import check_engine, check_workers
 
-    with concerning("--workers"):
+    with error_prefix("--workers"):
         check_workers(workers)
-    with concerning("--engine"):
+    with error_prefix("--engine"):
         check_engine(engine)
     settings: dict[str, Any] = plan_options | {"workers": workers, "engine": engine, "address": address}
     ckptio.convert_many([], **settings)  # a mistyped option must not wait for a long listing

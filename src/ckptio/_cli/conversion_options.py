@@ -9,7 +9,7 @@ import typer
 
 from ckptio._cli import options
 from ckptio._formats.registry import DEFAULT, DESTINATIONS
-from ckptio._model.errors import ArgumentError, concerning, quote
+from ckptio._model.errors import ArgumentError, error_prefix, quote
 
 # Asking each format whether it has a writer would import them all before every command.
 _WRITTEN = dict.fromkeys(name for names in DESTINATIONS.values() for name in names)
@@ -137,7 +137,7 @@ def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(plan_options, **given)
         except ArgumentError as error:
-            with concerning(_flag_quoted_in(error, plan_options)):
+            with error_prefix(_flag_quoted_in(error, plan_options)):
                 raise
 
     signature = inspect.Signature([*own, *shared.values()])

@@ -22,7 +22,7 @@ def _hub_hint(error: ckptio.Error) -> str:
     return ""
 
 
-def explained(error: Exception) -> ckptio.Error:
+def as_ckptio_error(error: Exception) -> ckptio.Error:
     """Any exception as one of ours. Only one that looks like a bug has its traceback printed."""
     if isinstance(error, ckptio.Error):
         error.args = (f"{error}{_hub_hint(error)}",)

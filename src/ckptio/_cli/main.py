@@ -79,7 +79,7 @@ def main() -> None:
         _run()
     except Exception as error:
         if not isinstance(error, BrokenPipeError):
-            failure = failures.explained(error)
+            failure = failures.as_ckptio_error(error)
             output.message("error", failure)
             with suppress(OSError):
                 failures.print_json(failure)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._model.errors import ArgumentError, concerning
+from ckptio._model.errors import ArgumentError, error_prefix
 from ckptio._model.sizes import parse_size
 from ckptio._model.verbose import print_log
 
@@ -18,7 +18,7 @@ def checked(check: Callable[[Any], object]) -> Callable[..., Any]:
     """A callback that runs `check` on each value given for an option, and puts its flag in a refusal."""
 
     def callback(parameter: typer.CallbackParam, value: Any) -> Any:
-        with concerning(parameter.opts[0]):
+        with error_prefix(parameter.opts[0]):
             for each in value if isinstance(value, list | tuple) else [value]:
                 if each is not None:
                     check(each)
@@ -119,7 +119,7 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
             values[key] = float(text) if key.endswith("_seconds") else parse_size(text)
         except ValueError:
             raise ArgumentError(f"--limit {key} takes a positive number, not {text!r}") from None
-    with concerning("--limit"):
+    with error_prefix("--limit"):
         return ckptio.Limits(**values)
 
 

@@ -16,7 +16,7 @@ from ckptio._convert.target import Target, target
 from ckptio._edits.edits import Edits
 from ckptio._edits.recipes import Recipe
 from ckptio._edits.rename import Renaming
-from ckptio._model.errors import ArgumentError, concerning
+from ckptio._model.errors import ArgumentError, error_prefix
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
 from ckptio._model.sizes import KIB, parse_size
@@ -83,7 +83,7 @@ def plan(
         state = state_of(_open_source(locate(source, source_options, limits), where))
         notes += state.origin.notes if state.origin else []
     settings = Settings(budget, server_copy, fsync, state.limits)
-    with concerning(state.url) if state.url else nullcontext():
+    with error_prefix(state.url) if state.url else nullcontext():
         edited = edits.apply(from_state(state), notes)
         if where.misleads:
             notes.append(

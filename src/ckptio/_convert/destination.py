@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from ckptio._convert import hashing, records, safety, serial
+from ckptio._convert import hashing, plan_json, records, safety
 from ckptio._convert.extras import indexes_of
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.resume import FileState
@@ -38,7 +38,7 @@ class Destination:
         self._spec, self._folder, self._overwrite, self._streamed = spec, folder, overwrite, streamed
         work: list[Task | Extra] = [*spec.tasks, *spec.extras, *indexes_of(spec)]
         self.work = {each.file: each for each in work}
-        self.fingerprints = {file: serial.fingerprint(each) for file, each in self.work.items()}
+        self.fingerprints = {file: plan_json.fingerprint(each) for file, each in self.work.items()}
 
     def list_files(self) -> tuple[dict[str, Info], bool]:
         """The files in the folders that we write to, and whether a run may have been there."""
@@ -61,7 +61,7 @@ class Destination:
 
     def _is_same_work(self, file: str, fingerprint: str | None) -> bool:
         return fingerprint == self.fingerprints[file] or (
-            fingerprint is not None and fingerprint == serial.fingerprint(self.work[file], released=True)
+            fingerprint is not None and fingerprint == plan_json.fingerprint(self.work[file], released=True)
         )
 
     def resumes(self, claim: Claim | None) -> bool:

@@ -2,23 +2,21 @@
 
 from functools import cached_property
 
-from ckptio._convert import serial
+from ckptio._convert import plan_json
 from ckptio._convert.copies import Copy, size_of
 from ckptio._convert.extras import indexes_of
 from ckptio._convert.report import Report
 from ckptio._convert.running import run_here
-from ckptio._convert.shard import WINDOW_BYTES, reading_memory, segments_of
+from ckptio._convert.shard import budget_of, segments_of
 from ckptio._convert.spec import Estimate, Spec, Task, writer_for
 from ckptio._formats.base import Entry, StreamWriter
-from ckptio._model.errors import concerning, printable, warn
-from ckptio._model.sizes import MIB, counted, format_size
+from ckptio._model.errors import error_prefix, printable, warn
+from ckptio._model.sizes import counted, format_size
 from ckptio._storage.store import Location, check_relative
 from ckptio._storage.urls import Options, locate
-from ckptio._storage.workers import CORES
+from ckptio._stream.budget import WINDOW_BYTES, shards_at_once
 from ckptio._stream.pipeline import cost
 from ckptio._stream.progress import Progress
-
-_LEAST_SHARD_MEMORY = 128 * MIB
 
 
 class Plan:
@@ -52,11 +50,6 @@ class Plan:
     def left_out(self) -> dict[str, str]:
         return dict(self._spec.left_out)
 
-    def _side_by_side(self, tasks: int) -> int:
-        """How many shards to write at once, so that one's start and end overlap another's middle."""
-        most = 4 if self._folder.store.remote else max(2, CORES // 2)
-        return max(1, min(tasks, most, self._spec.settings.memory // _LEAST_SHARD_MEMORY))
-
     @cached_property
     def estimate(self) -> Estimate:
         """`read_bytes`, `write_bytes`, `copy_bytes` and `reads`, from headers alone."""
@@ -64,14 +57,16 @@ class Plan:
         read = sum(extra.content.nbytes for extra in spec.extras)
         written = read + sum(index.content.nbytes for index in indexes_of(spec))
         copied, reads = 0, len(spec.extras)
-        memory = reading_memory(spec.settings, self._folder) // self._side_by_side(len(spec.tasks))
+        _, memory = shards_at_once(spec.settings.memory, len(spec.tasks), remote=self._folder.store.remote)
         for task in spec.tasks:
             writer = writer_for(task.format)
             segments = segments_of(task, self._folder, spec.settings) or ()
             if isinstance(writer, StreamWriter):
                 segments = writer.stored(task.shard)
             tensors = {each.name: each.node for each in segments if isinstance(each, Entry)}
-            task_bytes, task_reads = cost(tensors, memory, WINDOW_BYTES)
+            task_bytes, task_reads = cost(
+                tensors, budget_of(task, self._folder, memory).reading, WINDOW_BYTES
+            )
             read, reads, written = (
                 read + task_bytes,
                 reads + task_reads,
@@ -98,28 +93,26 @@ class Plan:
 
     def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
         """Write what is not yet written."""
-        report = run_here(
-            self._spec, self._folder, overwrite=overwrite, progress=progress, threads_for=self._side_by_side
-        )
+        report = run_here(self._spec, self._folder, overwrite=overwrite, progress=progress)
         for message in report.warnings:
             warn(message)
         return report
 
     def _check_portable(self) -> None:
         if not self._folder.store.portable:
-            raise serial.not_portable("a destination in memory, or with a password in its URL")
+            raise plan_json.not_portable("a destination in memory, or with a password in its URL")
 
     def to_json(self) -> str:
         """Versioned, and free of credentials."""
         self._check_portable()
-        return serial.dumps(self._spec)
+        return plan_json.dumps(self._spec)
 
     @classmethod
     def from_json(
         cls, text: str | bytes, *, source_options: Options | None = None, dest_options: Options | None = None
     ) -> "Plan":
-        spec = serial.loads(text, Spec, source_options)
-        with concerning("the plan"):
+        spec = plan_json.loads(text, Spec, source_options)
+        with error_prefix("the plan"):
             for file in spec.files:
                 check_relative(file)
         return cls(spec, locate(spec.folder, dest_options, spec.settings.limits))

@@ -15,8 +15,9 @@ from ckptio._convert.hashing import byte_range
 from ckptio._convert.headers import fit_headers
 from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
-from ckptio._formats.base import Entry, Metadata, carried, check_name_and_rank
-from ckptio._model.errors import ArgumentError, PlanError, concerning, quote, some
+from ckptio._formats.base import Entry, Metadata, check_name_and_rank, storable_metadata
+from ckptio._model.collector import collector_paused
+from ckptio._model.errors import ArgumentError, PlanError, error_prefix, quote, quote_list
 from ckptio._model.nodes import Node
 from ckptio._repo import filenames, sidecars
 from ckptio._repo.config import check_unquantised, rewritten
@@ -41,6 +42,7 @@ class Planner:
     protected: list[Location] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @collector_paused()
     def spec(self, nodes: Mapping[str, Node]) -> Spec:
         """`nodes` are the checkpoint's, ready to read."""
         check_ties(self.ties)
@@ -89,7 +91,7 @@ class Planner:
     def _check_cast(self) -> None:
         models: list[Model | None] = [*self.state.models.values()] or [None]
         for model in models:
-            with concerning(model.folder.url) if model else nullcontext():
+            with error_prefix(model.folder.url) if model else nullcontext():
                 check_unquantised(self.state.config_of(model), "convert it without --cast")
 
     def _components(self, nodes: Mapping[str, Node]) -> dict[str, tuple[Model | None, Mapping[str, Node]]]:
@@ -112,19 +114,21 @@ class Planner:
                 "convert one component at a time, with --subtree"
             )
         if missing := sorted(origin.models.keys() - tensors.keys()):
-            self.notes.append(f"no tensors are left for {some(missing)}, so the pipeline will not load whole")
+            self.notes.append(
+                f"no tensors are left for {quote_list(missing)}, so the pipeline will not load whole"
+            )
         return {component: (origin.models[component], each) for component, each in tensors.items()}
 
     def _drop_ties(self, model: Model | None, nodes: Mapping[str, Node]) -> dict[str, str]:
         tied = first_names(nodes) if self.ties == "drop" else {}
         if tied and (self.state.config_of(model) or {}).get("tie_word_embeddings") is False:
             self.notes.append(
-                f"kept the tied tensors {some(list(tied))}, as the config has tie_word_embeddings false"
+                f"kept the tied tensors {quote_list(list(tied))}, as the config has tie_word_embeddings false"
             )
             return {}
         if tied:
             self.notes.append(
-                f"dropped the tied tensors {some(list(tied))}, and recorded them in the metadata"
+                f"dropped the tied tensors {quote_list(list(tied))}, and recorded them in the metadata"
             )
         return tied
 
@@ -134,10 +138,10 @@ class Planner:
         """Filled greedily, in order; a tensor is never split."""
         writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
         given = self.state.metadata
-        metadata, lost = carried(writer, replace(given, values=given.values | dropped))
+        metadata, lost = storable_metadata(writer, replace(given, values=given.values | dropped))
         if lost:
             self.notes.append(
-                f"{self.target.format} cannot hold the metadata {some(lost)}, which is left out"
+                f"{self.target.format} cannot hold the metadata {quote_list(lost)}, which is left out"
             )
         most = self.max_shard_size if writer.sharded and not self.target.is_file else None
         shards: list[list[Entry]] = [[]]
@@ -199,7 +203,7 @@ class Planner:
             found = sidecars.collect(origin, folder)
         extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in found.files.items()}
         if unread := [file for file, reason in found.left_out.items() if reason == sidecars.UNREADABLE]:
-            self.notes.append(f"left out {some(unread)}: {sidecars.UNREADABLE}")
+            self.notes.append(f"left out {quote_list(unread)}: {sidecars.UNREADABLE}")
         self.protected += [file.location for file in found.files.values()]
         for component, model in models.items():
             path = f"{component}/{CONFIG}".removeprefix("/")

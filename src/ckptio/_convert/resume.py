@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from ckptio._model.errors import PlanError, some
+from ckptio._model.errors import PlanError, quote_list
 
 
 class FileState(Enum):
@@ -47,9 +47,9 @@ def action_for(state: FileState, *, overwrite: bool) -> Action:
 
 def refusal(dest: str, refused: Mapping[str, FileState]) -> PlanError:
     if edited := [file for file, state in refused.items() if state is FileState.EDITED]:
-        problem = f"has changed since ckptio wrote it ({some(edited)})"
+        problem = f"has changed since ckptio wrote it ({quote_list(edited)})"
     else:
-        problem = f"already holds other weights or files ({some(list(refused))})"
+        problem = f"already holds other weights or files ({quote_list(list(refused))})"
     return PlanError(
         f"{dest} {problem}: choose another destination, or replace them with --overwrite (overwrite=True)"
     )

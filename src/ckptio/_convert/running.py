@@ -11,6 +11,7 @@ from ckptio._convert.shard import Supplier, write_shard
 from ckptio._convert.spec import Spec, Task
 from ckptio._storage.store import Location
 from ckptio._storage.workers import parallel_map
+from ckptio._stream.budget import shards_at_once
 from ckptio._stream.progress import Progress, metered
 
 
@@ -20,17 +21,14 @@ def run_here(
     *,
     overwrite: bool,
     progress: Progress,
-    threads_for: Callable[[int], int] = lambda tasks: 1,
     supplier_for: Callable[[Task], Supplier] | None = None,
 ) -> Report:
-    """`threads_for` says how many of the remaining shards to write at once.
-
-    `supplier_for` gives a shard's data where that comes from the caller, and not from the source.
-    """
+    """`supplier_for` gives a shard's data where that comes from the caller, and so one shard at a time."""
     execution = Execution(spec, folder, overwrite=overwrite, streamed=supplier_for is not None)
     tasks = execution.begin()
-    threads = threads_for(len(tasks))
-    settings = replace(spec.settings, memory=spec.settings.memory // threads)
+    most = 1 if supplier_for else len(tasks)
+    threads, memory = shards_at_once(spec.settings.memory, most, remote=folder.store.remote)
+    settings = replace(spec.settings, memory=memory)
     label = "writing" if supplier_for else "converting"
     with metered(progress if tasks else False, label, sum(task.nbytes for task in tasks)) as meter:
 

@@ -7,7 +7,7 @@ from functools import partial
 import xxhash
 from msgspec.structs import replace
 
-from ckptio._convert import records, serial
+from ckptio._convert import plan_json, records
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
@@ -19,6 +19,7 @@ from ckptio._model.sizes import MIB
 from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
 from ckptio._storage.workers import check_cancelled, uncancellable
+from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import stream
 from ckptio._stream.progress import Meter
@@ -26,12 +27,9 @@ from ckptio._stream.progress import Meter
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
 
-WINDOW_BYTES = 8 * MIB
 
-
-def reading_memory(settings: Settings, dest: Location) -> int:
-    """An upload takes a third for its parts in flight, and the allocator holds back up to another."""
-    return settings.memory // 3 if dest.store.remote else settings.memory
+def budget_of(task: Task, dest: Location, memory: int) -> Writing:
+    return Writing.of(memory, remote=dest.store.remote, writer=writer_for(task.format).working_bytes)
 
 
 def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segment | Copy] | None:
@@ -66,7 +64,8 @@ class _Nowhere(Sink):
 
 
 def _create(dest: Location, size: int, settings: Settings) -> Sink:
-    return dest.store.create(dest.path, size=size, memory=settings.memory // 3, fsync=settings.fsync)
+    upload = Writing.of(settings.memory, remote=dest.store.remote).upload
+    return dest.store.create(dest.path, size=size, memory=upload, fsync=settings.fsync)
 
 
 class _Output:
@@ -150,7 +149,7 @@ def _attempt(
     sink: Sink | None = None,
 ) -> Receipt:
     overflowed, writer = set[str](), writer_for(task.format)
-    supplier = supplier or partial(_read, overflowed, reading_memory(settings, dest))
+    supplier = supplier or partial(_read, overflowed, budget_of(task, dest, settings.memory).reading)
     segments = segments_of(task, dest, settings)
     if segments is None:
         assert isinstance(writer, StreamWriter)
@@ -172,7 +171,7 @@ def _attempt(
             # The supplier makes its last checks as it ends.
             for _ in pieces:
                 pass
-            return output.commit(publish, serial.fingerprint(task), overflowed)
+            return output.commit(publish, plan_json.fingerprint(task), overflowed)
         except CopyRefused:
             output.take_back_progress()
             raise
@@ -222,18 +221,19 @@ def expected_receipt(task: Task, folder: Location, settings: Settings) -> Receip
 
 def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
     entry = Entry(extra.file, extra.content)
+    reading = Writing.of(settings.memory, remote=folder.store.remote).reading
     with (
         lease.naming_takeover(folder),
         closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
-        closing(_read(set(), settings.memory // 2, [entry])) as pieces,
+        closing(_read(set(), reading, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
-        return output.commit(partial(lease.commit, folder, extra.file), serial.fingerprint(extra), set())
+        return output.commit(partial(lease.commit, folder, extra.file), plan_json.fingerprint(extra), set())
 
 
 def job_json(spec: Spec, task: Task) -> str:
     """For `run_job`, in any process."""
-    return serial.dumps(PortableTask(spec.folder, spec.settings, task))
+    return plan_json.dumps(PortableTask(spec.folder, spec.settings, task))
 
 
 def run_job(
@@ -247,7 +247,7 @@ def run_job(
     shares_worker: bool = False,
 ) -> Receipt:
     """Write the shard that a `PortableTask` describes. `retry` clears what a killed attempt left."""
-    job = serial.loads(text, PortableTask, source_options)
+    job = plan_json.loads(text, PortableTask, source_options)
     folder = locate(job.folder, dest_options, job.settings.limits)
     folder.store.shares_worker = shares_worker
     if retry:

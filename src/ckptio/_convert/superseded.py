@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ckptio._convert import hashing
 from ckptio._convert.records import Claim, Receipt
-from ckptio._model.errors import NotFoundError, some
+from ckptio._model.errors import NotFoundError, quote_list
 from ckptio._repo import filenames
 from ckptio._repo.sidecars import USUAL_NAMES
 from ckptio._storage.store import Location, is_relative
@@ -33,7 +33,7 @@ def warnings_about(kept: Iterable[str]) -> list[str]:
     """For those that are not ours to delete."""
     loaded = sorted(set(kept).intersection(USUAL_NAMES) - {"README.md", "LICENSE"})
     return (
-        [f"kept {some(loaded)}, which the source lacks: delete any that are the old model's"]
+        [f"kept {quote_list(loaded)}, which the source lacks: delete any that are the old model's"]
         if loaded
         else []
     )

@@ -13,17 +13,17 @@ from ckptio._convert import safety
 from ckptio._convert.planner import Planner
 from ckptio._convert.report import Report
 from ckptio._convert.running import run_here
-from ckptio._convert.shard import WINDOW_BYTES
 from ckptio._convert.spec import Settings
 from ckptio._convert.target import target
 from ckptio._formats.base import Entry, Piece, checked_size
 from ckptio._model.blobs import Memory
 from ckptio._model.dtypes import as_dtype
-from ckptio._model.errors import PlanError, quote, some, warn
+from ckptio._model.errors import PlanError, quote, quote_list, warn
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import parse_size
 from ckptio._storage.urls import Options, Url
+from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.chunks import Chunk
 from ckptio._stream.progress import Progress
 from ckptio._stream.schema import CHUNK_SCHEMA
@@ -33,7 +33,7 @@ def _placeholders(catalog: Any, limits: Limits) -> dict[str, Node]:
     """Nodes that only describe, and of which no two are tied."""
     table = pa.table(catalog.table() if isinstance(catalog, Checkpoint) else catalog)
     if missing := sorted({"name", "dtype", "shape"}.difference(table.column_names)):
-        raise PlanError(f"the catalog lacks the columns {some(missing)}")
+        raise PlanError(f"the catalog lacks the columns {quote_list(missing)}")
     if any(table[column].null_count for column in ("name", "dtype", "shape")):
         raise PlanError("the catalog has nulls in its names, dtypes or shapes")
     nothing = Memory(b"", portable=False)
@@ -56,7 +56,7 @@ def _rows(batches: Any) -> Iterator[tuple[Any, ...]]:
         for batch in [item] if isinstance(item, pa.RecordBatch) else pa.table(item).to_batches():
             if missing := sorted(set(CHUNK_SCHEMA.names).difference(batch.schema.names)):
                 raise PlanError(
-                    f"the batches are not in the chunk view: they lack the columns {some(missing)}"
+                    f"the batches are not in the chunk view: they lack the columns {quote_list(missing)}"
                 )
             if any(batch[column].null_count for column in CHUNK_SCHEMA.names):
                 raise PlanError("a batch has nulls, which the chunk view does not allow")
@@ -119,7 +119,7 @@ class _Feed:
     def supply(self, arriving: Sequence[Entry], wanted: Sequence[Entry]) -> Generator[Piece, None, None]:
         """A file may put a few tensors later than they arrive, to keep the others aligned; those wait."""
         arrivals, waiting = iter(arriving), {}
-        with tempfile.SpooledTemporaryFile(self._memory // 4) as spool:
+        with tempfile.SpooledTemporaryFile(self._memory) as spool:
             for entry in wanted:
                 while entry.name not in waiting and (early := next(arrivals)).name != entry.name:
                     waiting[early.name] = spool.seek(0, 2)
@@ -159,7 +159,8 @@ def write(
         described = replace(described, own_metadata=source.own_metadata)
     planner = Planner(described, where, settings, parse_size(max_shard_size), in_given_order=True)
     planner.protected += safety.source_locations(list(source.nodes.values()))
-    spec, feed = planner.spec(nodes), _Feed(batches, nodes, settings.memory)
+    reordering = Writing.of(settings.memory, remote=where.folder.store.remote).reordering
+    spec, feed = planner.spec(nodes), _Feed(batches, nodes, reordering)
     report = run_here(
         spec,
         where.folder,

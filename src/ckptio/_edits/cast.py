@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from ckptio._checkpoint.casting import known_to_need_float32
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._model.dtypes import DType
-from ckptio._model.errors import some
+from ckptio._model.errors import quote_list
 from ckptio._model.nodes import Node, leaves
 
 
@@ -15,7 +15,8 @@ def cast_with_notes(
     result = checkpoint.cast(dtype, keep=keep)
     if packed := [name for name, node in state_of(result).nodes.items() if node.dtype.block > 1]:
         notes.append(
-            f"the cast leaves the quantised tensors {some(packed)} as they are: --dequantize includes them"
+            f"the cast leaves the quantised tensors {quote_list(packed)} as they are: --dequantize includes "
+            "them"
         )
     return result
 

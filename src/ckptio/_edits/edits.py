@@ -10,7 +10,7 @@ from ckptio._edits.cast import cast_with_notes
 from ckptio._edits.rename import Renaming, check_renaming, renamed
 from ckptio._edits.subtree import pick_model, wrapper_of
 from ckptio._model.dtypes import as_dtype
-from ckptio._model.errors import ArgumentError, PlanError, some
+from ckptio._model.errors import ArgumentError, PlanError, quote_list
 
 
 def _as_list(globs: str | Iterable[str]) -> list[str]:
@@ -66,7 +66,7 @@ class Edits:
         skipped = checkpoint.skipped
         if not skipped:
             return
-        problem = f"{some(list(skipped))} cannot be read ({next(iter(skipped.values()))})"
+        problem = f"{quote_list(list(skipped))} cannot be read ({next(iter(skipped.values()))})"
         if not self.allow_skipped:
             raise PlanError(f"{problem}: convert the rest with --allow-skipped (allow_skipped=True)")
         notes.append(f"left out: {problem}")

@@ -9,7 +9,7 @@ from ckptio._checkpoint.names import nearest
 from ckptio._checkpoint.tensor import Tensor, concat
 from ckptio._formats.base import Metadata
 from ckptio._model.dtypes import DType, as_dtype
-from ckptio._model.errors import PlanError, quote, some
+from ckptio._model.errors import PlanError, quote, quote_list
 from ckptio._repo.config import check_unquantised
 
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -113,7 +113,7 @@ def _rope_theta(repo: _Repo) -> float:
 
 def _llama(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if biases := [name for name in repo.unused if name.endswith("_proj.bias")]:
-        raise PlanError(f"Mila's Llama has no biases, and this model has {some(biases, 3)}")
+        raise PlanError(f"Mila's Llama has no biases, and this model has {quote_list(biases, 3)}")
     vocabulary, width, layers = map(repo.count, ("vocab_size", "hidden_size", "num_hidden_layers"))
     heads, hidden = repo.count("num_attention_heads"), repo.count("intermediate_size")
     kv_heads, head_dim = repo.count("num_key_value_heads", heads), repo.count("head_dim", width // heads)
@@ -181,7 +181,7 @@ def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Che
     repo, dtype = _Repo(checkpoint, config, prefix, notes), cast or as_dtype(usual)
     tensors, settings = build(repo)
     if unused := [name for name in repo.unused if not _BUFFER.fullmatch(name)]:
-        notes.append(f"the Mila recipe has no place for {some(unused)}, and leaves them out")
+        notes.append(f"the Mila recipe has no place for {quote_list(unused)}, and leaves them out")
     name = _repo_name(source.origin.folder.url) if source.origin else architecture
     name = name.replace(".", "_") if architecture == "llama" else name
     about = {"architecture": architecture, "model_name": name, "dtype": str(dtype)}

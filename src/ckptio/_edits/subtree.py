@@ -3,7 +3,7 @@
 import re
 
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
-from ckptio._model.errors import quote, some
+from ckptio._model.errors import quote, quote_list
 from ckptio._model.sizes import counted
 
 # In order of preference. The first ones are never the name of a layer.
@@ -46,7 +46,7 @@ def pick_model(checkpoint: Checkpoint) -> tuple[Checkpoint, str | None]:
     if in_training and container is None:
         return (
             checkpoint,
-            f"subtree auto cannot tell which of {some(sorted(tops))} is the model, and keeps all",
+            f"subtree auto cannot tell which of {quote_list(sorted(tops))} is the model, and keeps all",
         )
     path = [container] if container else []
     picked = checkpoint.subtree(path[0]) if path else checkpoint
@@ -56,7 +56,9 @@ def pick_model(checkpoint: Checkpoint) -> tuple[Checkpoint, str | None]:
     done = [f"chose {quote('.'.join(path))}"] if path else []
     if len(picked) < len(checkpoint):
         others = {name.partition(".")[0] for name in checkpoint if not name.startswith(f"{container}.")}
-        done.append(f"left out {counted(len(checkpoint) - len(picked), 'tensor')} of {some(sorted(others))}")
+        done.append(
+            f"left out {counted(len(checkpoint) - len(picked), 'tensor')} of {quote_list(sorted(others))}"
+        )
     if any(map(_INNER_WRAPPER.search, picked)):
         picked = picked.rename(lambda name: _INNER_WRAPPER.sub("", name))
         done.append("removed wrappers from inside the names")

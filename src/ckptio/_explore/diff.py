@@ -12,10 +12,10 @@ from ckptio._checkpoint.catalog import as_table
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._checkpoint.state import State
 from ckptio._explore.distance import Difference, compare
-from ckptio._explore.scan import Piece, Scan
+from ckptio._explore.scan import Scan, Units
 from ckptio._explore.values import has_values
 from ckptio._model.dtypes import FLOAT32
-from ckptio._model.errors import ArgumentError, quote, some, warn
+from ckptio._model.errors import ArgumentError, quote, quote_list, warn
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import counted
 from ckptio._repo.opening import open
@@ -33,17 +33,17 @@ SCHEMA = pa.schema(
 )
 _UNMEASURED = (None,) * 4
 
-PiecePairs = list[tuple[Piece, Piece]]
+PiecePairs = list[tuple[Units, Units]]
 
 
 def _comparable(a: Node, b: Node) -> bool:
     return a.shape == b.shape and (a.dtype is b.dtype or (has_values(a.dtype) and has_values(b.dtype)))
 
 
-def _paired(a: Iterable[list[Piece]], b: Iterable[list[Piece]], window: int) -> Iterator[PiecePairs]:
+def _paired(a: Iterable[list[Units]], b: Iterable[list[Units]], window: int) -> Iterator[PiecePairs]:
     """Cuts two streams of the same tensors at the same places. A job spans about a window of each."""
     others = chain.from_iterable(b)
-    right: Piece | None = None
+    right: Units | None = None
     for pieces in a:
         job: PiecePairs = []
         held = 0
@@ -161,7 +161,7 @@ def diff(
         left, right = state_of(opened(a)), state_of(opened(b))
         readable = left.nodes.keys() | right.nodes.keys()
         if unread := [name for name in left.skipped | right.skipped if name not in readable]:
-            warn(f"not compared, because they cannot be read: {some(unread)}")
+            warn(f"not compared, because they cannot be read: {quote_list(unread)}")
         measured = _measure(left, right, scan, atol, progress) if data else {}
     only_a = _only_in(left, right, "a", "b")
     rows = (

@@ -72,7 +72,7 @@ class Overview:
         if (files := sum(len(model.files) for model in state.models.values())) > 1:
             self.facts["files"] = f"{files:,}"
 
-    def _count(self, entry: tree.Entry, copies: int) -> None:
+    def _count(self, entry: tree.TreeEntry, copies: int) -> None:
         for child in entry.children:
             if child.dtype is None:
                 self._count(child, copies * child.repeats)

@@ -11,24 +11,20 @@ import numpy as np
 from ckptio._checkpoint.state import State
 from ckptio._model.dtypes import DType, unit_dtype
 from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import MIB, parse_size
+from ckptio._model.sizes import parse_size
 from ckptio._ops import layout
-from ckptio._storage.workers import CORES, Workers
+from ckptio._storage.workers import Workers
+from ckptio._stream.budget import Measuring
 from ckptio._stream.buffers import Array
 from ckptio._stream.strides import storage_order
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_WINDOW_BYTES = 8 * MIB
-# Elements at a time: few enough to stay in a core's cache, and enough to hide Python's overhead.
-_STRIP = 1 << 17
-# The most that the temporaries of one element take, which is for a complex number.
-_SCRATCH_BYTES = 64
 _SAMPLE_RANGES = 8
 
 
-class Piece(NamedTuple):
+class Units(NamedTuple):
     """Consecutive units of one tensor."""
 
     name: str
@@ -37,27 +33,20 @@ class Piece(NamedTuple):
 
 
 class Scan:
-    """In eighths of the memory: three to read, two being measured, two of scratch, one for the allocator."""
-
     def __init__(self, memory: int | str, streams: int = 1) -> None:
-        total = parse_size(memory)
-        self._reading = max(1, total * 3 // 8 // streams)
-        self.window = max(1, min(_WINDOW_BYTES, total // 16 // streams))
-        self._strip = max(256, min(_STRIP, total // 4 // streams // _SCRATCH_BYTES))
-        room = total // 4 // streams // max(self.window, self._strip * _SCRATCH_BYTES)
-        self._threads = max(1, min(CORES, room))
+        self._reading, self.window, self._strip, self._threads = Measuring.of(parse_size(memory), streams)
 
-    def read(self, state: State) -> Generator[list[Piece], None, None]:
+    def read(self, state: State) -> Generator[list[Units], None, None]:
         """The tensors in order, and a window at a time."""
         with closing(state.stream(self._reading, self.window, 64)) as filled:
             for parts, buffer in filled:
                 yield [
-                    Piece(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))
+                    Units(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))
                     for p in parts
                     if p.end > p.at
                 ]
 
-    def strips(self, piece: Piece) -> Iterator[slice]:
+    def strips(self, piece: Units) -> Iterator[slice]:
         step = self._strip // piece.dtype.block
         return (slice(start, start + step) for start in range(0, len(piece.units), step))
 

@@ -11,7 +11,7 @@ import xxhash
 from ckptio._checkpoint.catalog import as_table, first_names
 from ckptio._checkpoint.state import State
 from ckptio._explore.moments import Moments, measure
-from ckptio._explore.scan import Piece, Scan, sampled
+from ckptio._explore.scan import Scan, Units, sampled
 from ckptio._explore.values import has_values, reals
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import parse_size
@@ -31,7 +31,7 @@ SCHEMA = pa.schema(
 _HASH_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
 
 
-def _hashing(windows: Iterable[list[Piece]], hashes: dict[str, str]) -> Iterator[list[Piece]]:
+def _hashing(windows: Iterable[list[Units]], hashes: dict[str, str]) -> Iterator[list[Units]]:
     """Passes the windows on. A hash cannot be computed in pieces, so it is left to the calling thread."""
     running = xxhash.xxh3_128()
     for pieces in windows:
@@ -64,7 +64,7 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
     if most is not None:
         wanted = {name: sampled(node, most) for name, node in state.with_nodes(wanted).prepared().items()}
 
-    def measured(pieces: list[Piece]) -> tuple[int, list[tuple[str, Moments]]]:
+    def measured(pieces: list[Units]) -> tuple[int, list[tuple[str, Moments]]]:
         return sum(piece.units.nbytes for piece in pieces), [
             (piece.name, measure(reals(piece.units[strip], piece.dtype)))
             for piece in pieces

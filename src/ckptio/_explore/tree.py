@@ -19,14 +19,14 @@ _MOST_LIFTED = 3
 _FEWEST_SHOWN = 8
 
 
-class Entry(Struct, frozen=True, gc=False):
+class TreeEntry(Struct, frozen=True, gc=False):
     """A module, or a tensor if it has a dtype. `tensors` and `nbytes` are of one of its `repeats`."""
 
     label: str
     repeats: int
     tensors: int
     nbytes: int
-    children: "tuple[Entry, ...]" = ()
+    children: "tuple[TreeEntry, ...]" = ()
     dtype: DType | None = None
     shape: Shape = ()
     tied: bool = False
@@ -57,13 +57,13 @@ class _Folder:
 
     def __init__(self) -> None:
         self.numbers: dict[Any, int] = {}
-        self.entries: list[Entry] = []
+        self.entries: list[TreeEntry] = []
 
     def tensor(self, node: Node, tied: bool) -> int:
         key = node.dtype, node.shape, tied
         number = self.numbers.get(key)
         if number is None:
-            number = self._add(key, Entry("", 1, 1, 0 if tied else node.nbytes, (), *key))
+            number = self._add(key, TreeEntry("", 1, 1, 0 if tied else node.nbytes, (), *key))
         return number
 
     def module(self, members: dict[str, Any]) -> int:
@@ -76,15 +76,15 @@ class _Folder:
             children = tuple(lifted for entry in self._folded(listed) for lifted in _lifted(entry))
             tensors = sum(child.tensors * child.repeats for child in children)
             nbytes = sum(child.nbytes * child.repeats for child in children)
-            number = self._add(key, Entry("", 1, tensors, nbytes, children))
+            number = self._add(key, TreeEntry("", 1, tensors, nbytes, children))
         return number
 
-    def _add(self, key: object, entry: Entry) -> int:
+    def _add(self, key: object, entry: TreeEntry) -> int:
         self.numbers[key] = len(self.entries)
         self.entries.append(entry)
         return len(self.entries) - 1
 
-    def _folded(self, members: list[tuple[str, int]]) -> list[Entry]:
+    def _folded(self, members: list[tuple[str, int]]) -> list[TreeEntry]:
         alike: dict[tuple[str, str | None, int], list[str]] = {}
         for name, number in members:
             label = name if self.entries[number].dtype else name[:-1]
@@ -104,7 +104,7 @@ class _Folder:
         return folded
 
 
-def _lifted(entry: Entry) -> list[Entry]:
+def _lifted(entry: TreeEntry) -> list[TreeEntry]:
     """A module with nothing to choose between gives way to its children."""
     children = entry.children
     starts = {child.label[:1] for child in children[: _MOST_LIFTED + 1]}
@@ -117,7 +117,7 @@ def _lifted(entry: Entry) -> list[Entry]:
     return [entry]
 
 
-def fold(nodes: Mapping[str, Node], tied: Container[str]) -> Entry:
+def fold(nodes: Mapping[str, Node], tied: Container[str]) -> TreeEntry:
     folder = _Folder()
     root: dict[str, Any] = {}
     modules = {"": root}
@@ -140,7 +140,7 @@ def fold(nodes: Mapping[str, Node], tied: Container[str]) -> Entry:
     return folder.entries[folder.module(root)]
 
 
-def rows(root: Entry, most: int | None = None) -> list[TreeRow]:
+def rows(root: TreeEntry, most: int | None = None) -> list[TreeRow]:
     """The tree as about `most` rows, outer levels first. One row stands for the end of a long list."""
     top: list[TreeRow] = []
     waiting = deque([(root, 1, top)])

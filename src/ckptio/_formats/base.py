@@ -97,6 +97,8 @@ class Writer(ABC):
     """Whether equal nodes in a shard are stored once."""
     may_regroup = False
     """Whether a shard's small tensors may move to its front, so that a store can copy the large ones."""
+    working_bytes = 0
+    """The memory that the writer itself needs, which is taken from the budget."""
 
     @abstractmethod
     def check(self, entry: Entry) -> None:
@@ -223,7 +225,7 @@ def worth_reporting(metadata: Metadata) -> list[str]:
     return [key for key, value in metadata.values.items() if (key, value) != ("format", "pt")]
 
 
-def carried(writer: Writer, metadata: Metadata) -> tuple[Metadata, list[str]]:
+def storable_metadata(writer: Writer, metadata: Metadata) -> tuple[Metadata, list[str]]:
     """`writer.carry`, with the values that were never read counted as lost."""
     read = {key: value for key, value in metadata.values.items() if value != UNREAD}
     kept, lost = writer.carry(Metadata(read, metadata.format, metadata.types))

@@ -21,7 +21,7 @@ from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member
 from ckptio._formats.zip_writer import LONGEST_NAME, Data, check_directory, data_of_next, encode_zip
 from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError, PlanError, concerning, quote
+from ckptio._model.errors import FormatError, PlanError, error_prefix, quote
 from ckptio._model.limits import Limits
 
 _SUFFIX = ".npy"
@@ -52,7 +52,7 @@ def _add(
     if name in contents.tensors or name in contents.skipped:
         raise FormatError(f"the zip has two arrays named {quote(name)}: remove one")
     if start.startswith(npy.MAGIC):
-        with concerning(f"member {quote(member.name)}"):
+        with error_prefix(f"member {quote(member.name)}"):
             npy.parse_header(start).list_in(
                 contents, name, *member.place(source, offset), member.size, limits
             )

@@ -11,7 +11,7 @@ from ckptio._formats.base import Contents, Format, Metadata, checked_size, cut_s
 from ckptio._formats.protobuf import BYTES, Field, Walker
 from ckptio._model.blobs import Encoded, Memory, Source
 from ckptio._model.dtypes import DTYPES, DType
-from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored
 
@@ -191,7 +191,7 @@ def _external(tensor: _Initializer, dtype: DType, size: int, source: Source) -> 
 
 def _located(node: Deferred) -> Stored:
     offset = int(node.args[0])
-    with concerning(node.source.url):
+    with error_prefix(node.source.url):
         try:
             size = node.source.size
         except NotFoundError:
@@ -233,7 +233,7 @@ class Onnx(Format):
                 continue
             dtype = DTYPES[_TYPES[tensor.code][0]]
             size = checked_size(name, dtype, tuple(tensor.dims), limits)
-            with concerning(f"tensor {quote(name)}"):
+            with error_prefix(f"tensor {quote(name)}"):
                 if tensor.is_external:
                     contents.tensors[name] = external[name] = _external(tensor, dtype, size, source)
                 else:

@@ -11,7 +11,7 @@ from ckptio._formats.torch.storages import Place, is_count
 from ckptio._formats.zip_reader import Archive, Member
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DTYPES
-from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored
@@ -64,7 +64,7 @@ class _Payload(msgspec.Struct):
 
 
 def _payloads(archive: Archive, config: Member, limits: Limits) -> dict[str, _Payload]:
-    with concerning(f"member {quote(config.name)}"):
+    with error_prefix(f"member {quote(config.name)}"):
         limits.check("max_json_bytes", max(config.size, config.length), "the size of the JSON")
         try:
             return msgspec.convert(

@@ -7,7 +7,8 @@ from importlib import import_module
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.diagnose import explain
 from ckptio._model.blobs import Source
-from ckptio._model.errors import ArgumentError, concerning, warn
+from ckptio._model.collector import collector_paused
+from ckptio._model.errors import ArgumentError, error_prefix, warn
 from ckptio._model.limits import Limits
 
 # In order of detection. Each module has a `FORMAT`.
@@ -95,9 +96,10 @@ def by_extension(extension: str) -> Format | None:
 
 def read(source: Source, format: str | None, limits: Limits) -> tuple[Format, Contents]:
     """List one file, as the named format or as the one that its content shows."""
-    with concerning(source.url):
+    with error_prefix(source.url):
         candidates = every() if format is None else [named(format)]
         found = next((candidate for candidate in candidates if candidate.sniff(source)), None)
         if found is None:
             raise explain(source, format)
-        return found, found.read(source, limits)
+        with collector_paused():
+            return found, found.read(source, limits)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from operator import attrgetter, itemgetter
 
 import msgspec
 
@@ -21,7 +20,6 @@ from ckptio._formats.base import (
     header_of,
     unwritable_dtype,
 )
-from ckptio._formats.collector import collector_paused
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DTYPES, DType, Shape
 from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote
@@ -62,15 +60,15 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _record = msgspec.json.Decoder(_Record).decode
 
 
-def _parse(header: bytes, limits: Limits) -> tuple[dict[str, _Record], Metadata]:
+def _parse(header: bytes, limits: Limits) -> tuple[list[tuple[str, _Record]], Metadata]:
     check_items(header, limits)
-    name, records = None, {}
+    name, records = None, []
     try:
         fields = _split(header)
         text = bytes(fields.pop(_METADATA, b"null"))
         limits.check("max_file_tensors", len(fields), "the number of tensors")
         for name, raw in fields.items():
-            records[name] = _record(raw)
+            records.append((name, _record(raw)))
     except (ValueError, RecursionError) as error:
         subject = "the header" if name is None else f"the header's entry for {quote(name)}"
         raise FormatError(f"{subject} is damaged ({error})") from None
@@ -85,15 +83,16 @@ def _describe(name: str, record: _Record, limits: Limits) -> tuple[DType, Shape,
 
 
 def _place(
-    records: dict[str, _Record], source: Source, start: int, limits: Limits
+    records: list[tuple[str, _Record]], source: Source, start: int, limits: Limits
 ) -> tuple[dict[str, Node], int]:
     """The tensors in data order, and where the last one ends."""
     tensors: dict[str, Node] = {}
     # A model repeats a few shapes, so each is checked once. A longer name may be over the limit.
     checked: dict[tuple[str, Shape], tuple[DType, Shape, int]] = {}
     end, short_name = 0, limits.max_name_bytes // 4
-    offsets = map(attrgetter("data_offsets"), records.values())
-    for (begin, stop), name, record in sorted(zip(offsets, records, records.values()), key=itemgetter(0)):
+    records.sort(key=lambda named: named[1].data_offsets)
+    for name, record in records:
+        begin, stop = record.data_offsets
         known = checked.get((record.dtype, record.shape))
         if known is None or len(name) > short_name:
             known = checked[record.dtype, record.shape] = _describe(name, record, limits)
@@ -125,9 +124,8 @@ class _Reader(Format):
         if 8 + length > source.size:
             raise cut_short(8 + length, source.size)
         header = source.read(8, length)
-        with collector_paused():
-            records, metadata = _parse(header, limits)
-            tensors, end = _place(records, source, 8 + length, limits)
+        records, metadata = _parse(header, limits)
+        tensors, end = _place(records, source, 8 + length, limits)
         if end > source.size:
             raise cut_short(end, source.size)
         if end < source.size:

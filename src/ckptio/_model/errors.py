@@ -57,7 +57,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def some(names: "list[str]", most: int = 5) -> str:
+def quote_list(names: "list[str]", most: int = 5) -> str:
     """The first few of `names`, quoted, and a count of the rest."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(quote, names[:most])) + rest
@@ -65,7 +65,8 @@ def some(names: "list[str]", most: int = 5) -> str:
 
 def missing_extra(extra: str, purpose: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{purpose} needs ckptio's '{extra}' extra. Install ckptio again with it: pip install '.[{extra}]' in a "
+        f"{purpose} needs ckptio's '{extra}' extra. Install ckptio again with it: pip install '.[{extra}]' "
+        "in a "
         f"checkout, or pip install 'ckptio[{extra}] @ git+URL' with the repository's URL"
     )
 
@@ -75,7 +76,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def concerning(subject: str) -> Iterator[None]:
+def error_prefix(subject: str) -> Iterator[None]:
     """Put `subject` (a file or a tensor) before the message of an error that lacks it."""
     try:
         yield

@@ -8,7 +8,15 @@ from typing import TypeVar
 from ckptio._formats import registry
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain, folder_hint, is_html
-from ckptio._model.errors import AccessDeniedError, Error, FormatError, NotFoundError, concerning, some
+from ckptio._model.collector import collector_paused
+from ckptio._model.errors import (
+    AccessDeniedError,
+    Error,
+    FormatError,
+    NotFoundError,
+    error_prefix,
+    quote_list,
+)
 from ckptio._model.nodes import sources
 from ckptio._repo import filenames, shards
 from ckptio._repo.caching import cached_attribute
@@ -162,7 +170,7 @@ class Discovery:
         index = read_json((location / PIPELINE_INDEX).file(), limits)
 
         def open_component(name: str) -> tuple[Model, Contents] | None:
-            with concerning((location / PIPELINE_INDEX).url):
+            with error_prefix((location / PIPELINE_INDEX).url):
                 check_relative(name)
             weightless = filenames.needs_no_weights(name, str(index[name][-1]))
             try:
@@ -207,7 +215,7 @@ class Discovery:
 
     def _open_without_index(self, folder: _Folder) -> tuple[Model, Contents] | None:
         for format in registry.every() if self._format is None else [registry.named(self._format)]:
-            with concerning(folder.location.url):
+            with error_prefix(folder.location.url), collector_paused():
                 contents = format.read_folder(folder, folder.location.store.limits)
             if contents is not None:
                 data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
@@ -231,13 +239,14 @@ class Discovery:
         if parts and not likely and not sets:
             index = filenames.index_name(*weights[parts[0]].family)
             raise FormatError(
-                f"{url} has shards, such as {some(parts[:1])}, but not their index, {some([index])}: a "
+                f"{url} has shards, such as {quote_list(parts[:1])}, but not their index, "
+                f"{quote_list([index])}: a "
                 "download or a conversion did not finish. Run it again, or name one shard to open it alone"
             )
         entries = likely if likely or sets else entries
         stems = {name: weights[name].stem for name in entries} | sets
         if len(set(stems.values())) > 1 or (sets and not entries):
-            choices = some(sorted(stems))
+            choices = quote_list(sorted(stems))
             raise FormatError(f"{url} holds several checkpoints ({choices}): name the one that you mean")
         if entries:
             return entries[0]
@@ -251,11 +260,11 @@ class Discovery:
     def _no_weights(self, url: str, listing: Listing) -> NoWeights:
         message = f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}"
         if below := sorted(name for name in listing.folders if not name.startswith(".")):
-            message += f"; its folders are {some(below)}"
+            message += f"; its folders are {quote_list(below)}"
         if programs := sorted(filter(filenames.is_export, listing.files)):
-            message += f"; it has the exported models {some(programs)}: name the one that you mean"
+            message += f"; it has the exported models {quote_list(programs)}: name the one that you mean"
         elif foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):
-            message += f"; ckptio does not read the format of {some(foreign)}"
+            message += f"; ckptio does not read the format of {quote_list(foreign)}"
         return NoWeights(message + folder_hint(listing.files, listing.folders))
 
     def _note_strays(self, model: Model, names: Iterable[str]) -> None:
@@ -269,5 +278,5 @@ class Discovery:
             n for n, p in weights.items() if (p.variant, p.extension) == same_kind and n not in used
         ):
             self._notes.append(
-                f"{model.files[0].url} does not cover these weight files beside it: {some(strays)}"
+                f"{model.files[0].url} does not cover these weight files beside it: {quote_list(strays)}"
             )

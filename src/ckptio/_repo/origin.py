@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptio._formats.base import Checksum
-from ckptio._model.errors import AccessDeniedError, NotFoundError, concerning
+from ckptio._model.errors import AccessDeniedError, NotFoundError, error_prefix
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
 from ckptio._repo.caching import cached_attribute
@@ -16,7 +16,7 @@ CONFIG = "config.json"
 
 
 def read_json(file: File, limits: Limits, *, finite: bool = True) -> dict[str, Any]:
-    with concerning(file.url):
+    with error_prefix(file.url):
         limits.check("max_json_bytes", file.size, "the size of the JSON")
         return parse_object(file.read(0, file.size), limits, finite=finite)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ckptio._formats import registry
 from ckptio._formats.base import Contents, Format, Metadata
-from ckptio._model.errors import FormatError, NotFoundError, SourceChangedError, concerning, some
+from ckptio._model.errors import FormatError, NotFoundError, SourceChangedError, error_prefix, quote_list
 from ckptio._model.limits import Limits
 from ckptio._repo import filenames
 from ckptio._repo.origin import Model, read_json
@@ -43,13 +43,13 @@ def _weight_map(index: File, limits: Limits) -> dict[str, set[str]]:
     names = defaultdict(set)
     for name, shard in weight_map.items():
         if not isinstance(shard, str):
-            raise FormatError(f"the weight_map gives no file name for {some([name])}")
+            raise FormatError(f"the weight_map gives no file name for {quote_list([name])}")
         names[shard.removeprefix("./")].add(name)
     return dict(sorted(names.items()))
 
 
 def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[File], Format, list[Contents]]:
-    with concerning(index.url):
+    with error_prefix(index.url):
         expected = _weight_map(index, limits)
         files = {shard: index.sibling(shard) for shard in expected}
 
@@ -58,17 +58,19 @@ def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[Fil
             files[shard].head()
         except (NotFoundError, SourceChangedError):
             raise FormatError(
-                f"{index.url} names the shard {some([shard])}, which is missing. Download or copy it too"
+                f"{index.url} names the shard {quote_list([shard])}, which is missing. Download or copy it "
+                "too"
             ) from None
         found, contents = registry.read(files[shard], format, limits)
         held = contents.tensors.keys() | contents.skipped.keys()
         if absent := sorted(expected[shard] - held):
             raise FormatError(
-                f"{index.url} puts {some(absent)} in the shard {some([shard])}, which lacks them"
+                f"{index.url} puts {quote_list(absent)} in the shard {quote_list([shard])}, which lacks them"
             )
         if extra := sorted(held - expected[shard]):
             raise FormatError(
-                f"the shard {some([shard])} holds {some(extra)}, which {index.url} does not put there"
+                f"the shard {quote_list([shard])} holds {quote_list(extra)}, which {index.url} does not put "
+                "there"
             )
         return found, contents
 

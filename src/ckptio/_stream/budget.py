@@ -107,3 +107,13 @@ def pinned_ring(memory: int, nbytes: int, tuned: Tuning) -> tuple[int, int]:
     """The size and the number of the buffers on the way to a GPU."""
     size = max(1024, min(16 * MIB, memory // 4, nbytes))
     return size, max(3, min(memory * 3 // 4, tuned.ahead + 2 * size) // size)
+
+
+def bulk_step_memory(nbytes: int) -> int:
+    """What one step asks of its worker. With less, a small shard would be read in many small requests."""
+    return min(_LEAST_SHARD_MEMORY, max(WINDOW_BYTES, 3 * nbytes))
+
+
+def shares(memory: int, wanted: list[int]) -> list[int]:
+    """All of a worker's memory, for the steps that it runs together."""
+    return [memory * each // sum(wanted) for each in wanted]

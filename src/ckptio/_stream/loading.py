@@ -8,7 +8,7 @@ from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
-from ckptio._stream.pipeline import Filled, Scheduler, placed, tasks_to_fill
+from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.windows import Part, Window, pack
 from ckptio._stream.work import Session, unit_count
 
@@ -24,7 +24,7 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
         scheduler, reading = Scheduler(workers, session.budget.pending), []
         # One read can fill a group of neighbours, though each keeps its own buffer.
         for group in batched(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), long_read):
-            windows = [(window, placed(window)) for window in group]
+            windows = [(window, window_buffer(window)) for window in group]
             for task in tasks_to_fill(windows, session):
                 scheduler.submit(task)
             reading.append((windows, scheduler.submitted))

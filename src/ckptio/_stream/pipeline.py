@@ -12,7 +12,7 @@ from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.budget import Computing, Streaming
 from ckptio._stream.buffers import address_of, allocate, scratch
-from ckptio._stream.reads import Task
+from ckptio._stream.reads import ReadTask
 from ckptio._stream.windows import Part, Window, pack
 from ckptio._stream.work import Session, Work
 
@@ -32,7 +32,7 @@ class Scheduler:
         self._running: deque[tuple[Future[None], int]] = deque()
         self._held = self.submitted = 0
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: ReadTask) -> None:
         self._running.append((self._workers.submit(task.run), task.held + _TASK_BYTES))
         self._held += task.held + _TASK_BYTES
         self.submitted += 1
@@ -54,7 +54,7 @@ class _Reading(NamedTuple):
     cost: int
 
 
-def placed(window: Window, allocator: Allocator = allocate) -> memoryview:
+def window_buffer(window: Window, allocator: Allocator = allocate) -> memoryview:
     """A buffer for the window. x86 copies three times slower to just past the source's place in its page."""
     buffer, first = allocator(window.nbytes + 64), window.parts[0]
     if isinstance(first.node, Stored):
@@ -64,7 +64,7 @@ def placed(window: Window, allocator: Allocator = allocate) -> memoryview:
     return buffer[:-64]
 
 
-def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> Iterator[Task]:
+def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> Iterator[ReadTask]:
     work = Work(session)
     for window, buffer in windows:
         for part in window.reads():
@@ -78,7 +78,7 @@ def fill(
     *,
     ahead: int = _UNBOUNDED,
     depth: int = _UNBOUNDED,
-    place: Callable[[Window], memoryview] = placed,
+    place: Callable[[Window], memoryview] = window_buffer,
     session: Session | None = None,
 ) -> Generator[Filled, None, None]:
     """Each window's parts with their bytes, holding at most `depth` windows and about `ahead` bytes.
@@ -130,7 +130,7 @@ def stream(
     budget = Streaming.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = Session(budget=Computing.of(memory), overflowed=set() if overflowed is None else overflowed)
     windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
-    place = partial(placed, allocator=allocator)
+    place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
 
 

@@ -21,7 +21,7 @@ _DECODER_BYTES = 16 * MIB
 _MOST_IDLE_DECODERS = 8
 
 
-class Task(NamedTuple):
+class ReadTask(NamedTuple):
     run: Callable[[], None]
     scratch: int
     """The memory that it needs while it runs."""
@@ -104,14 +104,14 @@ class Decoding:
     def _restart(self) -> None:
         self._pieces, self._piece, self._start = decode(self._blob), memoryview(b""), 0
 
-    def task(self, reads: list[Read]) -> Task:
+    def task(self, reads: list[Read]) -> ReadTask:
         previous, self._last_turn = self._last_turn, threading.Event()
         decoded = 0
         for offset, length, _ in reads:
             decoded += offset + length - (self._planned if offset >= self._planned else 0)
             self._planned = offset + length
         share = self._blob.length * decoded // self._blob.size
-        return Task(
+        return ReadTask(
             partial(self._run, reads, previous, self._last_turn), min(self._blob.size, _DECODER_BYTES), share
         )
 
@@ -145,7 +145,7 @@ class Decoding:
 
 def tasks_for(
     blob: Blob, reads: list[Read], decodings: dict[Encoded, Decoding], long_read: int, blobs: int
-) -> Iterator[Task]:
+) -> Iterator[ReadTask]:
     """`blobs` is how many are being read together, each of which keeps its decoder."""
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
@@ -158,8 +158,8 @@ def tasks_for(
         return
     for run in _merge(reads, blob, long_read):
         if isinstance(blob, Memory):
-            yield Task(partial(_copy, blob, run), 0)
+            yield ReadTask(partial(_copy, blob, run), 0)
         else:
             assert isinstance(blob, Source)
             needed = _scratch_needed(run)
-            yield Task(partial(_fetch, blob, run, needed), needed, run[-1][0] + run[-1][1] - run[0][0])
+            yield ReadTask(partial(_fetch, blob, run, needed), needed, run[-1][0] + run[-1][1] - run[0][0])

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ckptio._model.blobs import Blob, Encoded
 from ckptio._model.dtypes import unit_dtype, unit_shape
-from ckptio._model.errors import concerning, quote
+from ckptio._model.errors import error_prefix, quote
 from ckptio._model.nodes import Map, Node, Stored, Tiled
 from ckptio._ops.layout import flat_pieces, strides_of
 from ckptio._ops.table import operation
@@ -26,7 +26,7 @@ from ckptio._stream.budget import LOADING, Computing
 from ckptio._stream.buffers import Array
 from ckptio._stream.kept import Kept
 from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, empty, equivalent, tile_of
-from ckptio._stream.reads import Decoding, Read, Task, tasks_for
+from ckptio._stream.reads import Decoding, Read, ReadTask, tasks_for
 from ckptio._stream.strides import Spans, strided_view
 
 Kernels = tuple[Map, ...]
@@ -70,7 +70,7 @@ def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Arr
 def _compute(session: Session, name: str, kept: Kept, node: Node, out: Array) -> None:
     """`node` has all its inputs in memory."""
     kept.wait()
-    with concerning(f"tensor {quote(name)}"):
+    with error_prefix(f"tensor {quote(name)}"):
         for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
             check_cancelled()
             if program.run(strip)[1]:
@@ -78,7 +78,7 @@ def _compute(session: Session, name: str, kept: Kept, node: Node, out: Array) ->
 
 
 def _finish(name: str, kept: Kept) -> None:
-    with concerning(f"tensor {quote(name)}"):
+    with error_prefix(f"tensor {quote(name)}"):
         kept.finish()
 
 
@@ -111,7 +111,7 @@ class Work:
         self._inputs: dict[Node, Array] = {}
         self._computations: list[Callable[[], None]] = []
 
-    def add(self, name: str, node: Node, start: int, stop: int, buffer: memoryview) -> Iterator[Task]:
+    def add(self, name: str, node: Node, start: int, stop: int, buffer: memoryview) -> Iterator[ReadTask]:
         """Have the row-major units [start, stop) of `node` put in `buffer`. Iterate over the result."""
         if start == stop:
             return iter(())
@@ -121,7 +121,7 @@ class Work:
             return iter(())
         return self._add_tensor(name, node, start, stop, np.frombuffer(buffer, unit_dtype(node.dtype)))
 
-    def flush(self) -> Iterator[Task]:
+    def flush(self) -> Iterator[ReadTask]:
         """The tasks for all that has been added since the last call."""
         session, calls, held = self._session, self._computations, self._held
         tasks = [
@@ -131,7 +131,7 @@ class Work:
         ]
         self._clear()
         if calls:
-            tasks = tasks or [Task(lambda: None, 0)]
+            tasks = tasks or [ReadTask(lambda: None, 0)]
             afterwards = _Afterwards(len(tasks), calls)
             tasks = [task._replace(run=partial(afterwards.run, task.run)) for task in tasks]
             tasks[-1] = tasks[-1]._replace(scratch=tasks[-1].scratch + session.budget.strip)
@@ -139,9 +139,9 @@ class Work:
             tasks[-1] = tasks[-1]._replace(held=held)
         return iter(tasks)
 
-    def _add_tensor(self, name: str, node: Node, start: int, stop: int, out: Array) -> Iterator[Task]:
+    def _add_tensor(self, name: str, node: Node, start: int, stop: int, out: Array) -> Iterator[ReadTask]:
         session = self._session
-        with concerning(f"tensor {quote(name)}"):
+        with error_prefix(f"tensor {quote(name)}"):
             kept = session.kept
             if kept is None or kept.original is not node:
                 kept = session.kept = Kept(node, session.budget)
@@ -156,7 +156,7 @@ class Work:
                     name, kept, piece, part
                 )
 
-    def _add_piece(self, name: str, kept: Kept, piece: Node, out: Array) -> Iterator[Task]:
+    def _add_piece(self, name: str, kept: Kept, piece: Node, out: Array) -> Iterator[ReadTask]:
         """`out` has the piece's shape in units."""
         pending: list[tuple[Node, Array, Kernels]] = [(piece, out, ())]
         while pending:
@@ -195,7 +195,7 @@ class Work:
         for _ in self._add_stored(name, node, buffer, ()):
             pass
 
-    def _add_slabs(self, name: str, kept: Kept, node: Node, out: Array) -> Iterator[Task]:
+    def _add_slabs(self, name: str, kept: Kept, node: Node, out: Array) -> Iterator[ReadTask]:
         session = self._session
         size = min(session.budget.slab, tuning.for_nodes([node]).slab)
         for program, slab in cut(node, out, Program.reading, size, session.budget.most):

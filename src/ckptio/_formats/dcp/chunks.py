@@ -14,7 +14,7 @@ from ckptio._formats.torch.storages import Place, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
@@ -107,7 +107,7 @@ def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
     """Chunks of one file."""
     for first in range(0, len(nodes), _CHUNKS_AT_ONCE):
         batch = nodes[first : first + _CHUNKS_AT_ONCE]
-        with concerning(batch[0].source.url):
+        with error_prefix(batch[0].source.url):
             found = [
                 _locate_one(node, front, limits) for node, front in zip(batch, _fronts(batch, _FIRST_TRY))
             ]
@@ -115,7 +115,7 @@ def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
 
 
 def _locate_one(node: Deferred, front: bytes, limits: Limits) -> Located:
-    with concerning(f"the chunk at byte {node.args[0]:,}"):
+    with error_prefix(f"the chunk at byte {node.args[0]:,}"):
         found = _parse(node, front, limits) or _parse(node, _fronts([node], _SECOND_TRY)[0], limits)
         if found is None:
             raise FormatError("it ends before its data: the file is damaged")

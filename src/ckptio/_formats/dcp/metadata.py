@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
-from ckptio._formats.collector import collector_paused
 from ckptio._formats.dcp import chunks
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
@@ -17,7 +16,7 @@ from ckptio._formats.torch.storages import is_count, malformed
 from ckptio._formats.torch.text import valid
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Tile
 from ckptio._ops.tiling import assemble
@@ -30,11 +29,10 @@ Range = tuple[Source, int, int, str]
 """A file, an offset, a length, and the codec if any."""
 
 
-@collector_paused()
 def read(sources: Sequence[Source], limits: Limits) -> Contents:
     listing = _Listing(limits)
     for source in sources:
-        with concerning(source.url):
+        with error_prefix(source.url):
             listing.add(source)
     tensors = {name: assemble(name, *found) for name, found in listing.tensors.items()}
     checksums = partial(chunks.checksums, tensors, limits)

@@ -8,7 +8,7 @@ from ckptio._formats.base import Contents, Metadata, checked_size
 from ckptio._formats.diagnose import explain
 from ckptio._formats.torch.storages import is_count
 from ckptio._model.blobs import Folder, Source
-from ckptio._model.errors import FormatError, concerning, quote
+from ckptio._model.errors import FormatError, error_prefix, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Tile
@@ -38,7 +38,7 @@ def read_ranks(folder: Folder, sources: Sequence[Source], limits: Limits) -> Con
 
 
 def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadata]:
-    with concerning(source.url):
+    with error_prefix(source.url):
         if not safetensors.FORMAT.sniff(source):
             raise explain(source, safetensors.FORMAT.name)
         contents = safetensors.FORMAT.read(source, limits)

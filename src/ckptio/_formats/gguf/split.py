@@ -6,7 +6,7 @@ from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.reader import read_file
 from ckptio._model.blobs import Folder
-from ckptio._model.errors import FormatError, concerning, quote, some
+from ckptio._model.errors import FormatError, error_prefix, quote, quote_list
 from ckptio._model.limits import Limits
 
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -23,7 +23,7 @@ def _part_names(folder: Folder) -> list[str]:
     names = [f"{stem}-{number:05}-of-{count}{extension}" for number in range(1, int(count) + 1)]
     if missing := sorted(set(names).difference(present)):
         raise FormatError(
-            f"this GGUF model has {len(names):,} parts, but the folder lacks {some(missing)}. "
+            f"this GGUF model has {len(names):,} parts, but the folder lacks {quote_list(missing)}. "
             "Download the rest, or name one part to open it alone"
         )
     return names
@@ -37,7 +37,7 @@ def read_split(folder: Folder, limits: Limits) -> Contents | None:
     def read_part(number: int) -> Contents:
         source = folder.find(names[number])
         assert source is not None  # It is in the listing.
-        with concerning(source.url):
+        with error_prefix(source.url):
             part = read_file(source, limits)
             for key, expected in (spec.SPLIT_NUMBER, number), (spec.SPLIT_COUNT, len(names)):
                 if part.metadata.values.get(key, expected) != expected:

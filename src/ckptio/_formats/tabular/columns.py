@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.chunking import Row
-from ckptio._model.errors import FormatError, some
+from ckptio._model.errors import FormatError, quote_list
 from ckptio._model.limits import Limits
 
 _CONTENTS = {
@@ -46,7 +46,7 @@ def _suits(name: str, kind: Any) -> bool:
 def check_schema(schema: Any) -> None:
     if missing := [name for name in _CONTENTS if not schema.get_all_field_indices(name)]:
         raise FormatError(
-            f"this table is not a checkpoint: it lacks {some(missing, 6)} among its columns. "
+            f"this table is not a checkpoint: it lacks {quote_list(missing, 6)} among its columns. "
             "Keep all six columns when you rewrite a file that ckptio wrote"
         )
     for name, contents in _CONTENTS.items():

@@ -19,7 +19,7 @@ from ckptio._formats.tabular.assembly import Assembly, checked_dtype
 from ckptio._formats.tabular.chunking import Framing, groups
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import Shape
-from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._model.json import parse_object
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
@@ -67,7 +67,7 @@ def _dump(value: Any) -> bytes:
 
 @contextmanager
 def _parsing(key: bytes) -> Iterator[None]:
-    with concerning(f"the footer's {key.decode()}"):
+    with error_prefix(f"the footer's {key.decode()}"):
         try:
             yield
         except (msgspec.DecodeError, UnicodeError) as error:

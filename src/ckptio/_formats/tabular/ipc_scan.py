@@ -14,7 +14,7 @@ from ckptio._formats.tabular.flatbuffer import damaged
 from ckptio._formats.tabular.ipc_batch import Batch, Buffer, Column
 from ckptio._formats.tabular.ipc_footer import IpcFooter
 from ckptio._model.blobs import Blob, Encoded
-from ckptio._model.errors import concerning, quote
+from ckptio._model.errors import error_prefix, quote
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._stream.codecs.arrow_io import decompress_stream, seekable_file
@@ -64,7 +64,7 @@ def scan(file: Prefetched, footer: IpcFooter, limits: Limits) -> dict[str, Node]
         rows = columns.read_rows(reader.get_batch(number), assembly, limits)
         for row, (blob, offset, length) in zip(rows, _places(file, batch[data], entries)):
             if length != row.nbytes:
-                with concerning(f"tensor {quote(row.name)}"):
+                with error_prefix(f"tensor {quote(row.name)}"):
                     raise wrong_length(length, row.nbytes)
             assembly.place(row, Stored(row.dtype, (row.length,), blob, offset))
     return assembly.finish()

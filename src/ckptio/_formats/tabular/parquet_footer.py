@@ -12,7 +12,7 @@ from ckptio._model.limits import Limits
 from ckptio._stream.codecs.arrow_io import damaged
 
 
-class Chunk(Struct):
+class ColumnChunk(Struct):
     """One column of one row group."""
 
     codec: int = field(name="4")
@@ -29,7 +29,7 @@ class Chunk(Struct):
 
 class _ColumnChunk(Struct):
     file: bytes = field(name="1", default=b"")
-    metadata: Chunk | None = field(name="3", default=None)
+    metadata: ColumnChunk | None = field(name="3", default=None)
 
 
 class _RowGroup(Struct):
@@ -57,7 +57,7 @@ class ParquetFooter:
         self.keys = {each.key: each.value for each in parsed.keys if each.key in OUR_KEYS}
         self.group_rows = {number: group.rows for number, group in enumerate(parsed.groups) if group.rows}
 
-    def chunk(self, group: int, index: int) -> Chunk:
+    def chunk(self, group: int, index: int) -> ColumnChunk:
         columns = self._groups[group].columns
         if not -len(columns) <= index < len(columns):
             raise damaged("Parquet file", "a row group lacks a column")

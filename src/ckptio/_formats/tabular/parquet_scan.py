@@ -6,7 +6,7 @@ from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.chunking import Row
 from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, check_schema, read_rows
-from ckptio._formats.tabular.parquet_footer import Chunk, ParquetFooter
+from ckptio._formats.tabular.parquet_footer import ColumnChunk, ParquetFooter
 from ckptio._model.blobs import Encoded, Source
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
@@ -51,7 +51,7 @@ def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, N
     return assembly.finish()
 
 
-def _data_blob(source: Source, chunk: Chunk, nullable: int, rows: list[Row], limits: Limits) -> Encoded:
+def _data_blob(source: Source, chunk: ColumnChunk, nullable: int, rows: list[Row], limits: Limits) -> Encoded:
     lengths = [row.nbytes for row in rows]
     if max(lengths) >> 31:
         raise damaged("Parquet file", "a row's count calls for more bytes than a Parquet value can have")

@@ -12,7 +12,7 @@ from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offset
 from ckptio._formats.zip_records import LOCAL, OVERFLOW
 from ckptio._model.blobs import Source
 from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import Error, FormatError, UnsupportedError, some
+from ckptio._model.errors import Error, FormatError, UnsupportedError, quote_list
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node, Stored
 from ckptio._model.sizes import KIB
@@ -47,12 +47,14 @@ def _prefix(archive: Archive) -> str:
     if not found:
         raise UnsupportedError(
             f"this zip is not a PyTorch checkpoint or an npz file: it has no {_PICKLE}, and holds "
-            f"{some(list(archive.members)) or 'nothing'}. If a checkpoint is among them, unzip it first"
+            f"{quote_list(list(archive.members)) or 'nothing'}. If a checkpoint is among them, unzip it first"
         )
     depth = min(name.count("/") for name in found)
     outermost = [name for name in found if name.count("/") == depth]
     if len(outermost) > 1:
-        raise UnsupportedError(f"this zip holds several checkpoints ({some(outermost)}). Zip each on its own")
+        raise UnsupportedError(
+            f"this zip holds several checkpoints ({quote_list(outermost)}). Zip each on its own"
+        )
     return outermost[0].removesuffix(_PICKLE)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ckptio._formats.base import Contents, Format
-from ckptio._formats.collector import collector_paused
 from ckptio._formats.torch.writer import TorchWriter
 from ckptio._formats.zip_records import LOCAL_MAGIC, local_name
 from ckptio._model.blobs import Source
@@ -56,8 +55,7 @@ class TorchFormat(Format):
 
     def read(self, source: Source, limits: Limits) -> Contents:
         reader = import_module(f"{__package__}.{_container(source.head())}")
-        with collector_paused():
-            contents: Contents = reader.read(source, limits)
+        contents: Contents = reader.read(source, limits)
         return contents
 
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:

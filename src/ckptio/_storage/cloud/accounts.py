@@ -44,11 +44,11 @@ def connect(kind: type[A], options: Mapping[str, Any]) -> A:
     variables = sorted(each for each in os.environ.items() if each[0].startswith(kind.variables))
     key, known = repr((kind, sorted(options.items()), variables, conf)), _accounts()
     # We run nothing on the filesystem's event loop, and fsspec's own cache overlooks the variables.
-    ours = {"asynchronous": False, "loop": None, "skip_instance_cache": True}
+    forced = {"asynchronous": False, "loop": None, "skip_instance_cache": True}
     with _lock():
         if key not in known or options.get("skip_instance_cache"):
             try:
-                known[key] = kind({**options, **ours})
+                known[key] = kind({**options, **forced})
             except Exception as error:
                 failure = ArgumentError if isinstance(error, ValueError | TypeError) else StorageError
                 cause = redact(error) if isinstance(error, ValueError | OSError) else type(error).__name__

@@ -20,7 +20,7 @@ from ckptio._model.errors import FormatError
 from ckptio._model.limits import Limits
 from ckptio._model.process import PerProcess, process_lock
 from ckptio._storage.generic.spool import STEP, Spool
-from ckptio._storage.generic.store import FsspecFile, FsspecStore, explained
+from ckptio._storage.generic.store import FsspecFile, FsspecStore, translate_errors
 from ckptio._storage.store import HEAD_BYTES, File, Info
 
 # Reads as much as there is from an offset, and says how much that was.
@@ -125,7 +125,7 @@ class Member(FsspecFile):
         self._lock = process_lock()
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        with explained("read", self.url):
+        with translate_errors("read", self.url):
             with self._lock():
                 if self._read is None:
                     self._check_version()
@@ -163,7 +163,7 @@ class ArchiveStore(FsspecStore):
 
     @property
     def fs(self) -> Any:
-        with self._index_lock(), explained("read", self._archive.url):
+        with self._index_lock(), translate_errors("read", self._archive.url):
             return self._index()
 
     def new_file(self, path: str, pin: Info | None) -> File:

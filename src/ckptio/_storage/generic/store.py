@@ -36,7 +36,7 @@ _USUAL_PORTS = (None, 21, 22, 445)
 
 
 @contextmanager
-def explained(action: str, url: str) -> Iterator[None]:
+def translate_errors(action: str, url: str) -> Iterator[None]:
     """Turn whatever a filesystem raises into our errors."""
     try:
         yield
@@ -71,7 +71,7 @@ class FsspecFile(File):
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         try:
-            with self.store.turn, explained("read", self.url):
+            with self.store.turn, translate_errors("read", self.url):
                 data = self.store.fs.cat_file(self.path, start=offset, end=offset + length)
         except NotFoundError:
             raise self.store.gone(self) from None
@@ -148,7 +148,7 @@ class FsspecStore(Store):
         return file.changed("was deleted")
 
     def describe(self, path: str) -> Details:
-        with self.turn, explained("read", self.url(path)):
+        with self.turn, translate_errors("read", self.url(path)):
             details = describe(self.fs, path, self._stamped)
         if details.get("type") == "directory":
             raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
@@ -161,7 +161,7 @@ class FsspecStore(Store):
 
     def list(self, path: str) -> Listing:
         listing = Listing()
-        with suppress(NotFoundError), self.turn, explained("list", self.url(path)):
+        with suppress(NotFoundError), self.turn, translate_errors("list", self.url(path)):
             forget_listings(self.fs, path)
             self.count(1)
             for details in self.fs.ls(path, detail=True):
@@ -180,23 +180,23 @@ class GenericSink(Sink):
     def __init__(self, store: "GenericStore", path: str) -> None:
         self._store, self._path, self._partial = store, path, store.partial_path(path)
         self._url = store.url(path)
-        with store.turn, explained("write", self._url):
+        with store.turn, translate_errors("write", self._url):
             with suppress(FileExistsError):
                 store.fs.makedirs(store.split(path)[0], exist_ok=True)
             self._file = store.fs.open(self._partial, "wb")
 
     def write(self, data: bytes | memoryview) -> None:
-        with self._store.turn, explained("write", self._url):
+        with self._store.turn, translate_errors("write", self._url):
             self._file.write(data)
 
     def commit(self, expected: Expected | None = None) -> Info:
         fs = self._store.fs
-        with self._store.turn, explained("write", self._url):
+        with self._store.turn, translate_errors("write", self._url):
             self._file.close()
         # fsspec has no conditional move, so this leaves a moment for another writer.
         if expected and expected.info != Location(self._store, self._path).stat():
             raise Conflict
-        with self._store.turn, explained("write", self._url):
+        with self._store.turn, translate_errors("write", self._url):
             if has_magic(self._partial) or has_magic(self._path):  # mv would read these as patterns
                 fs.cp_file(self._partial, self._path)
                 fs.rm_file(self._partial)
@@ -252,5 +252,5 @@ class GenericStore(FsspecStore):
         return GenericSink(self, path)
 
     def delete(self, path: str) -> None:
-        with suppress(NotFoundError), self.turn, explained("delete", self.url(path)):
+        with suppress(NotFoundError), self.turn, translate_errors("delete", self.url(path)):
             self.fs.rm_file(path)

@@ -102,14 +102,14 @@ def _config(options: Mapping[str, Any]) -> Any:
     given = {
         name: value for name, value in options.get("config_kwargs", {}).items() if name not in aiohttp_only
     }
-    ours = {
+    forced = {
         "retries": {"mode": "standard", "total_max_attempts": 1},
         # Each upload brings a checksum of ours, which is far cheaper than a signed SHA-256.
         "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
         "request_checksum_calculation": "when_required",
         "response_checksum_validation": "when_required",
     }
-    return Config(**given | ours | ({"signature_version": UNSIGNED} if options.get("anon") else {}))
+    return Config(**given | forced | ({"signature_version": UNSIGNED} if options.get("anon") else {}))
 
 
 def _new_connection(options: Mapping[str, Any]) -> Connection:

@@ -88,9 +88,9 @@ class WebFile(File):
         if self._pin is None:
             self._pin = Info(size, validator)
         # Caches weaken ETags, and some replies have only the date.
-        ours, theirs = (each.removeprefix("W/").strip('"') for each in (self._validator, validator))
-        comparable = ours and theirs and _is_date(ours) == _is_date(theirs)
-        if size != self._pin.size or (comparable and ours != theirs):
+        pinned, given = (each.removeprefix("W/").strip('"') for each in (self._validator, validator))
+        comparable = pinned and given and _is_date(pinned) == _is_date(given)
+        if size != self._pin.size or (comparable and pinned != given):
             raise self.changed()
         self._validator = self._validator or validator
 

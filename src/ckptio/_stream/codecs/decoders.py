@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from ckptio._model.blobs import Encoded
-from ckptio._model.errors import FormatError, UnsupportedError, concerning, quote
+from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._model.sizes import MIB
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.parquet import decode_column
@@ -61,7 +61,7 @@ def decode(blob: Encoded) -> Iterator[memoryview]:
     if blob.codec not in _DECODERS:
         raise UnsupportedError(f"there is no decoder named {quote(blob.codec)}: upgrade ckptio")
     left = blob.size
-    with concerning(blob.source.url):
+    with error_prefix(blob.source.url):
         pieces = _DECODERS[blob.codec](blob)
         while left:
             piece = next(pieces, None)

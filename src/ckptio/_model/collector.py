@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector out of a parse."""
+"""Keeping Python's cycle collector out of the loops that make an object for each tensor."""
 
 import gc
 from collections.abc import Iterator
