@@ -20,6 +20,7 @@ ARRAYS = {"w": np.ones(2)}
 # By package or module: the words that it may use, and why.
 EXCEPTIONS = {
     "_repo/filenames.py": ({"safetensors", ".bin", ".pt"}, "the names that trainers give their own state"),
+    "_checkpoint/tensor.py": ({"torch"}, "the library, whose tensors a checkpoint may be built from"),
     "_bulk/": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
     "_cli/bulk.py": ({"parquet"}, "the help for that report"),
     "_edits/": ({"mila", ".bin"}, "the recipe of that name, and the file that it is for"),
