@@ -28,6 +28,7 @@ _LATE = {
     "Plan": "_convert.plan",
     "Report": "_convert.report",
     "Verification": "_convert.verify",
+    "average": "_edits.average",
     "convert": "_convert.api",
     "convert_many": "_bulk.api",
     "diff": "_explore.diff",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from ckptio._convert.report import Report
     from ckptio._convert.verify import Verification, verify
     from ckptio._convert.write import write
+    from ckptio._edits.average import average
     from ckptio._explore.diff import diff
     from ckptio._stream.chunks import Chunk
 else:
@@ -73,6 +75,7 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "Verification",
+    "average",
     "concat",
     "convert",
     "convert_many",

@@ -1,5 +1,6 @@
 """`ckptio.convert_many`."""
 
+import os
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import cloudpickle
 
 from ckptio._bulk.driver import Driver
 from ckptio._bulk.engine import Engine, default_workers
-from ckptio._bulk.jobs import vetted
+from ckptio._bulk.jobs import absolute, vetted
 from ckptio._bulk.processes import Processes, check_platform
 from ckptio._bulk.steps import Shared
 from ckptio._convert.api import check_options
@@ -63,6 +64,9 @@ def convert_many(
     start = engine_named(engine, workers, budget, address)
     options["memory"] = budget
     check_options(**options)
+    for name in ("adapter", "files_from"):
+        if isinstance(options.get(name), str | os.PathLike):
+            options[name] = absolute(os.fspath(options[name]))
     try:
         shared = cloudpickle.dumps(Shared(options, budget, overwrite, dry_run))
     except Exception as error:

@@ -99,7 +99,7 @@ class Driver:
                     break
                 owner = _Open(self._waiting.popleft())
                 self._open += 1
-                self._enqueue(owner, Begin(owner.job.source, owner.job.dest))
+                self._enqueue(owner, Begin(owner.job))
             if not self._queue:
                 return
             batch = self._take(min(_MOST_BATCH_STEPS, -(-len(self._queue) // free)))

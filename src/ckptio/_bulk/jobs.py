@@ -17,7 +17,7 @@ from ckptio._storage.urls import Options, locate
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 
 
-def _absolute(place: str) -> str:
+def absolute(place: str) -> str:
     """A worker's current folder may not be ours. A final slash has a meaning, and stays."""
     return place if _URL.match(place) else os.path.join(os.getcwd(), os.path.expanduser(place))
 
@@ -36,6 +36,8 @@ class Job(NamedTuple):
     source: str
     dest: str
     given: tuple[str, str]
+    nested: tuple[str, ...] = ()
+    """The paths in this job's repo that other jobs convert into its destination."""
 
     @property
     def shown(self) -> dict[str, Any]:
@@ -61,7 +63,20 @@ def _job(number: int, pair: Any) -> Job:
         ) from None
     if any(link.startswith("memory://") for link in (*links_of(source), *links_of(dest))):
         raise ArgumentError(f"job {number:,} uses memory://, which workers cannot reach: use ckptio.convert")
-    return Job(_absolute(source), _absolute(dest), (source, dest))
+    return Job(absolute(source), absolute(dest), (source, dest))
+
+
+def _nested(places: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """By destination, the value of `Job.nested`."""
+    sources = {dest: source for source, dest in places}
+    found: dict[str, list[str]] = {}
+    for source, dest in places:
+        outer = dest
+        while outer := outer.rpartition("/")[0]:
+            if outer in sources:
+                paths = dest.removeprefix(f"{outer}/"), source.removeprefix(f"{sources[outer]}/")
+                found.setdefault(outer, []).extend(path for path in paths if path != source)
+    return found
 
 
 def vetted(pairs: Iterable[Any]) -> tuple[list[Job], list[Report]]:
@@ -72,14 +87,14 @@ def vetted(pairs: Iterable[Any]) -> tuple[list[Job], list[Report]]:
     writers: dict[str, list[Job]] = {}
     for job, (_, dest) in zip(jobs, places):
         writers.setdefault(dest, []).append(job)
-    sound, refused = [], []
+    sound, refused, nested = [], [], _nested(places)
     for job, (source, dest) in zip(jobs, places):
         if rival := next((other for other in writers[dest] if other is not job), None):
             problem = f"the destination of {rival.shown['source']}"
         elif sources[dest] > (source == dest):
             problem = "the source of another job"
         else:
-            sound.append(job)
+            sound.append(job._replace(nested=tuple(nested.get(dest, ()))))
             continue
         refused.append(
             job.failed(f"{job.shown['dest']} is also {problem}: give each job a destination of its own")

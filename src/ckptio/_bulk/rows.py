@@ -24,6 +24,7 @@ def row(report: Report) -> dict[str, Any]:
         "warnings": report.warnings,
         "left_out": list(report.left_out),
         "report_version": VERSION,
+        "doubts": report.doubts,
     }
 
 
@@ -50,7 +51,13 @@ def _parquet(rows: Sequence[dict[str, Any]]) -> bytes:
 
     text, texts = pa.string(), pa.list_(pa.string())
     types = {"source": text, "dest": text, "status": text, "bytes": pa.int64(), "seconds": pa.float64()}
-    types |= {"error": text, "warnings": texts, "left_out": texts, "report_version": pa.int32()}
+    types |= {
+        "error": text,
+        "warnings": texts,
+        "left_out": texts,
+        "report_version": pa.int32(),
+        "doubts": texts,
+    }
     columns = {name: pa.array([_unicode(each[name]) for each in rows], kind) for name, kind in types.items()}
     stream = pa.BufferOutputStream()
     pq.write_table(pa.table(columns), stream)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ckptio._bulk.jobs import Job
 from ckptio._convert import shard
-from ckptio._convert.api import plan
+from ckptio._convert.api import plan_of, with_defaults
 from ckptio._convert.execution import Execution, RunState
 from ckptio._convert.lease import Lease
 from ckptio._convert.plan import Plan, unpack
@@ -37,6 +38,9 @@ class Shared(NamedTuple):
     @property
     def storage(self) -> dict[str, Any]:
         return {name: self.options.get(name) for name in ("source_options", "dest_options")}
+
+    def plan(self, job: Job) -> Plan:
+        return plan_of([job.source], job.dest, with_defaults(self.options), nested=job.nested)
 
 
 class Failure(NamedTuple):
@@ -74,11 +78,10 @@ class RemainingSteps(NamedTuple):
 
 @dataclass(frozen=True)
 class Begin(Step):
-    source: str
-    dest: str
+    job: Job
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Report | RemainingSteps:
-        planned = plan(self.source, self.dest, **shared.options)
+        planned = shared.plan(self.job)
         if shared.dry_run:
             return _forecast(planned)
         execution = _execution(planned, shared, memory)
@@ -89,9 +92,7 @@ class Begin(Step):
         try:
             text = planned.to_json()
         except PlanError:
-            return RemainingSteps(
-                [], ConvertInOneWorker(self.source, self.dest, nbytes=sum(task.nbytes for task in tasks))
-            )
+            return RemainingSteps([], ConvertInOneWorker(self.job, nbytes=sum(task.nbytes for task in tasks)))
         spec, _ = unpack(planned)
         writes = [
             Write(task.file, shard.job_json(spec, task), run_state.lease, nbytes=task.nbytes)
@@ -129,11 +130,10 @@ class Finish(Step):
 class ConvertInOneWorker(Step):
     """For a plan that cannot leave its process, as it holds a signed link or arrays that a recipe made."""
 
-    source: str
-    dest: str
+    job: Job
 
     def run(self, shared: Shared, memory: int, retry: bool) -> Report:
-        planned = _within(plan(self.source, self.dest, **shared.options), memory)
+        planned = _within(shared.plan(self.job), memory)
         return run_here(*unpack(planned), overwrite=shared.overwrite, progress=False)
 
 
@@ -146,6 +146,7 @@ def _forecast(planned: Plan) -> Report:
         files=[(folder / file).url for file in spec.files],
         bytes=planned.estimate.write_bytes,
         warnings=planned.warnings,
+        doubts=planned.doubts,
         copied=planned.copied,
         left_out=planned.left_out,
     )

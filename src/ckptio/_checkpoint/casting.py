@@ -1,13 +1,15 @@
-"""Which casts exist, which tensors a checkpoint's cast leaves alone, and what it does to the config."""
+"""Which casts exist, and what one does to the config."""
 
-from collections.abc import Iterable
 from typing import Any
+
+from msgspec.structs import replace
 
 from ckptio._model.dtypes import FLOAT32, DType
 from ckptio._model.errors import UnsupportedError, quote
-from ckptio._model.nodes import Node
+from ckptio._model.nodes import Map, Node
 from ckptio._ops.layout import mapped
-from ckptio._ops.table import can_cast
+from ckptio._ops.model_rows import ROUNDED
+from ckptio._ops.table import can_cast, operation
 
 _CONFIG_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -36,20 +38,9 @@ def cast(name: str, node: Node, dtype: DType) -> Node:
         raise UnsupportedError(f"tensor {quote(name)} is quantised as {source}: use dequantize, not cast")
     if not can_cast(source, dtype):
         raise UnsupportedError(f"cannot cast tensor {quote(name)} from {source} to {dtype}")
+    if isinstance(node, Map) and source is FLOAT32 and dtype in ROUNDED and operation(node.op).rounds:
+        return replace(node, dtype=dtype)
     return mapped(node, "cast", dtype)
-
-
-def known_to_need_float32(names: Iterable[str], dtype: DType) -> set[str]:
-    """Tensors whose models give wrong results once they are cast to `dtype`."""
-    if dtype.unit_bytes >= 4:
-        return set()
-    names = list(names)
-    endings = []
-    if any(name.endswith("e_score_correction_bias") for name in names):  # DeepSeek-V3's router
-        endings += ["e_score_correction_bias", ".mlp.gate.weight"]
-    if dtype == "float16":  # T5's activations overflow there
-        endings.append(".DenseReluDense.wo.weight")
-    return {name for name in names if name.endswith(tuple(endings))}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str, *, add: bool) -> dict[str, Any]:
@@ -67,7 +58,7 @@ def _with_dtype(config: dict[str, Any], dtype: str, *, add: bool) -> dict[str, A
 
 
 def config_after_cast(config: dict[str, Any] | None, dtype: DType | None) -> dict[str, Any] | None:
-    if config is None or dtype not in _CONFIG_DTYPES:
+    if config is None or dtype not in _CONFIG_DTYPES or "peft_type" in config:
         return config
     # diffusers records no dtype, and warns of keys that it does not know.
     return _with_dtype(config, str(dtype), add="_class_name" not in config)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from ckptio._checkpoint import cache, casting
+from ckptio._checkpoint import cache, casting, dense
 from ckptio._checkpoint.catalog import as_table, first_names, rows
 from ckptio._checkpoint.names import matching, nearest
 from ckptio._checkpoint.prepare import stores_of
@@ -19,12 +19,14 @@ from ckptio._model.json import parse_object, strict
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import counted, format_size, parse_size
+from ckptio._quant.weights import CODE_DTYPES
 
 if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
     from ckptio._explore.overview import Overview
+    from ckptio._storage.urls import Url
     from ckptio._stream.buffers import Array
     from ckptio._stream.chunks import Chunk
     from ckptio._stream.progress import Progress
@@ -83,7 +85,8 @@ class Checkpoint(Mapping[str, Tensor]):
                 stores_of(list(nodes.values())),
                 own_metadata=None if metadata is None else Metadata(strict(metadata)),
                 own_config=None if config is None else _checked_config(config),
-            )
+                scales=tuple(dict.fromkeys(each for tensor in given for each in tensor._scales)),
+            ).with_own_scales()
         )
 
     def _hold(self, state: State) -> None:
@@ -100,7 +103,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._metadata_copy is not None and self._metadata_copy != state.metadata.values:
             state = state.with_metadata(_copy_json(self._metadata_copy))
         if self._config_copy is not None and self._config_copy != state.config:
-            state = replace(state, own_config=_checked_config(self._config_copy))
+            state = replace(state, own_config=_checked_config(self._config_copy)).with_own_scales()
         return state
 
     def _with(self, state: State) -> Self:
@@ -128,12 +131,13 @@ class Checkpoint(Mapping[str, Tensor]):
                 limits=new.limits if state.limits == Limits() else state.limits,
                 stores=list(dict.fromkeys([*state.stores, *new.stores])),
                 skipped={name: reason for name, reason in state.skipped.items() if name not in new.nodes},
+                scales=tuple(dict.fromkeys([*new.scales[1:], *state.scales])),
             )
         if metadata is not None:
             state = state.with_metadata(strict(metadata))
         if config is not None:
             state = replace(state, own_config=_checked_config(config))
-        return self._with(state)
+        return self._with(state if tensors is None and config is None else state.with_own_scales())
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._nodes:
@@ -141,7 +145,9 @@ class Checkpoint(Mapping[str, Tensor]):
                 raise KeyError(f"tensor {quote(name)} was skipped: {self._state.skipped[name]}")
             raise KeyError(f"there is no tensor {quote(str(name))}{nearest(str(name), self._nodes)}")
         if name not in self._tensors:
-            self._tensors[name] = Tensor(self._nodes[name], name, self._state.limits, self._cache)
+            node, state = self._nodes[name], self._state
+            scales = self._snapshot().scales if node.dtype in CODE_DTYPES else ()
+            self._tensors[name] = Tensor(node, name, state.limits, self._cache, scales)
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -219,6 +225,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._config_copy
 
     @property
+    def quantization(self) -> str | None:
+        """The scheme, such as "fp8" or "gptq", if weights are stored as codes with separate scales."""
+        return dense.method_of(self._snapshot())
+
+    @property
     def traffic(self) -> Traffic:
         return Traffic(
             sum(store.requests for store in self._state.stores),
@@ -256,7 +267,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._explore.stats import stats
 
-        return stats(self._state, sample, memory, progress)
+        return stats(self._snapshot(), sample, memory, progress)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.table().__arrow_c_stream__(requested_schema)
@@ -324,7 +335,8 @@ class Checkpoint(Mapping[str, Tensor]):
             raise ArgumentError(
                 f"a checkpoint casts to floating-point types such as bfloat16, and not to {target}"
             )
-        kept = matching(keep, self._nodes) | casting.known_to_need_float32(self._nodes, target)
+        state = self._snapshot()
+        kept = matching(keep, self._nodes) | state.needing_float32(target)
         chosen = {
             n for n, node in self._nodes.items() if node.dtype.kind == "float" and node.dtype.block == 1
         } - kept
@@ -332,14 +344,24 @@ class Checkpoint(Mapping[str, Tensor]):
             name: casting.cast(name, node, target) if name in chosen else node
             for name, node in self._nodes.items()
         }
-        return self._with(self._snapshot().with_nodes(nodes).after_cast(target))
+        return self._with(state.with_nodes(nodes).after_cast(target))
 
     def dequantize(self, dtype: Any = "float32") -> Self:
-        """The values of the block-quantised tensors; the others stay as they are."""
+        """The dense model: each quantised weight's values as `dtype`, with no scales and no scheme."""
         target = as_dtype(dtype)
-        return self._derive(
-            nodes={name: casting.dequantized(name, node, target) for name, node in self._nodes.items()}
-        )
+        return self._with(dense.dequantized(self._snapshot(), lambda name: target, target))
+
+    def quantize(self, scheme: str, *, keep: Globs = ()) -> Self:
+        """The linear layers in "fp8", "fp8-block", "int8" or "int4", except those that `keep` matches."""
+        from ckptio._edits.quantize import quantized
+
+        return self._with(quantized(self._snapshot(), scheme, keep))
+
+    def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
+        """The model with a PEFT LoRA adapter merged into it, in its own dtypes."""
+        from ckptio._edits.adapter.merge import merged
+
+        return self._with(merged(self._snapshot(), adapter))
 
     def _prepared(self) -> Mapping[str, Node]:
         return self._state.prepared()
@@ -365,7 +387,11 @@ class Checkpoint(Mapping[str, Tensor]):
             dtype = as_dtype(values)
             if not in_numpy(dtype) or dtype.kind not in ("int", "uint", "float"):
                 raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
-            source = source.with_nodes({name: self[name].dequantize(dtype)._node for name in self})
+            nodes = source.nodes | dense.true_values(self._snapshot()).values
+            plain = {name: casting.dequantized(name, node, dtype) for name, node in nodes.items()}
+            source = source.with_nodes(
+                {name: casting.cast(name, node, dtype) for name, node in plain.items()}
+            )
             schema = values_schema(dtype)
         filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
         return pa.RecordBatchReader.from_batches(

@@ -1,21 +1,38 @@
 """What a `Checkpoint` holds, as a plain value. Other packages work on this, and never on its fields."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ckptio._checkpoint import casting
+from ckptio._checkpoint.float32 import needing_float32
 from ckptio._checkpoint.prepare import prepare
 from ckptio._formats.base import Metadata
 from ckptio._model.dtypes import DType
+from ckptio._model.errors import FormatError, LimitError
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node
+from ckptio._quant.scheme import Scheme, scheme_in, without_scheme
+from ckptio._quant.weights import ModelScales, Scales
 from ckptio._storage.store import Store
 
 if TYPE_CHECKING:
     from ckptio._repo.origin import Model, Origin
+    from ckptio._repo.sidecars import Borrowed
     from ckptio._stream.pipeline import Filled
+
+
+def _read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:
+    from ckptio._stream.loading import load
+
+    with closing(load(prepare(nodes, limits))) as filled:
+        return {part.name: bytes(buffer[part.at : part.end]) for parts, buffer in filled for part in parts}
+
+
+def scales_of(nodes: Mapping[str, Node], scheme: Callable[[], Scheme | None], limits: Limits) -> Scales:
+    return ModelScales(nodes, scheme, partial(_read_whole, limits))
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +50,16 @@ class State:
     origin: "Origin | None" = None
     cast_to: DType | None = None
     """The type of the latest cast. The repo's configs learn of it only when they are read."""
+    is_dequantized: bool = False
+    """The configs lose their scheme in the same way."""
+    scales: tuple[Scales, ...] = ()
+    """What knows the scales of tensors that are codes, even once those are left out or renamed."""
+    borrowed: "tuple[Borrowed, ...]" = ()
+    """Companion files from other repos."""
+    dropped_files: frozenset[str] = frozenset()
+    """The names of the repo's own companion files that an edit has made false."""
+    notes: tuple[str, ...] = ()
+    """What the edits so far have to tell whoever writes the result."""
 
     @property
     def url(self) -> str | None:
@@ -54,7 +81,51 @@ class State:
         """The config that goes with the tensors as they are now. It may take a request."""
         if self.own_config is not None:
             return self.own_config
-        return casting.config_after_cast(model.config if model else None, self.cast_to)
+        config = model.config if model else None
+        config = without_scheme(config) if config and self.is_dequantized else config
+        return casting.config_after_cast(config, self.cast_to)
+
+    def readable_config_of(self, model: "Model | None") -> dict[str, Any] | None:
+        """For work that a damaged config should not stop."""
+        try:
+            return self.config_of(model)
+        except (FormatError, LimitError):
+            return None
+
+    def scheme_of(self, model: "Model | None") -> Scheme | None:
+        if self.own_config is not None and (scheme := scheme_in(self.own_config)):
+            return scheme
+        scheme = model.scheme() if model and not self.is_dequantized else None
+        return scheme if self.own_config is None or (scheme and scheme.file != "config.json") else None
+
+    def components(self) -> "list[tuple[Model | None, Mapping[str, Node]]]":
+        """Each model with its own tensors. Only a pipeline has several."""
+        if "" in self.models or not self.models:
+            return [(self.models.get(""), self.nodes)]
+        found: dict[str, dict[str, Node]] = {}
+        for name, node in self.nodes.items():
+            found.setdefault(name.partition(".")[0], {})[name] = node
+        return [(self.models.get(component), nodes) for component, nodes in found.items()]
+
+    def needing_float32(self, dtype: DType) -> set[str]:
+        found: set[str] = set()
+        for model, nodes in self.components() if dtype.unit_bytes < 4 else ():
+            # A component's own name must not match a pattern.
+            prefixed = model is not None and "" not in self.models
+            names = {name.partition(".")[2] if prefixed else name: name for name in nodes}
+            found.update(
+                names[each] for each in needing_float32(names, dtype, self.readable_config_of(model))
+            )
+        return found
+
+    def with_own_scales(self) -> "State":
+        """For tensors or a config that are new, and that may pair codes with scales anew."""
+        model = self.models.get("")
+        scheme = partial(replace(self, nodes={}, scales=()).scheme_of, model)
+        return replace(self, scales=(scales_of(self.nodes, scheme, self.limits), *self.scales))
+
+    def with_notes(self, *notes: str) -> "State":
+        return replace(self, notes=(*self.notes, *notes))
 
     @property
     def config(self) -> dict[str, Any] | None:

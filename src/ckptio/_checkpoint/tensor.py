@@ -2,7 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.table import Number, as_arguments
+from ckptio._quant.weights import MovedScales, Scales, weight_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,13 +36,27 @@ def _integers(values: Sequence[Any]) -> Shape:
 class Tensor:
     """Where a tensor's bytes are. Only `to_*` and `read_into` read them."""
 
-    __slots__ = ("_cache", "_limits", "_name", "_node")
+    __slots__ = ("_cache", "_limits", "_name", "_node", "_scales")
 
-    def __init__(self, node: Node, name: str, limits: Limits, pieces: cache.Cache | None = None) -> None:
+    def __init__(
+        self,
+        node: Node,
+        name: str,
+        limits: Limits,
+        pieces: cache.Cache | None = None,
+        scales: tuple[Scales, ...] = (),
+    ) -> None:
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
+        self._scales = scales
 
     def _with(self, node: Node) -> "Tensor":
         return Tensor(node, self._name, self._limits, self._cache)
+
+    def _moved(self, move: Callable[[Node], Node]) -> "Tensor":
+        """A slice, a transpose or a reshape. If the tensor is codes, their values move with them."""
+        moved = self._with(move(self._node))
+        moved._scales = (MovedScales(self._scales, self._node, moved._node, move),) if self._scales else ()
+        return moved
 
     @property
     def dtype(self) -> DType:
@@ -68,7 +84,7 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):
-            return self._with(indexing.index(self._node, key))
+            return self._moved(partial(indexing.index, key=key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -92,7 +108,7 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             if sorted(order) != list(range(self.ndim)):
                 raise ArgumentError(f"{given} is not a permutation of the {self.ndim} axes")
-            return self._with(layout.transpose(self._node, order))
+            return self._moved(partial(layout.transpose, axes=order))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         given = _integers(shape)
@@ -101,7 +117,7 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
                 raise ArgumentError(f"cannot reshape {self.shape} to {given}")
-            return self._with(layout.reshape(self._node, full))
+            return self._moved(partial(layout.reshape, shape=full))
 
     def cast(self, dtype: Any) -> "Tensor":
         return self._with(casting.cast(self._name, self._node, as_dtype(dtype)))
@@ -109,7 +125,10 @@ class Tensor:
     def dequantize(self, dtype: Any = "float32") -> "Tensor":
         """The values as `dtype`, whether or not the tensor is quantised."""
         target = as_dtype(dtype)
-        return self._with(casting.dequantized(self._name, self._node, target)).cast(target)
+        with error_prefix(f"tensor {quote(self._name)}"):
+            weight = weight_of(self._node, self._scales)
+            node = weight.in_place() if weight else casting.dequantized(self._name, self._node, target)
+        return self._with(node).cast(target)
 
     def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
         """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""

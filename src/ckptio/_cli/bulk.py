@@ -44,6 +44,10 @@ class _Tally:
         return time.monotonic() - self._start
 
     def print(self, as_json: bool, error: ckptio.Error | None = None) -> None:
+        self._print_summary(as_json, error)
+        output.doubts([_about(row, doubt) for row in self.rows for doubt in row["doubts"]])
+
+    def _print_summary(self, as_json: bool, error: ckptio.Error | None) -> None:
         seconds = self.seconds
         if as_json:
             summary = {**self.counts, "bytes": self.bytes, "seconds": round(seconds, 3), "jobs": self.rows}
@@ -180,7 +184,8 @@ def bulk(
             for row in map(rows.row, reports):
                 tally.add(row)
                 for warning in row["warnings"]:
-                    output.message("warning", _about(row, warning))
+                    if warning not in row["doubts"]:
+                        output.message("warning", _about(row, warning))
                 if (
                     row["error"] and tally.seconds > _LOG_SECONDS
                 ):  # in a short run, the summary is soon enough

@@ -59,6 +59,7 @@ def _plan_options(
     allow_skipped: Annotated[
         bool, typer.Option("--allow-skipped", help="Go on without unreadable tensors.")
     ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Refuse a result that is in doubt.")] = False,
     no_server_copy: Annotated[
         bool, typer.Option("--no-server-copy", help="Stream even what S3 could copy.")
     ] = False,
@@ -78,7 +79,8 @@ def _plan_options(
             help="Substitute in every name.",
         ),
     ] = None,
-    dequantize: Annotated[bool, _edit("--dequantize", help="Turn quantised blocks into floats.")] = False,
+    dequantize: Annotated[bool, _edit("--dequantize", help="Turn quantised weights into floats.")] = False,
+    adapter: Annotated[str | None, _edit(metavar="URL", help="Merge this PEFT LoRA adapter.")] = None,
     recipe: Annotated[
         str | None,
         _edit(
@@ -89,7 +91,16 @@ def _plan_options(
         str | None,
         _edit(metavar="DTYPE", callback=_as_for_plan("cast"), help="Cast the floating-point tensors."),
     ] = None,
-    keep: Annotated[list[str] | None, _edit(metavar="GLOB", help="Tensors that --cast leaves alone.")] = None,
+    quantize: Annotated[
+        str | None,
+        _edit(metavar="SCHEME", callback=_as_for_plan("quantize"), help="fp8, fp8-block, int8 or int4."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, _edit(metavar="GLOB", help="Tensors that --quantize, or else --cast, leaves alone.")
+    ] = None,
+    files_from: Annotated[
+        str | None, typer.Option(metavar="URL", help="Take the config and the tokenizer from this repo.")
+    ] = None,
     storage_option: options.StorageOptions = None,
     source_option: options.SourceOptions = None,
     dest_option: options.DestOptions = None,
@@ -101,6 +112,7 @@ def _plan_options(
         "memory": memory,
         "ties": ties,
         "allow_skipped": allow_skipped,
+        "strict": strict,
         "server_copy": not no_server_copy,
         "fsync": not no_fsync,
         "subtree": subtree,
@@ -110,6 +122,9 @@ def _plan_options(
         "dequantize": dequantize,
         "recipe": recipe,
         "cast": cast,
+        "adapter": adapter,
+        "quantize": quantize,
+        "files_from": files_from,
         "keep": keep or (),
         "source_options": options.storage(storage_option, source_option),
         "dest_options": options.storage(storage_option, dest_option),

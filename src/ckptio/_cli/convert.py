@@ -23,12 +23,14 @@ def _print_other_files(outcome: "ckptio.Plan | ckptio.Report") -> None:
 def _print_plan(plan: "ckptio.Plan", as_json: bool) -> None:
     estimate = plan.estimate
     for warning in plan.warnings:
-        output.message("warning", warning)
+        if warning not in plan.doubts:
+            output.message("warning", warning)
     if as_json:
         tasks = [
             {"file": t.file, "format": t.format, "nbytes": t.nbytes, "names": t.names} for t in plan.tasks
         ]
-        about = {name: getattr(plan, name) for name in ("source", "dest", "copied", "left_out", "warnings")}
+        names = "source", "dest", "copied", "left_out", "warnings", "doubts"
+        about = {name: getattr(plan, name) for name in names}
         output.as_json(about | {"tasks": tasks, "estimate": estimate._asdict()})
         return
     output.line(f"{plan.source} -> {plan.dest}")
@@ -40,6 +42,25 @@ def _print_plan(plan: "ckptio.Plan", as_json: bool) -> None:
         f"and write {format_size(estimate.write_bytes)}"
         + (f", of which the server copies {format_size(estimate.copy_bytes)}" if estimate.copy_bytes else "")
     )
+
+
+def carry_out(plan: "ckptio.Plan", *, dry_run: bool, overwrite: bool, as_json: bool) -> None:
+    if dry_run:
+        _print_plan(plan, as_json)
+        output.doubts(plan.doubts)
+        return
+    report = plan.run(overwrite=overwrite)
+    if as_json:
+        output.as_json(asdict(report))
+    elif report.status == "skipped":
+        output.line(f"nothing to do: {report.dest} is already converted")
+    else:
+        _print_other_files(report)
+        shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")
+        written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
+        where = report.dest if report.dest in report.files else f"{report.dest}/"
+        output.line(f"converted to {where}: {shards}, {written}")
+    output.doubts(report.doubts)
 
 
 @with_plan_options
@@ -58,17 +79,4 @@ def convert(
 ) -> None:
     """Convert a checkpoint, streaming. The same command resumes an interrupted run."""
     plan = ckptio.plan(source, dest, **plan_options)
-    if dry_run:
-        _print_plan(plan, as_json)
-        return
-    report = plan.run(overwrite=overwrite)
-    if as_json:
-        output.as_json(asdict(report))
-    elif report.status == "skipped":
-        output.line(f"nothing to do: {report.dest} is already converted")
-    else:
-        _print_other_files(report)
-        shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")
-        written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
-        where = report.dest if report.dest in report.files else f"{report.dest}/"
-        output.line(f"converted to {where}: {shards}, {written}")
+    carry_out(plan, dry_run=dry_run, overwrite=overwrite, as_json=as_json)

@@ -29,6 +29,7 @@ def diff(
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
     memory: options.Memory = "512MiB",
+    dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
@@ -38,7 +39,7 @@ def diff(
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
     sides = (
-        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit)
+        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit, dequantize)
         for url, own in [(a, a_option), (b, b_option)]
     )
     rows = ckptio.diff(*sides, data=not header_only, atol=atol, memory=memory).to_pylist()

@@ -19,13 +19,14 @@ def ls(
     as_tree: Annotated[
         bool, typer.Option("--tree", help="Show the modules as a tree, with repeated layers folded.")
     ] = False,
+    dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:
     """List a checkpoint's tensors, from its headers alone."""
-    checkpoint = options.opened(url, globs, storage_option, limit)
+    checkpoint = options.opened(url, globs, storage_option, limit, dequantize)
     state = state_of(checkpoint)
     if as_json:
         about = {

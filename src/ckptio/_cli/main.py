@@ -14,9 +14,19 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._cli import bulk, convert, diff, failures, ls, options, output, show, stats, verify
+from ckptio._cli import average, bulk, convert, diff, failures, ls, options, output, show, stats, verify
+from ckptio._model.doubts import DoubtWarning
 
-_COMMANDS = (ls.ls, show.show, stats.stats, diff.diff, convert.convert, bulk.bulk, verify.verify)
+_COMMANDS = (
+    ls.ls,
+    show.show,
+    stats.stats,
+    diff.diff,
+    convert.convert,
+    average.average,
+    bulk.bulk,
+    verify.verify,
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,6 +81,7 @@ def _run() -> None:
 def main() -> None:
     _start_quickly()
     warnings.showwarning = lambda message, *where: output.message("warning", message)
+    warnings.simplefilter("ignore", DoubtWarning)  # each command prints those itself
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # A scheduler's polite stop cleans up as Ctrl-C does.

@@ -48,6 +48,9 @@ def _split(pair: str) -> tuple[str, str]:
 Url = Annotated[str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")]
 Globs = Annotated[list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Dequantize = Annotated[
+    bool, typer.Option("--dequantize", help="Look at a quantised repo as its dense model.")
+]
 Memory = Annotated[str, size("The most memory to spend on tensor data.")]
 Verbose = Annotated[
     int,
@@ -124,7 +127,11 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
 
 
 def opened(
-    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None
+    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None, dequantize: bool
 ) -> ckptio.Checkpoint:
     checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
+    if dequantize:
+        from ckptio._edits.cast import dequantized_for_writing
+
+        checkpoint = dequantized_for_writing(checkpoint, None)
     return checkpoint.select(*globs) if globs else checkpoint

@@ -21,6 +21,15 @@ def message(kind: str, text: object) -> None:
     print(f"ckptio: {kind}: {printable(str(text))}", file=sys.stderr)
 
 
+def doubts(texts: Sequence[str]) -> None:
+    """They go last and apart, where they will be read."""
+    if texts:
+        sys.stdout.flush()
+        print(file=sys.stderr)
+    for text in texts:
+        message("warning", f"in doubt: {text}")
+
+
 def as_json(value: object) -> None:
     """Strict JSON, in which NaN, Infinity and -Infinity are strings."""
     global printed_json

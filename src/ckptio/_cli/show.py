@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
+from ckptio._checkpoint.checkpoint import state_of
+from ckptio._checkpoint.dense import true_values
 from ckptio._cli import options, output
 from ckptio._model.errors import ArgumentError, quote
 from ckptio._model.sizes import counted, format_size, parse_size
@@ -68,7 +70,9 @@ def _printable(tensor: ckptio.Tensor) -> ckptio.Tensor:
     is_small_float = (
         tensor.dtype.kind == "float" and tensor.dtype.unit_bytes < 4 and tensor.dtype != "float16"
     )
-    return tensor.dequantize() if is_small_float or tensor.dtype.kind == "quantized" else tensor
+    if tensor.dtype.kind == "quantized":
+        return tensor.dequantize()
+    return tensor.cast("float32") if is_small_float else tensor
 
 
 def show(
@@ -81,6 +85,7 @@ def show(
     ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
     memory: options.Memory = "512MiB",
+    dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
@@ -91,14 +96,17 @@ def show(
 
     from ckptio._explore.values import has_values
 
-    checkpoint = options.opened(url, None, storage_option, limit)
+    checkpoint = options.opened(url, None, storage_option, limit, dequantize)
     name, index = _split(checkpoint, wanted)
     try:
         stored = checkpoint[name]
     except KeyError as error:
         raise ArgumentError(error.args[0]) from None
     raw = raw or not has_values(stored.dtype)
-    tensor = _indexed(stored if raw else _printable(stored), index)
+    true = true_values(state_of(stored))
+    for note in true.notes.values() if not raw else ():
+        output.message("warning", f"these are {note}")
+    tensor = _indexed(stored if raw else stored.dequantize() if true.values else _printable(stored), index)
     summary = not (everything or as_json) and prod(tensor.shape) > _MOST_PRINTED
     needed = _edges(tensor) if summary and tensor.dtype.block == 1 else tensor
     # An empty tensor has no values, but JSON still spells out a list for each of its rows.

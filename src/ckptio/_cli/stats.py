@@ -15,13 +15,14 @@ def stats(
         str | None, options.size("Estimate from this much of each tensor, such as 1MiB.")
     ] = None,
     memory: options.Memory = "512MiB",
+    dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
     storage_option: options.StorageOptions = None,
     limit: options.LimitOptions = None,
 ) -> None:
     """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
-    checkpoint = options.opened(url, globs, storage_option, limit)
+    checkpoint = options.opened(url, globs, storage_option, limit, dequantize)
     rows = checkpoint.stats(sample=sample, memory=memory).to_pylist()
     if as_json:
         output.as_json({"tensors": rows, "skipped": checkpoint.skipped})

@@ -31,4 +31,5 @@ def verify(
         for note in result.unchecked:
             output.line(f"unchecked: {note}")
         output.line(f"{'ok' if result.ok else 'failed'}: {result.url}{'' if deep else ' (headers only)'}")
+        output.doubts(result.doubts)
     raise typer.Exit(0 if result.ok else 1)

@@ -1,12 +1,13 @@
 """`ckptio.plan` and `ckptio.convert`."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._checkpoint.state import State
 from ckptio._convert import records
 from ckptio._convert.plan import Plan
 from ckptio._convert.planner import Planner, check_ties
@@ -33,15 +34,6 @@ def _open_source(location: Location, dest: Target) -> Checkpoint:
     return open_at(location, hidden={(location / file).path for claim in earlier for file in claim.files})
 
 
-def _check(edits: Edits, ties: str) -> None:
-    edits.check()
-    check_ties(ties)
-    if edits.recipe == "mila" and ties == "drop":
-        raise ArgumentError(
-            "Mila needs the head beside the embedding that it is tied to: leave out --ties drop"
-        )
-
-
 def plan(
     source: Url | Checkpoint,
     dest: Url,
@@ -64,48 +56,100 @@ def plan(
     dequantize: bool = False,
     cast: Any = None,
     keep: str | Iterable[str] = (),
+    adapter: Url | Checkpoint | None = None,
+    quantize: str | None = None,
+    files_from: Url | None = None,
+    strict: bool = False,
 ) -> Plan:
     """Decide a conversion from headers alone.
 
-    The edits apply in this order: subtree, select and exclude, rename, dequantize, recipe, cast.
+    The edits apply in this order: subtree, select and exclude, rename, dequantize, adapter, recipe, cast,
+    quantize.
     """
-    edits = Edits(subtree, select, exclude, rename, recipe, dequantize, cast, keep, allow_skipped)
-    _check(edits, ties)
-    shard_size, budget = parse_size(max_shard_size), parse_size(memory)
-    where = target(dest, to or ("mila" if recipe == "mila" else None), dest_options, limits)
-    if recipe == "mila" and where.is_file and not where.location.name.lower().endswith(".bin"):
-        where = target(dest, to, dest_options, limits)  # the name asks for another format
+    return plan_of([source], dest, locals())
+
+
+def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Every keyword of `plan`. An unknown one is a `TypeError`."""
+    bound = inspect.signature(plan).bind(None, None, **options)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _checked_edits(options: Mapping[str, Any]) -> Edits:
+    edits = Edits(**{field.name: options[field.name] for field in fields(Edits)})
+    edits.check()
+    check_ties(options["ties"])
+    if edits.recipe == "mila" and options["ties"] == "drop":
+        raise ArgumentError(
+            "Mila needs the head beside the embedding that it is tied to: leave out --ties drop"
+        )
+    return edits
+
+
+def _target(dest: Url, options: Mapping[str, Any]) -> Target:
+    to, storage = options["to"], (options["dest_options"], options["limits"])
+    if to or options["recipe"] != "mila":
+        return target(dest, to, *storage)
+    where = target(dest, "mila", *storage)
+    asks_for_another_format = where.is_file and not where.location.name.lower().endswith(".bin")
+    return target(dest, None, *storage) if asks_for_another_format else where
+
+
+def _notes_on(where: Target, nbytes: int, shard_size: int, budget: int) -> Iterator[str]:
+    if where.misleads:
+        yield f"{where.location.name} will be a {where.format} file, though its name says otherwise"
+    if where.is_file and shard_size != parse_size("5GB") and nbytes > shard_size:
+        yield "the destination is one file, so the shard size does not apply: end it with '/'"
+    if budget < 16 * KIB:
+        yield f"a memory of {budget:,} bytes is very slow: give a unit, as in 512MiB"
+
+
+def plan_of(
+    sources: Sequence[Url | Checkpoint],
+    dest: Url,
+    options: Mapping[str, Any],
+    *,
+    weights: Sequence[float] = (1,),
+    nested: Collection[str] = (),
+) -> Plan:
+    """`options` has every keyword of `plan`. Several sources are averaged, with these `weights`.
+
+    `nested` are the paths in the repo that other jobs convert.
+    """
+    edits, limits = _checked_edits(options), options["limits"]
+    shard_size, budget = parse_size(options["max_shard_size"]), parse_size(options["memory"])
+    where = _target(dest, options)
     notes: list[str] = []
-    if isinstance(source, Checkpoint):
-        state = state_of(source)
-        state = replace(state, limits=limits or state.limits)
-    else:
-        state = state_of(_open_source(locate(source, source_options, limits), where))
-        notes += state.origin.notes if state.origin else []
-    settings = Settings(budget, server_copy, fsync, state.limits)
+
+    def opened(source: Url | Checkpoint) -> State:
+        if isinstance(source, Checkpoint):
+            state = state_of(source)
+            return replace(state, limits=limits or state.limits)
+        state = state_of(_open_source(locate(source, options["source_options"], limits), where))
+        notes.extend(state.origin.notes if state.origin else ())
+        return state
+
+    state, *_ = states = list(map(opened, sources))
+    settings = Settings(budget, options["server_copy"], options["fsync"], state.limits, options["strict"])
     with error_prefix(state.url) if state.url else nullcontext():
-        edited = edits.apply(from_state(state), notes)
-        if where.misleads:
-            notes.append(
-                f"{where.location.name} will be a {where.format} file, though its name says otherwise"
-            )
-        if where.is_file and shard_size != parse_size("5GB") and edited.nbytes > shard_size:
-            notes.append("the destination is one file, so the shard size does not apply: end it with '/'")
-        if budget < 16 * KIB:
-            notes.append(f"a memory of {budget:,} bytes is very slow: give a unit, as in 512MiB")
-        planner = Planner(state_of(edited), where, settings, shard_size, ties, notes=notes)
+        edited = edits.apply(list(map(from_state, states)), weights, notes)
+        notes += _notes_on(where, edited.nbytes, shard_size, budget)
+        planner = Planner(
+            state_of(edited), where, settings, shard_size, options["ties"], notes=notes, nested=nested
+        )
         # The source is protected whole, even where the edits use only a part of it.
-        planner.protected += [file.location for model in state.models.values() for file in model.files]
+        planner.protected += [
+            f.location for each in states for model in each.models.values() for f in model.files
+        ]
         log.info("planning %s -> %s", state.url or "tensors", where.location.url)
         return Plan(planner.spec(planner.state.prepared()), where.folder)
 
 
 def check_options(**options: Any) -> None:
     """Refuse the options of `plan` that would fail whatever the source."""
-    bound = inspect.signature(plan).bind(None, None, **options)
-    bound.apply_defaults()
-    given = bound.arguments
-    _check(Edits(**{field.name: given[field.name] for field in fields(Edits)}), given["ties"])
+    given = with_defaults(options)
+    _checked_edits(given)
     parse_size(given["max_shard_size"])
     if given["to"]:
         writer_for(given["to"])

@@ -122,9 +122,10 @@ class Destination:
             return Finding(FileState.REDO)
         if self._streamed:
             return Finding(FileState.FOREIGN)
-        receipt = replace(
-            expected_receipt(task, self._folder, self._spec.settings), stored_version=stored.pin.version
+        expected = expected_receipt(
+            task, self._spec.crcs.get(task.file, ()), self._folder, self._spec.settings
         )
+        receipt = replace(expected, stored_version=stored.pin.version)
         if not hashing.matches(stored, receipt):
             return Finding(FileState.FOREIGN)
         return Finding(FileState.CURRENT, receipt, lacks_receipt=True)

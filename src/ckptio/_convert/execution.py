@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from ckptio._convert import records, safety, superseded
+from ckptio._convert import records, safety, source_crcs, superseded
 from ckptio._convert.destination import Destination
 from ckptio._convert.extras import publishing_order
 from ckptio._convert.lease import Lease
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import Report
 from ckptio._convert.resume import Action, FileState, action_for, refusal
-from ckptio._convert.shard import write_extra
+from ckptio._convert.shard import overflow_doubts, write_extra
 from ckptio._convert.spec import Extra, Spec, Task
-from ckptio._model.errors import PlanError, quote
+from ckptio._model.doubts import refuse_doubts
+from ckptio._model.errors import PlanError
 from ckptio._model.log import log
 from ckptio._repo.filenames import PIPELINE_INDEX
 from ckptio._storage.store import Info, Location, is_relative
@@ -78,7 +79,9 @@ class Execution:
         states |= dict.fromkeys(self._superseded, FileState.SUPERSEDED)
         actions = {file: action_for(state, overwrite=self._overwrite) for file, state in states.items()}
         if refused := {file: states[file] for file, action in actions.items() if action is Action.REFUSE}:
-            raise refusal(spec.dest, refused)
+            if not superseded.were_carried_here(folder, refused):
+                raise refusal(spec.dest, refused, by_first_release=claim is not None and not claim.run)
+            actions |= {file: action_for(state, overwrite=True) for file, state in refused.items()}
         self._stale = [file for file, action in actions.items() if action is Action.DELETE]
         if replaces_repo:
             self._warnings = superseded.warnings_about(present.keys() - {*self._dest.work, *self._stale})
@@ -198,9 +201,16 @@ class Execution:
     def finish(self, receipts: Mapping[str, Receipt]) -> Report:
         """`receipts` has one for each task that `begin` returned, by its file."""
         spec = self._spec
+        self._note(receipts)
+        overflows = overflow_doubts(
+            name for task in spec.tasks for name in self._receipts[task.file].overflowed
+        )
+        refuse_doubts(
+            overflows if spec.settings.strict else ()
+        )  # those of an earlier run that was not strict
         if not self._nothing_to_do:
             log.info("publishing %s", spec.dest)
-            self._note(receipts)
+            source_crcs.check_shared(spec, self._receipts)
             version = self.lease.check(self._folder)
             # An old index goes before its shards, so that it never names a missing one.
             self._dest.map(self._delete, [file for file in self._stale if file.endswith(".json")])
@@ -210,12 +220,7 @@ class Execution:
             for _, extras in groupby(sorted(self._extras, key=publishing_order), publishing_order):
                 self._write_extras(list(extras))
             self._save_claim(version, finished=True)
-        overflows = [
-            f"tensor {quote(name)} has finite values that overflowed in the cast: "
-            "leave it as it is with --keep"
-            for task in spec.tasks
-            for name in self._receipts[task.file].overflowed
-        ]
+        unchecked = source_crcs.unchecked_copies(spec, self._receipts)
         return Report(
             source=spec.source,
             dest=spec.dest,
@@ -223,7 +228,8 @@ class Execution:
             files=[(self._folder / file).url for file in spec.files],
             bytes=self._written,
             seconds=time.monotonic() - self._start,
-            warnings=[*spec.warnings, *self._warnings, *overflows],
+            warnings=[*spec.warnings, *self._warnings, *unchecked, *overflows],
+            doubts=[*spec.doubts, *overflows],
             copied=[extra.file for extra in spec.extras],
             left_out=spec.left_out,
         )

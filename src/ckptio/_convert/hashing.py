@@ -12,6 +12,7 @@ from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import File
 from ckptio._stream.buffers import scratch
+from ckptio._stream.crcs import Crcs
 from ckptio._stream.pipeline import stream
 
 MEMORY = 256 * MIB
@@ -21,10 +22,10 @@ def byte_range(blob: Blob, offset: int, length: int) -> Stored:
     return Stored(UINT8, (length,), blob, offset)
 
 
-def data_of(nodes: Iterable[Node]) -> Iterator[memoryview]:
+def data_of(nodes: Iterable[Node], memory: int = MEMORY, crcs: Crcs | None = None) -> Iterator[memoryview]:
     """Their bytes, one after another."""
     tensors = {str(number): node for number, node in enumerate(nodes)}
-    with closing(stream(tensors, MEMORY, 8 * MIB, allocator=scratch)) as filled:
+    with closing(stream(tensors, memory, 8 * MIB, allocator=scratch, crcs=crcs)) as filled:
         for parts, buffer in filled:
             yield buffer[parts[0].at : parts[-1].end]
 

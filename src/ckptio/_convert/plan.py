@@ -10,7 +10,8 @@ from ckptio._convert.running import run_here
 from ckptio._convert.shard import budget_of, segments_of
 from ckptio._convert.spec import Estimate, Spec, Task, writer_for
 from ckptio._formats.base import Entry, StreamWriter
-from ckptio._model.errors import error_prefix, printable, warn
+from ckptio._model.doubts import warn_all
+from ckptio._model.errors import error_prefix, printable
 from ckptio._model.sizes import counted, format_size
 from ckptio._storage.store import Location, check_relative
 from ckptio._storage.urls import Options, locate
@@ -41,6 +42,11 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         return list(self._spec.warnings)
+
+    @property
+    def doubts(self) -> list[str]:
+        """Those of the `warnings` that put the result in question."""
+        return list(self._spec.doubts)
 
     @property
     def copied(self) -> list[str]:
@@ -89,13 +95,12 @@ class Plan:
         facts = {"from": self.source or "tensors", "to": self.dest, "writes": self._summary()}
         facts |= {"carries over": counted(len(self.copied), "file")} if self.copied else {}
         rows = [[task.file, f"{len(task.entries):,}", format_size(task.nbytes)] for task in self.tasks]
-        return card("Plan", facts, ["file", "tensors", "size"], rows, self.warnings)
+        return card("Plan", facts, ["file", "tensors", "size"], rows, self.warnings, self.doubts)
 
     def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
         """Write what is not yet written."""
         report = run_here(self._spec, self._folder, overwrite=overwrite, progress=progress)
-        for message in report.warnings:
-            warn(message)
+        warn_all(report.warnings, report.doubts)
         return report
 
     def _check_portable(self) -> None:

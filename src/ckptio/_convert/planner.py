@@ -1,27 +1,32 @@
 """From a checkpoint and a target to the files to write. Everything that can be refused is refused here."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ckptio._checkpoint import casting
 from ckptio._checkpoint.catalog import first_names
 from ckptio._checkpoint.state import State
 from ckptio._convert import safety
+from ckptio._convert.companions import Companions, companions
 from ckptio._convert.copies import grouped
-from ckptio._convert.extras import literal
-from ckptio._convert.hashing import byte_range
 from ckptio._convert.headers import fit_headers
-from ckptio._convert.spec import Extra, Family, Settings, Spec, Task, writer_for
+from ckptio._convert.review import review, uncast
+from ckptio._convert.source_crcs import crcs_by_shard
+from ckptio._convert.spec import Family, Settings, Spec, Task, writer_for
 from ckptio._convert.target import Target
 from ckptio._formats.base import Entry, Metadata, check_name_and_rank, storable_metadata
 from ckptio._model.collector import collector_paused
-from ckptio._model.errors import ArgumentError, PlanError, error_prefix, quote, quote_list
-from ckptio._model.nodes import Node
-from ckptio._repo import filenames, sidecars
-from ckptio._repo.config import check_unquantised, rewritten
-from ckptio._repo.origin import CONFIG, Model
+from ckptio._model.doubts import Doubt, doubts_among, refuse_doubts
+from ckptio._model.dtypes import FLOAT32
+from ckptio._model.errors import ArgumentError, PlanError, quote, quote_list
+from ckptio._model.nodes import Map, Node
+from ckptio._ops.table import by_product
+from ckptio._repo import filenames, neighbours, soundness
+from ckptio._repo.metadata import has_hashes, without_hashes
+from ckptio._repo.origin import Model
+from ckptio._repo.training import is_training_state
 from ckptio._storage.store import Location
 
 
@@ -41,6 +46,8 @@ class Planner:
     """The data will arrive in the checkpoint's order, and cannot be fetched in another."""
     protected: list[Location] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    nested: Collection[str] = ()
+    """The paths in the repo that other jobs convert."""
 
     @collector_paused()
     def spec(self, nodes: Mapping[str, Node]) -> Spec:
@@ -50,14 +57,14 @@ class Planner:
             raise PlanError("there are no tensors to convert")
         folder = self.target.folder
         self.protected += safety.source_locations(list(nodes.values()))
-        if self.state.cast_to:
-            self._check_cast()
-        parts = self._components(nodes)
+        kinds = neighbours.kinds_in(self.state.origin) if self.state.origin else {}
+        self.notes += review(self.state, kinds, is_file=self.target.is_file)
+        parts = self._components(self._in_writers_types(nodes))
         tasks: list[Task] = []
         families: list[Family] = []
         for component, (own, tensors) in parts.items():
             shards, metadata = self._shards(own, tensors)
-            family = None if self.target.is_file else self._family(component, own, len(shards))
+            family = None if self.target.is_file else self._family(component, own, tensors, len(shards))
             families += [family] if family else []
             total = sum(map(len, shards))
             tasks += [
@@ -66,7 +73,13 @@ class Planner:
                     zip(family.files if family else [self.target.location.name], shards), 1
                 )
             ]
-        extras, left_out = self._other_files({component: own for component, (own, _) in parts.items()})
+        others = Companions([], {}, [], [])
+        if families:
+            outputs = {family: parts[family.folder][0] for family in families}
+            others = companions(self.state, folder, self.target.format, outputs, kinds, self.nested)
+        self.protected += others.read
+        notes = sorted(dict.fromkeys([*self.notes, *others.notes]), key=lambda note: isinstance(note, Doubt))
+        refuse_doubts(doubts_among(notes) if self.settings.strict else ())
         spec = Spec(
             self.state.url,
             self.target.location.url,
@@ -74,9 +87,11 @@ class Planner:
             self.settings,
             tuple(tasks),
             tuple(families),
-            tuple(extras),
-            left_out,
-            tuple(dict.fromkeys(self.notes)),
+            tuple(others.extras),
+            others.left_out,
+            tuple(map(str, notes)),
+            tuple(doubts_among(notes)),
+            crcs_by_shard(tasks),
         )
         # An older file of the same family would have to be deleted.
         rivals = [
@@ -87,12 +102,6 @@ class Planner:
         ]
         safety.protect(self.protected, [*(folder / file for file in spec.files), *rivals])
         return spec
-
-    def _check_cast(self) -> None:
-        models: list[Model | None] = [*self.state.models.values()] or [None]
-        for model in models:
-            with error_prefix(model.folder.url) if model else nullcontext():
-                check_unquantised(self.state.config_of(model), "convert it without --cast")
 
     def _components(self, nodes: Mapping[str, Node]) -> dict[str, tuple[Model | None, Mapping[str, Node]]]:
         """The tensors of each output model, by its folder."""
@@ -114,9 +123,8 @@ class Planner:
                 "convert one component at a time, with --subtree"
             )
         if missing := sorted(origin.models.keys() - tensors.keys()):
-            self.notes.append(
-                f"no tensors are left for {quote_list(missing)}, so the pipeline will not load whole"
-            )
+            doubt = f"no tensors are left for {quote_list(missing)}, so the pipeline will not load whole"
+            self.notes.append(Doubt(doubt))
         return {component: (origin.models[component], each) for component, each in tensors.items()}
 
     def _drop_ties(self, model: Model | None, nodes: Mapping[str, Node]) -> dict[str, str]:
@@ -132,18 +140,66 @@ class Planner:
             )
         return tied
 
-    def _shards(
-        self, model: Model | None, nodes: Mapping[str, Node]
-    ) -> tuple[list[tuple[Entry, ...]], Metadata]:
-        """Filled greedily, in order; a tensor is never split."""
-        writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
-        given = self.state.metadata
-        metadata, lost = storable_metadata(writer, replace(given, values=given.values | dropped))
-        if lost:
+    def _in_writers_types(self, nodes: Mapping[str, Node]) -> Mapping[str, Node]:
+        """Undo the cast of the tensors that the format's loaders take only in float32."""
+        writer, dtype = writer_for(self.target.format), self.state.cast_to
+        if dtype is None or dtype is FLOAT32:
+            return nodes
+        names = [
+            n for n, node in nodes.items() if node.dtype is dtype and writer.needs_float32(n, node.shape)
+        ]
+        if names:
+            self.notes.append(
+                f"{self.target.format} needs {quote_list(names)} in float32, so the cast spares them"
+            )
+        return {**nodes, **{name: casting.cast(name, uncast(nodes[name]), FLOAT32) for name in names}}
+
+    def _metadata(
+        self, model: Model | None, nodes: Mapping[str, Node], dropped: Mapping[str, str]
+    ) -> Metadata:
+        writer, given = writer_for(self.target.format), self.state.metadata
+        metadata, lost = storable_metadata(writer, replace(given, values={**given.values, **dropped}))
+        # An optimizer's settings are no loss where its tensors are left out too.
+        tops = {name.partition(".")[0] for name in nodes} if lost else set()
+        is_part = model is not None and len(nodes) < len(model.tensors)
+        if lost := [
+            key
+            for key in lost
+            if not is_part or key.partition(".")[0] in tops or not any(map(is_training_state, key.split(".")))
+        ]:
             self.notes.append(
                 f"{self.target.format} cannot hold the metadata {quote_list(lost)}, which is left out"
             )
-        most = self.max_shard_size if writer.sharded and not self.target.is_file else None
+        if any(type(node) is Map for node in nodes.values()):
+            metadata = writer.describe(metadata, list(nodes.values()))
+        self.notes += map(Doubt, writer.doubts(metadata))
+        return metadata
+
+    def _most_bytes(self, model: Model | None, nodes: Mapping[str, Node]) -> int | None:
+        """In one shard."""
+        if self.target.is_file or not writer_for(self.target.format).sharded:
+            return None
+        if self._stem(model, nodes) not in filenames.UNSHARDED_STEMS:
+            return self.max_shard_size
+        if sum(node.nbytes for node in nodes.values()) > self.max_shard_size:
+            self.notes.append("the adapter is written as one file, since its loaders read no shards")
+        return None
+
+    def _keeps_the_data(self, model: Model, shards: Sequence[Sequence[Entry]]) -> bool:
+        """Whether the output's data is the source's, byte for byte."""
+        is_one_file = len(shards) == len(model.files) == 1 and model.format == self.target.format
+        return is_one_file and [(entry.name, entry.node) for entry in shards[0]] == list(
+            model.tensors.items()
+        )
+
+    def _shards(
+        self, model: Model | None, nodes: Mapping[str, Node]
+    ) -> tuple[list[tuple[Entry, ...]], Metadata]:
+        """Filled greedily, in order. A tensor is never split, nor parted from the scales made with it."""
+        writer, dropped = writer_for(self.target.format), self._drop_ties(model, nodes)
+        metadata, most = self._metadata(model, nodes, dropped), self._most_bytes(model, nodes)
+        stored_names = model.tensors if model and model.format == self.target.format else {}
+        scales: set[Node] = set()
         shards: list[list[Entry]] = [[]]
         homes: dict[Node, list[Entry]] = {}
         size = 0
@@ -154,19 +210,26 @@ class Planner:
             if not name.isascii() and name.encode(errors="replace").decode() != name:
                 raise PlanError(f"the name {quote(name)} is not valid Unicode: change it with --rename")
             writer.check(entry)
+            if name not in stored_names:
+                writer.check_new_name(name)
             check_name_and_rank(name, node.shape, self.settings.limits)
             if writer.shares_ties and node in homes:
                 homes[node].append(entry)
                 continue
-            if most is not None and size and size + node.nbytes > most:
+            own_scales = by_product(node)
+            scales.update([own_scales] if own_scales else ())
+            needed = node.nbytes + (own_scales.nbytes if own_scales else 0)
+            if most is not None and size and size + needed > most and not (scales and node in scales):
                 shards.append([])
                 size = 0
             shards[-1].append(entry)
             size += node.nbytes
             if writer.shares_ties and node.nbytes:
                 homes[node] = shards[-1]
-        regroup = writer.may_regroup and not self.in_given_order
+        regroup = writer.may_regroup and not self.in_given_order and not scales
         ordered = [grouped(shard) if regroup else shard for shard in shards]
+        if model and has_hashes(metadata) and not self._keeps_the_data(model, ordered):
+            metadata = without_hashes(metadata, model.metadata)
         return fit_headers(
             writer, ordered, metadata, self.settings.limits, may_cut=most is not None
         ), metadata
@@ -175,45 +238,26 @@ class Planner:
         parents = {source.parent.url: source.parent for source in self.protected}
         return bool(folder.identities() & safety.identities(parents.values()))
 
-    def _family(self, component: str, model: Model | None, count: int) -> Family:
-        """Loaders look for adapters, diffusers models and variants under their own names."""
-        writer, name = writer_for(self.target.format), model.name if model else None
-        stem = (
-            name.stem
-            if name and name.stem in (filenames.ADAPTER_STEM, "diffusion_pytorch_model")
-            else writer.stem
+    def _stem(self, model: Model | None, nodes: Mapping[str, Node]) -> str:
+        """Loaders look for adapters, diffusers' models and Mistral's own layout under their own names."""
+        stem = model.name.stem if model and model.name else ""
+        if stem in (*filenames.UNSHARDED_STEMS, "diffusion_pytorch_model"):
+            return stem
+        is_native = (
+            model and stem.partition(".")[0] == filenames.NATIVE_STEM and nodes.keys() <= model.tensors.keys()
         )
+        if "peft_type" in (self.state.own_config or ()):
+            return filenames.ADAPTER_STEM
+        return filenames.NATIVE_STEM if is_native else writer_for(self.target.format).stem
+
+    def _family(self, component: str, model: Model | None, nodes: Mapping[str, Node], count: int) -> Family:
+        writer, name = writer_for(self.target.format), model.name if model else None
         variant = name.variant if name and name.is_conventional else ""
+        if self.state.cast_to and (doubt := soundness.misnamed_variant(variant, nodes.values())):
+            self.notes.append(
+                Doubt(f"{doubt}: rename them, or load them with that variant and the right dtype")
+            )
         beside = self._is_beside_source(self.target.folder / component)
-        return Family(component, stem, variant, writer.extension, count, writer.indexed, beside)
-
-    def _other_files(self, models: Mapping[str, Model | None]) -> tuple[list[Extra], dict[str, str]]:
-        """`models` has the source of each output model, by its folder."""
-        state, folder = self.state, self.target.folder
-        if self.target.is_file:
-            if state.own_config is not None:
-                self.notes.append(
-                    "the destination is one file, so the config is not written: end it with '/'"
-                )
-            return [], {}
-        origin = state.origin if any(models.values()) else None
-        in_place = origin is not None and bool(folder.identities() & origin.folder.identities())
-        found = sidecars.Sidecars({}, {})
-        if origin and origin.is_repo and not in_place:
-            found = sidecars.collect(origin, folder)
-        extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in found.files.items()}
-        if unread := [file for file, reason in found.left_out.items() if reason == sidecars.UNREADABLE]:
-            self.notes.append(f"left out {quote_list(unread)}: {sidecars.UNREADABLE}")
-        self.protected += [file.location for file in found.files.values()]
-        for component, model in models.items():
-            path = f"{component}/{CONFIG}".removeprefix("/")
-            if config := self._new_config(model, is_kept=in_place or bool(origin and origin.is_repo)):
-                extras[path] = literal(path, config)
-                self.protected += [model.folder / CONFIG] if model else []
-        return list(extras.values()), found.left_out
-
-    def _new_config(self, model: Model | None, *, is_kept: bool) -> bytes | None:
-        """`is_kept` says that the source's own config.json will be at the destination unless replaced."""
-        if self.state.own_config is None and not (self.state.cast_to and is_kept):
-            return None
-        return rewritten(self.state.config_of(model), model.config if model and is_kept else None)
+        return Family(
+            component, self._stem(model, nodes), variant, writer.extension, count, writer.indexed, beside
+        )

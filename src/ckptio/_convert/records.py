@@ -38,6 +38,8 @@ class Receipt(_Record):
     """XXH3-128 of the file, leaving out the `copied` ranges."""
     copied: list[Copied] = []
     overflowed: list[str] = []
+    source_crcs: dict[int, list[tuple[_Count, _Count, _Count]]] = {}
+    """The runs that it read of bytes which it shares with other shards, by their place in `Spec.crcs`."""
 
     def __post_init__(self) -> None:
         edges = [*(edge for copy in self.copied for edge in (copy.at, copy.at + copy.length)), self.size]

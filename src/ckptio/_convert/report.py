@@ -23,6 +23,8 @@ class Report:
     """The repo's other files that were carried over."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Those that were not, each with the reason."""
+    doubts: list[str] = field(default_factory=list)
+    """Those of the `warnings` that put the result in question."""
 
     def _outcome(self) -> str:
         output = f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}"
@@ -43,4 +45,4 @@ class Report:
 
         facts = {"from": self.source or "tensors", "to": self.dest, self.status: self._outcome()}
         rows = [[file.removeprefix(f"{self.dest}/")] for file in self.files]
-        return card("Report", facts, ["file"], rows, self.warnings)
+        return card("Report", facts, ["file"], rows, self.warnings, self.doubts)

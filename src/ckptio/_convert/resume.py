@@ -45,9 +45,15 @@ def action_for(state: FileState, *, overwrite: bool) -> Action:
     return _ACTIONS[state][overwrite]
 
 
-def refusal(dest: str, refused: Mapping[str, FileState]) -> PlanError:
+def refusal(dest: str, refused: Mapping[str, FileState], *, by_first_release: bool) -> PlanError:
     if edited := [file for file, state in refused.items() if state is FileState.EDITED]:
         problem = f"has changed since ckptio wrote it ({quote_list(edited)})"
+    elif by_first_release:
+        problem = (
+            f"already holds other weights or files ({quote_list(list(refused))}), which an earlier "
+            "release of "
+            "ckptio wrote. If the source and the options are the same, a correction has changed the output"
+        )
     else:
         problem = f"already holds other weights or files ({quote_list(list(refused))})"
     return PlanError(

@@ -34,7 +34,8 @@ def run_here(
 
         def write(task: Task) -> Receipt:
             supplier = supplier_for(task) if supplier_for else None
-            return write_shard(task, folder, settings, execution.lease, meter, supplier)
+            crcs = spec.crcs.get(task.file, ())
+            return write_shard(task, crcs, folder, settings, execution.lease, meter, supplier)
 
         receipts = parallel_map(write, tasks, threads)
     return execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})

@@ -1,19 +1,20 @@
 """Writing one file: its bytes, then its receipt."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
 import xxhash
 from msgspec.structs import replace
 
-from ckptio._convert import plan_json, records
+from ckptio._convert import plan_json, records, source_crcs
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
-from ckptio._convert.spec import Extra, PortableTask, Settings, Spec, Task, writer_for
+from ckptio._convert.spec import Crc, Extra, PortableTask, Settings, Spec, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
-from ckptio._model.errors import NotFoundError
+from ckptio._model.doubts import refuse_doubts
+from ckptio._model.errors import NotFoundError, quote
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB
 from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
@@ -21,6 +22,7 @@ from ckptio._storage.urls import Options, locate
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
+from ckptio._stream.crcs import Crcs
 from ckptio._stream.pipeline import stream
 from ckptio._stream.progress import Meter
 
@@ -41,10 +43,14 @@ def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segm
     return with_copies(segments, dest.store) if settings.server_copy else segments
 
 
-def _read(overflowed: set[str], memory: int, entries: Sequence[Entry]) -> Generator[Piece, None, None]:
+def _read(
+    overflowed: set[str], crcs: Crcs | None, memory: int, entries: Sequence[Entry]
+) -> Generator[Piece, None, None]:
     by_name = {entry.name: entry for entry in entries}
     tensors = {entry.name: entry.node for entry in entries}
-    with closing(stream(tensors, memory, WINDOW_BYTES, allocator=scratch, overflowed=overflowed)) as filled:
+    with closing(
+        stream(tensors, memory, WINDOW_BYTES, allocator=scratch, overflowed=overflowed, crcs=crcs)
+    ) as filled:
         for parts, buffer in filled:
             for part in parts:
                 block = part.node.dtype.block
@@ -139,8 +145,16 @@ class _Output:
         return Receipt(fingerprint, self._size, info.version, digest, self._copied, sorted(overflowed))
 
 
+def overflow_doubts(names: Iterable[str]) -> list[str]:
+    return [
+        f"tensor {quote(name)} has finite values that overflowed in the cast: leave it as it is with --keep"
+        for name in names
+    ]
+
+
 def _attempt(
     task: Task,
+    crcs: Sequence[Crc],
     dest: Location,
     settings: Settings,
     meter: Meter,
@@ -149,7 +163,8 @@ def _attempt(
     sink: Sink | None = None,
 ) -> Receipt:
     overflowed, writer = set[str](), writer_for(task.format)
-    supplier = supplier or partial(_read, overflowed, budget_of(task, dest, settings.memory).reading)
+    seen, reading = source_crcs.watching(crcs), budget_of(task, dest, settings.memory).reading
+    supplier = supplier or partial(_read, overflowed, seen, reading)
     segments = segments_of(task, dest, settings)
     if segments is None:
         assert isinstance(writer, StreamWriter)
@@ -171,7 +186,11 @@ def _attempt(
             # The supplier makes its last checks as it ends.
             for _ in pieces:
                 pass
-            return output.commit(publish, plan_json.fingerprint(task), overflowed)
+            shared = source_crcs.check(crcs, seen, reading)
+            refuse_doubts(overflow_doubts(sorted(overflowed)) if settings.strict else ())
+            return replace(
+                output.commit(publish, plan_json.fingerprint(task), overflowed), source_crcs=shared
+            )
         except CopyRefused:
             output.take_back_progress()
             raise
@@ -179,6 +198,7 @@ def _attempt(
 
 def write_shard(
     task: Task,
+    crcs: Sequence[Crc],
     folder: Location,
     settings: Settings,
     lease: Lease,
@@ -188,7 +208,7 @@ def write_shard(
     """Safe to repeat, since the same task gives the same bytes."""
     dest = folder / task.file
     attempt = partial(
-        _attempt, task, dest, settings, meter, supplier, partial(lease.commit, folder, task.file)
+        _attempt, task, crcs, dest, settings, meter, supplier, partial(lease.commit, folder, task.file)
     )
     log.info("writing %s", dest.url)
     with lease.naming_takeover(folder):
@@ -211,11 +231,11 @@ def write_shard(
     return receipt
 
 
-def expected_receipt(task: Task, folder: Location, settings: Settings) -> Receipt:
+def expected_receipt(task: Task, crcs: Sequence[Crc], folder: Location, settings: Settings) -> Receipt:
     """The receipt that writing the shard would give. Nothing is written."""
     streamed = replace(settings, server_copy=False)
     return _attempt(
-        task, folder / task.file, streamed, Meter(0), None, lambda commit: commit(None), _Nowhere()
+        task, crcs, folder / task.file, streamed, Meter(0), None, lambda commit: commit(None), _Nowhere()
     )
 
 
@@ -225,7 +245,7 @@ def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease
     with (
         lease.naming_takeover(folder),
         closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
-        closing(_read(set(), reading, [entry])) as pieces,
+        closing(_read(set(), None, reading, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
         return output.commit(partial(lease.commit, folder, extra.file), plan_json.fingerprint(extra), set())
@@ -233,7 +253,7 @@ def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease
 
 def job_json(spec: Spec, task: Task) -> str:
     """For `run_job`, in any process."""
-    return plan_json.dumps(PortableTask(spec.folder, spec.settings, task))
+    return plan_json.dumps(PortableTask(spec.folder, spec.settings, task, spec.crcs.get(task.file, ())))
 
 
 def run_job(
@@ -254,5 +274,10 @@ def run_job(
         dest = folder / job.task.file
         folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])
     return write_shard(
-        job.task, folder, replace(job.settings, memory=memory or job.settings.memory), lease, Meter(0)
+        job.task,
+        job.crcs,
+        folder,
+        replace(job.settings, memory=memory or job.settings.memory),
+        lease,
+        Meter(0),
     )

@@ -83,6 +83,16 @@ class Family(Struct, frozen=True):
         return self.path(name) if self.indexed and self.count > 1 else None
 
 
+class Crc(Struct, frozen=True, gc=False, array_like=True):
+    """A source's own checksum of some of its bytes."""
+
+    label: str
+    node: Stored
+    crc32: int
+    is_shared: bool
+    """Whether other shards read parts of these bytes too."""
+
+
 class Extra(Struct, frozen=True):
     """A file that is not tensors, as one run of bytes."""
 
@@ -90,16 +100,17 @@ class Extra(Struct, frozen=True):
     content: Stored
 
 
-class Settings(Struct, frozen=True):
+class Settings(Struct, frozen=True, omit_defaults=True):
     """How to do the work. None of it changes the output's bytes."""
 
     memory: int
     server_copy: bool
     fsync: bool
     limits: Limits
+    strict: bool = False
 
 
-class Spec(Struct, frozen=True):
+class Spec(Struct, frozen=True, omit_defaults=True):
     source: str | None
     dest: str
     folder: str
@@ -111,6 +122,10 @@ class Spec(Struct, frozen=True):
     extras: tuple[Extra, ...]
     left_out: dict[str, str]
     warnings: tuple[str, ...]
+    doubts: tuple[str, ...] = ()
+    """Those of the `warnings` that put the result in question."""
+    crcs: dict[str, tuple[Crc, ...]] = {}
+    """By shard, what its sources say of the bytes that it reads. No fingerprint covers these."""
 
     @property
     def is_pipeline(self) -> bool:
@@ -134,6 +149,7 @@ class PortableTask(Struct, frozen=True):
     folder: str
     settings: Settings
     task: Task
+    crcs: tuple[Crc, ...] = ()
 
 
 class Estimate(NamedTuple):

@@ -64,7 +64,10 @@ def check_spec(spec: Spec) -> None:
         for entry in task.entries:
             _check_node(entry.name, entry.node, limits)
             writer.check(entry)
-    for extra in spec.extras:
-        _check_node(extra.file, extra.content, limits)
-        if extra.content.dtype is not UINT8:
-            raise FormatError(f"{quote(extra.file)} is not a run of bytes")
+    if not spec.crcs.keys() <= {task.file for task in spec.tasks}:
+        raise FormatError("it has CRCs for a shard that it does not write")
+    runs = [(extra.file, extra.content) for extra in spec.extras]
+    for name, node in runs + [(crc.label, crc.node) for crcs in spec.crcs.values() for crc in crcs]:
+        _check_node(name, node, limits)
+        if node.dtype is not UINT8 or len(node.shape) != 1:
+            raise FormatError(f"{quote(name)} is not a run of bytes")

@@ -1,9 +1,10 @@
 """`ckptio.verify`: is this checkpoint whole?"""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+
+from zlib_ng.zlib_ng import crc32
 
 from ckptio._checkpoint.checkpoint import state_of
 from ckptio._checkpoint.prepare import located, prepare
@@ -11,11 +12,13 @@ from ckptio._checkpoint.state import State
 from ckptio._convert import hashing, records
 from ckptio._convert.hashing import byte_range
 from ckptio._convert.records import Copied, Receipt
+from ckptio._formats import registry
 from ckptio._model.errors import AccessDeniedError, FormatError, NotFoundError, StorageError
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
 from ckptio._model.nodes import sources
 from ckptio._model.sizes import MIB
+from ckptio._repo import neighbours, soundness
 from ckptio._repo.opening import open_at
 from ckptio._repo.origin import Origin
 from ckptio._storage.store import File, Info, is_relative
@@ -31,6 +34,8 @@ class Verification:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """What a deep check had nothing to compare with."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the files, though undamaged, may not be a model that loads."""
 
     @property
     def ok(self) -> bool:
@@ -109,7 +114,7 @@ def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterato
     with closing(stream(nodes, hashing.MEMORY, 8 * MIB, allocator=scratch)) as filled:
         for parts, buffer in filled:
             for part in parts:
-                crcs[part.name] = zlib.crc32(buffer[part.at : part.end], crcs[part.name])
+                crcs[part.name] = crc32(buffer[part.at : part.end], crcs[part.name])
     for checksum, crc in zip(checksums, crcs.values()):
         if crc != checksum.crc32:
             urls = ", ".join(source.url for source in sources([checksum.node]))
@@ -128,6 +133,23 @@ def _check_data(state: State, origin: Origin, receipts: set[File], result: Verif
     ]
 
 
+def _check_model(state: State, origin: Origin, result: Verification) -> None:
+    """What is sure to keep it from loading is a problem, and what may is a doubt."""
+    result.problems += filter(None, [soundness.empty_parameters(state.nodes)])
+    for component, kinds in neighbours.kinds_in(origin).items():
+        model = origin.models[component]
+        result.problems += filter(None, [neighbours.only_a_part(model, kinds)])
+        result.problems += (
+            soundness.misleads_loader(model, state.readable_config_of(model)) if origin.is_repo else ()
+        )
+        result.doubts += (*model.doubts, *soundness.rivals(model, kinds))
+        result.doubts += () if origin.is_repo else soundness.named_alone(model, state.nodes.values())
+        variant = model.name.variant if model.name else ""
+        result.doubts += filter(None, [soundness.misnamed_variant(variant, model.tensors.values())])
+        if (writer := registry.named(model.format).writer) and not model.doubts:
+            result.doubts += writer.doubts(model.metadata)
+
+
 def verify(
     url: Url, *, deep: bool = False, storage_options: Options | None = None, limits: Limits | None = None
 ) -> Verification:
@@ -142,6 +164,7 @@ def verify(
             state = state_of(checkpoint)
             assert state.origin is not None
             located(state.nodes, state.limits)
+            _check_model(state, state.origin, result)
             receipts = _receipts(state.origin, result)
             parallel_map(_look_up, receipts, HEADER_THREADS if location.store.remote else 1)
             for file, receipt in receipts.items():

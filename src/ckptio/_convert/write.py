@@ -17,11 +17,13 @@ from ckptio._convert.spec import Settings
 from ckptio._convert.target import target
 from ckptio._formats.base import Entry, Piece, checked_size
 from ckptio._model.blobs import Memory
+from ckptio._model.doubts import warn_all
 from ckptio._model.dtypes import as_dtype
-from ckptio._model.errors import PlanError, quote, quote_list, warn
+from ckptio._model.errors import PlanError, quote, quote_list
 from ckptio._model.limits import Limits
 from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import parse_size
+from ckptio._repo.metadata import without_hashes
 from ckptio._storage.urls import Options, Url
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.chunks import Chunk
@@ -156,7 +158,7 @@ def write(
     source = state_of(catalog if isinstance(catalog, Checkpoint) else Checkpoint({}))
     described = state_of(Checkpoint({}, metadata=metadata))
     if metadata is None:
-        described = replace(described, own_metadata=source.own_metadata)
+        described = replace(described, own_metadata=without_hashes(source.metadata, source.metadata))
     planner = Planner(described, where, settings, parse_size(max_shard_size), in_given_order=True)
     planner.protected += safety.source_locations(list(source.nodes.values()))
     reordering = Writing.of(settings.memory, remote=where.folder.store.remote).reordering
@@ -168,6 +170,5 @@ def write(
         progress=progress,
         supplier_for=lambda task: partial(feed.supply, task.entries),
     )
-    for message in report.warnings:
-        warn(message)
+    warn_all(report.warnings, report.doubts)
     return report

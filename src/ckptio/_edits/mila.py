@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._checkpoint.dense import check_cast
 from ckptio._checkpoint.names import nearest
 from ckptio._checkpoint.tensor import Tensor, concat
 from ckptio._formats.base import Metadata
 from ckptio._model.dtypes import DType, as_dtype
 from ckptio._model.errors import PlanError, quote, quote_list
-from ckptio._repo.config import check_unquantised
 
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 _GPT2_LAYER = {
@@ -176,7 +176,7 @@ def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Che
         raise PlanError(
             f"the Mila recipe converts GPT-2 ('gpt2') and Llama ('llama'), and this config {found}"
         )
-    check_unquantised(config, "convert the unquantised model")
+    check_cast(state_of(checkpoint), "add --dequantize")
     build, prefix, usual = _ARCHITECTURES[architecture]
     repo, dtype = _Repo(checkpoint, config, prefix, notes), cast or as_dtype(usual)
     tensors, settings = build(repo)

@@ -46,8 +46,13 @@ def _inherit(result: State, source: State) -> State:
             own_metadata=result.own_metadata or source.own_metadata,
             own_config=source.own_config if result.own_config is None else result.own_config,
             cast_to=source.cast_to,
+            is_dequantized=result.is_dequantized or source.is_dequantized,
+            borrowed=(*source.borrowed, *result.borrowed),
+            dropped_files=source.dropped_files | result.dropped_files,
+            notes=(*source.notes, *result.notes),
+            scales=(*result.scales, *source.scales),
         )
-    cast_to = cast_to or implied_cast(source.nodes, result.nodes)
+    cast_to = cast_to or implied_cast(source.nodes, result)
     if cast_to is None:
         return result
     # A config that the recipe set is written as it is.

@@ -10,6 +10,7 @@ import pyarrow as pa
 from ckptio._checkpoint.casting import dequantized
 from ckptio._checkpoint.catalog import as_table
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
+from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.state import State
 from ckptio._explore.distance import Difference, compare
 from ckptio._explore.scan import Scan, Units
@@ -162,10 +163,19 @@ def diff(
         readable = left.nodes.keys() | right.nodes.keys()
         if unread := [name for name in left.skipped | right.skipped if name not in readable]:
             warn(f"not compared, because they cannot be read: {quote_list(unread)}")
-        measured = _measure(left, right, scan, atol, progress) if data else {}
+        measured, notes = {}, {}
+        if data:
+            true = true_values(left), true_values(right)
+            sides = [side.with_nodes(side.nodes | each.values) for side, each in zip((left, right), true)]
+            measured, notes = (
+                _measure(sides[0], sides[1], scan, atol, progress),
+                true[1].notes | true[0].notes,
+            )
     only_a = _only_in(left, right, "a", "b")
-    rows = (
+    rows: Iterable[tuple[Any, ...]] = (
         only_a.get(name) or _row(name, node, right.nodes[name], measured.get(name))
         for name, node in left.nodes.items()
     )
-    return as_table(chain(rows, _only_in(right, left, "b", "a").values()), SCHEMA)
+    rows = chain(rows, _only_in(right, left, "b", "a").values())
+    noted = ((*row[:-1], "; ".join(filter(None, [row[-1], notes.get(row[0])])) or None) for row in rows)
+    return as_table(noted if notes else rows, SCHEMA)

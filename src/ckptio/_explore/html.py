@@ -50,8 +50,10 @@ def card(
     header: Sequence[str] = (),
     rows: Sequence[Sequence[str]] = (),
     notes: Sequence[str] = (),
+    doubts: Sequence[str] = (),
 ) -> str:
-    """A title, some facts, a table and some notes, all given as plain text."""
+    """A title, some facts, a table and some notes, all given as plain text. `doubts` are among the notes."""
+    notes = [*(note for note in notes if note not in doubts), *(f"In doubt: {each}" for each in doubts)]
     body = table(header, rows[:_MOST_ROWS]) + more(len(rows) - _MOST_ROWS) if rows else ""
     body += "".join(f'<div class="ck-note">{text(note, 1000)}</div>' for note in notes[:_MOST_ROWS])
     return frame(title, facts, body + more(len(notes) - _MOST_ROWS))

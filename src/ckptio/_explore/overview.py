@@ -3,16 +3,19 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from ckptio._checkpoint.catalog import first_names
+from ckptio._checkpoint.dense import weights_in
 from ckptio._checkpoint.state import State
 from ckptio._explore import tree
 from ckptio._model.dtypes import DType
-from ckptio._model.errors import printable
+from ckptio._model.errors import Error, printable
 from ckptio._model.sizes import counted, format_size
+from ckptio._quant.weights import Weight
 
 _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
 _COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
@@ -51,6 +54,24 @@ def size(row: tree.TreeRow) -> str:
     return "tied" if row.tied else format_size(row.nbytes)
 
 
+def _adapter_facts(state: State) -> dict[str, str]:
+    is_adapter = any(model.is_adapter for model in state.models.values())
+    config = (state.config if is_adapter else state.own_config) or {}
+    keys = {"adapter": "peft_type", "rank": "r", "base": "base_model_name_or_path"}
+    return {
+        fact: brief(config[key]) for fact, key in keys.items() if config.get(key) and "peft_type" in config
+    }
+
+
+def _hidden_parameters(state: State, weights: Mapping[str, Weight], ties: Container[str]) -> int:
+    """How many more the dense model has than are stored. Packing hides some, and scales are none."""
+    scales = {node for weight in weights.values() for node in (*weight.parts.values(), *weight.unused)}
+    packed = sum(weight.count - weight.codes.count for name, weight in weights.items() if name not in ties)
+    return packed - sum(
+        node.count for name, node in state.nodes.items() if node in scales and name not in ties
+    )
+
+
 class Overview:
     """Tied tensors count once in every figure, apart from the number of tensors."""
 
@@ -64,9 +85,15 @@ class Overview:
         self._count(self.root, 1)
         self.parameters = self.dtypes.total()
         self.facts = {"format": state.format} if state.format else {}
+        dense_count = self.parameters
+        with suppress(Error):  # a closed checkpoint, or one whose config is damaged, still has a view
+            self.facts |= _adapter_facts(state)
+            if weights := weights_in(state):
+                self.facts["quantization"] = next(iter(weights.values())).method
+                dense_count += _hidden_parameters(state, weights, self.ties)
         self.facts |= {
             "size": format_size(self.root.nbytes),
-            "parameters": short_count(self.parameters),
+            "parameters": short_count(dense_count),
             "tensors": f"{len(state.nodes):,}",
         }
         if (files := sum(len(model.files) for model in state.models.values())) > 1:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.tensor import Tensor, as_tensor
 from ckptio._explore import binning
 from ckptio._explore.layers import Parts, by_layer
@@ -57,8 +58,12 @@ def _sample(tensor: Tensor, nbytes: int) -> Tensor:
     return from_state(state.with_nodes({name: sampled(node, nbytes)}))[name]
 
 
-def _described(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
+def _with_facts(tensor: Tensor) -> tuple[Tensor, list[str]]:
+    """What to draw, which for a quantised weight is its values, and what to say of it."""
+    true, facts = true_values(state_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
+    if true.values:
+        return tensor.dequantize(), [*facts, "with its scales"]
+    return tensor, facts + ["codes, not values: dequantize the checkpoint"] * bool(true.notes)
 
 
 def _quantity(tensor: Tensor) -> str:
@@ -77,8 +82,8 @@ def histogram(
     """A tensor's finite values in at most `bins` bins. With `sample`, only that many bytes are read."""
     if bins < 2:
         raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
-    read = tensor = as_tensor(tensor, "array")
-    facts = [_described(tensor)]
+    tensor, facts = _with_facts(as_tensor(tensor, "array"))
+    read = tensor
     if sample is not None and tensor.nbytes > parse_size(sample):
         read = _sample(tensor, parse_size(sample))
         facts.append(f"a sample of {format_size(read.nbytes)}")
@@ -105,11 +110,11 @@ def heatmap(
     """A tensor as a matrix of at most `size` cells a side. A cell of several values shows their magnitude."""
     if size < 1:
         raise ArgumentError(f"a heat map needs at least 1 cell a side, not {size}")
-    tensor = as_tensor(tensor, "array")
+    tensor, facts = _with_facts(as_tensor(tensor, "array"))
     grid = binning.grid(tensor, size, memory)
     (rows, columns), (down, across) = grid.shape, grid.step
     finite = grid.cells[np.isfinite(grid.cells)]
-    facts = [_described(tensor), *(["green: NaN or infinite"] if finite.size < grid.cells.size else [])]
+    facts += ["green: NaN or infinite"] if finite.size < grid.cells.size else []
     x = (
         "index"
         if tensor.ndim < 2

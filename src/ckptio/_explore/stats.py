@@ -9,10 +9,12 @@ import pyarrow as pa
 import xxhash
 
 from ckptio._checkpoint.catalog import as_table, first_names
+from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.state import State
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Scan, Units, sampled
 from ckptio._explore.values import has_values, reals
+from ckptio._model.errors import quote_list, warn
 from ckptio._model.nodes import Node
 from ckptio._model.sizes import parse_size
 from ckptio._stream.progress import Progress, metered
@@ -60,7 +62,8 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
     scan, nodes = Scan(memory), state.nodes
     most = None if sample is None else parse_size(sample)
     first = first_names(nodes)
-    wanted = {name: node for name, node in nodes.items() if name not in first}
+    true = true_values(state)
+    wanted = {name: true.values.get(name, node) for name, node in nodes.items() if name not in first}
     if most is not None:
         wanted = {name: sampled(node, most) for name, node in state.with_nodes(wanted).prepared().items()}
 
@@ -83,8 +86,22 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
             for name, moments in strips:
                 totals[name].add(moments)
             meter.add(nbytes)
+    # The hash is of the stored bytes, which takes a pass of its own over weights that were scaled.
+    codes = {
+        name: nodes[name]
+        for name in true.values
+        if name in wanted and wanted[name].count == nodes[name].count
+    }
+    hashes = {name: digest for name, digest in hashes.items() if name not in codes}
+    with closing(scan.read(state.with_nodes(codes))) as windows:
+        for _ in _hashing(windows, hashes):
+            pass
     rows = (
         _row(name, node, wanted[key := first.get(name, name)], totals[key], hashes.get(key, _HASH_OF_NOTHING))
         for name, node in nodes.items()
     )
-    return as_table(rows, SCHEMA)
+    table = as_table(rows, SCHEMA)
+    if true.notes:
+        warn(f"the statistics of {quote_list(list(true.notes), 2)} are of {next(iter(true.notes.values()))}")
+        table = table.append_column("note", pa.array(list(map(true.notes.get, nodes)), pa.string()))
+    return table

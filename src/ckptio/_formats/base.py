@@ -12,7 +12,7 @@ from ckptio._model.blobs import Folder, Source
 from ckptio._model.dtypes import DType, Shape
 from ckptio._model.errors import FormatError, PlanError, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node
+from ckptio._model.nodes import Checksum, Deferred, Node
 
 UNREAD = "<a pickled value, which listing does not read>"
 """In `Metadata.values`, in place of a value that is kept among the data."""
@@ -28,14 +28,6 @@ class Metadata(Struct, frozen=True, omit_defaults=True):
     """For formats whose values are typed, each key's type in that format's own words."""
 
 
-class Checksum(NamedTuple):
-    """A CRC-32 that the file records for the bytes of `node`."""
-
-    label: str
-    node: Node
-    crc32: int
-
-
 @dataclass
 class Contents:
     """What a header says."""
@@ -49,6 +41,8 @@ class Contents:
     """Top-level keys that hold nested tensors, as opposed to being the first word of flat names."""
     data_files: Sequence[Source] = ()
     """Other files that the header names as holding its tensors."""
+    doubts: Sequence[str] = ()
+    """What the header says against taking these tensors for a whole model."""
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
@@ -108,6 +102,21 @@ class Writer(ABC):
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         """The metadata that each `Shard` will get, and the keys that the format cannot hold."""
 
+    def check_new_name(self, name: str) -> None:  # noqa: B027
+        """Like `check`, for a limit that only some loaders have. A source in this format keeps its names."""
+
+    def needs_float32(self, name: str, shape: Shape) -> bool:
+        """Whether this format's loaders take the tensor only in float32, so that a cast must spare it."""
+        return False
+
+    def describe(self, metadata: Metadata, nodes: Sequence[Node]) -> Metadata:
+        """The carried metadata, with what it says of the data brought up to date after a change."""
+        return metadata
+
+    def doubts(self, metadata: Metadata) -> list[str]:
+        """Why a loader may not take a file that has this metadata."""
+        return []
+
     def check_header(self, shard: Shard, limits: Limits) -> None:  # noqa: B027
         """Raise `LimitError` if the reader would refuse this shard's header. The planner then cuts it."""
 
@@ -160,6 +169,8 @@ class Format(ABC):
     """The folders whose files `read_folder` needs among `Folder.names`."""
     is_export = False
     """Whether its files are programs made from a model. One opens only when named, or alone in a folder."""
+    keeps_module_names = True
+    """Whether its tensors have the names and the shapes that they had in the model."""
 
     @abstractmethod
     def sniff(self, source: Source) -> bool:

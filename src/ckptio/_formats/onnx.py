@@ -215,6 +215,7 @@ class Onnx(Format):
     name = "onnx"
     extensions = (".onnx",)
     is_export = True
+    keeps_module_names = False
 
     def sniff(self, source: Source) -> bool:
         return _START.match(source.head()) is not None

@@ -2,20 +2,21 @@
 
 import struct
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 
 from msgspec import Struct
 
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import Checksum
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
 from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import FormatError, UnsupportedError, quote
+from ckptio._model.errors import FormatError, UnsupportedError, crc_failure, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Stored
+from ckptio._model.nodes import Checksum, Stored, source_of
 from ckptio._model.sizes import KIB
 
 _TAIL_BYTES = 256 * KIB
@@ -97,6 +98,9 @@ class Archive:
         if len(self.members) < len(listed):
             twice = next(member for member in listed if self.members[member.name] is not member)
             raise FormatError(f"the zip has two members named {quote(twice.name)}: remove one")
+        self._damaged: list[str] = []
+        """Members that listing read, and that fail their CRC. torch loads such a file, so it still opens."""
+        source.checksums_of = partial(_checksums_of, listed, self._damaged)
 
     def hold(self, start: int, stop: int) -> None:
         """Fetch a range in one request, for the reads that will follow."""
@@ -135,19 +139,45 @@ class Archive:
         content = member.plain(self._file.read(start, member.length), member.size)
         if len(content) < member.size:
             raise _damaged(f"member {quote(member.name)} is shorter than the directory says")
+        if member.crc32 and zlib.crc32(content) != member.crc32:
+            self._damaged.append(member.name)
         return content
 
     def checksums(self) -> list[Checksum]:
         # PyTorch can be told to leave every CRC at zero.
         members = [member for member in self.members.values() if member.crc32]
-        return [
-            Checksum(
-                f"zip member {quote(member.name)}",
-                Stored(UINT8, (member.size,), *member.place(self.source, offset)),
-                member.crc32,
-            )
-            for member, offset in zip(members, data_offsets(self.source, members))
-        ]
+        return list(map(partial(_checksum, self.source), members, data_offsets(self.source, members)))
+
+
+def _checksum(source: Source, member: Member, offset: int) -> Checksum:
+    node = Stored(UINT8, (member.size,), *member.place(source, offset))
+    return Checksum(f"zip member {quote(member.name)}", node, member.crc32)
+
+
+def _checksums_of(members: Sequence[Member], damaged: list[str], tensors: Sequence[Stored]) -> list[Checksum]:
+    """A tensor that fills its member, or that ends it, shows where the data starts with no request."""
+    source, headers = source_of(tensors[0]), [member.header for member in members]
+    assert source is not None
+    if damaged:
+        raise crc_failure(source.url, f"zip member {quote(damaged[0])}")
+    offsets: dict[int, int | None] = {}
+    for tensor in tensors:
+        at = tensor.blob.offset if isinstance(tensor.blob, Encoded) else tensor.offset
+        member = members[number := bisect_right(headers, at) - 1]
+        is_dense = tensor.strides is None
+        if member.method != STORED or (is_dense and tensor.nbytes == member.size):
+            offsets[number] = at
+        elif is_dense and at + tensor.nbytes == member.stop:
+            offsets[number] = member.stop - member.size
+        else:
+            offsets.setdefault(number, None)
+    unknown = [number for number, offset in offsets.items() if offset is None and members[number].crc32]
+    offsets |= zip(unknown, data_offsets(source, [members[number] for number in unknown]))
+    return [
+        _checksum(source, members[number], offset)
+        for number, offset in offsets.items()
+        if offset is not None and members[number].crc32
+    ]
 
 
 def _entries(directory: bytes, count: int) -> Iterator[Member]:

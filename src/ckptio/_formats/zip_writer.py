@@ -1,8 +1,9 @@
 """Zip files written in one pass: stored, aligned and laid out as PyTorch lays them out."""
 
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
+
+from zlib_ng import zlib_ng
 
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Piece
@@ -53,7 +54,7 @@ def encode_zip(members: Iterable[tuple[str, int, Iterable[Data]]]) -> Iterator[D
         yield local + name + padded
         crc32 = 0
         for data in content:
-            crc32 = zlib.crc32(data, crc32)
+            crc32 = zlib_ng.crc32(data, crc32)
             yield data
         at += len(local) + len(name) + len(padded) + size
         if size:

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from ckptio._model.nodes import Checksum, Stored
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,6 +25,8 @@ class Source(Blob, ABC):
     url: str
     """Safe to show: it holds no credentials."""
     remote: bool = False
+    checksums_of: "Callable[[Sequence[Stored]], Sequence[Checksum]] | None" = None
+    """Set by a reader whose file has CRCs. It gives those that cover these tensors' bytes in the file."""
 
     @property
     @abstractmethod

@@ -71,6 +71,10 @@ def missing_extra(extra: str, purpose: str) -> UnsupportedError:
     )
 
 
+def crc_failure(url: str, label: str) -> FormatError:
+    return FormatError(f"{url} is damaged: {label} fails its CRC check. Download or copy the file again")
+
+
 def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=2)
 

@@ -6,7 +6,7 @@ shared many times over and a chain may be thousands long, so nothing here recurs
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -35,6 +35,14 @@ class Stored(_Node, frozen=True):
     blob: Blob
     offset: int
     strides: Shape | None = None
+
+
+class Checksum(NamedTuple):
+    """A CRC-32 that a file records for the bytes of `node`."""
+
+    label: str
+    node: Stored
+    crc32: int
 
 
 class _Derived(_Node, frozen=True, gc=True, cache_hash=True):

@@ -38,6 +38,15 @@ def _widen(units: Array, dtype: DType, out: Array) -> None:
     """Fill the float32 array `out`."""
     if dtype == "bfloat16":
         np.left_shift(units, 16, out=out.view(np.uint32), dtype=np.uint32)
+    elif dtype in ("float8_e4m3fn", "float8_e5m2"):
+        import numkong
+
+        given: Any = _FLOAT8[dtype][0], out
+        numkong.astype(
+            numkong.from_pointer(units.ctypes.data, units.shape, given[0], owner=units),
+            "float32",
+            out=given[1],
+        )
     elif dtype == "float16":
         import numkong
 
@@ -76,7 +85,7 @@ def _narrow_to_exponent(wide: Array, out: Array) -> bool:
     return bool(out.max() == 0xFF and (np.isfinite(wide) & (out == 0xFF)).any())
 
 
-def _simd_cast(wide: Any, out: Array, name: Any) -> None:
+def simd_cast(wide: Any, out: Array, name: Any) -> None:
     import numkong
 
     numkong.astype(wide, name, out=numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out))
@@ -93,7 +102,7 @@ def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
     ordinary = -largest <= low and high <= largest  # False too if there is a NaN
     # numkong loses NaNs and has overflows of its own, so it gets only numbers that are in its range.
     if ordinary and max(-low, high) * scale <= _SIMD_FLOAT8_RANGE[name]:
-        _simd_cast(wide if scale == 1 else wide * np.float32(scale), out, name)
+        simd_cast(wide if scale == 1 else wide * np.float32(scale), out, name)
         if scale > 1:
             # These types have no negative zero, and use its code for NaN.
             out *= (out != 0x80).view(np.uint8)
@@ -133,6 +142,9 @@ def _cast_exact(units: Array, source: DType, out: Array, dtype: DType) -> bool:
 
 def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
     """Fill `out` with `units` as another type. True if a finite value was too large for it."""
+    if source is dtype:
+        out[...] = units
+        return False
     flat = np.require(units, requirements=["C", "A"]).reshape(-1)
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)

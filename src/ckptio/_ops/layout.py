@@ -13,7 +13,8 @@ from ckptio._model.blobs import Blob
 from ckptio._model.dtypes import DType, Shape, unit_shape
 from ckptio._model.errors import ArgumentError, UnsupportedError
 from ckptio._model.nodes import Map, Node, Stored, Tile, Tiled, View, children, walk, with_children
-from ckptio._ops.table import Box, operation
+from ckptio._ops.operation import Box
+from ckptio._ops.table import operation
 
 Edit = Generator[tuple[Node, Any], Node, Node]
 """An edit of one node. It yields each input with the same edit's argument for it, and is sent the result."""

@@ -4,36 +4,17 @@ Slicing, planning reads, estimates and the check of a stored plan all ask this t
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptio._model.blobs import Arguments
 from ckptio._model.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
 from ckptio._model.errors import UnsupportedError, quote
-from ckptio._model.nodes import Map
+from ckptio._model.nodes import Map, Node
+from ckptio._ops import model_rows
+from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes
 
-Box = tuple[range, ...]
-"""The positions that are picked along each axis."""
 Number = bool | int | float | complex
 _NUMBERS: dict[object, Callable[[Any], Number]] = {"int": int, "float": float, "complex": complex}
-
-
-class Needs(NamedTuple):
-    inputs: Sequence[Box]
-    output: Box
-    """What those inputs give: the box that was asked for, or one around it."""
-
-
-class Operation(NamedTuple):
-    accepts: Callable[[Map], bool]
-    """Whether the node's inputs and arguments suit the operation, and give the node's dtype and shape."""
-    needs: Callable[[Map, Box], Needs | None]
-    """None if the inputs cannot be cut to that box."""
-    kernel: str
-    """A function of `_ops.kernels`, by name, since listing a file should not import numpy."""
-    elementwise: bool = False
-    """Whether an element depends only on the inputs' elements at its place, so that axes can move freely."""
-    in_version_1: bool = False
-    """Whether a plan of that version can name it."""
 
 
 def as_arguments(number: Number, position: int) -> Arguments:
@@ -131,15 +112,7 @@ def _accepts_matmul(node: Map) -> bool:
 
 
 def _same_places(node: Map, box: Box) -> Needs:
-    """An input that is broadcast along an axis has only one position there."""
-    boxes = [
-        tuple(
-            picked if extent == whole else range(1)
-            for picked, extent, whole in zip(box, each.shape, node.shape)
-        )
-        for each in node.inputs
-    ]
-    return Needs(boxes, box)
+    return Needs([broadcast_boxes(box, each.shape, node.shape) for each in node.inputs], box)
 
 
 def _whole_blocks(node: Map, box: Box) -> Needs | None:
@@ -170,6 +143,7 @@ OPERATIONS = {
     "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", in_version_1=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
     "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
+    **model_rows.OPERATIONS,
 }
 
 
@@ -177,3 +151,13 @@ def operation(name: str) -> Operation:
     if name not in OPERATIONS:
         raise UnsupportedError(f"there is no operation named {quote(name)}: upgrade ckptio")
     return OPERATIONS[name]
+
+
+def row_step(node: Node) -> int:
+    """Cutting the first axis at multiples of this repeats no work."""
+    return operation(node.op).row_step(node) if isinstance(node, Map) else 1
+
+
+def by_product(node: Node) -> Node | None:
+    """The input that computing this node also gives, and that is written beside it."""
+    return node.inputs[-1] if isinstance(node, Map) and operation(node.op).has_by_product else None

@@ -1,19 +1,17 @@
-"""What a model's config.json forbids, and when it must be written anew."""
+"""What a model's config.json says of its files, and when it must be written anew."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.errors import PlanError, quote
+WEIGHTS_KEY = "transformers_weights"
+"""If a config has it, transformers loads the file that it names, and no other."""
 
 
-def check_unquantised(config: Mapping[str, Any] | None, remedy: str) -> None:
-    if quantization := (config or {}).get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise PlanError(
-            f"the model is quantised with {quote(str(method or 'an unnamed method'))} (see config.json), and "
-            f"a cast would part the weights from their scales: {remedy}"
-        )
+def naming_weights(config: dict[str, Any] | None, file: str | None) -> dict[str, Any] | None:
+    """`config`, true of these new weights. `file` is None where transformers would not accept its name."""
+    if config is None or config.get(WEIGHTS_KEY) is None:
+        return config
+    return config | {WEIGHTS_KEY: file} if file else {k: v for k, v in config.items() if k != WEIGHTS_KEY}
 
 
 def rewritten(config: dict[str, Any] | None, stored: dict[str, Any] | None) -> bytes | None:

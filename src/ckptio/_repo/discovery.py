@@ -1,6 +1,7 @@
 """From a location to the checkpoint there: a file, an index, a model's folder or a pipeline's."""
 
 from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
 from itertools import chain
 from os.path import splitext
 from typing import TypeVar
@@ -8,6 +9,7 @@ from typing import TypeVar
 from ckptio._formats import registry
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain, folder_hint, is_html
+from ckptio._model.caching import cached_attribute
 from ckptio._model.collector import collector_paused
 from ckptio._model.errors import (
     AccessDeniedError,
@@ -15,14 +17,15 @@ from ckptio._model.errors import (
     FormatError,
     NotFoundError,
     error_prefix,
+    quote,
     quote_list,
 )
 from ckptio._model.nodes import sources
 from ckptio._repo import filenames, shards
-from ckptio._repo.caching import cached_attribute
+from ckptio._repo.config import WEIGHTS_KEY
 from ckptio._repo.filenames import PIPELINE_INDEX, WeightName
-from ckptio._repo.origin import Model, Origin, read_json
-from ckptio._storage.store import File, Listing, Location, check_relative
+from ckptio._repo.origin import CONFIG, Model, Origin, read_json
+from ckptio._storage.store import File, Listing, Location, check_relative, is_relative
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 T = TypeVar("T")
@@ -204,13 +207,53 @@ class Discovery:
         names = filenames.conventional_names() if folder.listing is None else folder.listing.files
         usual = self._weights(filter(filenames.has_usual_stem, names))
         file = folder.first([n for n, each in usual.items() if each.is_conventional and each.role != "shard"])
+        file = self._named_by_config(folder, file) or file
         if file is None:
             if spread := self._open_without_index(folder):
                 return spread
             file = (folder.location / self._only_model(folder, exports)).file()
-        model, contents = shards.open_file(file, self._format, file.store.limits)
+        model, contents = self._open_whole_or_set(folder, file)
+        model.folder, model.listing = folder.location, folder.listing
         if folder.listing is not None:
             self._note_strays(model, names)
+        return model, contents
+
+    def _named_by_config(self, folder: _Folder, usual: File | None) -> File | None:
+        """The file that `transformers_weights` names. The config is read only if there may be such a file."""
+        if usual is not None:
+            family = (parsed := filenames.parse(usual.location.name)) and parsed.family
+            others = self._weights(folder.listing.files if folder.listing else ()).values()
+            if all(each.family == family or each.format.name != registry.DEFAULT for each in others):
+                return None
+        elif folder.listing is None:
+            return None
+        with suppress(FormatError):  # a damaged config is no reason not to list the weights
+            config = folder.find(CONFIG)
+            name = config and read_json(config, config.store.limits, finite=False).get(WEIGHTS_KEY)
+            if isinstance(name, str) and self._weights([name]) and is_relative(name):
+                file = (folder.location / name).file()
+                return file if file.location.stat() else None
+        return None
+
+    def _open_whole_or_set(self, folder: _Folder, file: File) -> tuple[Model, Contents]:
+        """Saving a model whole where its shards were leaves their index, which transformers then ignores."""
+        limits, name = file.store.limits, filenames.parse(file.location.name)
+        whole = filenames.shard_names(*name.family, 1)[0] if name and name.role == "index" else None
+        present = folder.listing.files if folder.listing else [each.location.name for each in folder.found]
+        if whole is None or whole not in present or whole in shards.shards_of(file, limits):
+            return shards.open_file(file, self._format, limits)
+        doubts = []
+        with suppress(shards.MissingShard):
+            indexed = shards.open_file(file, self._format, limits)
+            # diffusers prefers the index.
+            if indexed[0].config is None or "_class_name" in indexed[0].config:
+                return indexed
+            doubts.append(
+                f"{folder.location.url} has both {quote(whole)} and a set of shards. The first was taken, as "
+                "transformers takes it: to convert the shards, name their index"
+            )
+        model, contents = shards.open_file((folder.location / whole).file(), self._format, limits)
+        model.doubts += doubts
         return model, contents
 
     def _open_without_index(self, folder: _Folder) -> tuple[Model, Contents] | None:
@@ -220,9 +263,7 @@ class Discovery:
             if contents is not None:
                 data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
                 files = list(dict.fromkeys([*folder.found, *data]))
-                return Model(
-                    folder.location, files, None, format.name, [contents.checksums], contents.containers
-                ), contents
+                return Model.of(folder.location, files, None, format.name, contents), contents
         return None
 
     def _only_model(self, folder: _Folder, exports: bool) -> str:
@@ -274,9 +315,10 @@ class Discovery:
         weights = self._weights(name for name in names if model.name.extension in name.lower())
         used = {file.location.name for file in model.files}
         same_kind = model.name.variant, model.name.extension
-        if strays := sorted(
-            n for n, p in weights.items() if (p.variant, p.extension) == same_kind and n not in used
-        ):
+        others = (
+            n for n, p in weights.items() if (p.variant, p.extension) == same_kind and p.role != "index"
+        )
+        if strays := sorted(name for name in others if name not in used):
             self._notes.append(
                 f"{model.files[0].url} does not cover these weight files beside it: {quote_list(strays)}"
             )

@@ -13,6 +13,11 @@ from ckptio._formats.diagnose import FOREIGN_WEIGHTS
 MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
 ADAPTER_STEM = "adapter_model"
 _USUAL_STEMS = (*MODEL_STEMS, ADAPTER_STEM)
+# PEFT and diffusers load these under their own names, and never in shards.
+UNSHARDED_STEMS = (ADAPTER_STEM, "pytorch_lora_weights")
+NATIVE_STEM = "consolidated"
+"""Mistral's and Meta's. It tells loaders that the tensors do not have transformers' names."""
+VARIANT_DTYPES = {".fp16": "float16", ".bf16": "bfloat16", ".fp32": "float32"}
 PIPELINE_INDEX = "model_index.json"
 STATE_FOLDER = ".ckptio"
 
@@ -27,6 +32,10 @@ _LEFTOVER = re.compile(
     r"training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?"
     r"\.(pt|pth|bin|pkl|safetensors)|.*_optim_states\.pt|events\.out\.tfevents.*|zero_to_fp32\.py|latest"
 )
+_KNOWN_VARIANT = re.compile(
+    r"(\.((non[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I
+)
+_RANK = re.compile(r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layer)[_-]?|consolidated\.)(\d+)", re.I)
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
 _LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
@@ -60,6 +69,11 @@ class WeightName(NamedTuple):
     def may_be_data(self) -> bool:
         is_doubtful = self.extension in self.format.data_extensions
         return is_doubtful and not self.is_conventional and self.role == "whole"
+
+    @property
+    def is_known_variant(self) -> bool:
+        """Whether the name says that this is a whole model, as `.fp16` does and `.layers.0` does not."""
+        return self.is_conventional and (not self.variant or bool(_KNOWN_VARIANT.fullmatch(self.variant)))
 
     def precedence(self) -> tuple[object, ...]:
         format = self.format
@@ -124,6 +138,15 @@ def marks_folder(name: str) -> bool:
 def set_name(shard: str) -> str:
     """`x.gguf` for `x-00001-of-00002.gguf`."""
     return _SHARD.sub("", shard)
+
+
+def other_ranks(path: str) -> list[str]:
+    """If the numbers in this path are those of a rank or a part, the paths that its neighbours would have."""
+    return [
+        path[: match.start(1)] + str(abs(int(match[1]) - 1)).zfill(len(match[1])) + path[match.end(1) :]
+        for match in _RANK.finditer(path)
+        if len(match[1]) < 7
+    ]
 
 
 def is_leftover(name: str) -> bool:

@@ -4,12 +4,23 @@ from collections import defaultdict
 
 from ckptio._formats import registry
 from ckptio._formats.base import Contents, Format, Metadata
-from ckptio._model.errors import FormatError, NotFoundError, SourceChangedError, error_prefix, quote_list
+from ckptio._model.errors import (
+    FormatError,
+    NotFoundError,
+    SourceChangedError,
+    error_prefix,
+    quote,
+    quote_list,
+)
 from ckptio._model.limits import Limits
 from ckptio._repo import filenames
 from ckptio._repo.origin import Model, read_json
 from ckptio._storage.store import File
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
+
+
+class MissingShard(FormatError):
+    pass
 
 
 def is_json(file: File) -> bool:
@@ -30,9 +41,14 @@ def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Co
         found, single = registry.read(file, format, limits)
         contents = [single]
     files += [data for each in contents for data in each.data_files if isinstance(data, File)]
-    model = Model(location.parent, [file, *files], filenames.parse(location.name), found.name)
+    whole = contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
+    model = Model.of(location.parent, [file, *files], filenames.parse(location.name), found.name, whole)
     model.checksums, model.containers = [each.checksums for each in contents], contents[0].containers
-    return model, contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
+    return model, whole
+
+
+def shards_of(index: File, limits: Limits) -> list[str]:
+    return list(_weight_map(index, limits))
 
 
 def _weight_map(index: File, limits: Limits) -> dict[str, set[str]]:
@@ -57,7 +73,7 @@ def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[Fil
         try:
             files[shard].head()
         except (NotFoundError, SourceChangedError):
-            raise FormatError(
+            raise MissingShard(
                 f"{index.url} names the shard {quote_list([shard])}, which is missing. Download or copy it "
                 "too"
             ) from None
@@ -67,11 +83,17 @@ def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[Fil
             raise FormatError(
                 f"{index.url} puts {quote_list(absent)} in the shard {quote_list([shard])}, which lacks them"
             )
-        if extra := sorted(held - expected[shard]):
-            raise FormatError(
-                f"the shard {quote_list([shard])} holds {quote_list(extra)}, which {index.url} does not put "
-                "there"
-            )
+        contents.doubts = []  # a shard may say that it is only a part, but here is the whole
+        for name in sorted(held - expected[shard]):
+            contents.tensors.pop(name, None)
+            contents.skipped.pop(name, None)
+            if not any(name in names for names in expected.values()):
+                contents.skipped[name] = f"the shard {quote(shard)} holds it, but the index does not list it"
+            elif not contents.doubts:
+                contents.doubts = [
+                    f"the shard {quote(shard)} holds a second {quote(name)}, which {index.url} puts "
+                    "elsewhere. The index was followed, but transformers takes whichever it loads last"
+                ]
         return found, contents
 
     results = parallel_map(read, expected, HEADER_THREADS if index.remote else 1)
@@ -82,6 +104,7 @@ def merge(parts: list[tuple[str, Contents]], limits: Limits) -> Contents:
     """Several files' contents, each under a prefix. The first to give a metadata key wins."""
     limits.check("max_tensors", sum(len(each.tensors) for _, each in parts), "the number of tensors")
     merged = Contents({}, Metadata({}, parts[0][1].metadata.format, {}))
+    merged.doubts = [doubt for _, each in parts for doubt in each.doubts]
     for prefix, each in parts:
         merged.tensors.update(
             {prefix + name: node for name, node in each.tensors.items()} if prefix else each.tensors

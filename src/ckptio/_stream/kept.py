@@ -7,16 +7,31 @@ import numpy as np
 
 from ckptio._model.blobs import Memory
 from ckptio._model.errors import LimitError
-from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, children, leaves, walk
+from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, leaves, walk
 from ckptio._model.sizes import MIB, format_size
 from ckptio._ops import layout, sparse
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream.budget import Computing
 from ckptio._stream.buffers import Array
 from ckptio._stream.program import Densified, empty, needs_reading
+from ckptio._stream.strides import is_permuted
 
 # Sorting the runs of a sparse tensor takes several arrays of int64.
 _INDEX_BYTES = 40
+
+
+def _reused_inputs(node: Map) -> list[Node]:
+    """The inputs that the parts of a node share, or that are so small that one read of them is cheaper."""
+    if node.op == "matmul":
+        return list(node.inputs)
+    # The rows of these come from separate rows of their first input, whatever its shape.
+    by_rows = node.op in ("unpack", "block_scale", "quantize", "row_norm")
+    return [each for each in node.inputs if each.shape != node.shape and not by_rows]
+
+
+def _is_turned(node: Node) -> bool:
+    """Whether each part of the result would need a piece of every stored row, as with GPTQ's columns."""
+    return isinstance(node, Stored | View) and bool(node.strides and is_permuted(node.shape, node.strides))
 
 
 def _repeated(graph: list[Node]) -> set[Node]:
@@ -25,11 +40,17 @@ def _repeated(graph: list[Node]) -> set[Node]:
     # Within one part, an input that several operations share is read once anyway.
     joined = any(isinstance(node, Tiled) for node in graph)
     found = {node for node, count in users.items() if count > 1 and joined}
+    unpacked = [node for node in graph if isinstance(node, Map) and node.op == "unpack"]
+    found.update(node.inputs[0] for node in unpacked if _is_turned(node.inputs[0]))
+    found.update(
+        node.node for node in graph if isinstance(node, View) and node.node in unpacked and _is_turned(node)
+    )
     for node in reversed(graph):
         if node in found:
-            found.update(children(node))
+            # A summary of rows, such as a norm, is small, but its input is needed only once.
+            found.update(() if isinstance(node, Map) and node.op == "row_norm" else children(node))
         elif isinstance(node, Map):
-            found.update(each for each in node.inputs if each.shape != node.shape or node.op == "matmul")
+            found.update(_reused_inputs(node))
     return found
 
 

@@ -12,6 +12,8 @@ from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.budget import Computing, Streaming
 from ckptio._stream.buffers import address_of, allocate, scratch
+from ckptio._stream.by_products import makers
+from ckptio._stream.crcs import Crcs
 from ckptio._stream.reads import ReadTask
 from ckptio._stream.windows import Part, Window, pack
 from ckptio._stream.work import Session, Work
@@ -117,6 +119,11 @@ def fill(
             yield from finish_oldest()
 
 
+def _session(tensors: Mapping[str, Node], memory: int) -> Session:
+    budget = Computing.of(memory)
+    return Session(budget=budget, makers=makers(tensors.values(), budget.kept))
+
+
 def stream(
     tensors: Mapping[str, Node],
     memory: int,
@@ -125,10 +132,12 @@ def stream(
     align: int = 1,
     allocator: Allocator = allocate,
     overflowed: set[str] | None = None,
+    crcs: Crcs | None = None,
 ) -> Generator[Filled, None, None]:
     """The tensors, in order, in windows of about `size` bytes. An overflow adds its tensor's name."""
     budget = Streaming.of(memory, size, tuning.for_nodes(list(tensors.values())))
-    session = Session(budget=Computing.of(memory), overflowed=set() if overflowed is None else overflowed)
+    session = _session(tensors, memory)
+    session.overflowed, session.crcs = set() if overflowed is None else overflowed, crcs
     windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
@@ -136,7 +145,7 @@ def stream(
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:
     """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
-    budget, session = Streaming.of(memory, size, tuning.LOCAL), Session(budget=Computing.of(memory))
+    budget, session = Streaming.of(memory, size, tuning.LOCAL), _session(tensors, memory)
     fetched = reads = 0
     for window in pack(tensors.items(), budget.window, wide=budget.wide_window):
         for task in tasks_to_fill([(window, scratch(window.nbytes))], session):

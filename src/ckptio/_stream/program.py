@@ -1,7 +1,8 @@
 """A computed tensor as a list of steps over stored inputs, and cutting one into parts of bounded size."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple, cast
 
@@ -11,10 +12,10 @@ from ckptio._model.blobs import Blob, Memory
 from ckptio._model.dtypes import unit_dtype, unit_shape
 from ckptio._model.errors import LimitError
 from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
-from ckptio._model.sizes import format_size
-from ckptio._ops import kernels, layout, sparse
+from ckptio._model.sizes import format_size, round_up
+from ckptio._ops import layout, sparse
 from ckptio._ops.layout import row_major, span, strides_of
-from ckptio._ops.table import operation
+from ckptio._ops.table import operation, row_step
 from ckptio._ops.views import lowest, tightened
 from ckptio._stream.buffers import Array
 from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
@@ -49,9 +50,15 @@ def tile_of(out: Array, origin: tuple[int, ...], tile: Node) -> Array:
     return cast(Array, out[box])
 
 
+@cache
+def _kernel(name: str) -> Any:
+    module, _, function = name.rpartition(".")
+    return getattr(import_module(f"ckptio._ops.{module or 'kernels'}"), function)
+
+
 def apply(node: Map, out: Array, *units: Array) -> bool:
     """True if a finite value was too large for the result."""
-    return bool(getattr(kernels, operation(node.op).kernel)(node, out, *units))
+    return bool(_kernel(operation(node.op).kernel)(node, out, *units))
 
 
 def equivalent(node: Node) -> Node:
@@ -191,7 +198,7 @@ class Program:
 
 def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node, Array]]:
     block = node.dtype.block if axis == out.ndim - 1 else 1
-    step = -(-out.shape[axis] // count)
+    step = round_up(-(-out.shape[axis] // count), 1 if axis else row_step(node))
     for first in range(0, out.shape[axis], step):
         box = list(map(range, node.shape))
         box[axis] = box[axis][first * block : (first + step) * block]

@@ -12,6 +12,7 @@ from ckptio._storage.workers import check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.buffers import scratch
 from ckptio._stream.codecs.decoders import decode
+from ckptio._stream.crcs import Crcs
 
 # Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
 Target = memoryview | Callable[[memoryview], None]
@@ -61,11 +62,11 @@ def _scratch_needed(run: list[Read]) -> int:
     return sum(round_up(length, 16) for _, length, target in run if type(target) is not memoryview)
 
 
-def _fetch(source: Source, run: list[Read], needed: int) -> None:
+def _fetch(source: Source, run: list[Read], needed: int, crcs: Crcs | None) -> None:
     spare = scratch(needed)
     junk = spare[:0]
     buffers: list[memoryview] = []
-    consumers = []
+    consumers, wanted = [], []
     end = run[0][0]
     for offset, length, target in run:
         if offset > end:
@@ -77,8 +78,12 @@ def _fetch(source: Source, run: list[Read], needed: int) -> None:
             buffers.append(spare[:length])
             consumers.append((target, buffers[-1]))
             spare = spare[round_up(length, 16) :]
+        wanted.append((offset, buffers[-1]))
         end = offset + length
     source.read_into(run[0][0], buffers)
+    if crcs:
+        for offset, buffer in wanted:
+            crcs.see(source, offset, buffer)
     for consume, buffer in consumers:
         consume(buffer)
 
@@ -94,8 +99,8 @@ def _copy(memory: Memory, run: list[Read]) -> None:
 class Decoding:
     """One decoder, kept across tasks. They take turns in the order they were planned, to read forward."""
 
-    def __init__(self, blob: Encoded) -> None:
-        self._blob = blob
+    def __init__(self, blob: Encoded, crcs: Crcs | None) -> None:
+        self._blob, self._crcs = blob, crcs
         self._last_turn: threading.Event | None = None
         self._planned = 0
         """How far the tasks that are planned will have decoded."""
@@ -138,18 +143,25 @@ class Decoding:
                 check_cancelled()
                 self._start += len(self._piece)
                 self._piece = next(self._pieces)
+                if self._crcs:
+                    self._crcs.see(self._blob, self._start, self._piece)
             piece = self._piece[offset - self._start :][: len(buffer)]
             buffer[: len(piece)] = piece
             buffer, offset = buffer[len(piece) :], offset + len(piece)
 
 
 def tasks_for(
-    blob: Blob, reads: list[Read], decodings: dict[Encoded, Decoding], long_read: int, blobs: int
+    blob: Blob,
+    reads: list[Read],
+    decodings: dict[Encoded, Decoding],
+    long_read: int,
+    blobs: int,
+    crcs: Crcs | None,
 ) -> Iterator[ReadTask]:
     """`blobs` is how many are being read together, each of which keeps its decoder."""
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
-        decoding = decodings.pop(blob, None) or Decoding(blob)
+        decoding = decodings.pop(blob, None) or Decoding(blob, crcs)
         if reads[-1][0] + reads[-1][1] < blob.size:
             decodings[blob] = decoding
             if len(decodings) > _MOST_IDLE_DECODERS + blobs:
@@ -162,4 +174,6 @@ def tasks_for(
         else:
             assert isinstance(blob, Source)
             needed = _scratch_needed(run)
-            yield ReadTask(partial(_fetch, blob, run, needed), needed, run[-1][0] + run[-1][1] - run[0][0])
+            yield ReadTask(
+                partial(_fetch, blob, run, needed, crcs), needed, run[-1][0] + run[-1][1] - run[0][0]
+            )

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ckptio._model.dtypes import UINT8, unit_shape
 from ckptio._model.nodes import Node, Stored, View, walk
+from ckptio._ops.table import row_step
 from ckptio._stream.strides import is_permuted
 
 _MOST_KEPT_GAP = 256
@@ -66,7 +67,8 @@ def _cuts(node: Node, size: int) -> Iterator[tuple[int, int]]:
     shape = unit_shape(node.dtype, node.shape)
     total, row, most = prod(shape), prod(shape[1:]), max(1, size // node.dtype.unit_bytes)
     if row <= most:
-        step = most // row * row
+        together = row * row_step(node)
+        step = most // together * together or most // row * row
         yield from ((start, min(start + step, total)) for start in range(0, total, step))
     else:
         step = -(-row // -(-row // most))

@@ -6,7 +6,7 @@ is cut into slabs: the inputs of a slab are read with all the other reads, and i
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,12 +18,14 @@ from ckptio._model.dtypes import unit_dtype, unit_shape
 from ckptio._model.errors import error_prefix, quote
 from ckptio._model.nodes import Map, Node, Stored, Tiled
 from ckptio._ops.layout import flat_pieces, strides_of
-from ckptio._ops.table import operation
+from ckptio._ops.table import operation, row_step
 from ckptio._ops.views import lowest
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.budget import LOADING, Computing
 from ckptio._stream.buffers import Array
+from ckptio._stream.by_products import ByProduct
+from ckptio._stream.crcs import Crcs
 from ckptio._stream.kept import Kept
 from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, empty, equivalent, tile_of
 from ckptio._stream.reads import Decoding, Read, ReadTask, tasks_for
@@ -43,9 +45,13 @@ class Session:
     """Lets reads straight into their buffers be this long, if that is longer than usual."""
     budget: Computing = LOADING
     overflowed: set[str] = field(default_factory=set)
+    crcs: Crcs | None = None
     decodings: dict[Encoded, Decoding] = field(default_factory=dict)
     kept: Kept | None = None
     """For the tensor that is being planned, which may span many windows."""
+    makers: Set[Node] = frozenset()
+    """The tensors whose by-product is the next one."""
+    by_product: ByProduct | None = None
 
 
 def unit_count(node: Node) -> int:
@@ -127,7 +133,9 @@ class Work:
         tasks = [
             task
             for blob, reads in self._reads.items()
-            for task in tasks_for(blob, reads, session.decodings, session.long_read, len(self._reads))
+            for task in tasks_for(
+                blob, reads, session.decodings, session.long_read, len(self._reads), session.crcs
+            )
         ]
         self._clear()
         if calls:
@@ -142,6 +150,10 @@ class Work:
     def _add_tensor(self, name: str, node: Node, start: int, stop: int, out: Array) -> Iterator[ReadTask]:
         session = self._session
         with error_prefix(f"tensor {quote(name)}"):
+            made = session.by_product
+            if made and made.planned == made.maker.shape[0] and made.node == node:
+                self._computations.append(partial(made.copy, start, out))
+                return
             kept = session.kept
             if kept is None or kept.original is not node:
                 kept = session.kept = Kept(node, session.budget)
@@ -149,12 +161,53 @@ class Work:
                     for each, buffer in kept.buffers.items():
                         self._add_input(name, each, buffer)
                     self._computations.append(partial(_finish, name, kept))
+            if made := self._by_product(node, kept, start, stop):
+                yield from self._add_rows(name, kept, made, out.reshape(-1, node.shape[1]))
+                return
             at = 0
             for piece in flat_pieces(kept.node, start, stop):
                 part = out[at : (at := at + unit_count(piece))].reshape(unit_shape(piece.dtype, piece.shape))
                 yield from (self._add_piece if kept.node is node else self._add_slabs)(
                     name, kept, piece, part
                 )
+
+    def _by_product(self, node: Node, kept: Kept, start: int, stop: int) -> ByProduct | None:
+        """None unless the tensor has come in whole groups of rows so far. It is then read a second time."""
+        session = self._session
+        if node not in session.makers or not isinstance(kept.node, Map):
+            return None
+        if not start:
+            session.by_product = ByProduct(kept.node, node)
+        made, row = session.by_product, node.shape[1]
+        is_next = made and made.maker is kept.node and start == made.planned * row
+        return made if is_next and not stop % (row * row_step(node)) else None
+
+    def _add_rows(self, name: str, kept: Kept, made: ByProduct, out: Array) -> Iterator[ReadTask]:
+        session, first, step = self._session, made.planned, row_step(made.maker)
+        size = min(session.budget.slab, tuning.for_nodes([made.maker]).slab)
+        for rows, summary, values in made.slabs(first, first + len(out), size):
+            programs = Program(summary), Program(values)
+            yield from self._add_inputs(name, [*programs[0].stored, *programs[1].stored], size, 0)
+            outs = (
+                made.units[rows.start // step : rows.stop // step],
+                out[rows.start - first : rows.stop - first],
+            )
+            for program, part in zip(programs, outs):
+                self._computations.append(
+                    partial(_compute, session, name, kept, program.over(self._inputs), part)
+                )
+            self._computations.append(partial(made.note_computed, rows))
+
+    def _add_inputs(self, name: str, inputs: Sequence[Stored], size: int, least: int) -> Iterator[ReadTask]:
+        """Have one computation's inputs read into `_inputs`, after a flush if they would pass `size`."""
+        distinct = dict.fromkeys(inputs)
+        needed = max(least, sum(each.nbytes for each in distinct))
+        if self._ranges >= _MOST_RANGES or self._slab_bytes + needed > size:
+            yield from self.flush()
+        self._slab_bytes += needed
+        for each in distinct:
+            if each not in self._inputs:
+                self._add_input(name, each, self._inputs.setdefault(each, empty(each)))
 
     def _add_piece(self, name: str, kept: Kept, piece: Node, out: Array) -> Iterator[ReadTask]:
         """`out` has the piece's shape in units."""
@@ -199,13 +252,7 @@ class Work:
         session = self._session
         size = min(session.budget.slab, tuning.for_nodes([node]).slab)
         for program, slab in cut(node, out, Program.reading, size, session.budget.most):
-            needed = max(slab.nbytes // 4, sum(each.nbytes for each in program.stored))
-            if self._ranges >= _MOST_RANGES or self._slab_bytes + needed > size:
-                yield from self.flush()
-            self._slab_bytes += needed
-            for each in program.stored:
-                if each not in self._inputs:
-                    self._add_input(name, each, self._inputs.setdefault(each, empty(each)))
+            yield from self._add_inputs(name, program.stored, size, slab.nbytes // 4)
             self._computations.append(
                 partial(_compute, session, name, kept, program.over(self._inputs), slab)
             )

@@ -4,11 +4,12 @@ The zip is read from its front, with no use of its directory: that takes one sma
 a compressed range, which can only be read forward.
 """
 
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import Checksum, cut_short
+from ckptio._formats.base import cut_short
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.storages import Place, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
@@ -16,13 +17,14 @@ from ckptio._model.blobs import Blob, Encoded, Source
 from ckptio._model.dtypes import UINT8
 from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
 from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored, leaves
+from ckptio._model.nodes import Checksum, Deferred, Node, Stored, leaves
 from ckptio._model.sizes import KIB
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.decoders import decode
 
 _FIRST_TRY, _SECOND_TRY = 2 * KIB, 256 * KIB
 _CHUNKS_AT_ONCE = 256
+_DESCRIPTOR = struct.Struct("<4sII")
 _ZSTD_BLOCK = 129 * KIB  # it is decoded only once all of it is there
 _ZSTD_CEILING = 32 * KIB + 1  # four bytes can repeat one byte 128 Ki times
 
@@ -137,6 +139,20 @@ def checksums(tensors: Mapping[str, Node], limits: Limits) -> list[Checksum]:
                 crc32 = int.from_bytes(descriptor[4:], "little")
                 found.append(Checksum(f"a chunk of {quote(name)} in {source.url}", storage, crc32))
     return found
+
+
+def checksums_of(chunks: Sequence[Stored]) -> list[Checksum]:
+    """The same for chunks that are located, and that end their storage. Compressed ones would cost a pass."""
+    plain = [each for each in chunks if isinstance(each.blob, Source) and each.strides is None]
+    if not plain or not isinstance(source := plain[0].blob, Source):
+        return []
+    plain = [each for each in plain if each.offset + each.nbytes + _DESCRIPTOR.size <= source.size]
+    descriptors = source.read_many([(each.offset + each.nbytes, _DESCRIPTOR.size) for each in plain])
+    return [
+        Checksum(f"the chunk at byte {each.offset:,}", Stored(UINT8, (size,), source, each.offset), crc32)
+        for each, (magic, crc32, size) in zip(plain, map(_DESCRIPTOR.unpack, descriptors))
+        if magic == records.DESCRIPTOR_MAGIC and crc32 and size == each.nbytes
+    ]
 
 
 def _after(source: Source, storage: Stored) -> bytes:

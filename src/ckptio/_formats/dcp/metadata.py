@@ -108,6 +108,7 @@ class _Listing:
             raise malformed("range of a file")
         if path not in self._files:
             self._files[path] = source.sibling(valid(path))
+            self._files[path].checksums_of = chunks.checksums_of
         match info.get("transform_descriptors"):
             case None | []:
                 return self._files[path], offset, length, ""

@@ -2,7 +2,7 @@
 
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.gguf.reader import read_file
-from ckptio._formats.gguf.spec import MAGIC
+from ckptio._formats.gguf.spec import MAGIC, SPLIT_COUNT
 from ckptio._formats.gguf.split import read_split
 from ckptio._formats.gguf.writer import GgufWriter
 from ckptio._model.blobs import Folder, Source
@@ -21,7 +21,14 @@ class Gguf(Format):
         return source.head().startswith(MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        return read_file(source, limits)
+        contents = read_file(source, limits)
+        count = contents.metadata.values.get(SPLIT_COUNT)
+        if type(count) is int and count > 1:
+            contents.doubts = [
+                f"{source.url} is one of the {count:,} parts of a split GGUF model: name their folder, or "
+                "the file without its '-00001-of-…'"
+            ]
+        return contents
 
     def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
         return read_split(folder, limits)

@@ -1,13 +1,20 @@
 """Writes little-endian GGUF version 3: a valid container, with names and keys as they are given."""
 
+import re
 import struct
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, header_of, unwritable_dtype
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.values import choose_type, fits, pack_string, pack_value
+from ckptio._model.dtypes import Shape
 from ckptio._model.errors import PlanError, quote
 from ckptio._model.limits import Limits
+from ckptio._model.nodes import Node
 from ckptio._model.sizes import MIB, round_up
 
 # What ggml accepts.
@@ -16,6 +23,20 @@ _MAX_NAME_BYTES = 63
 _MAX_PARTS = 0xFFFF
 # A huge page. Without a bound, one key in a stranger's file could ask for gigabytes of padding.
 _MAX_ALIGNMENT = 2 * MIB
+_FILE_TYPE, _FILE_TYPES = "general.file_type", {"float32": 0, "float16": 1, "bfloat16": 32}
+# llama.cpp uses these in operations that take only float32, as it does every vector.
+_FLOAT32_MATRICES = re.compile(
+    r"norm(_\w+)?\.(weight|bias)$|(^|\.)(ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d\w*|ssm_[ad]"
+    r"|shortconv\.conv|time_mix_(first|[wa][012]|v[012]|decay\w*|lerp\w*)|channel_mix_lerp\w*|altup_\w+_coef)"
+    r"(\.weight)?$|\.bias$"
+)
+
+
+def _bad_name(name: str) -> PlanError:
+    return PlanError(
+        f"tensor {quote(name)} needs another name: GGUF holds at most {_MAX_NAME_BYTES} bytes of "
+        "UTF-8, without NUL. Change it with --rename"
+    )
 
 
 class GgufWriter(LayoutWriter):
@@ -31,11 +52,33 @@ class GgufWriter(LayoutWriter):
                 f"tensor {quote(name)} has {rank} axes, and GGUF holds at most {_MAX_RANK}. "
                 "Leave it out with --exclude, or call .reshape() on it first"
             )
-        if not _is_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
-            raise PlanError(
-                f"tensor {quote(name)} needs another name: GGUF holds at most {_MAX_NAME_BYTES} bytes of "
-                "UTF-8, without NUL. Change it with --rename"
-            )
+        if not _is_name(name):
+            raise _bad_name(name)
+
+    def check_new_name(self, name: str) -> None:
+        """The runtimes of image models are built with room for longer names than llama.cpp's."""
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            raise _bad_name(name)
+
+    def needs_float32(self, name: str, shape: Shape) -> bool:
+        return len(shape) < 2 or _FLOAT32_MATRICES.search(name) is not None
+
+    def describe(self, metadata: Metadata, nodes: Sequence[Node]) -> Metadata:
+        counts = Counter[str]()
+        for node in nodes:
+            counts[node.dtype] += node.count if len(node.shape) > 1 else 0
+        commonest = counts.most_common(1)[0][0]
+        if _FILE_TYPE not in metadata.values or commonest not in _FILE_TYPES:
+            return metadata
+        return replace(metadata, values=metadata.values | {_FILE_TYPE: _FILE_TYPES[commonest]})
+
+    def doubts(self, metadata: Metadata) -> list[str]:
+        if metadata.values.get("general.architecture"):
+            return []
+        return [
+            "the GGUF metadata has no general.architecture, so llama.cpp cannot load it. ckptio writes the "
+            "container and maps no architecture: for llama.cpp, use its convert_hf_to_gguf.py"
+        ]
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         known = metadata.types if metadata.format == "gguf" else {}

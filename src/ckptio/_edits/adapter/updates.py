@@ -1,0 +1,95 @@
+"""One weight with its LoRA update, as nodes. The order of the roundings is that of PEFT's default merge."""
+
+from collections.abc import Sequence
+from math import prod
+
+from ckptio._checkpoint import casting
+from ckptio._model.dtypes import FLOAT32
+from ckptio._model.errors import PlanError
+from ckptio._model.nodes import Map, Node
+from ckptio._ops import arithmetic, layout
+from ckptio._ops.model_rows import ROUNDED
+from ckptio._ops.table import as_arguments
+
+
+def _wide(node: Node) -> Node:
+    return casting.cast("a factor", node, FLOAT32)
+
+
+def _turned(matrix: Node) -> Node:
+    return layout.transpose(matrix, (1, 0))
+
+
+def _flat(node: Node) -> Node:
+    """A convolution's weight as a matrix."""
+    return layout.reshape(node, (node.shape[0], prod(node.shape[1:])))
+
+
+def _rescaled(matrix: Node, magnitude: Node, turned: bool) -> Node:
+    """DoRA gives each output's vector a learnt length."""
+    rows = _turned(matrix) if turned else matrix
+    if magnitude.count != rows.shape[0]:
+        raise PlanError(f"its magnitude has the shape {list(magnitude.shape)}, for {rows.shape[0]:,} outputs")
+    norm = Map(FLOAT32, (rows.shape[0], 1), "row_norm", (rows,))
+    factor = arithmetic.binary("divide", layout.reshape(magnitude, norm.shape), norm)
+    return arithmetic.binary("multiply", _turned(factor) if turned else factor, matrix)
+
+
+def updated(
+    weight: Node,
+    a: Node,
+    b: Node,
+    scale: float,
+    *,
+    turned: bool,
+    rounds_twice: bool = False,
+    magnitude: Node | None = None,
+) -> Node:
+    """`turned` says that the weight has its inputs first. Unless it is square, the shapes decide that."""
+    if min(map(len, (weight.shape, a.shape, b.shape))) < 2 or not a.count or not b.count:
+        raise PlanError(f"the shapes {list(a.shape)} and {list(b.shape)} are not those of LoRA's factors")
+    if weight.dtype not in ROUNDED:
+        raise PlanError(
+            f"the base's weight is {weight.dtype}: convert the base with --dequantize or --cast first"
+        )
+    matrix, factors = _flat(weight), [_wide(_flat(b)), _wide(_flat(a))]
+    shape = factors[0].shape[0], factors[1].shape[1]
+    if factors[0].shape[1] != a.shape[0] or matrix.shape not in (shape, shape[::-1]):
+        raise PlanError(
+            f"its factors, of the shapes {list(b.shape)} and {list(a.shape)}, do not make the base's "
+            f"{list(weight.shape)}"
+        )
+    if turned := matrix.shape != shape or (turned and shape == shape[::-1]):
+        factors = [_turned(factor) for factor in reversed(factors)]
+    result: Node = Map(
+        FLOAT32, matrix.shape, "low_rank", (matrix, *factors), (repr(scale), int(rounds_twice))
+    )
+    result = _rescaled(result, magnitude, turned) if magnitude else result
+    return layout.reshape(casting.cast("the weight", result, weight.dtype), weight.shape)
+
+
+def with_added(bias: Node, change: Node, scale: float) -> Node:
+    if change.shape != bias.shape:
+        raise PlanError(f"its bias has the shape {list(change.shape)}, and the base's {list(bias.shape)}")
+    scaled = arithmetic.elementwise("multiply", [change], as_arguments(scale, 1))
+    return casting.cast("the bias", arithmetic.binary("add", bias, scaled), bias.dtype)
+
+
+def with_rows(weight: Node, indices: Sequence[int], rows: Node) -> Node:
+    """Trainable tokens replace whole rows of an embedding."""
+    count, *width = weight.shape
+    if rows.shape != (len(indices), *width) or not all(0 <= index < count for index in indices):
+        raise PlanError(
+            f"its {len(indices):,} trainable_token_indices and rows of the shape {list(rows.shape)} "
+            "do not fit "
+            f"the base's {list(weight.shape)}"
+        )
+    rows, rest = casting.cast("the rows", rows, weight.dtype), list(map(range, width))
+    pieces, start = list[Node](), 0
+    for index, place in sorted({index: place for place, index in enumerate(indices)}.items()):
+        pieces += (
+            layout.narrow(weight, [range(start, index), *rest]),
+            layout.narrow(rows, [range(place, place + 1), *rest]),
+        )
+        start = index + 1
+    return layout.concat([*pieces, layout.narrow(weight, [range(start, count), *rest])], 0)

@@ -1,0 +1,164 @@
+"""`--quantize`: a model's linear layers as codes and scales, with the config that its loaders need."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckptio._checkpoint import casting, dense
+from ckptio._checkpoint.names import matching
+from ckptio._checkpoint.state import State
+from ckptio._edits import linear_layers
+from ckptio._edits.experts import split_experts
+from ckptio._model.blobs import Memory
+from ckptio._model.doubts import Doubt
+from ckptio._model.dtypes import DTYPES, FLOAT32
+from ckptio._model.errors import ArgumentError, PlanError, quote, quote_list
+from ckptio._model.nodes import Map, Node, Stored
+from ckptio._model.sizes import counted
+from ckptio._ops.model_rows import ROUNDED, groups
+
+_MISFIT, _KEPT = "a shape that does not fit", "named by --keep"
+
+
+def _compressed_tensors(
+    format: str, weights: dict[str, Any], inputs: Any = None
+) -> Callable[[list[str]], Any]:
+    group = {"targets": ["Linear"], "format": format, "input_activations": inputs, "output_activations": None}
+    group["weights"] = weights | {"symmetric": True, "dynamic": False}
+
+    def config(spared: list[str]) -> dict[str, Any]:
+        # Loaders move a tower under another prefix than it has on disk.
+        towers = {match[1] for name in spared if (match := linear_layers.TOWER.search(name))}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": format,
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": [*spared, *(rf"re:(.*\.)?{tower}\." for tower in sorted(towers))],
+        }
+
+    return config
+
+
+def _block_fp8(spared: list[str]) -> dict[str, Any]:
+    settings = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    # vLLM reads the first list, and transformers the second.
+    return {"quant_method": "fp8", **settings, "ignored_layers": spared, "modules_to_not_convert": spared}
+
+
+class _Scheme(NamedTuple):
+    bits: int
+    """0 for float8."""
+    block: tuple[int, int]
+    """The rows and columns that share a scale, where 0 means all."""
+    limit: float
+    """What a block's largest magnitude is mapped to. llm-compressor takes half of the integers' range."""
+    config: Callable[[list[str]], dict[str, Any]]
+    scale_name: str = "weight_scale"
+
+
+_FLOAT8 = {"type": "float", "num_bits": 8}
+_EACH_TOKEN = _FLOAT8 | {"strategy": "token", "symmetric": True, "dynamic": True}
+_CHANNEL, _GROUP = {"strategy": "channel"}, {"strategy": "group", "group_size": 128}
+SCHEMES = {
+    "fp8": _Scheme(0, (1, 0), 448, _compressed_tensors("float-quantized", _FLOAT8 | _CHANNEL, _EACH_TOKEN)),
+    "fp8-block": _Scheme(0, (128, 128), 448, _block_fp8, "weight_scale_inv"),
+    "int8": _Scheme(
+        8, (1, 0), 127.5, _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 8} | _CHANNEL)
+    ),
+    "int4": _Scheme(
+        4, (1, 128), 7.5, _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 4} | _GROUP)
+    ),
+}
+
+
+def scheme_named(name: str) -> _Scheme:
+    if name not in SCHEMES:
+        raise ArgumentError(f"{name!r} is not a scheme that ckptio writes: choose from {', '.join(SCHEMES)}")
+    return SCHEMES[name]
+
+
+def _fits(node: Node, scheme: _Scheme) -> bool:
+    """transformers misreads a partial block."""
+    is_whole = all(not size or not extent % size for extent, size in zip(node.shape, scheme.block))
+    return is_whole and node.count > 0 and not node.shape[1] * scheme.bits % 32
+
+
+def _tensors(module: str, weight: Node, scheme: _Scheme) -> Iterator[tuple[str, Node]]:
+    """The scales follow the codes, so that both come from one pass over the weight."""
+    weight = weight if weight.dtype in ROUNDED else casting.cast(module, weight, FLOAT32)
+    (rows, columns), bits = weight.shape, scheme.bits
+    # compressed-tensors loads scales in the model's type, so the codes must be made for those.
+    dtype = FLOAT32 if scheme.config is _block_fp8 else weight.dtype
+    grid = tuple(map(groups, weight.shape, scheme.block))
+    scale = Map(dtype, grid, "block_scale", (weight,), (*scheme.block, int(2 * scheme.limit)))
+    kind, shape = ("int32", (rows, columns * bits // 32)) if bits else ("float8_e4m3fn", weight.shape)
+    yield (
+        f"{module}.weight{'_packed' * bool(bits)}",
+        Map(DTYPES[kind], shape, "quantize", (weight, scale), (bits,)),
+    )
+    yield f"{module}.{scheme.scale_name}", scale
+    if bits:
+        data = rows.to_bytes(8, "little") + columns.to_bytes(8, "little")
+        yield f"{module}.weight_shape", Stored(DTYPES["int64"], (2,), Memory(data), 0)
+
+
+def _spared(state: State, scheme: _Scheme, kept: set[str]) -> dict[str, str | None]:
+    """Each matrix, with the reason to leave it as it is, if any."""
+    roles, precise = dict(linear_layers.matrices(state.nodes)), state.needing_float32(DTYPES["float16"])
+    layers = [name for name, role in roles.items() if role is None]
+    unknown = [
+        n for n, role in roles.items() if role == linear_layers.UNKNOWN and linear_layers.is_in_block(n)
+    ]
+    if sum(state.nodes[name].count for name in layers) <= sum(state.nodes[name].count for name in unknown):
+        example = f", such as {quote_list(unknown, 2)}," if unknown else ""
+        raise PlanError(
+            f"cannot tell from the names{example} which tensors are the weights of linear layers: ckptio "
+            "quantises models that have transformers' usual names, such as 'layers.0.self_attn.q_proj.weight'"
+        )
+    misfits = {linear_layers.fused_with(name) for name in layers if not _fits(state.nodes[name], scheme)}
+    for name in layers:
+        reasons = {_KEPT: name in kept, "needs float32": name in precise}
+        reasons[_MISFIT] = linear_layers.fused_with(name) in misfits
+        roles[name] = next((reason for reason, applies in reasons.items() if applies), None)
+    return roles
+
+
+def _notes(name: str, roles: Mapping[str, str | None], stacked: list[str]) -> Iterator[str]:
+    chosen = {linear_layers.fused_with(each) for each, role in roles.items() if role is None}
+    by_role: dict[str, list[str]] = {}
+    for each, role in roles.items():
+        if role:
+            by_role.setdefault(role, []).append(each)
+    if by_role:
+        listed = "; ".join(f"{quote_list(names, 3)} ({role})" for role, names in by_role.items())
+        yield f"{name} spares {counted(sum(map(len, by_role.values())), 'weight')}: {listed}"
+    if parted := [each for each in by_role.get(_KEPT, ()) if linear_layers.fused_with(each) in chosen]:
+        yield f"vLLM joins {quote_list(parted, 1)} with layers that are quantised, and needs all of them kept"
+    if not chosen:
+        yield Doubt(f"no linear layer is left for {name} to quantise, so the model is as large as it was")
+    if stacked:
+        yield Doubt(f"{name} spares the experts {quote_list(stacked, 2)}, whose loaders want them stacked")
+
+
+def quantized(state: State, name: str, keep: str | Iterable[str]) -> State:
+    scheme = scheme_named(name)
+    if len(state.components()) > 1 or (state.models and "" not in state.models):
+        raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
+    blocks = (node.dtype for node in state.nodes.values() if node.dtype.block > 1)
+    if method := dense.method_of(state) or next(blocks, None):
+        raise PlanError(f"the model is already quantised, with {quote(method)}: add --dequantize")
+    kept = matching(keep, state.nodes)
+    nodes, stacked = split_experts(state.nodes, state.config or {}, kept)
+    state = state.with_nodes(nodes)
+    roles, result = _spared(state, scheme, kept), dict[str, Node]()
+    for each, node in nodes.items():
+        is_chosen = each in roles and roles[each] is None
+        result.update(_tensors(each.removesuffix(".weight"), node, scheme) if is_chosen else [(each, node)])
+    # A head that is tied to the embedding has no tensor, but is a linear layer all the same.
+    spared = [each.removesuffix(".weight") for each, role in roles.items() if role]
+    spared += [each.rpartition(".")[0] for each in stacked]
+    settings = scheme.config(list(dict.fromkeys([*spared, "lm_head"])))
+    config = (state.config or {}) | {"quantization_config": settings}
+    state = replace(state, nodes=result, own_config=config, cast_to=None, scales=())
+    return state.with_own_scales().with_notes(*_notes(name, roles, stacked))

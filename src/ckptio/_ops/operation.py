@@ -1,0 +1,40 @@
+"""What a row of the table of operations holds."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ckptio._model.dtypes import Shape
+from ckptio._model.nodes import Map
+
+Box = tuple[range, ...]
+"""The positions that are picked along each axis."""
+
+
+class Needs(NamedTuple):
+    inputs: Sequence[Box]
+    output: Box
+    """What those inputs give: the box that was asked for, or one around it."""
+
+
+class Operation(NamedTuple):
+    accepts: Callable[[Map], bool]
+    """Whether the node's inputs and arguments suit the operation, and give the node's dtype and shape."""
+    needs: Callable[[Map, Box], Needs | None]
+    """None if the inputs cannot be cut to that box."""
+    kernel: str
+    """A function of `_ops.kernels` or `module.function` in `_ops`, since listing must not import numpy."""
+    elementwise: bool = False
+    """Whether an element depends only on the inputs' elements at its place, so that axes can move freely."""
+    in_version_1: bool = False
+    """Whether a plan of that version can name it."""
+    rounds: bool = False
+    """Whether its kernel can round a float32 result to 16 bits itself, which saves a pass over memory."""
+    row_step: Callable[[Map], int] = lambda node: 1
+    """How many rows it computes together."""
+    has_by_product: bool = False
+    """Whether its last input is a small summary of whole rows of its first, as a quantiser's scales are."""
+
+
+def broadcast_boxes(box: Box, shape: Shape, whole: Shape) -> Box:
+    """An input that is broadcast along an axis has only one position there."""
+    return tuple(picked if extent == full else range(1) for picked, extent, full in zip(box, shape, whole))

@@ -1,0 +1,60 @@
+"""The kernels that quantise a matrix, symmetrically and with no calibration data."""
+
+import numpy as np
+
+from ckptio._model.dtypes import FLOAT32
+from ckptio._model.errors import UnsupportedError
+from ckptio._model.nodes import Map
+from ckptio._ops.cast import Array, simd_cast
+from ckptio._ops.strips import narrow, strips, widen
+
+_LARGEST_FLOAT8 = 448
+
+
+def block_scale(node: Map, out: Array, units: Array) -> None:
+    """Each block's largest magnitude, over the limit. That is given in halves, since it may be 7.5."""
+    rows, limit = int(node.args[0]), np.float32(int(node.args[2]) / 2)
+    # Without their signs, floats are in the order of their bits, and NaN comes last.
+    mask, largest = np.iinfo(units.dtype).max >> 1, np.empty(out.shape, units.dtype)
+    for part, _ in strips(len(units), units.shape[1], rows):
+        magnitudes = units[part] & mask
+        if rows > 1:
+            magnitudes = magnitudes.reshape(-1, rows, units.shape[1]).max(1)
+        blocks = magnitudes.reshape(len(magnitudes), out.shape[1], -1)
+        largest[part.start // rows : part.stop // rows] = blocks.max(2)
+    wide = widen(largest, node.inputs[0].dtype, np.empty(out.shape, np.float32))
+    if not np.isfinite(wide).all():
+        raise UnsupportedError("it has a NaN or an infinity, which cannot be quantised: spare it with --keep")
+    narrow(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
+    # A scale that rounds to zero becomes the least number of its type.
+    np.maximum(out, 1, out=out)
+
+
+def _packed(wide: Array, bits: int) -> Array:
+    """As compressed-tensors packs them: offset to be positive, with the first value in the lowest bits."""
+    half = 1 << bits - 1
+    np.rint(wide, out=wide).clip(-half, half - 1, out=wide)
+    wide += half
+    codes = wide.astype(np.uint8)
+    if bits == 4:
+        pairs = codes.view(np.uint16)
+        codes = (pairs | pairs >> 4).astype(np.uint8)
+    return codes.view(np.uint32)
+
+
+def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
+    """The quotient stays in float32, so that each code is the nearest one for the scale as it is stored."""
+    (weight, scale), bits = node.inputs, int(node.args[0])
+    scales = scale_units.view(np.float32)
+    if scale.dtype is not FLOAT32:
+        scales = widen(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
+    scales = scales.repeat(len(units) // len(scales), 0)
+    for part, wide in strips(*units.shape):
+        blocks = widen(units[part], weight.dtype, wide).reshape(len(wide), scales.shape[1], -1)
+        blocks /= scales[part, :, None]
+        if bits:
+            out[part] = _packed(wide, bits)
+        else:
+            codes = np.empty(wide.size, np.uint8)
+            simd_cast(wide.clip(-_LARGEST_FLOAT8, _LARGEST_FLOAT8, out=wide).reshape(-1), codes, "e4m3")
+            out[part] = codes.reshape(wide.shape)

@@ -1,0 +1,82 @@
+"""Where a repo says that it is quantised, and with what."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+_KEYS = ("quantization_config", "compression_config", "quantization")
+FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+"""Some repos say it only in one of these. A dense repo must not have them."""
+METHODS = (
+    "fp8",
+    "fbgemm_fp8",
+    "modelopt",
+    "compressed-tensors",
+    "mxfp4",
+    "gptq",
+    "awq",
+    "bitsandbytes",
+    "mlx",
+)
+"""Those that some layout reads."""
+METADATA_KEYS = ("_quantization_metadata", "quantization_config")
+
+
+class Scheme(NamedTuple):
+    method: str
+    settings: Mapping[str, Any]
+    file: str
+
+
+def _method(settings: Mapping[str, Any], file: str) -> str:
+    if method := settings.get("quant_method"):
+        name = str(method).lower().replace("compressed_tensors", "compressed-tensors")
+        return "modelopt" if name.startswith("modelopt") else name
+    signs = {
+        "modelopt": "quant_algo" in settings,
+        "bitsandbytes": settings.get("load_in_4bit") or settings.get("load_in_8bit"),
+        "compressed-tensors": "config_groups" in settings,
+        "fp8": settings.get("qformat_weight") == "fp8_e4m3",  # Mistral's params.json
+        "awq": "w_bit" in settings,
+        "gptq": file == "quantize_config.json" or "desc_act" in settings,
+        "mlx": "bits" in settings and "group_size" in settings,
+    }
+    return next((method for method, shown in signs.items() if shown), "an unnamed method")
+
+
+def nested_configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A config, and those of the models inside it."""
+    yield config
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config") and key not in _KEYS:
+            yield from nested_configs(value)
+
+
+def _says_so(key: str, value: object) -> bool:
+    """Some models have a `quantization` or a `compression_config` that is about something else."""
+    signs = {"quant_method", "quant_algo", "qformat_weight", "config_groups", "sparsity_config", "bits"}
+    if key == "quantization_config":
+        return bool(value)
+    return key in _KEYS and isinstance(value, dict) and not signs.isdisjoint(value)
+
+
+def scheme_in(config: Mapping[str, Any] | None, file: str = "config.json") -> Scheme | None:
+    for part in nested_configs(config or {}):
+        for key in _KEYS:
+            if _says_so(key, value := part.get(key)):
+                settings = value if isinstance(value, dict) else {}
+                return Scheme(_method(settings, file), settings, file)
+    return Scheme(_method(config, file), config, file) if config and file in FILES else None
+
+
+def without_scheme(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_scheme(value) if isinstance(value, dict) and key.endswith("_config") else value
+        for key, value in config.items()
+        if not _says_so(key, value) and (key, value) != ("expert_dtype", "fp4")
+    }
+
+
+def dtype_in(config: Mapping[str, Any] | None) -> str | None:
+    """The type that the model computes in."""
+    given = (part.get(key) for part in nested_configs(config or {}) for key in ("dtype", "torch_dtype"))
+    return next((name for name in given if name in ("bfloat16", "float16", "float32")), None)

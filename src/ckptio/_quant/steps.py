@@ -1,0 +1,63 @@
+"""The steps from codes to values that the layouts share, as nodes."""
+
+import struct
+from collections.abc import Sequence
+
+from ckptio._model.blobs import Memory
+from ckptio._model.dtypes import FLOAT32, UINT8, DType
+from ckptio._model.nodes import Map, Node, Stored
+from ckptio._ops import layout
+
+
+def constant(numbers: Sequence[float]) -> Stored:
+    return Stored(FLOAT32, (len(numbers),), Memory(struct.pack(f"<{len(numbers)}f", *numbers)), 0)
+
+
+_E2M1 = constant([sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_E8M0 = constant([*(2.0 ** (exponent - 127) for exponent in range(255)), float("nan")])
+
+
+def unpacked(words: Node, bits: int, order: str = "low") -> Node:
+    count = words.shape[-1] * words.dtype.unit_bytes * 8 // bits
+    return Map(UINT8, (*words.shape[:-1], count), "unpack", (words,), (bits, order))
+
+
+def taken(table: Node, indices: Node) -> Node:
+    return Map(FLOAT32, (*table.shape[:-1], *indices.shape), "take", (table, indices))
+
+
+def e2m1(pairs: Node) -> Node:
+    """Two 4-bit floats in each byte, the low half first."""
+    return taken(_E2M1, unpacked(pairs, 4))
+
+
+def floats(node: Node) -> Node:
+    return node if node.dtype is FLOAT32 else layout.mapped(node, "cast", FLOAT32)
+
+
+def factors(scales: Node) -> Node:
+    """A scale that is stored as a byte is a power of two."""
+    return taken(_E8M0, scales) if scales.dtype is UINT8 else floats(scales)
+
+
+def first(node: Node, count: int) -> Node:
+    """Without the padding at the end of each row."""
+    return layout.narrow(node, [*map(range, node.shape[:-1]), range(count)])
+
+
+def turned(node: Node) -> Node:
+    rank = len(node.shape)
+    return layout.transpose(node, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def repeated(node: Node, axis: int, times: int, extent: int) -> Node:
+    if node.shape[axis] == extent:
+        return node
+    shape = (*node.shape[:axis], extent, *node.shape[axis + 1 :])
+    return Map(FLOAT32, shape, "repeat", (node,), (axis, times))
+
+
+def scaled(codes: Node, size: int, scale: Node, zero: Node | None = None, dtype: DType = FLOAT32) -> Node:
+    """Each group of `size` codes along the last axis has one scale. With a size of 0, each row has."""
+    inputs = (codes, scale) if zero is None else (codes, scale, zero)
+    return Map(dtype, codes.shape, "scale", inputs, (size if scale.shape[-1] > 1 else 0,))

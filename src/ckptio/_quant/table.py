@@ -1,0 +1,64 @@
+"""The table of layouts. Which tensors exist decides, since configs' lists of modules are often wrong."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptio._model.nodes import Node
+from ckptio._quant import bitsandbytes, compressed_tensors, floats, integers
+from ckptio._quant.module import FLOAT8, Module
+
+
+class Layout(NamedTuple):
+    method: str
+    """What to call it where no config does."""
+    codes: str
+    """How the name of the tensor of codes ends. The other names are what takes the place of that."""
+    signs: tuple[str, ...]
+    """The layout applies if one of these exists, or if there are none."""
+    others: tuple[str, ...]
+    values: Callable[[Module], Node]
+    bits: Callable[[Module], int] = lambda module: 8
+    """For one value."""
+    dense: str = "weight"
+    dtypes: tuple[str, ...] = ()
+    """Those that the codes must have for it to apply, if it is only some."""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.signs + self.others
+
+
+def _four(module: Module) -> int:
+    return 4
+
+
+def _byte_or_pair(module: Module) -> int:
+    return 4 if (module.method, module.codes.dtype) in (("fp8", "int8"), ("modelopt", "uint8")) else 8
+
+
+_BNB = ("weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map")
+_CT = ("weight_zero_point", "weight_g_idx", "weight_shape")
+_BYTES = (*FLOAT8, "int8", "uint8")
+
+LAYOUTS = (
+    Layout(
+        "bitsandbytes", "weight", ("weight.absmax", *bitsandbytes.STATES), _BNB, bitsandbytes.four_bit, _four
+    ),
+    Layout("bitsandbytes", "weight", ("SCB",), ("weight_format",), bitsandbytes.eight_bit),
+    Layout("gptq", "qweight", (), ("scales", "qzeros", "g_idx"), integers.gptq_or_awq, integers.bits_of),
+    Layout(
+        "compressed-tensors",
+        "weight_packed",
+        (),
+        ("weight_scale", "weight_global_scale", *_CT),
+        compressed_tensors.packed,
+        compressed_tensors.bits_of,
+    ),
+    Layout("modelopt", "weight", ("weight_scale_2",), ("weight_scale",), floats.nvfp4, _four),
+    Layout("mlx", "weight", ("scales", "biases"), (), integers.mlx, integers.bits_of, dtypes=("uint32",)),
+    Layout("fp8", "weight", floats.SCALE_NAMES, _CT, floats.with_scale, _byte_or_pair, dtypes=_BYTES),
+    Layout("mxfp4", "_blocks", ("_scales",), (), floats.gpt_oss, _four, ""),
+    Layout("fp8", "", floats.FUSED_SCALE_NAMES, (), floats.with_scale, dense="", dtypes=FLOAT8),
+)
+SMALL_FACTS = ("weight_shape", "weight_format", *bitsandbytes.STATES)
+"""The tensors whose data a layout may have to read, to know a shape."""

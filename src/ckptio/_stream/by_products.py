@@ -1,0 +1,65 @@
+"""A quantiser's scales, kept from the pass that makes its codes, so that the weight is read only once."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from msgspec.structs import replace
+
+from ckptio._model.blobs import Memory
+from ckptio._model.nodes import Map, Node, Stored
+from ckptio._ops.layout import narrow
+from ckptio._ops.table import by_product, row_step
+from ckptio._storage.workers import check_cancelled
+from ckptio._stream.buffers import Array
+from ckptio._stream.program import empty
+
+
+def makers(nodes: Iterable[Node], most: int) -> set[Node]:
+    """The tensors that are followed by their own by-product, of at most this size."""
+    return {
+        node
+        for node, following in pairwise(nodes)
+        if type(node) is Map and following.nbytes <= most and by_product(node) == following
+    }
+
+
+class ByProduct:
+    """`units` fills as the rows of `maker` are computed."""
+
+    def __init__(self, maker: Map, original: Node) -> None:
+        """`maker` is the `original` tensor, perhaps over inputs that are kept in memory."""
+        self.maker, self.node, self._summary = maker, by_product(original), maker.inputs[-1]
+        self.units = empty(self._summary)
+        self._held = Stored(
+            self._summary.dtype, self._summary.shape, Memory(self.units.reshape(-1).view(np.uint8).data), 0
+        )
+        self.planned = self._computed = 0
+        """In rows of the maker."""
+        self._changed = threading.Condition()
+
+    def slabs(self, start: int, stop: int, size: int) -> Iterator[tuple[range, Node, Node]]:
+        """For about `size` bytes of the source at a time: the rows, their by-product and their values."""
+        step, weight = row_step(self.maker), self.maker.inputs[0]
+        count = max(1, size * weight.shape[0] // weight.nbytes // step) * step
+        over_held = replace(self.maker, inputs=(weight, self._held))
+        for first in range(start, stop, count):
+            rows = range(first, min(stop, first + count))
+            self.planned = rows.stop
+            summary = narrow(
+                self._summary, [range(first // step, rows.stop // step), range(self.units.shape[1])]
+            )
+            yield rows, summary, narrow(over_held, [rows, range(self.maker.shape[1])])
+
+    def note_computed(self, rows: range) -> None:
+        with self._changed:
+            self._computed += len(rows)
+            self._changed.notify_all()
+
+    def copy(self, start: int, out: Array) -> None:
+        """The tasks that compute it were queued earlier, and if one fails, the stream is cancelled."""
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._computed == self.maker.shape[0], 0.1):
+                check_cancelled()
+        out[...] = self.units.reshape(-1)[start : start + len(out)]

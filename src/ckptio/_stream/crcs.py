@@ -1,0 +1,60 @@
+"""CRC-32s of ranges of files, put together from whatever reads pass by, in whatever order."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ckptio._model.blobs import Blob
+from ckptio._model.nodes import Stored
+
+Run = tuple[int, int, int]
+"""A start and a stop within a range, and the CRC of the bytes between them."""
+
+
+class Crcs:
+    """Watches some ranges of bytes, which do not overlap."""
+
+    def __init__(self, ranges: Sequence[Stored]) -> None:
+        self._lock = threading.Lock()
+        # Runs are kept by their stop, so that the read which follows one extends it.
+        self._runs: list[dict[int, tuple[int, int]]] = [{} for _ in ranges]
+        self._places: dict[Blob, list[tuple[int, int, int]]] = {}
+        for number, node in enumerate(ranges):
+            self._places.setdefault(node.blob, []).append((node.offset + node.shape[0], node.offset, number))
+        for places in self._places.values():
+            places.sort()
+
+    def see(self, blob: Blob, offset: int, data: memoryview) -> None:
+        places, end = self._places.get(blob, ()), offset + len(data)
+        for at in range(bisect_right(places, (offset + 1,)), len(places)):
+            stop, start, number = places[at]
+            if start >= end:
+                break
+            low, high = max(start, offset), min(stop, end)
+            self.add(number, (low - start, high - start, crc32(data[low - offset : high - offset])))
+
+    def add(self, number: int, run: Run) -> None:
+        start, stop, crc = run
+        with self._lock:
+            runs = self._runs[number]
+            if start in runs and start < stop:
+                first, before = runs.pop(start)
+                start, crc = first, crc32_combine(before, crc, stop - start)
+            runs[stop] = min(runs.get(stop, (start, crc)), (start, crc))
+
+    def runs(self, number: int) -> list[Run]:
+        return list(joined((start, stop, crc) for stop, (start, crc) in self._runs[number].items()))
+
+
+def joined(runs: Iterable[Run]) -> Iterator[Run]:
+    """In order, with neighbours combined. Of runs that overlap, the one that starts first is used."""
+    last: Run | None = None
+    for start, stop, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
+        if last is None or start > last[1]:
+            yield from [last] if last else []
+            last = start, stop, crc
+        elif start == last[1]:
+            last = last[0], stop, crc32_combine(last[2], crc, stop - start)
+    yield from [last] if last else []
