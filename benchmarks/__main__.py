@@ -10,7 +10,19 @@ from pathlib import Path
 from benchmarks import chart
 from benchmarks.harness import Row, arguments, data_folder, table
 
-NAMES = ("loading", "remote", "converting", "casting", "stats", "gguf_speed", "scaling", "bulk", "gpu")
+NAMES = (
+    "loading",
+    "remote",
+    "converting",
+    "editing",
+    "schemes",
+    "casting",
+    "stats",
+    "gguf_speed",
+    "scaling",
+    "bulk",
+    "gpu",
+)
 _PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")
 
 

@@ -21,6 +21,7 @@ ARRAYS = {"w": np.ones(2)}
 EXCEPTIONS = {
     "_repo/filenames.py": ({"safetensors", ".bin", ".pt"}, "the names that trainers give their own state"),
     "_checkpoint/tensor.py": ({"torch"}, "the library, whose tensors a checkpoint may be built from"),
+    "_repo/neighbours.py": ({"onnx", "gguf"}, "the names that publishers give the folders of their exports"),
     "_bulk/": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
     "_cli/bulk.py": ({"parquet"}, "the help for that report"),
     "_edits/": ({"mila", ".bin"}, "the recipe of that name, and the file that it is for"),

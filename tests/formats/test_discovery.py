@@ -143,8 +143,9 @@ def test_an_index_that_promises_more_than_a_shard_holds(index):
 
 def test_a_shard_that_holds_more_than_the_index_says(index):
     save_file({"layers.1.weight": np.ones(1), "layers.0.weight": np.ones(1)}, index.with_name(SECOND))
-    with pytest.raises(ckptio.FormatError, match=f"shard '{SECOND}' holds 'layers.0.weight'"):
-        ckptio.open(index)
+    checkpoint = ckptio.open(index)
+    assert checkpoint["layers.0.weight"].shape == ARRAYS["layers.0.weight"].shape
+    assert f"'{SECOND}' holds a second 'layers.0.weight'" in ckptio.verify(index).doubts[0]
 
 
 @pytest.mark.parametrize("over_http", [False, True])

@@ -8,27 +8,15 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import ckptio
+from support.models import lay_out
 from support.values import assert_same, files_in, load_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 WEIGHTS = {"a.weight": torch.arange(12.0).reshape(3, 4), "b.weight": torch.linspace(-1, 1, 8)}
-
-
-def lay_out(folder, files):
-    for name, content in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, str):
-            path.write_text(content)
-        elif name.endswith(".json"):
-            path.write_text(json.dumps(content))
-        else:
-            (save_file if name.endswith(".safetensors") else torch.save)(content, path)
-    return folder
 
 
 @pytest.fixture

@@ -336,7 +336,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 f"a checkpoint casts to floating-point types such as bfloat16, and not to {target}"
             )
         state = self._snapshot()
-        kept = matching(keep, self._nodes) | state.needing_float32(target)
+        kept = matching(keep, self._nodes) | state.needing_float32(target, ask_neighbours=False)
         chosen = {
             n for n, node in self._nodes.items() if node.dtype.kind == "float" and node.dtype.block == 1
         } - kept
@@ -361,7 +361,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """The model with a PEFT LoRA adapter merged into it, in its own dtypes."""
         from ckptio._edits.adapter.merge import merged
 
-        return self._with(merged(self._snapshot(), adapter))
+        other = adapter._snapshot() if isinstance(adapter, Checkpoint) else adapter
+        return self._with(merged(self._snapshot(), other))
 
     def _prepared(self) -> Mapping[str, Node]:
         return self._state.prepared()

@@ -107,8 +107,11 @@ class State:
             found.setdefault(name.partition(".")[0], {})[name] = node
         return [(self.models.get(component), nodes) for component, nodes in found.items()]
 
-    def needing_float32(self, dtype: DType) -> set[str]:
+    def needing_float32(self, dtype: DType, *, ask_neighbours: bool = True) -> set[str]:
+        """Without `ask_neighbours`, no request looks for a config beside a file that was named alone."""
         found: set[str] = set()
+        if not ask_neighbours and self.origin and not self.origin.is_repo and self.origin.folder.store.remote:
+            return needing_float32(self.nodes, dtype, self.own_config)
         for model, nodes in self.components() if dtype.unit_bytes < 4 else ():
             # A component's own name must not match a pattern.
             prefixed = model is not None and "" not in self.models

@@ -13,7 +13,8 @@ from ckptio._model.errors import quote_list
 from ckptio._repo import sidecars
 from ckptio._repo.config import naming_weights, rewritten
 from ckptio._repo.neighbours import Kinds
-from ckptio._repo.origin import CONFIG, Model
+from ckptio._repo.origin import ADAPTER_CONFIG, CONFIG, Model
+from ckptio._repo.soundness import other_weights_named
 from ckptio._storage.store import File, Location
 
 
@@ -70,16 +71,18 @@ def companions(
         found = sidecars.collect(origin, folder, kinds, nested)
     files = _carried(state, found)
     extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
-    read = [file.location for file in files.values()]
+    read, notes = [file.location for file in files.values()], _doubts(found.left_out)
     for family, model in outputs.items():
         name = model.config_name if model else CONFIG
-        name = "adapter_config.json" if "peft_type" in (state.own_config or ()) else name
+        name = ADAPTER_CONFIG if "peft_type" in (state.own_config or ()) else name
         path = family.path(name)
         is_kept = in_place or path in files
         if state.own_config is None and not is_kept:
             continue
         is_edited = state.cast_to or state.is_dequantized
         config = state.config_of(model) if is_edited else state.readable_config_of(model)
+        if model and model.listing is None and (doubt := other_weights_named(config, model)):
+            notes.append(Doubt(doubt))
         if not in_place:  # there it goes on naming the source's weights, which stay
             entry = (family.index or family.files[0]).rpartition("/")[2]
             config = naming_weights(config, entry if format == DEFAULT else None)
@@ -87,4 +90,4 @@ def companions(
         if text := rewritten(config, stored):
             extras[path] = literal(path, text)
             read += [model.folder / name] if model else []
-    return Companions(list(extras.values()), found.left_out, _doubts(found.left_out), read)
+    return Companions(list(extras.values()), found.left_out, notes, read)

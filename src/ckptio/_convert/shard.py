@@ -13,11 +13,12 @@ from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Crc, Extra, PortableTask, Settings, Spec, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
+from ckptio._model.blobs import Memory
 from ckptio._model.doubts import refuse_doubts
 from ckptio._model.errors import NotFoundError, quote
 from ckptio._model.log import log
 from ckptio._model.sizes import MIB
-from ckptio._storage.store import CopyRefused, Expected, Info, Location, Sink
+from ckptio._storage.store import CopyRefused, Expected, File, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
@@ -240,7 +241,10 @@ def expected_receipt(task: Task, crcs: Sequence[Crc], folder: Location, settings
 
 
 def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
-    entry = Entry(extra.file, extra.content)
+    content, blob = extra.content, extra.content.blob
+    if isinstance(blob, File) and (data := blob.if_fetched()) is not None:  # as a config was, to plan
+        content = replace(content, blob=Memory(data))
+    entry = Entry(extra.file, content)
     reading = Writing.of(settings.memory, remote=folder.store.remote).reading
     with (
         lease.naming_takeover(folder),

@@ -39,11 +39,11 @@ def watching(crcs: Sequence[Crc]) -> Crcs | None:
     return Crcs([crc.node for crc in crcs]) if crcs else None
 
 
-def _gaps(node: Stored, runs: Sequence[Run]) -> list[Stored]:
+def _gaps(node: Stored, runs: Sequence[Run], seen: int) -> list[Stored]:
     """What is left to read, unless that is more than what has been read."""
     starts, stops = [0, *(run[1] for run in runs)], [*(run[0] for run in runs), node.nbytes]
     gaps = [hashing.byte_range(node.blob, node.offset + a, b - a) for a, b in zip(starts, stops) if a < b]
-    if not runs or sum(gap.nbytes for gap in gaps) > max(MIB, node.nbytes // 2):
+    if not runs or node.nbytes - seen > max(MIB, seen):
         return []
     return gaps if len(gaps) <= _MOST_GAPS else [node]
 
@@ -63,7 +63,7 @@ def check(crcs: Sequence[Crc], seen: Crcs | None, memory: int) -> dict[int, list
         return {}
     left = {n: runs for n, crc in enumerate(crcs) if not _is_checked(crc, runs := seen.runs(n))}
     own = [number for number in left if not crcs[number].is_shared]
-    if gaps := [gap for number in own for gap in _gaps(crcs[number].node, left[number])]:
+    if gaps := [gap for number in own for gap in _gaps(crcs[number].node, left[number], seen.nbytes[number])]:
         for _ in hashing.data_of(gaps, memory, seen):
             pass
         for number in own:
@@ -74,8 +74,9 @@ def check(crcs: Sequence[Crc], seen: Crcs | None, memory: int) -> dict[int, list
 def check_shared(spec: Spec, receipts: Mapping[str, Receipt]) -> None:
     """Put together what the shards saw, where several read from one storage."""
     runs: defaultdict[Crc, list[Run]] = defaultdict(list)
-    for file, crcs in spec.crcs.items():
-        for number, seen in receipts[file].source_crcs.items():
+    for file, receipt in receipts.items():
+        crcs = spec.crcs.get(file, ())
+        for number, seen in receipt.source_crcs.items():
             if number < len(crcs):
                 runs[Crc(crcs[number].label, crcs[number].node, crcs[number].crc32, False)] += seen
     if together := watching(list(runs)):
@@ -86,7 +87,7 @@ def check_shared(spec: Spec, receipts: Mapping[str, Receipt]) -> None:
 
 
 def unchecked_copies(spec: Spec, receipts: Mapping[str, Receipt]) -> Iterator[str]:
-    copies = [copy for file in spec.crcs for copy in receipts[file].copied]
+    copies = [copy for file, receipt in receipts.items() if file in spec.crcs for copy in receipt.copied]
     checked = {
         source.url for file in spec.crcs if copies for c in spec.crcs[file] if (source := source_of(c.node))
     }

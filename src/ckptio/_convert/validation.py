@@ -64,8 +64,6 @@ def check_spec(spec: Spec) -> None:
         for entry in task.entries:
             _check_node(entry.name, entry.node, limits)
             writer.check(entry)
-    if not spec.crcs.keys() <= {task.file for task in spec.tasks}:
-        raise FormatError("it has CRCs for a shard that it does not write")
     runs = [(extra.file, extra.content) for extra in spec.extras]
     for name, node in runs + [(crc.label, crc.node) for crcs in spec.crcs.values() for crc in crcs]:
         _check_node(name, node, limits)

@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptio._checkpoint import dense
-from ckptio._checkpoint.checkpoint import state_of
 from ckptio._checkpoint.state import State
 from ckptio._edits.adapter.vocabulary import tie_in
 from ckptio._model.doubts import Doubt
+from ckptio._model.dtypes import FLOAT32
 from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote, quote_list
 from ckptio._model.nodes import Node
 from ckptio._quant.scheme import FILES, without_scheme
 from ckptio._repo import sidecars
-from ckptio._repo.opening import open_at
 from ckptio._repo.origin import CONFIG, Origin, json_if_present
+from ckptio._repo.reading import state_at
 from ckptio._repo.sidecars import Borrowed
 from ckptio._storage.store import File, Location
 
@@ -67,9 +68,11 @@ def _shapes(state: State) -> Mapping[str, Node]:
 def differences(state: State, folder: Location) -> Iterator[Doubt]:
     """From the weights that the other repo's config describes, if it has any."""
     try:
-        other = state_of(open_at(folder))
+        other = state_at(folder)
     except (FormatError, UnsupportedError):
         return
+    with suppress(PlanError, UnsupportedError):
+        other = other if dense.weights_in(state) else dense.dequantized(other, lambda name: FLOAT32, FLOAT32)
     ours, theirs = _shapes(state), _shapes(other)
     config = other.readable_config_of(other.models.get("")) or {}
     # A tied head may be stored or not.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ckptio._checkpoint import dense
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._checkpoint.names import matching
 from ckptio._checkpoint.state import State
 from ckptio._model.dtypes import FLOAT32, DType, as_dtype
 from ckptio._model.errors import quote_list
@@ -15,7 +16,8 @@ from ckptio._quant.scheme import dtype_in
 def cast_with_notes(
     checkpoint: Checkpoint, dtype: DType, keep: str | Iterable[str], notes: list[str]
 ) -> Checkpoint:
-    result = checkpoint.cast(dtype, keep=keep)
+    precise = state_of(checkpoint).needing_float32(dtype)
+    result = checkpoint.cast(dtype, keep=[*matching(keep, checkpoint), *precise])
     if packed := [name for name, node in state_of(result).nodes.items() if node.dtype.block > 1]:
         notes.append(
             f"the cast leaves the quantised tensors {quote_list(packed)} as they are: --dequantize includes "

@@ -13,7 +13,7 @@ from ckptio._model.doubts import Doubt
 from ckptio._model.dtypes import DType, as_dtype
 from ckptio._model.errors import ArgumentError, PlanError, quote_list
 from ckptio._ops.model_rows import ROUNDED
-from ckptio._repo.opening import open_adapter
+from ckptio._repo.reading import adapter_at
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 
@@ -98,7 +98,9 @@ class Edits:
             checkpoint = dequantized_for_writing(checkpoint, dtype)
         if (adapter := self.adapter) is not None:
             if not isinstance(adapter, Checkpoint):
-                adapter = open_adapter(adapter, self.source_options, state_of(checkpoint).limits)
+                adapter = from_state(
+                    adapter_at(locate(adapter, self.source_options, state_of(checkpoint).limits))
+                )
             checkpoint = checkpoint.merge_adapter(adapter)
         if self.recipe is not None:
             checkpoint = recipes.apply(self.recipe, checkpoint, dtype, notes)

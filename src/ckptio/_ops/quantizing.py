@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ckptio._model.dtypes import FLOAT32
 from ckptio._model.errors import UnsupportedError
 from ckptio._model.nodes import Map
 from ckptio._ops.cast import Array, simd_cast
@@ -45,9 +44,7 @@ def _packed(wide: Array, bits: int) -> Array:
 def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
     """The quotient stays in float32, so that each code is the nearest one for the scale as it is stored."""
     (weight, scale), bits = node.inputs, int(node.args[0])
-    scales = scale_units.view(np.float32)
-    if scale.dtype is not FLOAT32:
-        scales = widen(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
+    scales = widen(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
     scales = scales.repeat(len(units) // len(scales), 0)
     for part, wide in strips(*units.shape):
         blocks = widen(units[part], weight.dtype, wide).reshape(len(wide), scales.shape[1], -1)

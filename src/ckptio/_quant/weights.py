@@ -169,7 +169,7 @@ class ModelScales:
         }
         is_weight = last.endswith(("weight", "_blocks", "_proj"))
         has_scale = any(node.dtype.kind == "float" for node in parts.values())
-        if _COMPANION.search(last) or not (is_weight if scheme and not parts else has_scale):
+        if _COMPANION.search(last) or not (has_scale or (is_weight and scheme)):
             return None
         # A mask beside a learnt scale is no quantised weight.
         if scheme is None and not is_weight and not re.search("weight|_data|W_q|codes", last):

@@ -24,8 +24,8 @@ from ckptio._model.nodes import sources
 from ckptio._repo import filenames, shards
 from ckptio._repo.config import WEIGHTS_KEY
 from ckptio._repo.filenames import PIPELINE_INDEX, WeightName
-from ckptio._repo.origin import CONFIG, Model, Origin, read_json
-from ckptio._storage.store import File, Listing, Location, check_relative, is_relative
+from ckptio._repo.origin import CONFIG, Model, Origin, json_if_present, read_json
+from ckptio._storage.store import File, Listing, Location, check_relative
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 T = TypeVar("T")
@@ -220,19 +220,15 @@ class Discovery:
 
     def _named_by_config(self, folder: _Folder, usual: File | None) -> File | None:
         """The file that `transformers_weights` names. The config is read only if there may be such a file."""
-        if usual is not None:
-            family = (parsed := filenames.parse(usual.location.name)) and parsed.family
-            others = self._weights(folder.listing.files if folder.listing else ()).values()
-            if all(each.family == family or each.format.name != registry.DEFAULT for each in others):
-                return None
-        elif folder.listing is None:
+        files, wanted = folder.listing.files if folder.listing else {}, registry.named(registry.DEFAULT)
+        family = usual and (parsed := filenames.parse(usual.location.name)) and parsed.family
+        others = self._weights(name for name in files if wanted.extensions[0] in name).values()
+        if CONFIG not in files or all(each.family == family for each in others):
             return None
         with suppress(FormatError):  # a damaged config is no reason not to list the weights
-            config = folder.find(CONFIG)
-            name = config and read_json(config, config.store.limits, finite=False).get(WEIGHTS_KEY)
-            if isinstance(name, str) and self._weights([name]) and is_relative(name):
-                file = (folder.location / name).file()
-                return file if file.location.stat() else None
+            name = (json_if_present(folder.location / CONFIG) or {}).get(WEIGHTS_KEY)
+            if isinstance(name, str) and name in files and self._weights([name]):
+                return (folder.location / name).file()
         return None
 
     def _open_whole_or_set(self, folder: _Folder, file: File) -> tuple[Model, Contents]:

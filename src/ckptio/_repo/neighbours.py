@@ -41,12 +41,13 @@ def _opened(read: Callable[[], tuple[object, Contents]]) -> Contents | None:
 def _suffixes(name: str) -> Iterator[str]:
     """The name, and what is left of it without the few prefixes that wrappers add."""
     parts = name.split(".")
-    return (".".join(parts[start:]) for start in range(min(4, max(1, len(parts) - 1)) + (len(parts) == 2)))
+    return (".".join(parts[start:]) for start in range(min(4, len(parts))))
 
 
 def _holds_most_of(other: Contents | None, model: Model) -> bool:
     names = {suffix for name in (other.tensors if other else ()) for suffix in _suffixes(name)}
-    held = sum(name in names or name.partition(".")[2] in names for name in model.tensors)
+    trunk = {name: name.partition(".")[2] if name.count(".") > 1 else name for name in model.tensors}
+    held = sum(name in names or shorter in names for name, shorter in trunk.items())
     return 2 * held > len(model.tensors)
 
 

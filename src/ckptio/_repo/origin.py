@@ -16,7 +16,7 @@ from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.filenames import ADAPTER_STEM, WeightName
 from ckptio._storage.store import File, Listing, Location
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 def read_json(file: File, limits: Limits, *, finite: bool = True) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Model:
 
     @property
     def config_name(self) -> str:
-        return "adapter_config.json" if self.is_adapter else CONFIG
+        return ADAPTER_CONFIG if self.is_adapter else CONFIG
 
     @cached_attribute
     def config(self) -> dict[str, Any] | None:

@@ -16,13 +16,19 @@ from ckptio._repo.origin import Model
 from ckptio._storage.store import File, is_relative
 
 _PARAMETER = re.compile(r"(^|[._])(weight|bias)$")
+_RANK_FOLDER = re.compile(r"([mtpde]p_?)?rank|[mt]p_?\d")
 _ONLY_SHARD = re.compile(r"-0*1-of-0*1\.")
 
 
 def _another_rank(file: File) -> str | None:
     """Megatron numbers a rank's folder, and other trainers its file."""
     location = file.location
-    for path in filenames.other_ranks(f"{location.parent.name}/{location.name}"):
+    folder = location.parent.name
+    paths = [f"{folder}/{name}" for name in filenames.other_ranks(location.name)]
+    paths += [
+        f"{name}/{location.name}" for name in filenames.other_ranks(folder) if _RANK_FOLDER.match(folder)
+    ]
+    for path in paths:
         with suppress(StorageError):  # a signed link reaches no neighbour
             if (location.parent.parent / path).stat():
                 return path
@@ -81,3 +87,11 @@ def misleads_loader(model: Model, config: Mapping[str, Any] | None) -> Iterator[
     named = (config or {}).get(WEIGHTS_KEY)
     if isinstance(named, str) and not (is_relative(named) and (model.folder / named).stat()):
         yield f"the config's {WEIGHTS_KEY} names {quote(named)}, which is not in {model.folder.url}"
+
+
+def other_weights_named(config: Mapping[str, Any] | None, model: Model) -> str | None:
+    """Where a folder cannot be listed, the usual names are tried before the config is read."""
+    named = (config or {}).get(WEIGHTS_KEY)
+    if not isinstance(named, str) or named == model.files[0].location.name:
+        return None
+    return f"the config's {WEIGHTS_KEY} says that transformers loads {quote(named)}: name that file instead"

@@ -11,6 +11,8 @@ from ckptio._model.nodes import Stored
 
 Run = tuple[int, int, int]
 """A start and a stop within a range, and the CRC of the bytes between them."""
+# Runs are joined only late, since one that is read again could not be fitted into a longer one.
+_MOST_RUNS = 4096
 
 
 class Crcs:
@@ -18,8 +20,10 @@ class Crcs:
 
     def __init__(self, ranges: Sequence[Stored]) -> None:
         self._lock = threading.Lock()
-        # Runs are kept by their stop, so that the read which follows one extends it.
-        self._runs: list[dict[int, tuple[int, int]]] = [{} for _ in ranges]
+        self._runs: list[list[Run]] = [[] for _ in ranges]
+        self._room: dict[int, int] = {}
+        self.nbytes = [0] * len(ranges)
+        """How much of each has passed by, repeats included."""
         self._places: dict[Blob, list[tuple[int, int, int]]] = {}
         for number, node in enumerate(ranges):
             self._places.setdefault(node.blob, []).append((node.offset + node.shape[0], node.offset, number))
@@ -36,16 +40,17 @@ class Crcs:
             self.add(number, (low - start, high - start, crc32(data[low - offset : high - offset])))
 
     def add(self, number: int, run: Run) -> None:
-        start, stop, crc = run
         with self._lock:
             runs = self._runs[number]
-            if start in runs and start < stop:
-                first, before = runs.pop(start)
-                start, crc = first, crc32_combine(before, crc, stop - start)
-            runs[stop] = min(runs.get(stop, (start, crc)), (start, crc))
+            runs.append(run)
+            self.nbytes[number] += run[1] - run[0]
+            if len(runs) > self._room.get(number, _MOST_RUNS):
+                runs[:] = joined(runs)
+                self._room[number] = max(_MOST_RUNS, 2 * len(runs))
 
     def runs(self, number: int) -> list[Run]:
-        return list(joined((start, stop, crc) for stop, (start, crc) in self._runs[number].items()))
+        runs = self._runs[number]
+        return runs if len(runs) < 2 else list(joined(runs))
 
 
 def joined(runs: Iterable[Run]) -> Iterator[Run]:

@@ -64,7 +64,8 @@ def apply(node: Map, out: Array, *units: Array) -> bool:
 def equivalent(node: Node) -> Node:
     """The same values in a form that is cheaper to read, if there is one."""
     if isinstance(node, View):
-        return tightened(node) if node.count else Tiled(node.dtype, node.shape, ())
+        form = tightened(node) if node.count else Tiled(node.dtype, node.shape, ())
+        return node if form == node else form  # as for a few rows of a block that is computed whole
     if isinstance(node, Stored) and node.strides and node.dtype.block == 1 and needs_reading(node):
         shape, strides = node.shape, node.strides
         if is_permuted(shape, strides) and span(shape, strides) > 2 * prod(shape):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ckptio._checkpoint import casting, dense
-from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._checkpoint.names import nearest
 from ckptio._checkpoint.state import State
 from ckptio._edits import borrowing
@@ -14,11 +13,11 @@ from ckptio._edits.adapter.config import Settings, settings_of
 from ckptio._edits.adapter.names import BaseNames, by_module
 from ckptio._model.errors import PlanError, error_prefix, quote, quote_list
 from ckptio._model.nodes import Node
-from ckptio._repo.opening import open_adapter
-from ckptio._storage.urls import Url
+from ckptio._repo.origin import ADAPTER_CONFIG
+from ckptio._repo.reading import adapter_at, adapter_files
+from ckptio._storage.urls import Url, locate
 
 _FACTORS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
-_OWN_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 class _Merge:
@@ -147,13 +146,13 @@ class _Merge:
         self.notes.append(f"the adapter unties {quote(head)} from {quote(embedding)}, and the config says so")
 
 
-def merged(base: State, adapter: Url | Checkpoint) -> State:
+def merged(base: State, adapter: Url | State) -> State:
     if base.models and "" not in base.models:
         raise PlanError("an adapter merges into one model: choose the pipeline's component with --subtree")
     blocks = (node.dtype for node in base.nodes.values() if node.dtype.kind == "quantized")
     if method := dense.method_of(base) or next(blocks, None):
         raise PlanError(f"the base is quantised with {quote(method)}: add --dequantize to merge an adapter")
-    own = state_of(adapter if isinstance(adapter, Checkpoint) else open_adapter(adapter, None, base.limits))
+    own = adapter if isinstance(adapter, State) else adapter_at(locate(adapter, None, base.limits))
     with error_prefix(f"the adapter {own.url or ''}".strip()):
         merge, modules = _Merge(base.nodes, base.config or {}, settings_of(own.config)), by_module(own.nodes)
         if own.skipped or not own.nodes:
@@ -171,6 +170,6 @@ def merged(base: State, adapter: Url | Checkpoint) -> State:
         stores=list(dict.fromkeys([*base.stores, *own.stores])),
         own_config=base.own_config if merge.config == (base.config or {}) else merge.config,
         # An adapter that lay beside the base would be applied a second time.
-        dropped_files=base.dropped_files.union(_OWN_FILES),
+        dropped_files=base.dropped_files.union([ADAPTER_CONFIG, *adapter_files(base)]),
     ).with_notes(*merge.notes)
     return borrowing.with_tokenizer_of(result, own.origin) if merge.grown else result
