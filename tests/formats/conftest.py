@@ -1,4 +1,16 @@
+import os
+from pathlib import Path
+
 import pytest
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Tiny models that the real libraries wrote, each with its `expected.safetensors`."""
+    folder = os.environ.get("CKPTIO_MODELS")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set CKPTIO_MODELS to the folder of sample models")
+    return Path(folder).resolve()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, quote_list
 from ckptio._model.limits import Limits
-from ckptio._repo import filenames
+from ckptio._repo import filenames, runs
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
 from ckptio._repo.origin import CONFIG
 from ckptio._repo.sidecars import MODULES
@@ -57,7 +57,7 @@ def _names_by_folder(root: Location, dest: Location) -> dict[str, list[str]]:
         folder, _, name = path.rpartition("/")
         if folder.rpartition("/")[2] == STATE_FOLDER:
             folder, name = folder.rpartition("/")[0], STATE_FOLDER
-        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED)
+        telling = name in (CONFIG, PIPELINE_INDEX, MODULES, STATE_FOLDER, _LOCKED) or runs.is_pointer(name)
         is_weights = filenames.parse(name) or filenames.is_foreign_weights(name)
         if (telling or is_weights or filenames.marks_folder(name)) and wanted(folder):
             folders[folder].append(name)
@@ -112,13 +112,34 @@ def _join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
+def _runs(folders: dict[str, list[str]]) -> tuple[set[str], set[str]]:
+    """The folders that open by joining ranks, and those that have only the config of one of these."""
+    jobs, companions = set(), set()
+    for folder, names in folders.items():
+        if format := next(filter(None, map(runs.format_of_rank, names)), None):
+            run = folder.rpartition("/")[0]
+            beside = folders.get(run, []) if folder else []
+            # A run that has weights of its own opens as those, and not as its last step.
+            is_step = format.pointer in beside and not filenames.weights_among(beside)
+            jobs.add(run if is_step else folder)
+            companions.update([_join(folder, format.companions)] if format.companions else [])
+    return jobs, companions
+
+
+def _is_share(name: str) -> bool:
+    format = runs.format_of_rank(name)
+    return format is not None and name != format.whole_name
+
+
 def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tuple[str, str]]:
     """The path of each source and of its destination."""
     # Repos that answer for what is below them: carried over, or reported as left out.
     owners: set[str] = set()
     passed_over: list[str] = []
+    joined, companions = _runs(folders)
     for folder, names in sorted(folders.items()):
         is_repo, lone = _sort_out(names)
+        lone = {name: stem for name, stem in lone.items() if not _is_share(name)}
         above = [(top, child) for top, child in _ancestors(folder) if top in owners]
         if any(
             {PIPELINE_INDEX, MODULES}.intersection(folders[top]) or filenames.is_leftover_folder(child)
@@ -133,13 +154,16 @@ def _checkpoints(folders: dict[str, list[str]], notes: list[str]) -> Iterator[tu
         if is_repo and (readable or not above):
             yield folder, folder
             owners.update([folder] if described else [])
+        elif folder in joined:
+            yield folder, folder
         if not above:
             yield from ((_join(folder, name), _join(folder, stem)) for name, stem in sorted(lone.items()))
         if not above and not is_repo:
             doubtful = [n for n, parsed in filenames.weights_among(names).items() if parsed.role == "whole"]
             doubtful += filter(filenames.is_foreign_weights, names)
-            doubtful += [CONFIG] if CONFIG in names and not lone else []
-            passed_over += [_join(folder, name) for name in doubtful if name not in lone]
+            is_used = lone or folder in joined or folder in companions
+            doubtful += [CONFIG] if CONFIG in names and not is_used else []
+            passed_over += [_join(folder, n) for n in doubtful if n not in lone and not _is_share(n)]
     if passed_over:
         notes.append(
             f"passed over {quote_list(passed_over)}: data, another framework's copy of the weights, or a "

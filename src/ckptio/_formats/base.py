@@ -189,6 +189,30 @@ class Format(ABC):
         raise NotImplementedError
 
 
+class RankFormat(Format):
+    """A trainer's file for each rank. Each is a PyTorch file too, so only their folder has this format.
+
+    `read_folder` is offered a folder only if no other model opens there, or if the format was asked for.
+    """
+
+    rank_pattern: str
+    """Matches the names of the files that hold one rank's share of a model."""
+    whole_name: str
+    """The one file of this trainer's that may hold a whole model."""
+    signs: tuple[str, ...]
+    """A folder that cannot be listed is tried only if it has one of these files."""
+    pointer: str | None = None
+    """The file, in a run's folder, that names the folder of the last step."""
+    companions: str | None = None
+    """The folder, beside the ranks, that has the config and the tokenizer."""
+
+    def sniff(self, source: Source) -> bool:
+        raise FormatError(f"a {self.name} checkpoint is a folder: name that, or leave out the format")
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        raise NotImplementedError
+
+
 def check_name_and_rank(name: str, shape: Shape, limits: Limits) -> None:
     if len(shape) > limits.max_rank or len(name) * 4 > limits.max_name_bytes:
         limits.check("max_name_bytes", len(name.encode(errors="replace")), "the length of a tensor's name")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from ckptio._formats.base import Contents, Format
+from ckptio._formats.base import Contents, Format, RankFormat
 from ckptio._formats.diagnose import explain
 from ckptio._model.blobs import Source
 from ckptio._model.collector import collector_paused
@@ -25,7 +25,7 @@ _BUILT_IN = {
 }
 # A plugin may have covered these before ckptio did. They are tried after the plugins, and give way to one
 # that has the same name.
-_AFTER_PLUGINS = {"pt2": "pt2", "onnx": "onnx"}
+_AFTER_PLUGINS = {"pt2": "pt2", "onnx": "onnx", "zero": "zero", "fsdp": "fsdp"}
 
 DEFAULT = "safetensors"
 """What a folder is written in, unless the caller chooses."""
@@ -88,6 +88,16 @@ def every() -> Iterator[Format]:
     yield from (_load(module) for name, module in _AFTER_PLUGINS.items() if name not in plugins())
 
 
+def of_files() -> Iterator[Format]:
+    """The formats that a file's content may show, and that any folder is offered to."""
+    return (format for format in every() if not isinstance(format, RankFormat))
+
+
+@cache
+def of_ranks() -> list[RankFormat]:
+    return [format for format in every() if isinstance(format, RankFormat)]
+
+
 @cache
 def by_extension(extension: str) -> Format | None:
     """The first format that declares this ending, which is in lower case."""
@@ -97,7 +107,7 @@ def by_extension(extension: str) -> Format | None:
 def read(source: Source, format: str | None, limits: Limits) -> tuple[Format, Contents]:
     """List one file, as the named format or as the one that its content shows."""
     with error_prefix(source.url):
-        candidates = every() if format is None else [named(format)]
+        candidates = of_files() if format is None else [named(format)]
         found = next((candidate for candidate in candidates if candidate.sniff(source)), None)
         if found is None:
             raise explain(source, format)

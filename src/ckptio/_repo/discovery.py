@@ -7,7 +7,7 @@ from os.path import splitext
 from typing import TypeVar
 
 from ckptio._formats import registry
-from ckptio._formats.base import Contents
+from ckptio._formats.base import Contents, Format, RankFormat
 from ckptio._formats.diagnose import explain, folder_hint, is_html
 from ckptio._model.caching import cached_attribute
 from ckptio._model.collector import collector_paused
@@ -21,7 +21,7 @@ from ckptio._model.errors import (
     quote_list,
 )
 from ckptio._model.nodes import sources
-from ckptio._repo import filenames, shards
+from ckptio._repo import filenames, runs, shards
 from ckptio._repo.config import WEIGHTS_KEY
 from ckptio._repo.filenames import PIPELINE_INDEX, WeightName
 from ckptio._repo.origin import CONFIG, Model, Origin, json_if_present, read_json
@@ -93,6 +93,12 @@ class _Folder:
         self.found.append(file)
         return file
 
+    def afresh(self) -> "_Folder":
+        """The same folder with nothing found yet, since what a format finds counts as its own."""
+        folder = _Folder(self.location, self._hidden)
+        folder.listing = self.listing
+        return folder
+
     def first(self, names: list[str]) -> File | None:
         """The first of these that exists. With no listing, ask for the likeliest together, then the rest."""
         if self.listing is not None:
@@ -161,8 +167,10 @@ class Discovery:
             # Without a listing, a pipeline is tried last, as the rarer case.
             if folder.listing is None or PIPELINE_INDEX not in folder.listing.files:
                 model, contents = self._open_model(folder)
-                origin = Origin(location, location, {"": model}, True, self._notes, listing=folder.listing)
-                return origin, contents
+                listing = folder.listing if model.folder == location else None
+                return Origin(
+                    location, model.folder, {"": model}, True, self._notes, listing=listing
+                ), contents
         except NoWeights:
             if folder.find(PIPELINE_INDEX) is None:
                 raise
@@ -209,7 +217,7 @@ class Discovery:
         file = folder.first([n for n, each in usual.items() if each.is_conventional and each.role != "shard"])
         file = self._named_by_config(folder, file) or file
         if file is None:
-            if spread := self._open_without_index(folder):
+            if spread := self._open_without_index(folder) or self._open_ranks(folder):
                 return spread
             file = (folder.location / self._only_model(folder, exports)).file()
         model, contents = self._open_whole_or_set(folder, file)
@@ -253,14 +261,52 @@ class Discovery:
         return model, contents
 
     def _open_without_index(self, folder: _Folder) -> tuple[Model, Contents] | None:
-        for format in registry.every() if self._format is None else [registry.named(self._format)]:
-            with error_prefix(folder.location.url), collector_paused():
-                contents = format.read_folder(folder, folder.location.store.limits)
-            if contents is not None:
-                data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
-                files = list(dict.fromkeys([*folder.found, *data]))
-                return Model.of(folder.location, files, None, format.name, contents), contents
-        return None
+        formats = (format for format in self._formats() if not isinstance(format, RankFormat))
+        return next(filter(None, (self._read_folder(format, folder) for format in formats)), None)
+
+    def _formats(self) -> Iterable[Format]:
+        return registry.every() if self._format is None else [registry.named(self._format)]
+
+    def _read_folder(self, format: Format, folder: _Folder) -> tuple[Model, Contents] | None:
+        with error_prefix(folder.location.url), collector_paused():
+            contents = format.read_folder(folder, folder.location.store.limits)
+        if contents is None:
+            return None
+        data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
+        files = list(dict.fromkeys([*folder.found, *data]))
+        return Model.of(folder.location, files, None, format.name, contents), contents
+
+    def _open_ranks(self, folder: _Folder) -> tuple[Model, Contents] | None:
+        """A step's ranks, or those of a run's last step. Any other model that opens here comes first."""
+        formats = [format for format in self._formats() if isinstance(format, RankFormat)]
+        if self._format is None and folder.listing is None:
+            signs = [sign for format in formats for sign in format.signs]
+            found = dict(zip(signs, folder.map(folder.afresh().find, signs)))
+            formats = [format for format in formats if any(map(found.get, format.signs))]
+        elif self._format is None:
+            with suppress(FormatError):
+                if not runs.format_of_rank(self._only_model(folder, exports=True)):
+                    return None
+        return next(filter(None, (self._open_run(format, folder.afresh()) for format in formats)), None)
+
+    def _open_run(self, format: RankFormat, folder: _Folder) -> tuple[Model, Contents] | None:
+        step, run, whole = folder.location, None, format.whole_name
+        if opened := self._read_folder(format, folder):
+            # With a listing, this file is its folder's only model. It must mean the same without one.
+            is_unlisted = self._format is None and folder.listing is None and not runs.format_of_rank(whole)
+            if is_unlisted and (file := (step / whole).file()) in folder.found:
+                return shards.open_file(file, None, file.store.limits)
+        elif format.pointer and (name := runs.step_named_by(folder.find(format.pointer))):
+            step, run = step / name, step
+            opened = self._read_folder(format, _Folder(step, self._hidden))
+            if opened is None and (self._format or filenames.is_step_folder(name)):
+                raise NoWeights(
+                    f"{(run / format.pointer).url} names the step {quote(name)}, which is missing or has no "
+                    "ranks. Name another step's folder"
+                )
+        if opened:
+            opened[0].folder = runs.home_of(step, run, format)
+        return opened
 
     def _only_model(self, folder: _Folder, exports: bool) -> str:
         """With no conventional name to go by, the folder must hold one model, in however many formats."""

@@ -31,6 +31,7 @@ _SHARD = re.compile(r"-\d{5,6}-of-\d{5,6}")
 _LEFTOVER = re.compile(
     r"training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?"
     r"\.(pt|pth|bin|pkl|safetensors)|.*_optim_states\.pt|events\.out\.tfevents.*|zero_to_fp32\.py|latest"
+    r"|zero_to_torch\.py|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
 )
 _KNOWN_VARIANT = re.compile(
     r"(\.((non[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I

@@ -6,7 +6,7 @@ from ckptio._formats import zip_records as records
 from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Loaded, Machine
 from ckptio._formats.pickle.stream import Stream
-from ckptio._formats.torch.storages import Place, sizes_by_key
+from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
 from ckptio._formats.zip_records import LOCAL, OVERFLOW
@@ -21,7 +21,7 @@ _PICKLE = "data.pkl"
 _SMALL_RECORDS_BYTES = 16 * KIB
 
 
-def read(source: Source, limits: Limits) -> Contents:
+def _open(source: Source, limits: Limits) -> tuple[Archive, str, Saved]:
     machine = Machine(limits)
     try:
         archive = Archive(source, limits)
@@ -29,8 +29,16 @@ def read(source: Source, limits: Limits) -> Contents:
         raise _cut_short(source, machine) or error from None
     prefix = _prefix(archive)
     root = _load(archive, prefix + _PICKLE, machine).value
-    big_endian = is_big_endian(archive, prefix)
-    places = places_of(archive, prefix, _storages(archive, prefix))
+    big_endian, members = is_big_endian(archive, prefix), _storages(archive, prefix)
+    return archive, prefix, Saved(root, machine, places_of(archive, prefix, members), members, big_endian)
+
+
+def load(source: Source, limits: Limits) -> Saved:
+    return _open(source, limits)[2]
+
+
+def read(source: Source, limits: Limits) -> Contents:
+    archive, prefix, (root, machine, places, _, big_endian) = _open(source, limits)
     constants = None
     if prefix + "constants.pkl" in archive.members:
         constants = _load_constants(archive, prefix, machine)

@@ -28,7 +28,7 @@ def is_exported(head: bytes) -> bool:
     return _EXPORTED_MEMBER.search(head) is not None
 
 
-def _container(head: bytes) -> str | None:
+def container(head: bytes) -> str | None:
     """The module that reads a file which starts this way."""
     if head.startswith(LOCAL_MAGIC):
         return None if is_exported(head) else "archive"
@@ -51,10 +51,10 @@ class TorchFormat(Format):
     writer = TorchWriter()
 
     def sniff(self, source: Source) -> bool:
-        return _container(source.head()) is not None
+        return container(source.head()) is not None
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        reader = import_module(f"{__package__}.{_container(source.head())}")
+        reader = import_module(f"{__package__}.{container(source.head())}")
         contents: Contents = reader.read(source, limits)
         return contents
 

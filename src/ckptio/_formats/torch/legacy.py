@@ -3,7 +3,7 @@
 from ckptio._formats.base import Contents, cut_short
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
-from ckptio._formats.torch.storages import Place, malformed, sizes_by_key
+from ckptio._formats.torch.storages import Place, Saved, malformed, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._model.blobs import Source
 from ckptio._model.errors import UnsupportedError
@@ -14,6 +14,11 @@ _COUNT_BYTES = 8
 
 
 def read(source: Source, limits: Limits) -> Contents:
+    saved = load(source, limits)
+    return contents_of(saved.root, saved.machine, saved.places.get)
+
+
+def load(source: Source, limits: Limits) -> Saved:
     machine = Machine(limits)
     stream = Stream(source, machine)
     _magic, version, _system = (stream.pickle().value for _ in range(3))
@@ -32,4 +37,4 @@ def read(source: Source, limits: Limits) -> Contents:
         at += _COUNT_BYTES + sizes[key]
     if at > source.size:
         raise cut_short(at, source.size)
-    return contents_of(root.value, machine, places.get)
+    return Saved(root.value, machine, places, {})

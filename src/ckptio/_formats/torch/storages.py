@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Global
 from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
+from ckptio._formats.zip_reader import Member
 from ckptio._model.blobs import Blob
 from ckptio._model.dtypes import DType
 from ckptio._model.errors import FormatError, UnsupportedError, quote
@@ -16,6 +18,17 @@ Place = tuple[Blob | Deferred, int, int]
 
 Finder = Callable[[str], Place | None]
 """A container's answer to where the storage with this key is."""
+
+
+class Saved(NamedTuple):
+    """What `torch.save` was given, still as the pickle has it, and by key the storages that it uses."""
+
+    root: Any
+    machine: Machine
+    places: dict[str, Place]
+    members: dict[str, Member]
+    """Empty unless the container is a zip."""
+    big_endian: bool = False
 
 
 class Unreadable(UnsupportedError):

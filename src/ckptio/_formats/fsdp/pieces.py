@@ -1,0 +1,176 @@
+"""One rank's pieces of each tensor, from the way that DTensor and ShardedTensor are pickled."""
+
+import re
+from typing import Any, NamedTuple
+
+from ckptio._formats.base import Contents, checked_size
+from ckptio._formats.pickle.values import Call, Global
+from ckptio._formats.torch.dtypes import BY_GLOBAL
+from ckptio._formats.torch.embedded import shape_of
+from ckptio._formats.torch.objects import attributes_in
+from ckptio._formats.torch.ranks import RankFile, not_joined
+from ckptio._formats.torch.storages import Unreadable, malformed
+from ckptio._formats.torch.text import valid
+from ckptio._model.dtypes import DType, Shape
+from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._model.nodes import Node
+
+_WRAPPER = "torch._utils._rebuild_wrapper_subclass"
+_MOST_FIELDS = 64
+_PARALLEL_AXES = {
+    "tensor": re.compile(r"e?tp|mp|tensor(_parallel)?|model(_parallel)?"),
+    "pipeline": re.compile(r"pp|pipe(line)?(_parallel)?"),
+    "expert": re.compile(r"ep|experts?(_parallel)?"),
+}
+
+
+class Piece(NamedTuple):
+    origin: Shape | None
+    """None for a DTensor's, which follows from the size of the mesh, and so from all the ranks."""
+    node: Node
+    crc: int
+
+
+class Axis(NamedTuple):
+    """One dimension of a device mesh."""
+
+    name: str
+    placement: str
+    cuts: int | None
+    """The tensor's axis, if the placement is a `Shard`."""
+
+
+class Layout(NamedTuple):
+    """What all ranks say of a tensor."""
+
+    kind: str
+    dtype: DType
+    shape: Shape
+    mesh: tuple[Axis, ...] = ()
+
+
+class Local(NamedTuple):
+    layout: Layout
+    pieces: list[Piece]
+    coordinate: Shape = ()
+
+
+class Rank(NamedTuple):
+    file: str
+    tensors: dict[str, Local]
+    rest: Contents
+    """What is not a tensor, or cannot be read."""
+
+
+def parallelism_of(axis: Axis) -> str | None:
+    return next((kind for kind, names in _PARALLEL_AXES.items() if names.fullmatch(axis.name.lower())), None)
+
+
+def _fields(state: Any) -> dict[str, Any]:
+    attributes = attributes_in(state.state if type(state) is Call else state)
+    # Tensors may share one record, so a large one would make the work quadratic.
+    if len(attributes) > _MOST_FIELDS:
+        raise malformed("record")
+    return {key: value for key, value in attributes if type(key) is str}
+
+
+def _described(value: Any) -> tuple[str, Any, Any, Any] | None:
+    """The class, dtype, whole shape and state of a distributed tensor."""
+    match value:
+        case Call(args=(Global(), _, (Global() as kind, dtype, shape, *_), state)):
+            name = kind[-100:].rpartition(".")[2]
+            if value.args[0] == _WRAPPER and name in ("DTensor", "ShardedTensor"):
+                return name, dtype, shape, state
+    return None
+
+
+def _piece(file: RankFile, name: str, value: Any, origin: Shape | None) -> Piece:
+    if _described(value):
+        raise not_joined("tensor", "a shard is itself distributed")
+    node = file.tensor(name, value)
+    return Piece(origin, node, file.crc(node))
+
+
+def _axis(name: Any, placement: Any, rank: int) -> Axis:
+    if type(placement) is not Call:
+        raise malformed("placement")
+    kind, cuts = valid(placement.name[-100:].rpartition(".")[2]), None
+    if kind == "Shard":
+        cuts = _fields(placement).get("dim")
+        if type(cuts) is not int or not -rank <= cuts < rank:
+            raise malformed("placement")
+        cuts %= rank
+    return Axis(valid(name[:100]) if type(name) is str else "", kind, cuts)
+
+
+def _dtensor(file: RankFile, name: str, layout: Layout, state: Any) -> Local:
+    fields = _fields(state)
+    spec = _fields(fields.get("_spec"))
+    mesh, placements = _fields(spec.get("mesh")), spec.get("placements", ())
+    if type(placements) not in (tuple, list):
+        raise malformed("DTensor")
+    if mesh.get("_coordinate_on_dim") is None:
+        raise not_joined("pipeline", "this rank is not in the tensor's mesh")
+    coordinate = shape_of(mesh["_coordinate_on_dim"], file.limits)
+    # Older releases of torch have the second name.
+    names = mesh.get("_mesh_dim_names") or mesh.get("mesh_dim_names") or [None] * len(coordinate)
+    if type(names) not in (tuple, list) or not len(names) == len(placements) == len(coordinate):
+        raise malformed("device mesh")
+    axes = tuple(_axis(each, placement, len(layout.shape)) for each, placement in zip(names, placements))
+    piece = _piece(file, name, fields.get("_local_tensor"), None)
+    return Local(layout._replace(mesh=axes), [piece], coordinate)
+
+
+def _sharded_tensor(file: RankFile, name: str, layout: Layout, state: Any) -> Local:
+    if type(state) is not tuple or not state or type(state[0]) is not list:
+        raise malformed("ShardedTensor")
+    pieces = []
+    for shard in map(_fields, state[0]):
+        place = _fields(shard.get("metadata"))
+        origin, sizes = (shape_of(place.get(key), file.limits) for key in ("shard_offsets", "shard_sizes"))
+        pieces.append(piece := _piece(file, name, shard.get("tensor"), origin))
+        if piece.node.shape != sizes and (piece.node.count or 0 not in sizes):
+            raise FormatError(f"a shard has shape {piece.node.shape}, but its record says {sizes}")
+    return Local(layout, pieces)
+
+
+def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state: Any) -> Local:
+    if type(dtype) is not Global:
+        raise malformed("dtype")
+    if dtype not in BY_GLOBAL:
+        raise Unreadable(f"its dtype, {quote(dtype)}, is unknown to ckptio")
+    layout = Layout(kind, BY_GLOBAL[dtype], shape_of(extents, file.limits))
+    checked_size(name, layout.dtype, layout.shape, file.limits)
+    return (_dtensor if kind == "DTensor" else _sharded_tensor)(file, name, layout, state)
+
+
+def rank_in(file: RankFile) -> Rank:
+    entries = file.entries(file.root, "state dict")
+    if not entries:
+        raise FormatError("it is not a state dict, or is an empty one")
+    found: dict[str, Local] = {}
+    others: dict[str, Any] = {}
+    skipped, pieces = {}, 0
+    for name, value in entries.items():
+        if name.rpartition(".")[2] in ("_flat_param", "flat_param"):
+            raise UnsupportedError(
+                f"{quote(name)} is a flattened group of parameters, which does not say what it holds. Save "
+                "with StateDictType.SHARDED_STATE_DICT"
+            )
+        if (described := _described(value)) is None:
+            others[name] = value
+            continue
+        try:
+            with error_prefix(f"tensor {quote(name)}"):
+                found[name] = _local(file, name, *described)
+        except Unreadable as reason:
+            skipped[name] = str(reason)
+            continue
+        pieces += len(found[name].pieces)
+        file.limits.check("max_file_tensors", pieces, "the number of tensors in the file")
+    rest = file.listed(others)
+    rest.skipped |= skipped
+    for name, node in rest.tensors.items():
+        whole = Piece((0,) * len(node.shape), node, file.crc(node))
+        found.setdefault(name, Local(Layout("tensor", node.dtype, node.shape), [whole]))
+    return Rank(file.name, {name: found[name] for name in (*entries, *found) if name in found}, rest)

@@ -1,0 +1,47 @@
+"""How a training run's folders hang together: the run's own, its steps', and the one with the config."""
+
+import re
+from contextlib import suppress
+
+from ckptio._formats import registry
+from ckptio._formats.base import RankFormat
+from ckptio._model.errors import AccessDeniedError
+from ckptio._repo import filenames
+from ckptio._repo.origin import CONFIG
+from ckptio._storage.store import File, Location, is_relative
+
+_LONGEST_POINTER = 1024
+
+
+def format_of_rank(name: str) -> RankFormat | None:
+    """The format in which this file is one rank's share of a model."""
+    return next((each for each in registry.of_ranks() if re.fullmatch(each.rank_pattern, name)), None)
+
+
+def is_pointer(name: str) -> bool:
+    return any(name == format.pointer for format in registry.of_ranks())
+
+
+def step_named_by(pointer: File | None) -> str | None:
+    if pointer is None or pointer.size > _LONGEST_POINTER:
+        return None
+    name = pointer.read(0, pointer.size).decode(errors="replace").strip()
+    return name if name.isprintable() and is_relative(name) else None
+
+
+def _has(folder: Location, name: str) -> bool:
+    with suppress(AccessDeniedError):  # One may have the right to a step and not to its run.
+        return (folder / name).stat() is not None
+    return False
+
+
+def home_of(step: Location, run: Location | None, format: RankFormat) -> Location:
+    """The folder whose config and small files go with the ranks in `step`. `run` is known if it was named."""
+    if run is not None:
+        return step if not _has(run, CONFIG) and _has(step, CONFIG) else run
+    if _has(step, CONFIG):
+        return step
+    if format.companions and _has(step / format.companions, CONFIG):
+        return step / format.companions
+    is_in_run = format.pointer and (filenames.is_step_folder(step.name) or _has(step.parent, format.pointer))
+    return step.parent if is_in_run and _has(step.parent, CONFIG) else step
