@@ -21,6 +21,7 @@ NAMES = (
     "gguf_speed",
     "scaling",
     "bulk",
+    "ranks",
     "gpu",
 )
 _PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")

@@ -36,6 +36,7 @@ _MODELS: dict[str, tuple[torch.dtype, Callable[[], Shapes], Callable[[], Shapes]
     "bf16-wide": (torch.bfloat16, lambda: _llama(4, 4096, 11008, 24000), lambda: _llama(1, 128, 256, 999)),
     "bf16-8GB": (torch.bfloat16, lambda: _llama(18, 4096, 11008, 44000), lambda: _llama(2, 128, 256, 999)),
     "f32-1GB": (torch.float32, lambda: _llama(16, 1024, 2816, 22000), lambda: _llama(2, 128, 256, 999)),
+    "f32-2GB": (torch.float32, lambda: _llama(7, 2048, 5632, 34000), lambda: _llama(2, 128, 256, 999)),
     "1GB-tensor": (torch.float32, lambda: _llama(0, 2048, 0, 122_100), lambda: _llama(0, 128, 0, 999)),
     "20000-small": (torch.float32, lambda: _experts(20_000), lambda: _experts(200)),
 }

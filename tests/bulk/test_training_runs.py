@@ -60,9 +60,9 @@ def test_runs_convert_in_bulk_and_a_second_time_are_kept(tmp_path):
     for home in (source / "a", source / "b/huggingface"):
         home.mkdir(exist_ok=True)
         (home / "config.json").write_text("{}")
+    jobs = find_jobs(str(source), str(tmp_path / "out"), {}, {}, None).jobs
     for status in ("converted", "skipped"):
-        report = ckptio.convert_many(str(source), str(tmp_path / "out"), workers=1)
-        assert report["status"].to_pylist() == [status] * 2
+        assert [report.status for report in ckptio.convert_many(jobs, workers=1)] == [status] * 2
     for name in "ab":
         assert_same(load_shards(tmp_path / "out" / name), state)
         assert sorted(files_in(tmp_path / "out" / name)) == ["config.json", "model.safetensors"]

@@ -50,6 +50,7 @@ def test_no_module_above_the_formats_names_one():
     # PyTorch is also a library that tensors are exported to, so only its bare name counts.
     patterns = {word: rf"(?<![a-z_]){word}\b" if word[0] != "." else rf"\{word}\b" for word in words}
     patterns["torch"] = r"^torch$|--to torch"
+    patterns["zero"] = r"^zero$|zero_pp"  # It is also a number.
     found = set()
     for path in (path for package in ABOVE for path in (PACKAGE / package).rglob("*.py")):
         module = path.relative_to(PACKAGE).as_posix()

@@ -42,6 +42,7 @@ def test_samples_give_what_torch_gathers(samples, name):
 
 
 @pytest.mark.parametrize("kind", ["dtensor", "hybrid", "sharded"])
+@pytest.mark.filterwarnings("ignore:dropped the tied")
 def test_the_output_loads_in_transformers_with_the_same_logits(saved, kind, tmp_path):
     model, checkpoint = odd_llama(tie_word_embeddings=kind == "hybrid"), ckptio.open(saved / kind)
     assert_same(checkpoint, model.state_dict())

@@ -64,6 +64,7 @@ def test_any_shapes_join_from_any_number_of_ranks(tmp_path_factory, shapes, stag
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.filterwarnings("ignore:dropped the tied")
 def test_the_output_loads_in_transformers_with_the_same_logits(stage, tmp_path):
     model, frozen = odd_llama(tie_word_embeddings=True), "model.layers.0.mlp.up_proj.weight"
     state = model.state_dict()
