@@ -86,17 +86,19 @@ def test_only_the_small_files_are_carried(home, actor, tmp_path):
         for name in ("config.json", "tokenizer.json"):
             (actor / "huggingface" / name).rename(actor / name)
         shutil.rmtree(actor / "huggingface")
-    ckptio.convert(actor, tmp_path / "out")
+    ckptio.convert(actor, tmp_path / "out", strict=True)
     assert sorted(files_in(tmp_path / "out")) == REPO
     assert_same(load_shards(tmp_path / "out"), odd_llama().state_dict())
 
 
-def test_a_ranks_file_opens_alone_and_a_model_beside_the_ranks_comes_first(actor):
+def test_a_ranks_file_opens_alone_and_a_model_beside_the_ranks_comes_first(actor, tmp_path):
     alone = ckptio.open(actor / "model_world_size_4_rank_3.pt")
     assert (alone.format, alone["lm_head.weight._local_tensor"].shape) == ("torch", (7, 6))
     save_file({"own": torch.ones(1)}, actor / "model.safetensors")
     assert list(ckptio.open(actor)) == ["own"]
     assert_same(ckptio.open(actor, format="fsdp"), odd_llama().state_dict())
+    ckptio.convert(actor, tmp_path / "out")
+    assert not list((tmp_path / "out").glob("*.pt"))
 
 
 @pytest.mark.parametrize(("lost", "first"), [("0", 0), ("3", 3), ("[123]", 1)])
@@ -157,6 +159,13 @@ def test_pieces_that_do_not_make_one_tensor_are_refused(states, message, tmp_pat
     save_ranks(tmp_path, states)
     with pytest.raises(ckptio.Error, match=message):
         ckptio.open(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "is_zip"), [("experts", True), ("fc.weight", False)])
+def test_plain_matrices_that_may_differ_are_in_doubt(name, is_zip, tmp_path):
+    save_ranks(tmp_path, [{name: WHOLE + n} for n in range(2)], _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(ckptio.PlanError, match=f"may hold different values for '{name}'"):
+        ckptio.plan(tmp_path, tmp_path / "out", strict=True)
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -121,6 +121,21 @@ def test_a_model_in_the_runs_folder_comes_first(name, tmp_path):
         ckptio.open(step / f"zero_pp_rank_1_{MODEL}", format="zero")
 
 
+def test_other_steps_are_not_carried_even_if_unfinished(tmp_path):
+    run_of(tmp_path / "run", 2, tag="old")
+    (run_of(tmp_path / "run", 3, tag="broken") / OPTIMIZER.format(1)).unlink()
+    run_of(tmp_path / "run", 3, tag="new")
+    report = ckptio.convert(tmp_path / "run", tmp_path / "out", strict=True)
+    assert sorted(files_in(tmp_path / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert {"old/", "broken/"} < set(report.left_out)
+
+
+def test_a_save_without_its_frozen_parameters_is_in_doubt(tmp_path):
+    run_of(tmp_path / "run", 3, extra={"frozen_param_shapes": None})
+    with pytest.raises(ckptio.PlanError, match="exclude_frozen_parameters"):
+        ckptio.plan(tmp_path / "run", tmp_path / "out", strict=True)
+
+
 def test_a_stranger_in_the_folder_above_is_not_the_config(tmp_path):
     step = run_of(tmp_path, 3, tag="saved")
     (tmp_path / "latest").unlink()
@@ -141,6 +156,8 @@ def test_the_adam_state_is_not_read(stage, tmp_path, web):
             file.seek(member.header_offset + 1000)
             file.write(b"damage")
         assert ckptio.verify(tmp_path / "run", deep=True).ok == is_sound
+    with pytest.raises(ckptio.FormatError, match="CRC"):
+        ckptio.convert(tmp_path / "run", tmp_path / "damaged", max_shard_size="5MB")
 
 
 def test_older_releases_and_containers_join(tmp_path):

@@ -6,7 +6,7 @@ from enum import Enum
 
 from ckptio._formats.base import Contents
 from ckptio._model.errors import Error, StorageError, quote_list
-from ckptio._repo import filenames, shards
+from ckptio._repo import filenames, runs, shards
 from ckptio._repo.discovery import Discovery
 from ckptio._repo.filenames import WeightName
 from ckptio._repo.origin import Model, Origin
@@ -62,7 +62,7 @@ def _is_named_as_copy(name: WeightName, own: WeightName | None) -> bool:
 
 def _kind_of_family(model: Model, name: WeightName, first: str) -> Kind:
     own, folder = model.name, model.folder
-    if _is_named_as_copy(name, own):
+    if _is_named_as_copy(name, own) or runs.format_of_rank(first):
         return Kind.COPY
     if own is None:  # its format knows the files of its folder
         return Kind.COPY if name.role == "shard" else Kind.SIDE
@@ -116,6 +116,8 @@ def folder_beside(folder: Location, listing: Listing, models: Collection[Model])
     """None if the folder has no weights."""
     readable = [name for name in filenames.weights_among(listing.files).values() if not name.may_be_data]
     if filenames.STATE_FOLDER in listing.folders:  # an earlier conversion's output
+        return Kind.COPY
+    if any(map(runs.format_of_rank, listing.files)):  # another step, whether or not it is complete
         return Kind.COPY
     if not readable:
         is_weights = filenames.is_foreign_weights
