@@ -158,3 +158,9 @@ def test_values_that_listing_does_not_read_are_reported_as_lost(tmp_path):
     with pytest.warns(UserWarning, match="'step', which is left out"):
         ckptio.convert(folder, tmp_path / "out.safetensors")
     assert ckptio.open(tmp_path / "out.safetensors").metadata == {"format": "pt"}
+
+
+def test_a_config_beside_the_chunks_is_carried_over(tmp_path):
+    (save_alone(tmp_path / "in", {"w": torch.ones(2)}) / "config.json").write_text("{}")
+    ckptio.convert(tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / "out/config.json").read_text() == "{}"
