@@ -24,6 +24,7 @@ _FLOAT8 = {
     "float8_e5m2fnuz": ("e5m2", 57344.0, 2),
 }
 _SIMD_FLOAT8_RANGE = {"e4m3": 448.0, "e5m2": 57344.0}
+_SIMD_WIDENED = {"bfloat16": "bfloat16", "float16": "float16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def values(units: Array, dtype: DType) -> Array:
@@ -34,37 +35,27 @@ def values(units: Array, dtype: DType) -> Array:
     return units.view(numeric)
 
 
-def _widen(units: Array, dtype: DType, out: Array) -> None:
+def widen_flat(units: Array, dtype: DType, out: Array) -> None:
     """Fill the float32 array `out`."""
-    if dtype == "bfloat16":
-        np.left_shift(units, 16, out=out.view(np.uint32), dtype=np.uint32)
-    elif dtype in ("float8_e4m3fn", "float8_e5m2"):
+    if dtype in _SIMD_WIDENED:
         import numkong
 
-        given: Any = _FLOAT8[dtype][0], out
-        numkong.astype(
-            numkong.from_pointer(units.ctypes.data, units.shape, given[0], owner=units),
-            "float32",
-            out=given[1],
-        )
-    elif dtype == "float16":
-        import numkong
-
-        arrays: Any = units.view(np.float16), out
-        numkong.astype(arrays[0], "float32", out=arrays[1])
+        name: Any = _SIMD_WIDENED[dtype]
+        target: Any = out
+        numkong.astype(numkong.from_pointer(units.ctypes.data, units.shape, name, owner=units), "float32", out=target)
     else:
         np.copyto(out, values(units, dtype), casting="unsafe")
 
 
-def _narrow_simd(wide: Array, out: Array, dtype: DType) -> bool:
-    """`_narrow`, for the 16-bit types."""
+def _narrow_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
+    """`narrow_flat`, for the 16-bit types."""
     import numkong
 
     name: Any = str(dtype)
     target: Any = numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out)
     squared, overflow = _SIMD[name] ** 2, False
-    for start in range(0, len(wide), _STRIP):
-        strip = slice(start, start + _STRIP)
+    for start in range(0, len(wide), step):
+        strip = slice(start, start + step)
         numbers: Any = wide[strip]
         # One quick pass proves that no value is too large, infinite or NaN. It goes first, since numkong's
         # AVX-512 kernel is several times slower on numbers that are not yet in the cache.
@@ -91,10 +82,10 @@ def simd_cast(wide: Any, out: Array, name: Any) -> None:
     numkong.astype(wide, name, out=numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out))
 
 
-def _narrow(wide: Array, out: Array, dtype: DType) -> bool:
+def narrow_flat(wide: Array, out: Array, dtype: DType, step: int = _STRIP) -> bool:
     """Fill `out` with the units of a smaller float type. True if a finite value overflowed."""
     if dtype in _SIMD:
-        return _narrow_simd(wide, out, dtype)
+        return _narrow_simd(wide, out, dtype, step)
     if dtype == "float8_e8m0fnu":
         return _narrow_to_exponent(wide, out)
     name, largest, scale = _FLOAT8[dtype]
@@ -122,12 +113,12 @@ def _cast_strip(units: Array, source: DType, out: Array, dtype: DType) -> bool:
         return _cast_exact(units, source, out, dtype)
     else:
         wide = out.view(np.float32) if dtype is FLOAT32 else np.empty(len(units), np.float32)
-        _widen(units, source, wide)
+        widen_flat(units, source, wide)
     overflow = source == "float64" and bool((np.isinf(wide) & np.isfinite(units.view(np.float64))).any())
     if dtype == "float64":
         out.view(np.float64)[...] = wide
     elif dtype is not FLOAT32:
-        overflow |= _narrow(wide, out, dtype)
+        overflow |= narrow_flat(wide, out, dtype)
     return overflow
 
 

@@ -1,5 +1,7 @@
 """The kernels that merge a LoRA adapter, with PEFT's order of operations."""
 
+import math
+
 import numpy as np
 
 from ckptio._model.nodes import Map
@@ -21,11 +23,15 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
     """`weight + (b @ a) * scale` in float32. The second argument has the update rounded first."""
     dtype, factor, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
     b, a, (rows, columns) = _padded(b, 0), _padded(a, 1), out.shape
+    # Scaling by a power of two is exact, so it may as well be done to the small factor.
+    if is_exact := abs(math.frexp(factor)[0]) == 0.5:
+        b = b * factor
     wide = None
     with np.errstate(all="ignore"):
         for part, product in strips(len(b), a.shape[1], _TILE):
             delta = np.matmul(b[part], a, out=product)[: rows - part.start, :columns]
-            delta *= factor
+            if not is_exact:
+                delta *= factor
             if node.args[1]:
                 overflow |= narrow(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
                 widen(rounded, dtype, delta)

@@ -24,7 +24,8 @@ def block_scale(node: Map, out: Array, units: Array) -> None:
     wide = widen(largest, node.inputs[0].dtype, np.empty(out.shape, np.float32))
     if not np.isfinite(wide).all():
         raise UnsupportedError("it has a NaN or an infinity, which cannot be quantised: spare it with --keep")
-    narrow(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
+    with np.errstate(all="ignore"):
+        narrow(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
     # A scale that rounds to zero becomes the least number of its type.
     np.maximum(out, 1, out=out)
 
@@ -45,13 +46,23 @@ def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
     """The quotient stays in float32, so that each code is the nearest one for the scale as it is stored."""
     (weight, scale), bits = node.inputs, int(node.args[0])
     scales = widen(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
-    scales = scales.repeat(len(units) // len(scales), 0)
+    rows = len(units) // len(scales)
+    # Only a scale that has lost precision, by being tiny, can leave a quotient far out of range.
+    clips = scales.min() < (2.0**-14 if scale.dtype == "float16" else 2.0**-126)
+    codes = out if out.flags.c_contiguous else np.empty_like(out, order="C")
     for part, wide in strips(*units.shape):
-        blocks = widen(units[part], weight.dtype, wide).reshape(len(wide), scales.shape[1], -1)
-        blocks /= scales[part, :, None]
-        if bits:
-            out[part] = _packed(wide, bits)
+        widen(units[part], weight.dtype, wide)
+        first, last = part.start // rows, (part.start + len(wide) - 1) // rows
+        if first == last:  # numpy is quickest along whole rows
+            wide /= scales[first].repeat(wide.shape[1] // scales.shape[1])
         else:
-            codes = np.empty(wide.size, np.uint8)
-            simd_cast(wide.clip(-_LARGEST_FLOAT8, _LARGEST_FLOAT8, out=wide).reshape(-1), codes, "e4m3")
-            out[part] = codes.reshape(wide.shape)
+            blocks = wide.reshape(len(wide), scales.shape[1], -1)
+            blocks /= scales[np.arange(part.start, part.start + len(wide)) // rows, :, None]
+        if bits:
+            codes[part] = _packed(wide, bits)
+            continue
+        if clips:
+            wide.clip(-_LARGEST_FLOAT8, _LARGEST_FLOAT8, out=wide)
+        simd_cast(wide.reshape(-1), codes[part].reshape(-1), "e4m3")
+    if codes is not out:
+        out[...] = codes

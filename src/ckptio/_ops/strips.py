@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckptio._model.dtypes import FLOAT32, DType
-from ckptio._ops.cast import Array, cast
+from ckptio._ops.cast import Array, cast, narrow_flat, widen_flat
 
-_STRIP = 1 << 17
+# Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.
+_STRIP = 1 << 19
 
 
 def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, Array]]:
@@ -18,11 +19,21 @@ def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, 
         yield slice(start, start + step), buffer[: rows - start]
 
 
+def _is_plain(*arrays: Array) -> bool:
+    return all(each.flags.c_contiguous and each.flags.aligned for each in arrays)
+
+
 def widen(units: Array, dtype: DType, out: Array) -> Array:
-    cast(units, dtype, out.view(np.uint32), FLOAT32)
+    """A strip is in the cache already, so it goes in one call where it can."""
+    if _is_plain(units, out):
+        widen_flat(units.reshape(-1), dtype, out.reshape(-1))
+    else:
+        cast(units, dtype, out.view(np.uint32), FLOAT32)
     return out
 
 
 def narrow(wide: Array, out: Array, dtype: DType) -> bool:
     """True if a finite value was too large for `dtype`."""
+    if dtype is not FLOAT32 and _is_plain(wide, out):
+        return narrow_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
     return cast(wide.view(np.uint32), FLOAT32, out, dtype)
