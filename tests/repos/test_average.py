@@ -85,7 +85,7 @@ def test_files_from_makes_a_repo(tmp_path, web, lender):
     ckptio.convert(tmp_path / "run/last.pt", tmp_path / "out", **options)
     assert torch.equal(logits(loaded(tmp_path / "out")), logits(model))
     assert files_in(tmp_path / "out")["vocab.txt"] == b"a"
-    ckptio.convert(tmp_path / "run/last.pt", tmp_path / "half", cast="bfloat16", **options)
+    ckptio.convert(tmp_path / "run", tmp_path / "half", cast="bfloat16", **options)
     assert loaded(tmp_path / "half").dtype == torch.bfloat16
 
 

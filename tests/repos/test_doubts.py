@@ -40,6 +40,8 @@ DOUBTFUL = {
     "a rank": ({"consolidated.00.pth": WEIGHTS, "consolidated.01.pth": WEIGHTS}, True, "consolidated.01"),
     "a rank's folder": ({"mp_rank_01/m.pt": WEIGHTS, "mp_rank_00/m.pt": WEIGHTS}, True, "mp_rank_00"),
     "versions": ({"model.v1.safetensors": WEIGHTS, "model.v2.safetensors": WEIGHTS}, False, "not 'model.v2"),
+    "a layer": ({f"model.layers.{n}.safetensors": WEIGHTS for n in range(2)}, True, "layers.1"),
+    "a stray shard": (REPO | {"model-00002-of-00002.safetensors": OTHER}, False, "no index names"),
     "ZeRO-3": ({"pytorch_model.bin": WEIGHTS | {"c.weight": torch.empty(0)}}, False, "no values .*ZeRO-3"),
 }
 
@@ -127,6 +129,10 @@ def test_weights_that_the_model_needs_are_carried_and_copies_are_not(repo, out):
     assert ckptio.verify(out).ok and ckptio.convert(source, out, cast="bfloat16").status == "skipped"
 
 
+def test_one_file_cannot_hold_the_weights_beside_the_model(repo, tmp_path):
+    assert "'spk_dict.pt'" in ckptio.plan(repo(REPO | SIDE), tmp_path / "m.safetensors").doubts[0]
+
+
 def test_large_weights_beside_the_model_are_a_doubt(repo, out, monkeypatch):
     monkeypatch.setattr(sidecars, "_LARGEST", 50)
     (doubt,) = ckptio.convert(repo(REPO | SIDE), out).doubts
@@ -148,8 +154,9 @@ def test_a_folder_that_another_job_converts_is_left_to_it(repo, out, order):
         assert load_shards(out / "codec")["codec.weight"].dtype == torch.float16
 
 
-def test_subtree_auto_keeps_a_head_beside_the_trunk(tmp_path, out):
-    model = tiny()
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_subtree_auto_keeps_a_head_beside_the_trunk(tmp_path, out, model_type):
+    model = tiny(model_type)
     model.config.save_pretrained(tmp_path / "in")
     optimizer = {"state": MOMENTS["state"], "param_groups": [{"lr": 0.1}]}
     dcp.save({**model.state_dict(), "optimizer": optimizer}, checkpoint_id=tmp_path / "in")

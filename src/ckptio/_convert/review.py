@@ -12,7 +12,7 @@ from ckptio._model.errors import PlanError, quote_list
 from ckptio._model.nodes import Map, Node, Stored, Tiled, View
 from ckptio._model.sizes import counted
 from ckptio._repo import neighbours, soundness
-from ckptio._repo.neighbours import Kinds
+from ckptio._repo.neighbours import Kind, Kinds
 from ckptio._repo.origin import Model
 
 # Loaders make these anew, in their own type.
@@ -94,6 +94,9 @@ def review(state: State, kinds: Kinds, *, is_file: bool) -> Iterator[str]:
             "one may not "
             "load as the model that it was"
         )
+    side = [file for each in kinds.values() for file, kind in each.items() if kind is Kind.SIDE]
+    if is_file and side:
+        yield Doubt(f"one file leaves out {quote_list(side)}, which the model may need: end the destination with '/'")
     if is_file and (state.own_config is not None or state.borrowed):
         note = "the destination is one file, so the config is not written: end it with '/'"
         yield Doubt(note) if state.borrowed or dense.schemes(state) else note

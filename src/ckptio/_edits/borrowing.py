@@ -23,6 +23,7 @@ _VOCABULARY = frozenset(
     """tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt
     merges.txt tokenizer.model spiece.model sentencepiece.bpe.model""".split()  # noqa: SIM905
 )
+_MODEL_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 _TEMPLATE = "chat_template.jinja"
 # Older transformers saved these buffers, and every loader makes them anew.
 _NOT_LEARNT = re.compile(r"\.(inv_freq|position_ids|masked_bias|attn\.bias)$")
@@ -43,14 +44,13 @@ def with_tokenizer_of(state: State, origin: Origin | None) -> State:
 
 
 def with_files_from(state: State, folder: Location) -> State:
-    """The checkpoint's own files stay. Only a lone file's config gives way, as it may be any neighbour's."""
+    """The checkpoint's own files stay. Its config gives way if it is a lone file's neighbour or a trainer's."""
     if state.models and "" not in state.models:
         raise PlanError("--files-from suits one model: choose the pipeline's component with --subtree")
     if not (files := _small_files(folder)):
         raise PlanError(f"--files-from found no config, tokenizer or other small file in {folder.url}")
-    has_own = state.own_config is not None or (
-        state.origin and state.origin.is_repo and state.config is not None
-    )
+    is_repo = state.origin is not None and state.origin.is_repo
+    has_own = state.own_config is not None or (is_repo and not _MODEL_KEYS.isdisjoint(state.config or ()))
     config = stored = None if has_own else json_if_present(folder / CONFIG)
     if stored is not None and not dense.weights_in(state):
         config, files = without_scheme(stored), {n: file for n, file in files.items() if n not in FILES}

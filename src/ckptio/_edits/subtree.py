@@ -83,11 +83,16 @@ def pick_model(checkpoint: Checkpoint, notes: list[str]) -> Checkpoint:
     tops = {name.partition(".")[0] for name in checkpoint if "." in name}
     in_training = any(map(OPTIMIZER.fullmatch, tops))
     container = _container(checkpoint, tops, nested, in_training)
-    if in_training and container is None:
+    others = _beside(checkpoint, container) if container else {}
+    picked, path = checkpoint, []
+    if in_training and container is None and nested and all(map(is_training_state, nested)):
+        # The model's own names are at the top, beside the trainer's containers.
+        others = {key: names for key, names in _beside(checkpoint, "").items() if key in nested}
+        picked = checkpoint.select(exclude=chain.from_iterable(others.values())) or checkpoint
+    if in_training and container is None and picked is checkpoint:
         listed = quote_list(sorted(tops))
         notes.append(Doubt(f"subtree auto cannot tell which of {listed} is the model, and keeps all"))
         return checkpoint
-    picked, path, others = checkpoint, [], _beside(checkpoint, container) if container else {}
     if container:
         picked, path = checkpoint.subtree(container), [container]
         own = set(map(_unwrapped, picked))

@@ -21,6 +21,8 @@ class Kind(Enum):
     RIVAL = "another version or rank of the model"
     """It has the same tensors under a name that does not say how it differs."""
     PART = "a part of the model"
+    STRAY = "a shard that no index names"
+    """It has tensors that the model lacks, so it is not left from an earlier save."""
     SIDE = "weights that the model may need"
 
 
@@ -76,6 +78,14 @@ def _kind_of_family(model: Model, name: WeightName, first: str) -> Kind:
     return Kind.PART if is_sibling else Kind.SIDE
 
 
+def _kind_of_shard(model: Model, file: str, name: WeightName) -> Kind:
+    folder, contents = model.folder, None
+    if name.role == "shard":
+        with suppress(StorageError):
+            contents = _opened(lambda: shards.open_file((folder / file).file(), None, folder.store.limits))
+    return Kind.STRAY if contents and contents.tensors.keys() - model.tensors.keys() else Kind.COPY
+
+
 def files_beside(model: Model, listing: Listing) -> dict[str, Kind]:
     """Each weight file in the model's folder that is not one of its own. Only odd names cost a request."""
     used = {file.path for file in model.files}
@@ -85,6 +95,9 @@ def files_beside(model: Model, listing: Listing) -> dict[str, Kind]:
             families.setdefault(name.family, {})[file] = name
     kinds: dict[str, Kind] = {}
     for files in families.values():
+        if model.name and next(iter(files.values())).family == model.name.family:
+            kinds |= {file: _kind_of_shard(model, file, name) for file, name in files.items()}
+            continue
         first = min(files, key=lambda file: files[file].precedence())
         # One part settles the matter, and a model may have hundreds.
         known = Kind.PART if Kind.PART in kinds.values() else None

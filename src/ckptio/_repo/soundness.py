@@ -56,6 +56,8 @@ def rivals(model: Model, kinds: Mapping[str, Kind]) -> Iterator[str]:
             f"{quote(model.files[0].location.name)} was taken, and not {quote_list(files)}, with the same "
             "tensors: name the file that you mean"
         )
+    if files := [file for file, kind in kinds.items() if kind is Kind.STRAY]:
+        yield f"no index names {quote_list(files)}, with tensors that the model lacks: list them in the index"
 
 
 def empty_parameters(nodes: Mapping[str, Node]) -> str | None:
