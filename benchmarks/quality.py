@@ -32,7 +32,9 @@ def main() -> None:
             actual = _logits(bucket.download(scheme, folder / scheme))
             stored = ckptio.open(folder / scheme)
             cosine = torch.cosine_similarity(actual, expected).mean()
-            divergence = (expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1).mean()
+            divergence = (
+                (expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1).mean()
+            )
             same = (actual.argmax(1) == expected.argmax(1)).float().mean()
             sizes = f"{sum('scale' in name for name in stored)} | {stored.nbytes / 1e6:.0f}"
             print(f"| `{scheme}` | {sizes} | {cosine:.4f} | {divergence:.4f} | {same:.1%} |")

@@ -182,3 +182,10 @@ def test_fused_experts_and_deepseeks_packed_ones():
     ).dequantize()
     assert torch.equal(dense["e.up_proj"].to_torch(), torch.stack([VALUES, VALUES * 2]))
     assert np.array_equal(dense["f.weight"], [[0.5, 1] * 16 + [1, 2] * 16]) and dense.config == {}
+
+
+def test_a_damaged_config_is_named(fp8, tmp_path):
+    lay_out(fp8, {"config.json": '{"quantization_config": {},}'})
+    assert ckptio.convert(fp8, tmp_path / "copy").copied == ["config.json"]
+    with pytest.raises(ckptio.FormatError, match=r"config\.json.*not valid JSON"):
+        ckptio.plan(fp8, tmp_path / "out", dequantize=True)

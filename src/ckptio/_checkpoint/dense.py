@@ -53,6 +53,8 @@ def dequantized(state: State, dtype: Callable[[str], DType], blocks: DType) -> S
     declared, weights = schemes(state), weights_in(state)
     if not declared and not weights:
         return state.with_nodes({n: casting.dequantized(n, node, blocks) for n, node in state.nodes.items()})
+    for model, _ in state.components():
+        state.config_of(model)  # a damaged config, which opening overlooks, is the cause to name here
     if state.cast_to:
         check_cast(state, "dequantize it before the cast")
     spent = {

@@ -96,7 +96,9 @@ def review(state: State, kinds: Kinds, *, is_file: bool) -> Iterator[str]:
         )
     side = [file for each in kinds.values() for file, kind in each.items() if kind is Kind.SIDE]
     if is_file and side:
-        yield Doubt(f"one file leaves out {quote_list(side)}, which the model may need: end the destination with '/'")
+        yield Doubt(
+            f"one file leaves out {quote_list(side)}, which the model may need: end the destination with '/'"
+        )
     if is_file and (state.own_config is not None or state.borrowed):
         note = "the destination is one file, so the config is not written: end it with '/'"
         yield Doubt(note) if state.borrowed or dense.schemes(state) else note

@@ -42,7 +42,9 @@ def widen_flat(units: Array, dtype: DType, out: Array) -> None:
 
         name: Any = _SIMD_WIDENED[dtype]
         target: Any = out
-        numkong.astype(numkong.from_pointer(units.ctypes.data, units.shape, name, owner=units), "float32", out=target)
+        numkong.astype(
+            numkong.from_pointer(units.ctypes.data, units.shape, name, owner=units), "float32", out=target
+        )
     else:
         np.copyto(out, values(units, dtype), casting="unsafe")
 

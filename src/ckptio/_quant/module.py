@@ -46,7 +46,7 @@ class Module:
 
     def require_method(self, *methods: str | None) -> None:
         if self.method is None and None not in methods:
-            self.refuse("no config.json beside it says how it is quantised")
+            self.refuse("no readable config.json beside it says how it is quantised")
         if self.method not in methods:
             self.refuse(f"ckptio does not read this layout of the method {quote(str(self.method))}")
 

@@ -36,7 +36,9 @@ _LEFTOVER = re.compile(
 _KNOWN_VARIANT = re.compile(
     r"(\.((non[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I
 )
-_RANK = re.compile(r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I)
+_RANK = re.compile(
+    r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I
+)
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
 _LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
