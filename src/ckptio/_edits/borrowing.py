@@ -44,7 +44,7 @@ def with_tokenizer_of(state: State, origin: Origin | None) -> State:
 
 
 def with_files_from(state: State, folder: Location) -> State:
-    """The checkpoint's own files stay. Its config gives way if it is a lone file's neighbour or a trainer's."""
+    """The checkpoint's own files stay. Its config gives way if it is a neighbour's or a trainer's."""
     if state.models and "" not in state.models:
         raise PlanError("--files-from suits one model: choose the pipeline's component with --subtree")
     if not (files := _small_files(folder)):
