@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from ckptio._checkpoint import cache, casting, dense
 from ckptio._checkpoint.catalog import as_table, first_names, rows
-from ckptio._checkpoint.names import matching, nearest
+from ckptio._checkpoint.names import matching, missing, nearest
 from ckptio._checkpoint.prepare import stores_of
 from ckptio._checkpoint.state import State
 from ckptio._checkpoint.tensor import Tensor, as_tensor
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
+    from ckptio._checkpoint.modules import Unmatched
     from ckptio._explore.overview import Overview
     from ckptio._storage.urls import Url
     from ckptio._stream.buffers import Array
@@ -143,7 +144,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if name not in self._nodes:
             if name in self._state.skipped:
                 raise KeyError(f"tensor {quote(name)} was skipped: {self._state.skipped[name]}")
-            raise KeyError(f"there is no tensor {quote(str(name))}{nearest(str(name), self._nodes)}")
+            raise KeyError(missing(str(name), self._nodes))
         if name not in self._tensors:
             node, state = self._nodes[name], self._state
             scales = self._snapshot().scales if node.dtype in CODE_DTYPES else ()
@@ -416,6 +417,22 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._stream.torch import to_torch
 
         return self._load_once(lambda nodes: to_torch(nodes, device, parse_size(memory)))
+
+    def load_into(self, module: "torch.nn.Module", *, strict: bool = True) -> "Unmatched":
+        from ckptio._checkpoint.modules import load_into
+
+        return load_into(self._state, module, strict)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # `load_state_dict` asks for this first, which is the one chance to say what to call instead.
+            if name == "_metadata":
+                raise ArgumentError(
+                    "a Checkpoint is lazy, and not a state dict: call ckpt.load_into(module), or "
+                    "module.load_state_dict(ckpt.to_torch())"
+                )
+            return object.__getattribute__(self, name)
 
 
 def state_of(value: Checkpoint | Tensor) -> State:

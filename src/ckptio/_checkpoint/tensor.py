@@ -8,7 +8,8 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from ckptio._checkpoint import cache, casting, indexing
-from ckptio._checkpoint.prepare import prepare
+from ckptio._checkpoint.prepare import prepare, stores_of
+from ckptio._checkpoint.state import State
 from ckptio._model.blobs import Arguments, Memory
 from ckptio._model.dtypes import DTYPES, DType, Shape, as_dtype
 from ckptio._model.errors import ArgumentError, UnsupportedError, error_prefix, quote
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import torch
 
     from ckptio._stream.buffers import Array
+
+Axis = int | Sequence[int] | None
 
 
 def _integers(values: Sequence[Any]) -> Shape:
@@ -80,7 +83,7 @@ class Tensor:
     def _repr_html_(self) -> str:
         from ckptio._explore.view import tensor_html
 
-        return tensor_html(self._name, self._node)
+        return tensor_html(self._name, self._alone(self._node), self._cache)
 
     def __getitem__(self, key: Any) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):
@@ -209,6 +212,38 @@ class Tensor:
             self._cache.put(node, data := bytes(buffer))
         return Stored(node.dtype, node.shape, Memory(memoryview(data), portable=False), 0)
 
+    def _alone(self, node: Node) -> State:
+        """A checkpoint of this one tensor, with `node` for its values."""
+        return State({self._name: node}, self._limits, stores_of([node]))
+
+    def _reduce(self, reduction: str, axis: Axis, keywords: dict[str, Any]) -> Any:
+        from ckptio._explore.reductions import reduce
+
+        return reduce(self._alone(self._source()), reduction, axis, keywords)
+
+    def sum(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("sum", axis, keywords)
+
+    def mean(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("mean", axis, keywords)
+
+    def std(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("std", axis, keywords)
+
+    def min(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("min", axis, keywords)
+
+    def max(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("max", axis, keywords)
+
+    def norm(self, axis: Axis = None, **keywords: Any) -> Any:
+        return self._reduce("norm", axis, keywords)
+
+    def stats(self) -> dict[str, Any]:
+        from ckptio._explore.stats import stats
+
+        return dict(stats(self._alone(self._source()), None, "512MiB", False).to_pylist()[0])
+
     def read_into(self, buffer: Any) -> None:
         """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
         from ckptio._stream.buffers import writable_bytes
@@ -253,6 +288,10 @@ class Tensor:
             raise ValueError("a lazy tensor has no memory to share: it must be read")
         array = self.to_numpy()
         return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __jax_array__(self) -> Any:
+        """Only JAX calls this, so it has been imported."""
+        return sys.modules["jax"].numpy.asarray(self.to_numpy())
 
     def __dlpack__(self, **options: Any) -> Any:
         from ckptio._stream.arrays import as_capsule

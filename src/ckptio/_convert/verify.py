@@ -158,6 +158,7 @@ def verify(
     Damage is a problem in the result. Failing to reach the files at all is an error.
     """
     location = locate(url, storage_options, limits)
+    location.store.use_cache(False)  # A copy says nothing of the files themselves.
     result = Verification(location.url)
     try:
         with open_at(location) as checkpoint:

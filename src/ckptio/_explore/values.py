@@ -41,6 +41,11 @@ def numbers(units: Array, dtype: DType) -> Array:
     return _widened(units, dtype) if dtype.unit_bytes == 2 else units.view(str(dtype))
 
 
+def exact(units: Array, dtype: DType) -> Array:
+    """`numbers`, but with integers and booleans as they are."""
+    return units.view(str(dtype)) if dtype.kind in ("bool", "int", "uint") else numbers(units, dtype)
+
+
 def reals(units: Array, dtype: DType) -> Array:
     """`numbers`, with each complex one as its magnitude."""
     values = numbers(units, dtype)

@@ -251,18 +251,18 @@ def flat_pieces(node: Node, start: int, stop: int) -> Iterator[Node]:
         flat = replace(node, shape=(node.count,), inputs=(reshape(node.inputs[0], (node.count,)),))
         yield from flat_pieces(flat, start, stop)
     else:
-        for *outer, last in _boxes(unit_shape(dtype, node.shape), start, stop):
+        for *outer, last in boxes(unit_shape(dtype, node.shape), start, stop):
             yield narrow(node, [*outer, range(last.start * dtype.block, last.stop * dtype.block)])
 
 
-def _boxes(shape: Shape, start: int, stop: int) -> Iterator[list[range]]:
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[list[range]]:
     """Cut a row-major range into boxes: a partial row, whole rows, a partial row."""
     row = prod(shape[1:])
     while start < stop:
         index, within = divmod(start, row)
         if within or stop - start < row:
             taken = min(row - within, stop - start)
-            yield from ([range(index, index + 1), *box] for box in _boxes(shape[1:], within, within + taken))
+            yield from ([range(index, index + 1), *box] for box in boxes(shape[1:], within, within + taken))
         else:
             taken = (stop - start) // row * row
             yield [range(index, index + taken // row), *map(range, shape[1:])]

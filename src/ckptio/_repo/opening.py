@@ -1,11 +1,13 @@
 """`ckptio.open`."""
 
+import os
+import re
 from collections.abc import Set
 from typing import Any
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._formats import registry
-from ckptio._model.errors import warn
+from ckptio._model.errors import NotFoundError, warn
 from ckptio._model.limits import Limits
 from ckptio._repo.reading import state_at
 from ckptio._storage.store import Location
@@ -16,6 +18,11 @@ def open_at(location: Location, format: str | None = None, hidden: Set[str] = fr
     return from_state(state_at(location, format, hidden))
 
 
+def _looks_like_a_repo(url: Url) -> bool:
+    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)", url) if isinstance(url, str) else None
+    return bool(match and not os.path.lexists(match[1]) and not filenames.parse(match[2]))
+
+
 def open(
     url: Url,
     *,
@@ -23,11 +30,19 @@ def open(
     storage_options: Options | None = None,
     filesystem: Any = None,
     limits: Limits | None = None,
+    cache: bool | Url | None = None,
 ) -> Checkpoint:
     """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read."""
     if format is not None:
         registry.named(format)
-    checkpoint = open_at(locate(url, storage_options, limits, filesystem), format)
+    location = locate(url, storage_options, limits, filesystem)
+    location.store.use_cache(cache)
+    try:
+        checkpoint = open_at(location, format)
+    except NotFoundError as error:
+        if filesystem is None and _looks_like_a_repo(url):
+            raise NotFoundError(f"{error}. For a repo on the Hugging Face Hub, write hf://{url}") from None
+        raise
     origin = state_of(checkpoint).origin
     for note in origin.notes if origin else ():
         warn(note)

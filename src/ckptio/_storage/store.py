@@ -121,6 +121,9 @@ class Store(ABC):
             if len(self._with_heads) > _MOST_HEADS and (oldest := self._with_heads.popleft()()):
                 oldest._head = None
 
+    def use_cache(self, setting: object) -> None:  # noqa: B027
+        """Apply the `cache` argument of `open`. Only the stores that speak HTTP keep copies."""
+
     def check_open(self) -> None:
         if self.closed:
             raise StorageError("the checkpoint is closed: open it again to read it")

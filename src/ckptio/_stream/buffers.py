@@ -41,7 +41,7 @@ def writable_bytes(buffer: Any) -> memoryview:
 
         if not buffer.is_contiguous() or not buffer.is_cpu:
             raise unusable
-        buffer = buffer.detach().view(-1).view(torch.uint8).numpy()
+        buffer = buffer.detach().as_strided((buffer.numel(),), (1,)).view(torch.uint8).numpy()
     if isinstance(buffer, np.ndarray):
         if not buffer.flags.c_contiguous:
             raise unusable

@@ -1,7 +1,8 @@
 """Reading whole tensors, with no bound on memory."""
 
-from collections.abc import Generator, Mapping
-from itertools import chain, islice
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from itertools import chain, islice, starmap
 
 from ckptio._model.batching import batched
 from ckptio._model.nodes import Node
@@ -36,9 +37,34 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
                 yield window.parts, buffer
 
 
+def _whole(name: str, node: Node) -> Window:
+    return Window([Part(name, node, 0, unit_count(node), 0, node.nbytes)])
+
+
+def read_all_into(
+    tensors: Mapping[str, Node], buffers: Mapping[str, memoryview], arrived: Callable[[int], None]
+) -> set[str]:
+    """Fill each tensor's own buffer. It returns the names whose cast overflowed."""
+    threads, long_read = tuning.for_loading(list(tensors.values()))
+    session = Session(long_read)
+    reading: deque[tuple[int, int]] = deque()
+    with Workers(threads) as workers:
+        scheduler = Scheduler(workers, session.budget.pending)
+        for group in batched(starmap(_whole, tensors.items()), max(long_read, 2 * _ARENA_BYTES)):
+            for task in tasks_to_fill([(each, buffers[each.parts[0].name]) for each in group], session):
+                scheduler.submit(task)
+            reading.append((scheduler.submitted, sum(window.nbytes for window in group)))
+            while reading and reading[0][0] <= scheduler.ended:
+                arrived(reading.popleft()[1])
+        for tasks, nbytes in reading:
+            scheduler.wait_for(tasks)
+            arrived(nbytes)
+    return session.overflowed
+
+
 def read_into(name: str, node: Node, buffer: memoryview) -> None:
     threads, long_read = tuning.for_loading([node])
-    session, window = Session(long_read), Window([Part(name, node, 0, unit_count(node), 0, node.nbytes)])
+    session, window = Session(long_read), _whole(name, node)
     tasks = tasks_to_fill([(window, buffer)], session)
     first = list(islice(tasks, 2))
     if len(first) == 1:  # a thread would cost more than a small read does

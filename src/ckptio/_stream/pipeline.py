@@ -34,16 +34,21 @@ class Scheduler:
         self._running: deque[tuple[Future[None], int]] = deque()
         self._held = self.submitted = 0
 
+    @property
+    def ended(self) -> int:
+        """How many of the first tasks are known to have ended."""
+        return self.submitted - len(self._running)
+
     def submit(self, task: ReadTask) -> None:
         self._running.append((self._workers.submit(task.run), task.held + _TASK_BYTES))
         self._held += task.held + _TASK_BYTES
         self.submitted += 1
         while self._held > self._most_held and len(self._running) > 2:
-            self.wait_for(self.submitted - len(self._running) + 1)
+            self.wait_for(self.ended + 1)
 
     def wait_for(self, count: int) -> None:
         """Until the first `count` tasks have ended. If one fails, its error is raised."""
-        ending = [self._running.popleft() for _ in range(len(self._running) - (self.submitted - count))]
+        ending = [self._running.popleft() for _ in range(count - self.ended)]
         gather([future for future, _ in ending])
         self._held -= sum(held for _, held in ending)
 

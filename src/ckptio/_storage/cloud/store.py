@@ -98,6 +98,9 @@ class CloudStore(WebStore):
     def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
         """What a refusal means beyond its status, and the store's words for it, which must hold no secret."""
 
+    def cache_identity(self, path: str) -> str:
+        return f"{self.account().endpoint} {path}"
+
     def send(self, action: str, path: str, request: Request, receive: Receiver | None = None) -> Reply:
         """One attempt. A refusal is raised."""
         account, failure, body = self.account(), f"cannot {action} {self.url(path)}", request.body

@@ -1,7 +1,8 @@
 """The Hugging Face Hub, pinned to one commit."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
@@ -16,13 +17,16 @@ from ckptio._model.errors import (
     StorageError,
     UnsupportedError,
     printable,
+    warn,
 )
 from ckptio._model.limits import Limits
 from ckptio._model.process import process_lock
+from ckptio._storage.local import LocalStore
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Location
+from ckptio._storage.web.hub_cache import HubCache
 from ckptio._storage.web.ranged import is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.route import Route
@@ -61,10 +65,36 @@ class _TreeEntry(msgspec.Struct):
 class HubFile(SiteFile):
     """The commit is its version; the ETag belongs to whichever host serves it today."""
 
+    store: "HubStore"
+    _downloaded: File | None = None
+
     def __init__(self, store: "HubStore", path: str, pin: Info | None) -> None:
         super().__init__(store, path, pin)
         self._validator, self._commit = "", store.commit
         self._link_lock = process_lock()
+
+    def _copy_on_disk(self) -> File | None:
+        """The file in the Hugging Face cache. One of another size than the Hub's was cut short or edited."""
+        downloads = self.store.downloads
+        if self._downloaded is None and downloads and (path := downloads.find(self._commit, self.path)):
+            with suppress(StorageError):
+                copy = LocalStore(self.store.limits).file(path)
+                self._pin = self._pin or Info(copy.size, self._commit)
+                self._downloaded = copy if copy.size == self._pin.size else None
+        return self._downloaded
+
+    def _read_head(self) -> bytes:
+        if not self._copy_on_disk() and self.store.is_known_to_lack(self.path):
+            raise NotFoundError(f"cannot read {self.url}: not found")
+        return super()._read_head()
+
+    def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+        if copy := self._copy_on_disk():
+            try:
+                return copy.read_into(offset, buffers)
+            except StorageError:  # The user may clear that cache at any time.
+                self._downloaded = None
+        return super()._fill(offset, buffers, length)
 
     def _check_identity(self, size: int, validator: str) -> None:
         self._pin = self._pin or Info(size, self._commit)
@@ -109,8 +139,20 @@ class HubStore(Site):
         self._repo = repo if kind == "models" else f"{kind}/{repo}"
         self._sizes: dict[str, int | None] | None = None
         self.commit = revision
+        self.downloads: HubCache | None = HubCache(kind, repo)
         if not _COMMIT.fullmatch(revision):
             self._fetch_revision()
+
+    def use_cache(self, setting: object) -> None:
+        super().use_cache(setting)
+        if setting is False:
+            self.downloads = None
+
+    def cache_identity(self, path: str) -> str:
+        return self.address(path)
+
+    def is_known_to_lack(self, path: str) -> bool:
+        return bool(self.downloads and self.downloads.lacks(self.commit, path))
 
     def credentials(self) -> Mapping[str, str]:
         """Looked up for each request, since a login's token is renewed from time to time."""
@@ -130,7 +172,8 @@ class HubStore(Site):
     ) -> Reply:
         if constants.HF_HUB_OFFLINE:
             raise StorageError(
-                f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set. Unset it, or open a local copy"
+                f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set, and the Hugging Face cache lacks what is "
+                "needed. Unset it, or open a local copy"
             )
         return super().get(url, home, credentials, headers, receive, stay_home=stay_home)
 
@@ -163,11 +206,31 @@ class HubStore(Site):
             sizes |= {each.path: each.size for each in page if each.type == "file"}
         return sizes
 
+    def _downloaded_revision(self, error: Error) -> tuple[str, dict[str, int | None]] | None:
+        """For when the Hub cannot be asked. Its cache does not record which endpoint a branch came from."""
+        commit = self.commit
+        if self.downloads and not _COMMIT.fullmatch(commit) and self._endpoint == constants.ENDPOINT:
+            commit = self.downloads.commit_of(commit)
+        if not (self.downloads and _COMMIT.fullmatch(commit) and (sizes := self.downloads.sizes(commit))):
+            return None
+        if not constants.HF_HUB_OFFLINE:
+            warn(
+                f"{error}. Reading commit {commit[:7]} from the Hugging Face cache instead, which may be "
+                "out of date or lack some files"
+            )
+        return commit, sizes
+
     def _fetch_revision(self) -> dict[str, int | None]:
         if self._sizes is None:
-            revision, _ = self._ask(
-                f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true", _Revision
-            )
+            address = f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true"
+            try:
+                revision, _ = self._ask(address, _Revision)
+            except StorageError as error:
+                # A refusal is an answer, and the downloaded files must not hide it.
+                if type(error) is not StorageError or not (downloaded := self._downloaded_revision(error)):
+                    raise
+                self.commit, self._sizes = downloaded
+                return self._sizes
             self.commit = revision.sha
             sizes = {each.rfilename: each.size for each in revision.siblings}
             self._sizes = sizes if 0 < len(sizes) < _MOST_SIBLINGS else self._fetch_tree()

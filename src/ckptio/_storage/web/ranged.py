@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from ckptio._model.errors import Error, NotFoundError
 from ckptio._model.process import process_lock
+from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
 from ckptio._storage.web.download import Download
@@ -75,11 +76,30 @@ class WebFile(File):
         self._download = None
 
     def _read_head(self) -> bytes:
-        buffer = bytearray(HEAD_BYTES)
-        self._fill(0, [memoryview(buffer)], HEAD_BYTES)
+        buffer, store = memoryview(bytearray(HEAD_BYTES)), self.store
+        if self._pin is None and store.cache and store.cache.knows(store.cache_identity(self.path)):
+            self._fetch(0, [buffer[:1]], 1)  # One byte is enough to learn which version is there now.
+        if self._pin is None:
+            self._fetch(0, [buffer], HEAD_BYTES)
+            if cache := self._cache():
+                cache.keep(store.cache_identity(self.path), self.pin, 0, buffer[: self.size])
+        elif head := buffer[: self.size]:
+            self._fill(0, [head], len(head))
         return bytes(buffer[: self.size])
 
+    def _cache(self) -> DiskCache | None:
+        """A date or a weak ETag can stay the same when the bytes change, so it cannot name them."""
+        version = self.pin.version
+        return self.store.cache if version and not (_is_date(version) or version.startswith("W/")) else None
+
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+        if cache := self._cache():
+            identity = self.store.cache_identity(self.path)
+            cache.fill(identity, self.pin, offset, buffers, offset + length, self._fetch)
+        else:
+            self._fetch(offset, buffers, length)
+
+    def _fetch(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         """`length` passes the end of the file only for the head."""
         read = _Read(self, offset, buffers, length)
         read.retry.run(read.attempt)

@@ -1,6 +1,7 @@
 """Plain HTTP and HTTPS servers."""
 
 import posixpath
+import re
 from abc import abstractmethod
 from base64 import b64encode
 from collections.abc import Mapping
@@ -27,6 +28,12 @@ _IGNORED = {
     "skip_instance_cache",
     "use_listings_cache",
 }
+# The parameters with which S3, CloudFront, GCS and Azure sign a link. Any other may choose the file.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|se|st|sp|sv|sr|spr|sk(oid|tid|t|e|s|v))=",
+    re.IGNORECASE,
+)
 
 
 def unknown_options(options: Mapping[str, Any]) -> list[str]:
@@ -126,6 +133,12 @@ class HttpStore(Site):
 
     def address(self, path: str) -> str:
         return self.url(path) + (f"?{self._query}" if self._query else "")
+
+    def cache_identity(self, path: str) -> str:
+        parameters = self._query.split("&")
+        if any(re.match(r"(x-amz-|x-goog-)?signature=|sig=", each, re.IGNORECASE) for each in parameters):
+            parameters = [each for each in parameters if not _SIGNING.match(each)]
+        return f"{self.url(path)}?{'&'.join(parameters)}"
 
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, quote(name))

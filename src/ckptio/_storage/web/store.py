@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from urllib.parse import urljoin, urlsplit
 
 from ckptio._model.limits import Limits
+from ckptio._storage.disk_cache import DiskCache, cache_for
 from ckptio._storage.retry import Fault
 from ckptio._storage.store import Store
 from ckptio._storage.web.reply import Receiver, Reply
@@ -30,9 +31,18 @@ def redirect_of(reply: Reply) -> str | None:
 
 
 class WebStore(Store):
+    cache: DiskCache | None = None
+
     def __init__(self, limits: Limits, route: Route) -> None:
         super().__init__(limits)
         self.transport = Transport(self, route)
+
+    def use_cache(self, setting: object) -> None:
+        self.cache = cache_for(setting)
+
+    def cache_identity(self, path: str) -> str:
+        """What tells this file from every other one, on any server, whoever reads it."""
+        return min(self.identities(path))
 
     def get(
         self,

@@ -1,0 +1,153 @@
+"""The arithmetic of each reduction: what to keep of some values, how to merge that, and the answer from it.
+
+Floats accumulate in float64 and complex values in complex128. Sums of integers and booleans are exact.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ckptio._stream.buffers import Array
+
+Axes = tuple[int, ...]
+Partial = tuple[Array, ...]
+"""Arrays with the axes of the values, of which the reduced ones have length 1."""
+
+_HALF = 32
+_LOW_BITS = (1 << _HALF) - 1
+
+
+def _wide(values: Array) -> Any:
+    return np.complex128 if values.dtype.kind == "c" else np.float64
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    """The high and low halves of 64-bit integers, whose sums and differences cannot overflow."""
+    return (values >> _HALF).view(np.int64), (values & _LOW_BITS).view(np.int64)
+
+
+def _squares(values: Array, axes: Axes) -> Array:
+    if values.dtype.kind == "c":
+        return np.asarray(_squares(values.real, axes) + _squares(values.imag, axes))
+    every = list(range(values.ndim))
+    kept = [axis for axis in every if axis not in axes]
+    return np.expand_dims(np.einsum(values, every, values, every, kept, dtype=np.float64), axes)
+
+
+class Accumulator(ABC):
+    wrapped = False
+    """Whether the answer is an integer that was too large for its type."""
+
+    @abstractmethod
+    def measure(self, values: Array, axes: Axes) -> Partial: ...
+
+    def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
+        return (a[0] + b[0],)
+
+    def answer(self, total: Partial, count: int) -> Array:
+        return total[0]
+
+
+class Sum(Accumulator):
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        return (values.sum(axes, _wide(values), keepdims=True),)
+
+
+class Mean(Sum):
+    def answer(self, total: Partial, count: int) -> Array:
+        return total[0] / count
+
+
+class ExactSum(Accumulator):
+    """It keeps 96 bits, as a high part and 32 low bits."""
+
+    def __init__(self, signed: bool) -> None:
+        self._signed = signed
+
+    @staticmethod
+    def _carried(high: Array | int, low: Array) -> Partial:
+        return high + (low >> _HALF), low & _LOW_BITS
+
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        if values.itemsize < 8:
+            return self._carried(0, values.sum(axes, np.int64, keepdims=True))
+        return self._carried(*(half.sum(axes, keepdims=True) for half in _halves(values)))
+
+    def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
+        return self._carried(a[0] + b[0], a[1] + b[1])
+
+    def answer(self, total: Partial, count: int) -> Array:
+        high, low = total
+        result: Array = (high << _HALF | low).view(np.int64 if self._signed else np.uint64)
+        self.wrapped = bool((_halves(result)[0] != high).any())
+        return result
+
+
+class ExactMean(ExactSum):
+    def answer(self, total: Partial, count: int) -> Array:
+        return np.asarray((total[0] * float(1 << _HALF) + total[1]) / count)
+
+
+class Norm(Accumulator):
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        return (_squares(values, axes),)
+
+    def answer(self, total: Partial, count: int) -> Array:
+        return np.asarray(np.sqrt(total[0]))
+
+
+class Extreme(Accumulator):
+    def __init__(self, pick: np.ufunc) -> None:
+        self._pick = pick
+
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        found = self._pick.reduce(values, axes, keepdims=True)
+        return (found.astype(np.float64) if found.dtype.kind == "f" else found,)
+
+    def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
+        return (self._pick(a[0], b[0]),)
+
+
+def _gap(values: Array, origin: Array) -> Array:
+    """float64 cannot tell large integers from their neighbours, so those are subtracted first."""
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        (high, low), (origin_high, origin_low) = _halves(values), _halves(origin)
+        return np.asarray((high - origin_high) * float(1 << _HALF) + (low - origin_low))
+    return np.asarray(np.subtract(values, origin, dtype=_wide(values)))
+
+
+class Deviation(Accumulator):
+    """It keeps the first value, the mean's distance from that, and the squared distances from the mean."""
+
+    def __init__(self, ddof: float) -> None:
+        self._ddof = ddof
+
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        origin = values[tuple(slice(1 if axis in axes else None) for axis in range(values.ndim))].copy()
+        gaps = _gap(values, origin)
+        mean = gaps.mean(axes, keepdims=True)
+        gaps -= mean
+        return origin, mean, _squares(gaps, axes)
+
+    def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
+        """Chan, Golub and LeVeque's update."""
+        step, share = _gap(b[0], a[0]) + b[1] - a[1], b_count / (a_count + b_count)
+        return a[0], a[1] + step * share, a[2] + b[2] + abs(step) ** 2 * (a_count * share)
+
+    def answer(self, total: Partial, count: int) -> Array:
+        return np.asarray(np.sqrt(total[2] / max(0, count - self._ddof)))
+
+
+def accumulator(reduction: str, kind: str, ddof: float = 0) -> Accumulator:
+    """`kind` is that of the tensor's dtype."""
+    if reduction in ("sum", "mean") and kind in ("bool", "int", "uint"):
+        return (ExactSum if reduction == "sum" else ExactMean)(signed=kind != "uint")
+    return {
+        "sum": Sum(),
+        "mean": Mean(),
+        "norm": Norm(),
+        "min": Extreme(np.minimum),
+        "max": Extreme(np.maximum),
+        "std": Deviation(ddof),
+    }[reduction]

@@ -1,0 +1,174 @@
+"""`Tensor.sum` and its kin, from one streaming pass, and the calls that numpy's functions make to them."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ckptio._checkpoint.casting import dequantized
+from ckptio._checkpoint.state import State
+from ckptio._explore.accumulators import Accumulator, Axes, Partial, accumulator
+from ckptio._explore.scan import Scan
+from ckptio._explore.values import exact, has_values
+from ckptio._model.dtypes import FLOAT32, DType, numpy_dtype, unit_dtype
+from ckptio._model.errors import ArgumentError, UnsupportedError, quote, warn
+from ckptio._model.nodes import Node, Stored, leaves
+from ckptio._model.sizes import MIB
+from ckptio._ops import layout
+from ckptio._stream.buffers import Array, allocate
+from ckptio._stream.loading import read_into
+from ckptio._stream.progress import metered
+from ckptio._stream.strides import storage_order
+from ckptio._stream.windows import is_transposed
+
+_MEMORY = 512 * MIB
+# A loop over a model's tensors must not leave a bar for each of them.
+_LEAST_METERED = 256 * MIB
+_STREAMED_KEYWORDS = {"dtype", "out", "keepdims", "ddof"}
+
+Box = list[range]
+
+
+def _as_stored(node: Node) -> Axes:
+    """The order of axes in which the node is read in one pass. A transpose would take several."""
+    for leaf in leaves(node) if is_transposed(node) else ():
+        if isinstance(leaf, Stored) and leaf.strides and leaf.shape == node.shape and leaf.dtype.block == 1:
+            order = tuple(storage_order(leaf.shape, leaf.strides))
+            if not is_transposed(layout.transpose(node, order)):
+                return order
+            break
+    return tuple(range(len(node.shape)))
+
+
+def _boxes(scan: Scan, state: State) -> Iterator[tuple[Box, Array]]:
+    """The one tensor's units in row-major order, a strip at a time."""
+    (node,), offset = state.nodes.values(), 0
+    with closing(scan.read(state)) as windows:
+        for (piece,) in windows:
+            for strip in scan.strips(piece):
+                units = piece.units[strip]
+                for box in layout.boxes(node.shape, offset, offset + len(units)):
+                    count = prod(map(len, box))
+                    yield box, units[:count]
+                    units, offset = units[count:], offset + count
+
+
+def _accumulated(state: State, label: str, sums: Accumulator, axes: Axes) -> Partial:
+    (node,), scan = state.nodes.values(), Scan(_MEMORY)
+    kept = [1 if axis in axes else extent for axis, extent in enumerate(node.shape)]
+
+    def measured(job: tuple[Box, Array]) -> tuple[Box, Partial]:
+        box, units = job
+        return box, sums.measure(exact(units, node.dtype).reshape(*map(len, box)), axes)
+
+    totals: Partial = ()
+    with (
+        metered(None if node.nbytes >= _LEAST_METERED else False, label, node.nbytes) as meter,
+        closing(scan.map(measured, _boxes(scan, state))) as results,
+    ):
+        for box, partial in results:
+            totals = totals or tuple(np.empty(kept, each.dtype) for each in partial)
+            place = tuple(slice(1) if a in axes else slice(r.start, r.stop) for a, r in enumerate(box))
+            # In row-major order, all the results that a box touches have seen equally many values.
+            seen = 0
+            for axis in axes:
+                seen = seen * node.shape[axis] + box[axis].start
+            if seen:
+                count = prod(len(box[axis]) for axis in axes)
+                partial = sums.merge(tuple(total[place] for total in totals), seen, partial, count)
+            for total, part in zip(totals, partial):
+                total[place] = part
+            meter.add(node.dtype.nbytes(tuple(map(len, box))))
+    return totals
+
+
+def _streamed(state: State, reduction: str, sums: Accumulator, axes: Axes, keepdims: bool) -> Array:
+    ((name, node),) = state.prepared().items()
+    shape = [1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a not in axes]
+    count = prod(node.shape[axis] for axis in axes)
+    node = layout.reshape(node, node.shape or (1,))
+    order = _as_stored(node)
+    reading = state.with_nodes({name: layout.transpose(node, order)})
+    with np.errstate(all="ignore"):
+        totals = _accumulated(reading, reduction, sums, tuple(sorted(map(order.index, axes))))
+        return sums.answer(totals, count).transpose(np.argsort(order)).reshape(shape)
+
+
+def _loaded(state: State) -> Array:
+    """All of the values, with floats as float64."""
+    ((name, node),) = state.prepared().items()
+    units = np.empty(0, unit_dtype(node.dtype))
+    if node.count:
+        read_into(name, node, buffer := allocate(node.nbytes))
+        units = np.frombuffer(buffer, units.dtype)
+    values = exact(units, node.dtype).reshape(node.shape)
+    return values.astype(np.float64) if node.dtype.kind == "float" else values
+
+
+def _is_inexact(dtype: "np.dtype[Any]") -> bool:
+    """numpy does not count the types of ml_dtypes as inexact."""
+    return dtype.kind in "fc" or "float" in dtype.name
+
+
+def _as_numpy_would(state: State, stored: DType, reduction: str, axis: Any, given: Mapping[str, Any]) -> Any:
+    """numpy's own meanings and result types, but without adding up in a narrow float."""
+    (node,), function = state.nodes.values(), getattr(np, reduction)
+    typed = {"dtype": given["dtype"]} if given.get("dtype") is not None else {}
+    keywords = {key: value for key, value in given.items() if key not in ("dtype", "out")}
+    # One value is enough for numpy to choose the result's type, and to refuse a bad axis in its own way.
+    example = np.ones((1,) * len(node.shape), numpy_dtype(stored) or np.float32)
+    dtype, out = np.asarray(function(example, axis, **typed)).dtype, given["out"]
+    rounds_each_value = bool(typed) and not _is_inexact(dtype)
+    if node.count and node.shape and given.keys() <= _STREAMED_KEYWORDS and not rounds_each_value:
+        axes = normalize_axis_tuple(range(len(node.shape)) if axis is None else axis, len(node.shape))
+        kind = "float" if typed or (out is not None and _is_inexact(out.dtype)) else node.dtype.kind
+        sums = accumulator(reduction, kind, given.get("ddof", 0))
+        result = _streamed(state, reduction, sums, axes, given.get("keepdims", False))
+    elif rounds_each_value or node.dtype.kind not in ("float", "complex"):
+        return function(_loaded(state), axis, out=out, **typed, **keywords)
+    else:
+        result = np.asarray(function(_loaded(state), axis, **keywords))
+    if out is None:
+        return result.astype(dtype)[()]
+    if out.shape != result.shape:
+        raise ArgumentError(f"out has the shape {out.shape}, and the {reduction} has {result.shape}")
+    np.copyto(out, result, casting="unsafe")
+    return out
+
+
+def _of_nothing(state: State, reduction: str, axes: Axes, keywords: Mapping[str, Any]) -> Any:
+    ((name, node),), values = state.nodes.items(), _loaded(state)
+    if reduction in ("min", "max") and any(node.shape[axis] == 0 for axis in axes):
+        raise ArgumentError(f"tensor {quote(name)} is empty, so it has no {reduction}")
+    with warnings.catch_warnings(action="ignore"):  # The NaN says that there was nothing to average.
+        if reduction == "norm":
+            return np.sum(abs(values.astype(np.complex128)), axes, **keywords)
+        return getattr(np, reduction)(values, axes, **keywords)
+
+
+def reduce(state: State, reduction: str, axis: Any, keywords: Mapping[str, Any]) -> Any:
+    """`state` has one tensor. Only numpy's functions pass `out`, and they always do."""
+    ((name, node),) = state.nodes.items()
+    stored = node.dtype
+    if not has_values(stored):
+        raise UnsupportedError(f"tensor {quote(name)} is {stored}, which ckptio cannot decode")
+    state = state.with_nodes({name: (node := dequantized(name, node, FLOAT32))})
+    if "out" in keywords and reduction != "norm":
+        return _as_numpy_would(state, stored, reduction, axis, keywords)
+    if unknown := keywords.keys() - {"keepdims", *(["ddof"] if reduction == "std" else [])}:
+        raise TypeError(f"{reduction}() takes no argument {min(unknown)!r}")
+    try:
+        axes = normalize_axis_tuple(range(len(node.shape)) if axis is None else axis, len(node.shape))
+    except ValueError as error:
+        raise ArgumentError(f"tensor {quote(name)} has the shape {node.shape}: {error}") from None
+    if not node.count:
+        return _of_nothing(state, reduction, axes, keywords)
+    sums = accumulator(reduction, node.dtype.kind, keywords.get("ddof", 0))
+    result = _streamed(state, reduction, sums, axes, keywords.get("keepdims", False))
+    if sums.wrapped:
+        warn(f"the sum of {quote(name)} does not fit {result.dtype}, and has wrapped around as numpy's does")
+    return result[()]

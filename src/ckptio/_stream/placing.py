@@ -1,0 +1,76 @@
+"""Reading tensors into torch tensors that already exist, with no second copy of them."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from math import prod
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ckptio._model.blobs import Memory
+from ckptio._model.nodes import Node, Stored, leaves
+from ckptio._model.sizes import MIB
+from ckptio._ops import layout
+from ckptio._stream.buffers import address_of, writable_bytes
+from ckptio._stream.loading import read_all_into
+from ckptio._stream.pipeline import stream
+from ckptio._stream.progress import Meter
+
+_MEMORY, _WINDOW_BYTES = 512 * MIB, 16 * MIB
+
+
+def _apart(nodes: Mapping[str, Node], targets: Mapping[str, Any]) -> Mapping[str, Node]:
+    """A checkpoint may be made of the very tensors that it is read into. Those are copied first."""
+    blobs = {
+        leaf.blob
+        for node in nodes.values()
+        for leaf in leaves(node)
+        if isinstance(leaf, Stored) and isinstance(leaf.blob, Memory)
+    }
+    storages = (target.untyped_storage() for target in targets.values() if blobs and target.is_cpu)
+    spans = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    copies: dict[object, Memory] = {}
+    for blob in blobs:
+        start = address_of(blob.data) if blob.size and not blob.data.readonly else 0
+        if start and any(low < start + blob.size and start < high for low, high in spans):
+            copies[blob] = Memory(bytes(blob.data), portable=False)
+
+    def copied(node: Node) -> Node | None:
+        return replace(node, blob=copies[node.blob]) if type(node) is Stored and node.blob in copies else None
+
+    return {name: layout.substitute(node, copied) for name, node in nodes.items()} if copies else nodes
+
+
+def _through_windows(
+    nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter, overflowed: set[str]
+) -> None:
+    """For targets on another device, or with strides of their own."""
+    filled = stream(nodes, _MEMORY, _WINDOW_BYTES, align=64, overflowed=overflowed)
+    with closing(filled), torch.inference_mode():
+        for parts, buffer in filled:
+            for part in parts:
+                target = torch.atleast_1d(targets[part.name].detach())
+                values = torch.frombuffer(buffer[part.at : part.end], dtype=torch.uint8).view(target.dtype)
+                for box in layout.boxes(tuple(target.shape), part.start, part.stop):
+                    shape = tuple(map(len, box))
+                    target[tuple(slice(r.start, r.stop) for r in box)].copy_(values[: prod(shape)].view(shape))
+                    values = values[prod(shape) :]
+                meter.add(part.end - part.at)
+
+
+def place(nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter) -> set[str]:
+    """Each node has its target's dtype and shape. It returns the names whose cast overflowed."""
+    nodes = _apart({name: node for name, node in nodes.items() if node.count}, targets)
+    direct = {
+        name: writable_bytes(target)
+        for name in nodes
+        if (target := targets[name]).is_cpu and target.is_contiguous()
+    }
+    # Autograd must notice that values which it saved have changed, as it does after `copy_`.
+    for name in direct:
+        if not targets[name].is_inference():
+            torch.autograd.graph.increment_version(targets[name])
+    overflowed = read_all_into({name: nodes[name] for name in direct}, direct, meter.add)
+    _through_windows({n: node for n, node in nodes.items() if n not in direct}, targets, meter, overflowed)
+    return overflowed
