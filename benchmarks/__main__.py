@@ -12,6 +12,7 @@ from benchmarks.harness import Row, arguments, data_folder, table
 
 NAMES = (
     "loading",
+    "modules",
     "remote",
     "converting",
     "editing",

@@ -21,6 +21,8 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# What this machine has cached must not change what a test fetches.
+os.environ.pop("CKPTIO_CACHE", None)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

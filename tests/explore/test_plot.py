@@ -147,3 +147,36 @@ def test_names_stay_text():
     for ax in (plot.histogram(tensor), plot.heatmap(tensor), plot.diff(ckptio.diff(checkpoint, checkpoint))):
         assert "\x1b" not in drawn(ax).get_title()
     assert drawn(plot.layers(checkpoint)).get_legend().get_texts()[0].get_text() == "_$\\unknown{$\\x1b"
+
+
+@pytest.mark.parametrize("size", [256, 1024])
+@pytest.mark.parametrize("at", [(137, 42), (1023, 0)])
+def test_one_nan_is_plain_to_see(size, at):
+    array = np.random.default_rng(0).normal(size=(1024, 1024)).astype(np.float32)
+    array[at] = np.nan
+    ax = ckptio.plot.heatmap(array, size=size)
+    ax.figure.canvas.draw()
+    red, green, blue, _ = np.asarray(ax.figure.canvas.buffer_rgba()).astype(int).transpose(2, 0, 1)
+    rows, columns = np.nonzero((green > red + 60) & (green > blue + 60))
+    assert len(rows) > 50
+    assert columns.mean() == pytest.approx(ax.transData.transform(at[::-1])[0], abs=3)
+    assert f"one NaN at {list(at)}" in ax.get_title()
+
+
+def test_the_matrices_come_before_norms_and_biases():
+    parts = [
+        f"{module}{n}.{kind}"
+        for n in "abcdefgh"
+        for module in ("norm_", "fc_")
+        for kind in ("bias", "weight")
+    ]
+    names = [f"h.{layer}.{part}" for layer in range(2) for part in parts]
+    stats = {"name": names, "std": [0.01 if "fc_" in name and "weight" in name else 1.0 for name in names]}
+    labels = [text.get_text() for text in ckptio.plot.layers(stats).get_legend().get_texts()]
+    assert labels[:16] == [f"{module}{n}.weight" for module in ("fc_", "norm_") for n in "abcdefgh"]
+
+
+def test_zero_is_dark_in_a_dark_style():
+    with plt.style.context("dark_background"):
+        (image,) = ckptio.plot.heatmap(np.array([[-1.0, 0, 1]])).images
+    assert max(image.to_rgba(0.0)[:3]) < 0.2

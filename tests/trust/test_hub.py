@@ -229,3 +229,70 @@ def test_a_pickle_keeps_its_commit(hub_server):
     hub_server.main = NEW
     assert_same(pickle.loads(pickled), ARRAYS)
     assert b"Signature" not in pickled
+
+
+@pytest.fixture
+def downloaded(hub_server, tmp_path_factory, monkeypatch):
+    """The old commit in the Hugging Face cache, as links to blobs."""
+    root = tmp_path_factory.mktemp("downloads")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root))
+    monkeypatch.setattr(constants, "ENDPOINT", hub_server.url().rstrip("/"))
+    repo = root / "models--owner--repo"
+    for folder in ("blobs", "refs", f"snapshots/{OLD}"):
+        (repo / folder).mkdir(parents=True)
+    (repo / "refs/main").write_text(OLD)
+    for number, file in enumerate((hub_server.root / OLD).iterdir()):
+        (repo / f"blobs/{number}").write_bytes(file.read_bytes())
+        (repo / "snapshots" / OLD / file.name).symlink_to(f"../../blobs/{number}")
+    return repo / "snapshots" / OLD
+
+
+def test_downloaded_files_are_read_from_disk_only_at_their_commit(hub_server, downloaded):
+    assert_same(hub_server.open().to_numpy(), ARRAYS)
+    assert not resolved(hub_server)
+    hub_server.main = NEW
+    assert_same(hub_server.open().to_numpy(), random_arrays(4, (512, 256), seed=1))
+
+
+def test_a_download_that_is_cut_short_or_removed_is_passed_over(hub_server, downloaded):
+    first, second = (downloaded / name for name in SHARDS)
+    first.write_bytes(first.read_bytes()[:-9])
+    checkpoint = hub_server.open()
+    second.resolve().unlink()
+    assert_same(checkpoint.to_numpy(), ARRAYS)
+    assert resolved(hub_server) == list(SHARDS)
+
+
+def test_verify_and_cache_false_read_the_hub_itself(hub_server, downloaded):
+    ckptio.open("hf://owner/repo", storage_options=hub_server.options, cache=False)
+    assert ckptio.verify("hf://owner/repo", storage_options=hub_server.options)
+    assert [resolved(hub_server).count(name) for name in SHARDS] == [2, 2]
+
+
+@pytest.mark.parametrize("revision", ["", f"@{OLD}"])
+def test_downloaded_files_open_offline(hub_server, downloaded, monkeypatch, revision):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(hub_server.open(f"hf://owner/repo{revision}").to_numpy(), ARRAYS)
+    with pytest.raises(ckptio.StorageError, match="HF_HUB_OFFLINE"):
+        hub_server.open(f"hf://owner/repo@{NEW}")
+    assert not hub_server.log
+
+
+def test_downloaded_files_stand_in_for_a_hub_that_is_down_but_not_for_one_that_refuses(
+    hub_server, downloaded
+):
+    with pytest.raises(ckptio.StorageError, match="access denied"):
+        ckptio.open("hf://owner/repo", storage_options=hub_server.options | {"token": "wrong"})
+    hub_server.fail("error_500")
+    limits = ckptio.Limits(retry_seconds=0)
+    with pytest.warns(UserWarning, match="commit aaaaaaa from the Hugging Face cache"):
+        checkpoint = ckptio.open("hf://owner/repo", storage_options=hub_server.options, limits=limits)
+    assert_same(checkpoint.to_numpy(), ARRAYS)
+
+
+def test_the_disk_cache_needs_only_the_revision(hub_server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    for _ in range(2):
+        checkpoint = ckptio.open("hf://owner/repo", storage_options=hub_server.options, cache=folder)
+        assert_same(checkpoint.to_numpy(), ARRAYS)
+    assert checkpoint.traffic.requests == 1

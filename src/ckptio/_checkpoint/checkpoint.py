@@ -174,8 +174,13 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._explore.overview import Overview
 
         # A notebook asks for both the text and the HTML.
-        if self._seen is None or self._metadata_copy is not None:
-            self._seen = Overview(self._snapshot())
+        state = self._snapshot()
+        if (
+            not self._seen
+            or self._metadata_copy is not None
+            or self._seen.config != (state.known_config or {})
+        ):
+            self._seen = Overview(state)
         return self._seen
 
     def __str__(self) -> str:
@@ -255,6 +260,11 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def table(self) -> "pa.Table":
         """The catalog: one row a tensor, from the headers alone."""
+        from ckptio._explore.marking import marked
+
+        return marked(self._catalog(), "catalog")
+
+    def _catalog(self) -> "pa.Table":
         from ckptio._stream.schema import CATALOG_SCHEMA
 
         return as_table(rows(self._nodes), CATALOG_SCHEMA)
@@ -271,7 +281,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return stats(self._snapshot(), sample, memory, progress)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self.table().__arrow_c_stream__(requested_schema)
+        return self._catalog().__arrow_c_stream__(requested_schema)
 
     def __arrow_c_schema__(self) -> object:
         from ckptio._stream.schema import CATALOG_SCHEMA
@@ -421,7 +431,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def load_into(self, module: "torch.nn.Module", *, strict: bool = True) -> "Unmatched":
         from ckptio._checkpoint.modules import load_into
 
-        return load_into(self._state, module, strict)
+        return load_into(self._snapshot(), module, strict)
 
     if not TYPE_CHECKING:
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ckptio._checkpoint import casting
+from ckptio._checkpoint import casting, dense
 from ckptio._checkpoint.names import alignment
 from ckptio._checkpoint.state import State
 from ckptio._model.dtypes import DTYPES
@@ -90,6 +90,18 @@ def _check_match(state: State, targets: Mapping[str, Any], unmatched: Unmatched,
         raise PlanError(f"nothing was loaded: {'; '.join(problems)}" + (advice and f". {advice}"))
 
 
+def _check_scales(state: State, targets: Mapping[str, Any]) -> None:
+    """Codes in a module that has no place for their scales would pass for weights."""
+    loaded = {node for name, node in state.nodes.items() if name in targets}
+    for name, weight in dense.weights_in(state).items():
+        fits = name in targets and weight.codes.dtype == targets[name].dtype
+        if weight.dense_name(name) in targets and not (fits and loaded.issuperset(weight.parts.values())):
+            raise PlanError(
+                f"nothing was loaded: {quote(name)} is quantised with {quote(weight.method)}, and the "
+                "module's is not. Call ckpt.dequantize().load_into(module)"
+            )
+
+
 def _hash(state: State, name: str, node: Node) -> int:
     running = xxhash.xxh3_128()
     with closing(state.with_nodes({name: node}).stream(512 * MIB, 8 * MIB, 1)) as filled:
@@ -139,6 +151,7 @@ def load_into(state: State, module: Any, strict: bool) -> Unmatched:
         [name for name in absent if not _is_counter(name)],
         [name for name in state.nodes if name not in targets],
     )
+    _check_scales(state, targets)
     _check_match(state, targets, unmatched, strict)
     values = {stored[0]: _values_for(state, stored, targets[stored[0]]) for _, stored in groups if stored}
     # The checkpoint's order is that of its files.

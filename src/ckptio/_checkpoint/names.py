@@ -52,7 +52,7 @@ def _prefixes(longer: Iterable[str], shorter: Collection[str]) -> Counter[str]:
 
 
 def alignment(a: Collection[str], b: Collection[str], a_name: str, b_name: str | None) -> str:
-    """Advice, if most names differ only by a prefix; otherwise empty. A side with no name cannot be edited."""
+    """Advice if most names differ only by a prefix, or else nothing. A side with no name is not edited."""
     only_a, only_b = set(a).difference(b), set(b).difference(a)
     options = []
     for prefix, count in _prefixes(sorted(only_a), only_b).most_common(1):

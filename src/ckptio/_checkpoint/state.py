@@ -134,6 +134,12 @@ class State:
     def config(self) -> dict[str, Any] | None:
         return self.config_of(self.models.get(""))
 
+    @property
+    def known_config(self) -> dict[str, Any] | None:
+        """The config, if it takes no request."""
+        model = self.models.get("")
+        return self.config if model and model.has_read_config else self.own_config
+
     def with_nodes(self, nodes: dict[str, Node]) -> "State":
         """`nodes` must draw on the same files."""
         return replace(self, nodes=nodes)

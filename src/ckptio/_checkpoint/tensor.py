@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from ckptio._checkpoint import cache, casting, indexing
+from ckptio._checkpoint import cache, casting, indexing, labels
 from ckptio._checkpoint.prepare import prepare, stores_of
 from ckptio._checkpoint.state import State
 from ckptio._model.blobs import Arguments, Memory
@@ -39,7 +39,7 @@ def _integers(values: Sequence[Any]) -> Shape:
 class Tensor:
     """Where a tensor's bytes are. Only `to_*` and `read_into` read them."""
 
-    __slots__ = ("_cache", "_limits", "_name", "_node", "_scales")
+    __slots__ = ("_cache", "_label", "_limits", "_name", "_node", "_scales")
 
     def __init__(
         self,
@@ -50,14 +50,16 @@ class Tensor:
         scales: tuple[Scales, ...] = (),
     ) -> None:
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
-        self._scales = scales
+        self._scales, self._label = scales, name
 
-    def _with(self, node: Node) -> "Tensor":
-        return Tensor(node, self._name, self._limits, self._cache)
+    def _with(self, node: Node, label: str) -> "Tensor":
+        derived = Tensor(node, self._name, self._limits, self._cache)
+        derived._label = labels.bounded(label)
+        return derived
 
-    def _moved(self, move: Callable[[Node], Node]) -> "Tensor":
+    def _moved(self, move: Callable[[Node], Node], spelled: str) -> "Tensor":
         """A slice, a transpose or a reshape. If the tensor is codes, their values move with them."""
-        moved = self._with(move(self._node))
+        moved = self._with(move(self._node), self._label + spelled)
         moved._scales = (MovedScales(self._scales, self._node, moved._node, move),) if self._scales else ()
         return moved
 
@@ -81,13 +83,13 @@ class Tensor:
         return f"<Tensor {quote(self._name)} {self.dtype} {list(self.shape)} {format_size(self.nbytes)}>"
 
     def _repr_html_(self) -> str:
-        from ckptio._explore.view import tensor_html
+        from ckptio._explore.tensor_view import tensor_html
 
-        return tensor_html(self._name, self._alone(self._node), self._cache)
+        return tensor_html(self._label, self._alone(), self._cache)
 
     def __getitem__(self, key: Any) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):
-            return self._moved(partial(indexing.index, key=key))
+            return self._moved(partial(indexing.index, key=key), labels.subscript(key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -111,7 +113,7 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             if sorted(order) != list(range(self.ndim)):
                 raise ArgumentError(f"{given} is not a permutation of the {self.ndim} axes")
-            return self._moved(partial(layout.transpose, axes=order))
+            return self._moved(partial(layout.transpose, axes=order), f".transpose{order}" if axes else ".T")
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         given = _integers(shape)
@@ -120,10 +122,11 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
                 raise ArgumentError(f"cannot reshape {self.shape} to {given}")
-            return self._moved(partial(layout.reshape, shape=full))
+            return self._moved(partial(layout.reshape, shape=full), f".reshape{full}")
 
     def cast(self, dtype: Any) -> "Tensor":
-        return self._with(casting.cast(self._name, self._node, as_dtype(dtype)))
+        target = as_dtype(dtype)
+        return self._with(casting.cast(self._name, self._node, target), f"{self._label}.cast('{target}')")
 
     def dequantize(self, dtype: Any = "float32") -> "Tensor":
         """The values as `dtype`, whether or not the tensor is quantised."""
@@ -131,20 +134,24 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             weight = weight_of(self._node, self._scales)
             node = weight.in_place() if weight else casting.dequantized(self._name, self._node, target)
-        return self._with(node).cast(target)
+        return self._with(casting.cast(self._name, node, target), f"{self._label}.dequantize()")
 
     def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
         """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""
         if isinstance(other, Tensor):
             with error_prefix(f"tensors {quote(self._name)} and {quote(other._name)}"):
-                return self._with(arithmetic.binary(op, self._node, other._node))
+                node = arithmetic.binary(op, self._node, other._node)
+            return self._with(node, f"({self._label} {labels.SYMBOLS[op]} {other._label})")
         if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
             return NotImplemented  # type: ignore[no-any-return]
-        return self._unary(op, as_arguments(other, 0 if reflected else 1))
+        left, right = (other, self._label) if reflected else (self._label, other)
+        return self._unary(
+            op, f"({left} {labels.SYMBOLS[op]} {right})", as_arguments(other, 0 if reflected else 1)
+        )
 
-    def _unary(self, op: str, args: Arguments = ()) -> "Tensor":
+    def _unary(self, op: str, label: str, args: Arguments = ()) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):
-            return self._with(arithmetic.elementwise(op, [self._node], args))
+            return self._with(arithmetic.elementwise(op, [self._node], args), label)
 
     def __add__(self, other: "Tensor | Number") -> "Tensor":
         return self._arithmetic("add", other)
@@ -174,10 +181,10 @@ class Tensor:
         return self._arithmetic("matmul", other) if isinstance(other, Tensor) else NotImplemented
 
     def __neg__(self) -> "Tensor":
-        return self._unary("negative")
+        return self._unary("negative", f"(-{self._label})")
 
     def __abs__(self) -> "Tensor":
-        return self._unary("absolute")
+        return self._unary("absolute", f"abs({self._label})")
 
     def __lt__(self, other: "Tensor | Number") -> "Tensor":
         return self._arithmetic("less", other)
@@ -212,14 +219,15 @@ class Tensor:
             self._cache.put(node, data := bytes(buffer))
         return Stored(node.dtype, node.shape, Memory(memoryview(data), portable=False), 0)
 
-    def _alone(self, node: Node) -> State:
-        """A checkpoint of this one tensor, with `node` for its values."""
-        return State({self._name: node}, self._limits, stores_of([node]))
+    def _alone(self, *, cached: bool = False) -> State:
+        """A checkpoint of this one tensor. Scales know their codes by the node, so those keep theirs."""
+        node = self._source() if cached and not self._scales else self._node
+        return State({self._name: node}, self._limits, stores_of([self._node]), scales=self._scales)
 
     def _reduce(self, reduction: str, axis: Axis, keywords: dict[str, Any]) -> Any:
         from ckptio._explore.reductions import reduce
 
-        return reduce(self._alone(self._source()), reduction, axis, keywords)
+        return reduce(self._alone(cached=True), reduction, axis, keywords)
 
     def sum(self, axis: Axis = None, **keywords: Any) -> Any:
         return self._reduce("sum", axis, keywords)
@@ -242,7 +250,7 @@ class Tensor:
     def stats(self) -> dict[str, Any]:
         from ckptio._explore.stats import stats
 
-        return dict(stats(self._alone(self._source()), None, "512MiB", False).to_pylist()[0])
+        return dict(stats(self._alone(cached=True), None, "512MiB", False).to_pylist()[0])
 
     def read_into(self, buffer: Any) -> None:
         """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
@@ -302,6 +310,10 @@ class Tensor:
         return 1, 0  # the CPU
 
 
+def label_of(tensor: Tensor) -> str:
+    return tensor._label
+
+
 def _from_torch(value: "torch.Tensor", name: str) -> Tensor:
     import torch
 
@@ -351,7 +363,9 @@ def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
     first = parts[0]
     if not -first.ndim <= axis < first.ndim:
         raise ArgumentError(f"there is no axis {axis} in the shape {first.shape}")
-    return first._with(layout.concat([part._node for part in parts], axis % first.ndim))
+    return first._with(
+        layout.concat([part._node for part in parts], axis % first.ndim), f"concat({first._label}, …)"
+    )
 
 
 def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
@@ -366,4 +380,5 @@ def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
         if part.shape != first.shape or part.dtype is not first.dtype:
             raise ArgumentError(f"cannot stack {first!r} and {part!r}: they need one shape and one dtype")
     axis %= first.ndim + 1
-    return concat([part.reshape(*first.shape[:axis], 1, *first.shape[axis:]) for part in parts], axis)
+    joined = concat([part.reshape(*first.shape[:axis], 1, *first.shape[axis:]) for part in parts], axis)
+    return first._with(joined._node, f"stack({first._label}, …)")

@@ -1,12 +1,12 @@
 """ckptio diff"""
 
-from collections import Counter
 from typing import Annotated
 
 import typer
 
 import ckptio
 from ckptio._cli import options, output
+from ckptio._explore import summaries
 from ckptio._model.errors import ArgumentError
 
 
@@ -38,13 +38,12 @@ def diff(
     limit: options.LimitOptions = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
-    sides = (
+    left, right = (
         options.opened(url, None, [*(storage_option or ()), *(own or ())], limit, dequantize)
         for url, own in [(a, a_option), (b, b_option)]
     )
-    rows = ckptio.diff(*sides, data=not header_only, atol=atol, memory=memory).to_pylist()
-    counts = Counter(row["status"] for row in rows)
-    equal = counts["equal"] == len(rows)
+    rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
+    equal = all(row["status"] == "equal" for row in rows)
     if as_json:
         output.as_json({"equal": equal, "header_only": header_only, "tensors": rows})
         raise typer.Exit(0 if equal else 1)
@@ -62,6 +61,5 @@ def diff(
     ]:
         output.table(["name", "status", *digits, "note"], cells, right=digits)
         output.line()
-    totals = ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no tensors"
-    output.line(totals + (" (headers only)" if header_only else ""))
+    output.line(summaries.of_diff(rows, header_only))
     raise typer.Exit(0 if equal else 1)

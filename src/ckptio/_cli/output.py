@@ -4,10 +4,9 @@ import json
 import sys
 from collections.abc import Container, Iterable, Sequence
 
+from ckptio._explore.columns import aligned
+from ckptio._explore.columns import number as number
 from ckptio._model.errors import printable
-
-# One very long cell must not push every other row's columns off the screen.
-_WIDEST_COLUMN = 100
 
 # Standard output holds at most one document, so a late error must know of an earlier result.
 printed_json = False
@@ -38,16 +37,6 @@ def as_json(value: object) -> None:
     print(json.dumps(json.loads(text, parse_constant=str)) if "NaN" in text or "Infinity" in text else text)
 
 
-def number(value: float | None, digits: int = 4) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Container[str] = ()) -> None:
-    """Aligned columns; those named in `right` are aligned to the right."""
-    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
-    pads = [str.rjust if name in right else str.ljust for name in header]
-    for row in cells:
-        print("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip())
+    for text in aligned(header, rows, right):
+        print(text)

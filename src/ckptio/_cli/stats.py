@@ -3,7 +3,9 @@
 from typing import Annotated
 
 from ckptio._cli import options, output
-from ckptio._model.sizes import counted, format_size
+from ckptio._explore import summaries
+from ckptio._explore.columns import position
+from ckptio._model.sizes import format_size
 
 _NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
 
@@ -38,12 +40,14 @@ def stats(
     )
     output.table(["name", "dtype", *_NUMBERS, "hash"], cells, right=_NUMBERS)
     output.line()
-    odd = sum(bool(row["nans"] or row["infs"]) for row in rows)
-    read = format_size(checkpoint.traffic.bytes)
-    output.line(f"{counted(len(rows), 'tensor')}, {odd:,} with NaN or infinity; read {read}")
-    if sampled := sum(row["sampled"] for row in rows):
-        output.line(f"{sampled:,} estimated from a sample, which can miss rare values")
-    if opaque := sum(row["nans"] is None for row in rows):
-        output.line(f"{opaque:,} of a type that cannot be decoded")
+    totals, *remarks = summaries.of_stats(rows)
+    output.line(f"{totals}; read {format_size(checkpoint.traffic.bytes)}")
+    for remark in remarks:
+        output.line(remark)
+    for row in rows:
+        if row["first_nan"] is not None:
+            output.line(
+                f"first NaN: {row['name']}{position(row['first_nan'], checkpoint[row['name']].shape)}"
+            )
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

@@ -85,6 +85,9 @@ class Grid:
     shape: tuple[int, int]
     step: tuple[int, int]
     cells: Array
+    not_finite: int
+    first: tuple[int, float] | None
+    """The row-major position and the value of the first NaN, or failing that of the first infinity."""
 
 
 def _rectangles(strip: Array, offset: int, columns: int) -> Iterator[tuple[int, int, Array]]:
@@ -107,15 +110,21 @@ def grid(tensor: Tensor, most_cells: int, memory: int | str) -> Grid:
     rows, columns = (tensor.shape[0], prod(tensor.shape[1:])) if tensor.ndim > 1 else (1, prod(tensor.shape))
     down, across = (max(1, -(-extent // most_cells)) for extent in (rows, columns))
     sums, offset = np.zeros((-(-rows // down), -(-columns // across))), 0
-    reduced = down * across > 1
+    reduced, not_finite = down * across > 1, 0
+    firsts: dict[bool, tuple[int, float]] = {}
     with np.errstate(all="ignore"):
         for strip in _strips(tensor, memory):
             for row, column, block in _rectangles(strip * strip if reduced else strip, offset, columns):
                 block = np.add.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
                 block = np.add.reduceat(block, _cuts(row, block.shape[0], down), axis=0)
                 sums[row // down :, column // across :][: block.shape[0], : block.shape[1]] += block
+            if count := len(strip) - int(np.count_nonzero(finite := np.isfinite(strip))):
+                not_finite += count
+                at = int(nans.argmax() if (nans := np.isnan(strip)).any() else finite.argmin())
+                firsts.setdefault(bool(nans[at]), (offset + at, float(strip[at])))
             offset += len(strip)
     if reduced:
         sizes = (np.diff(_cuts(0, n, step), append=n) for n, step in [(rows, down), (columns, across)])
         sums = np.sqrt(sums / np.outer(*sizes))
-    return Grid((rows, columns), (down, across), np.where(np.isfinite(sums), sums, np.nan))
+    cells = np.where(np.isfinite(sums), sums, np.nan)
+    return Grid((rows, columns), (down, across), cells, not_finite, firsts.get(True) or firsts.get(False))

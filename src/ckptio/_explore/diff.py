@@ -1,9 +1,10 @@
 """`ckptio.diff`."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -11,8 +12,11 @@ from ckptio._checkpoint.casting import dequantized
 from ckptio._checkpoint.catalog import as_table
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._checkpoint.dense import true_values
+from ckptio._checkpoint.names import alignment
 from ckptio._checkpoint.state import State
+from ckptio._checkpoint.tensor import Tensor, as_tensor, label_of
 from ckptio._explore.distance import Difference, compare
+from ckptio._explore.marking import marked
 from ckptio._explore.scan import Scan, Units
 from ckptio._explore.values import has_values
 from ckptio._model.dtypes import FLOAT32
@@ -22,6 +26,11 @@ from ckptio._model.sizes import counted
 from ckptio._repo.opening import open
 from ckptio._storage.urls import Url
 from ckptio._stream.progress import Progress, metered
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckptio._stream.buffers import Array
 
 SCHEMA = pa.schema(
     [
@@ -134,9 +143,20 @@ def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[An
     return name, status, *measures, "; ".join(notes) or None
 
 
+def _named(a: Any, b: Any) -> tuple[Any, Any]:
+    """Two tensors become two checkpoints of one tensor, under the first one's name."""
+    whole = [isinstance(side, str | os.PathLike | Mapping) for side in (a, b)]
+    if all(whole):
+        return a, b
+    if any(whole):
+        raise ArgumentError("diff compares two checkpoints or two tensors, and not one of each")
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    return {label_of(a): a}, {label_of(a): b}
+
+
 def diff(
-    a: Url | Mapping[str, Any],
-    b: Url | Mapping[str, Any],
+    a: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
+    b: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
     *,
     data: bool = True,
     atol: float = 0.0,
@@ -159,7 +179,7 @@ def diff(
                 return side if isinstance(side, Checkpoint) else Checkpoint(side)
             return stack.enter_context(open(side))
 
-        left, right = state_of(opened(a)), state_of(opened(b))
+        left, right = (state_of(opened(side)) for side in _named(a, b))
         readable = left.nodes.keys() | right.nodes.keys()
         if unread := [name for name in left.skipped | right.skipped if name not in readable]:
             warn(f"not compared, because they cannot be read: {quote_list(unread)}")
@@ -178,4 +198,6 @@ def diff(
     )
     rows = chain(rows, _only_in(right, left, "b", "a").values())
     noted = ((*row[:-1], "; ".join(filter(None, [row[-1], notes.get(row[0])])) or None) for row in rows)
-    return as_table(noted if notes else rows, SCHEMA)
+    if advice := alignment(left.nodes, right.nodes, "a", "b"):
+        warn(advice)
+    return marked(as_table(noted if notes else rows, SCHEMA), "diff", header_only=not data)

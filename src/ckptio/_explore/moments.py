@@ -25,9 +25,13 @@ class Moments:
     zeros: int = 0
     nans: int = 0
     infs: int = 0
+    first_nan: int | None = None
+    """Its position among all the values."""
 
     def add(self, other: "Moments") -> None:
-        """Chan, Golub and LeVeque's update."""
+        """Chan, Golub and LeVeque's update. `other` is of the values that follow these."""
+        if self.first_nan is None and other.first_nan is not None:
+            self.first_nan = self.finite + self.infs + other.first_nan
         if other.finite:
             share, step = other.finite / (self.finite + other.finite), other.mean - self.mean
             self.deviations += other.deviations + self.finite * share * step * step
@@ -47,7 +51,8 @@ def measure(values: Array) -> Moments:
     low, high = float(values.min()), float(values.max())
     if not (isfinite(low) and isfinite(high)):
         moments = measure(values[np.isfinite(values)])
-        moments.nans = int(np.count_nonzero(np.isnan(values)))
+        moments.nans = int(np.count_nonzero(nans := np.isnan(values)))
+        moments.first_nan = int(nans.argmax()) if moments.nans else None
         moments.infs = count - moments.finite - moments.nans
         return moments
     if low == high:

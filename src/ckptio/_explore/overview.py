@@ -21,6 +21,17 @@ _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
 _COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
 
 
+def short_url(url: str) -> str:
+    return _COMMIT.sub(r"\1", url)
+
+
+def _architecture(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> str | None:
+    """As transformers, diffusers, timm and GGUF name it."""
+    named = [config.get(key) for key in ("architectures", "_class_name", "architecture", "model_type")]
+    found = next(filter(None, [*named, metadata.get("general.architecture")]), None)
+    return found and brief(", ".join(map(str, found)) if isinstance(found, list) else found)
+
+
 def short_count(count: float) -> str:
     for unit in ("", " k", " M", " B"):
         if count < 999.95:
@@ -76,7 +87,7 @@ class Overview:
     """Tied tensors count once in every figure, apart from the number of tensors."""
 
     def __init__(self, state: State) -> None:
-        self.title = _COMMIT.sub(r"\1", state.url or "Checkpoint")
+        self.title = short_url(state.url or "Checkpoint")
         self.metadata, self.skipped = state.metadata.values, state.skipped
         self.ties = first_names(state.nodes)
         self.root = tree.fold(state.nodes, self.ties)
@@ -91,6 +102,9 @@ class Overview:
             if weights := weights_in(state):
                 self.facts["quantization"] = next(iter(weights.values())).method
                 dense_count += _hidden_parameters(state, weights, self.ties)
+        self.config = state.known_config or {}
+        if architecture := _architecture(self.config, self.metadata):
+            self.facts = {"architecture": architecture} | self.facts
         self.facts |= {
             "size": format_size(self.root.nbytes),
             "parameters": short_count(dense_count),
@@ -128,7 +142,7 @@ class Overview:
 
     def lines(self, most_rows: int | None = None) -> Iterator[str]:
         yield printable(self.title)
-        yield ", ".join(f"{key} {value}" for key, value in self.facts.items())
+        yield printable(", ".join(f"{key} {value}" for key, value in self.facts.items()))
         if self.dtypes:
             yield ", ".join(f"{dtype} {text}" for dtype, _, text in self.shares())
         if cells := list(self._cells(tree.rows(self.root, most_rows), None)):

@@ -1,19 +1,22 @@
 """What `ckptio.plot` draws."""
 
+import re
 from itertools import takewhile
-from math import isfinite, nan
+from math import isfinite, isnan, nan
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pyarrow as pa
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, LinearSegmentedColormap, to_rgb
 from matplotlib.ticker import MaxNLocator
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.dense import true_values
-from ckptio._checkpoint.tensor import Tensor, as_tensor
+from ckptio._checkpoint.tensor import Tensor, as_tensor, label_of
 from ckptio._explore import binning
+from ckptio._explore.columns import position
 from ckptio._explore.layers import Parts, by_layer
 from ckptio._explore.scan import sampled
 from ckptio._explore.stats import SCHEMA as STATS_SCHEMA
@@ -24,7 +27,9 @@ from ckptio._stream.buffers import Array
 # Otherwise matplotlib reads $names$ as formulas.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_LABEL, _MOST_LINES, _MOST_ROWS, _MOST_LAYER_TICKS = 60, 20, 50, 16
-_NOT_FINITE = "#00e676"
+_NOT_FINITE, _RINGS_A_SIDE = "#00e676", 12
+_BIAS = re.compile(r"bias$|(?<![^./])(b|beta)$")
+_NORM = re.compile(r"norm|(?<![^./_])(ln|bn)_?\d*(?![^./_])|(scale(_inv)?|gamma)$", re.IGNORECASE)
 _MEASURES = {
     "max_abs": "largest absolute difference",
     "rel_l2": "relative L2 difference",
@@ -47,23 +52,19 @@ def _axes(ax: Axes | None, title: str, facts: list[str], x: str, y: str, size: t
     return ax
 
 
-def _title(tensor: Tensor) -> str:
-    (name,) = state_of(tensor).nodes
-    return _label(name)
-
-
 def _sample(tensor: Tensor, nbytes: int) -> Tensor:
     state = state_of(tensor)
     ((name, node),) = state.prepared().items()
     return from_state(state.with_nodes({name: sampled(node, nbytes)}))[name]
 
 
-def _with_facts(tensor: Tensor) -> tuple[Tensor, list[str]]:
+def _with_facts(tensor: Tensor) -> tuple[Tensor, str, list[str]]:
     """What to draw, which for a quantised weight is its values, and what to say of it."""
     true, facts = true_values(state_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
+    title = _label(label_of(tensor))
     if true.values:
-        return tensor.dequantize(), [*facts, "with its scales"]
-    return tensor, facts + ["codes, not values: dequantize the checkpoint"] * bool(true.notes)
+        return tensor.dequantize(), title, [*facts, "with its scales"]
+    return tensor, title, facts + ["codes, not values: dequantize the checkpoint"] * bool(true.notes)
 
 
 def _quantity(tensor: Tensor) -> str:
@@ -82,7 +83,7 @@ def histogram(
     """A tensor's finite values in at most `bins` bins. With `sample`, only that many bytes are read."""
     if bins < 2:
         raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
-    tensor, facts = _with_facts(as_tensor(tensor, "array"))
+    tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
     read = tensor
     if sample is not None and tensor.nbytes > parse_size(sample):
         read = _sample(tensor, parse_size(sample))
@@ -90,7 +91,7 @@ def histogram(
     found = binning.histogram(read, bins, memory)
     if found.not_finite:
         facts.append(f"{found.not_finite:,} NaN or infinite, not shown")
-    ax = _axes(ax, _title(tensor), facts, _quantity(tensor), "count", (6.4, 3.6))
+    ax = _axes(ax, title, facts, _quantity(tensor), "count", (6.4, 3.6))
     if found.low == found.high:
         half = max(0.5, abs(found.low) / 100)
         ax.stairs(found.counts, [found.low - half / 20, found.low + half / 20], fill=True)
@@ -104,17 +105,37 @@ def histogram(
     return ax
 
 
+def _diverging(ax: Axes) -> str | Colormap:
+    """Zero takes the colour of the page, so that the large values are what stands out."""
+    if sum(to_rgb(ax.get_facecolor())) > 1.5:
+        return "RdBu_r"
+    return LinearSegmentedColormap.from_list("dark", ["#a6d4ff", "#2f7fd0", "#161616", "#d9533c", "#ffc4a8"])
+
+
+def _ring_the_gaps(ax: Axes, grid: binning.Grid) -> None:
+    """A cell may be smaller than a pixel. Where there are many, one ring in each district is enough."""
+    cells = np.argwhere(np.isnan(grid.cells))
+    districts = cells * _RINGS_A_SIDE // grid.cells.shape
+    cells = cells[np.unique(districts, axis=0, return_index=True)[1]]
+    y, x = np.minimum((cells + 0.5) * grid.step - 0.5, np.subtract(grid.shape, 1)).T
+    for colour, width in [("black", 4), (_NOT_FINITE, 2)] if len(cells) else ():
+        ax.scatter(x, y, 160, facecolors="none", edgecolors=colour, linewidths=width, clip_on=False, zorder=3)
+
+
 def heatmap(
     tensor: Tensor | Array, *, size: int = 256, memory: int | str = "512MiB", ax: Axes | None = None
 ) -> Axes:
     """A tensor as a matrix of at most `size` cells a side. A cell of several values shows their magnitude."""
     if size < 1:
         raise ArgumentError(f"a heat map needs at least 1 cell a side, not {size}")
-    tensor, facts = _with_facts(as_tensor(tensor, "array"))
+    tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
     grid = binning.grid(tensor, size, memory)
     (rows, columns), (down, across) = grid.shape, grid.step
     finite = grid.cells[np.isfinite(grid.cells)]
-    facts += ["green: NaN or infinite"] if finite.size < grid.cells.size else []
+    if grid.first:
+        what, where = "NaN" if isnan(grid.first[1]) else "infinity", position(grid.first[0], tensor.shape)
+        several = f"{grid.not_finite:,} NaN or infinite, the first " if grid.not_finite > 1 else "one "
+        facts.append(f"green: {several}{what} at {where}")
     x = (
         "index"
         if tensor.ndim < 2
@@ -123,19 +144,20 @@ def heatmap(
         else f"axes 1 to {tensor.ndim - 1}, flattened"
     )
     flat = tensor.ndim < 2
-    ax = _axes(ax, _title(tensor), facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
+    ax = _axes(ax, title, facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
     # A few outliers must not wash out the rest: they take the colour at the end of the scale.
     top = float(np.quantile(abs(finite), 0.995, method="higher") or abs(finite).max()) if finite.size else 0
     signed = bool(finite.size and finite.min() < 0)
     image = ax.imshow(
         grid.cells,
-        plt.get_cmap("RdBu_r" if signed else "magma").with_extremes(bad=_NOT_FINITE),
+        plt.get_cmap(_diverging(ax) if signed else "magma").with_extremes(bad=_NOT_FINITE),
         vmin=-top if signed else None if top else 0,
         vmax=top or 1,
         aspect="auto",
         interpolation="nearest",
         extent=(-0.5, grid.cells.shape[1] * across - 0.5, grid.cells.shape[0] * down - 0.5, -0.5),
     )
+    _ring_the_gaps(ax, grid)
     ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
@@ -161,16 +183,25 @@ def _values(table: pa.Table, column: str) -> list[tuple[str, float]]:
     return [(name, value) for name, value in pairs if value is not None and isfinite(value)]
 
 
-def _parts(values: list[tuple[str, float]], most: int, facts: list[str], *, unnumbered: bool) -> Parts:
-    """At most `most` parts. What it takes to get there is added to `facts`."""
+def _rank(part: str) -> int:
+    """A table of statistics has no shapes, so the names must tell the matrices from norms and biases."""
+    return 2 if _BIAS.search(part) else 1 if _NORM.search(part) else 0
+
+
+def _parts(values: list[tuple[str, float]], most: int, facts: list[str], *, lines: bool) -> Parts:
+    """At most `most` parts. What it takes to get there is added to `facts`.
+
+    `lines` need a layer's number, and put the weight matrices first.
+    """
     parts = by_layer(values, most)
     if sum(map(len, parts.values())) < len(values):
         facts.append("averaged over the later *")
-    parts = {part: layers for part, layers in parts.items() if unnumbered or None not in layers}
+    rank = _rank if lines else lambda part: 0
+    parts = {part: parts[part] for part in sorted(parts, key=rank) if not lines or None not in parts[part]}
     if len(parts) <= most:
         return parts
-    facts.append(f"the {most} largest of {len(parts):,} parts")
-    kept = set(sorted(parts, key=lambda part: -max(map(abs, parts[part].values())))[:most])
+    facts.append(f"the {most} largest of {len(parts):,} parts" + ", matrices first" * any(map(rank, parts)))
+    kept = set(sorted(parts, key=lambda part: (rank(part), -max(map(abs, parts[part].values()))))[:most])
     return {part: values for part, values in parts.items() if part in kept}
 
 
@@ -192,7 +223,7 @@ def layers(stats: Any, column: str = "std", *, ax: Axes | None = None) -> Axes:
     table = pa.table(stats)
     is_estimate = "sampled" in table.schema.names and any(table["sampled"].to_pylist())
     facts = ["estimated from samples"] if is_estimate else []
-    parts = _parts(_values(table, column), _MOST_LINES, facts, unnumbered=False)
+    parts = _parts(_values(table, column), _MOST_LINES, facts, lines=True)
     if not parts:
         raise ArgumentError(f"no tensor has both a {column} and a layer number, as in 'layers.3.mlp.weight'")
     stem, labels = _shortened(list(parts))
@@ -217,7 +248,7 @@ def diff(table: Any, column: str = "rel_l2", *, ax: Axes | None = None) -> Axes:
     if not values:
         raise ArgumentError(f"no tensor has a {column}: compare the data of tensors that both sides have")
     facts = [f"{len(values):,} of {len(table):,} tensors have a value"] if len(values) < len(table) else []
-    parts = _parts(values, _MOST_ROWS, facts, unnumbered=True)
+    parts = _parts(values, _MOST_ROWS, facts, lines=False)
     found = {layer for each in parts.values() for layer in each}
     across = sorted(found, key=lambda layer: -1 if layer is None else layer)
     measure = _MEASURES.get(column, column)

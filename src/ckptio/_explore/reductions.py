@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ckptio._checkpoint.casting import dequantized
+from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.state import State
 from ckptio._explore.accumulators import Accumulator, Axes, Partial, accumulator
 from ckptio._explore.scan import Scan
@@ -156,9 +157,13 @@ def reduce(state: State, reduction: str, axis: Any, keywords: Mapping[str, Any])
     stored = node.dtype
     if not has_values(stored):
         raise UnsupportedError(f"tensor {quote(name)} is {stored}, which ckptio cannot decode")
-    state = state.with_nodes({name: (node := dequantized(name, node, FLOAT32))})
     if "out" in keywords and reduction != "norm":
-        return _as_numpy_would(state, stored, reduction, axis, keywords)
+        as_stored = state.with_nodes({name: dequantized(name, node, FLOAT32)})
+        return _as_numpy_would(as_stored, stored, reduction, axis, keywords)
+    true = true_values(state)
+    for note in true.notes.values():
+        warn(f"the {reduction} of {quote(name)} is of {note}")
+    state = state.with_nodes({name: (node := dequantized(name, true.values.get(name, node), FLOAT32))})
     if unknown := keywords.keys() - {"keepdims", *(["ddof"] if reduction == "std" else [])}:
         raise TypeError(f"{reduction}() takes no argument {min(unknown)!r}")
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from math import sqrt
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 from ckptio._checkpoint.catalog import as_table, first_names
 from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.state import State
+from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Scan, Units, sampled
 from ckptio._explore.values import has_values, reals
@@ -28,8 +30,10 @@ SCHEMA = pa.schema(
         *((name, pa.int64()) for name in ("zeros", "nans", "infs")),
         ("hash", pa.string()),
         ("sampled", pa.bool_()),
+        ("first_nan", pa.int64()),
     ]
 )
+_MOST_SHAPES = 10_000
 _HASH_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
 
 
@@ -55,7 +59,8 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
     if has_values(node.dtype):
         counts = moments.zeros, moments.nans, moments.infs
         totals = sqrt(moments.squares * scale), *(round(count * scale) for count in counts)
-    return name, node.dtype, node.count, *spread, *totals, None if partial else digest, partial
+    of_all = (None, True, None) if partial else (digest, False, moments.first_nan)
+    return name, node.dtype, node.count, *spread, *totals, *of_all
 
 
 def stats(state: State, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
@@ -104,4 +109,6 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
     if true.notes:
         warn(f"the statistics of {quote_list(list(true.notes), 2)} are of {next(iter(true.notes.values()))}")
         table = table.append_column("note", pa.array(list(map(true.notes.get, nodes)), pa.string()))
-    return table
+    # With its shape, a display can spell out where a tensor's first NaN is.
+    spoiled = (name for name in nodes if totals[first.get(name, name)].nans)
+    return marked(table, "stats", shapes={name: nodes[name].shape for name in islice(spoiled, _MOST_SHAPES)})

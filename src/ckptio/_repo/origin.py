@@ -86,6 +86,10 @@ class Model:
     def config_name(self) -> str:
         return ADAPTER_CONFIG if self.is_adapter else CONFIG
 
+    @property
+    def has_read_config(self) -> bool:
+        return "config" in vars(self)
+
     @cached_attribute
     def config(self) -> dict[str, Any] | None:
         if self.listing is not None and self.config_name not in self.listing.files:

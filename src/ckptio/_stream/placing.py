@@ -54,7 +54,9 @@ def _through_windows(
                 values = torch.frombuffer(buffer[part.at : part.end], dtype=torch.uint8).view(target.dtype)
                 for box in layout.boxes(tuple(target.shape), part.start, part.stop):
                     shape = tuple(map(len, box))
-                    target[tuple(slice(r.start, r.stop) for r in box)].copy_(values[: prod(shape)].view(shape))
+                    target[tuple(slice(r.start, r.stop) for r in box)].copy_(
+                        values[: prod(shape)].view(shape)
+                    )
                     values = values[prod(shape) :]
                 meter.add(part.end - part.at)
 

@@ -172,8 +172,8 @@ class HubStore(Site):
     ) -> Reply:
         if constants.HF_HUB_OFFLINE:
             raise StorageError(
-                f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set, and the Hugging Face cache lacks what is "
-                "needed. Unset it, or open a local copy"
+                f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set, and the Hugging Face cache lacks "
+                "what is needed. Unset it, or open a local copy"
             )
         return super().get(url, home, credentials, headers, receive, stay_home=stay_home)
 

@@ -1,0 +1,32 @@
+"""Numbers and aligned columns as plain text, for the command line and for IPython."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from ckptio._model.errors import printable
+
+# One very long cell must not push every other row's columns off the screen.
+_WIDEST_COLUMN = 100
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def position(flat: int, shape: Sequence[int]) -> list[int]:
+    """The index of the value that is `flat` values into the row-major order."""
+    indices = []
+    for extent in reversed(shape):
+        flat, index = divmod(flat, extent)
+        indices.append(index)
+    return indices[::-1]
+
+
+def aligned(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> Iterator[str]:
+    """The columns named in `right` are aligned to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
+    pads = [str.rjust if name in right else str.ljust for name in header]
+    for row in cells:
+        yield "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip()

@@ -1,0 +1,184 @@
+"""The few values of a tensor that its display shows, read within a small allowance."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ckptio._checkpoint import cache
+from ckptio._checkpoint.state import State
+from ckptio._explore.values import exact
+from ckptio._model.blobs import Blob, Encoded, Memory, Source
+from ckptio._model.dtypes import unit_dtype, unit_shape
+from ckptio._model.errors import LimitError, StorageError
+from ckptio._model.nodes import Deferred, Node, Stored, leaves
+from ckptio._model.sizes import format_size
+from ckptio._ops import layout
+from ckptio._ops.views import lowest
+from ckptio._storage.store import File
+from ckptio._storage.workers import Workers, parallel_map
+from ckptio._stream.buffers import Array
+from ckptio._stream.loading import read_into
+
+MOST_REQUESTS, MOST_BYTES = 4, 200_000
+# A read retries for a minute, and nobody wants to wait that long for a cell's output.
+_MOST_SECONDS = 15
+# A small tensor is shown whole. A vector wraps around, so it may be longer.
+_MOST_ROWS, _MOST_COLUMNS, _MOST_OF_A_VECTOR = 32, 32, 256
+# The rows and columns to show at each end, in order of preference.
+_EDGES = ((4, 4), (3, 4), (3, 3), (2, 4), (4, 2), (2, 2), (1, 4), (4, 1), (1, 1))
+_VECTOR_EDGES = (8, 4, 2, 1)
+
+
+class Corners(NamedTuple):
+    """Some rows and columns of a tensor, whose rows run over all its axes but the last."""
+
+    rows: list[int]
+    columns: list[int]
+    values: Array
+
+
+class _Range(NamedTuple):
+    source: Source
+    start: int
+    stop: int
+
+
+def _ends(extent: int, edge: int) -> list[range]:
+    return [range(extent)] if extent <= 2 * edge + 1 else [range(edge), range(extent - edge, extent)]
+
+
+def _choices(rows: int, columns: int) -> Iterator[tuple[list[range], list[range]]]:
+    if rows <= _MOST_ROWS and columns <= (_MOST_OF_A_VECTOR if rows == 1 else _MOST_COLUMNS):
+        yield [range(rows)], [range(columns)]
+    for down, across in [(1, edge) for edge in _VECTOR_EDGES] if rows == 1 else _EDGES:
+        yield _ends(rows, down), _ends(columns, across)
+
+
+def _picked(node: Node, rows: Sequence[int], columns: Sequence[range]) -> Node:
+    width = node.shape[-1]
+    pieces = (
+        piece
+        for row in rows
+        for run in columns
+        for piece in layout.flat_pieces(node, row * width + run.start, row * width + run.stop)
+    )
+    return layout.concat([layout.reshape(piece, (piece.count,)) for piece in pieces], 0)
+
+
+def _extent(leaf: Stored) -> tuple[int, int]:
+    shape, strides, unit = unit_shape(leaf.dtype, leaf.shape), layout.strides_of(leaf), leaf.dtype.unit_bytes
+    start = leaf.offset + lowest(shape, strides) * unit
+    return start, start + layout.span(shape, strides) * unit
+
+
+def _ranges(stored: Sequence[Stored], most: int) -> list[_Range]:
+    """The fewest bytes that cover the leaves in `most` ranges, as far as their files allow.
+
+    The usual planner would save bytes by spending any number of requests.
+    """
+    by_source: defaultdict[Source, list[tuple[int, int]]] = defaultdict(list)
+    for leaf in stored:
+        if isinstance(leaf.blob, Source):
+            by_source[leaf.blob].append(_extent(leaf))
+    ranges: list[_Range] = []
+    for source, extents in by_source.items():
+        for start, stop in sorted(extents):
+            if ranges and ranges[-1].source is source and start <= ranges[-1].stop:
+                ranges[-1] = ranges[-1]._replace(stop=max(stop, ranges[-1].stop))
+            else:
+                ranges.append(_Range(source, start, stop))
+    while len(ranges) > max(most, len(by_source)):
+        pairs = enumerate(pairwise(ranges))
+        _, at = min((b.start - a.stop, at) for at, (a, b) in pairs if a.source is b.source)
+        ranges[at : at + 2] = [ranges[at]._replace(stop=ranges[at + 1].stop)]
+    return ranges
+
+
+def _in_memory(node: Node, ranges: list[_Range]) -> Node:
+    fetched = parallel_map(lambda each: Memory(each.source.read(each.start, each.stop - each.start)), ranges)
+
+    def moved(leaf: Node) -> Node | None:
+        for each, blob in zip(ranges, fetched):
+            if type(leaf) is Stored and leaf.blob is each.source and each.start <= leaf.offset < each.stop:
+                return replace(leaf, blob=blob, offset=leaf.offset - each.start)
+        return None
+
+    return layout.substitute(node, moved)
+
+
+def _unlocated(node: Node) -> int:
+    return sum(
+        isinstance(leaf, Deferred) and isinstance(leaf.source, File) and leaf not in leaf.source.located
+        for leaf in leaves(node)
+    )
+
+
+class Allowance:
+    """What one display may still read. It counts from when it is made."""
+
+    def __init__(self, state: State) -> None:
+        self._stores = state.stores
+        self._before = self._traffic()
+
+    def _traffic(self) -> tuple[int, int]:
+        return sum(store.requests for store in self._stores), sum(store.bytes for store in self._stores)
+
+    def left(self) -> tuple[int, int]:
+        requests, nbytes = (now - then for now, then in zip(self._traffic(), self._before))
+        return MOST_REQUESTS - requests, MOST_BYTES - nbytes
+
+
+def _affordable(node: Node, allowance: Allowance) -> list[_Range] | None:
+    """Compressed data is read from its start, by its own decoder, so all of it counts."""
+    stored = [leaf for leaf in leaves(node) if isinstance(leaf, Stored)]
+    blobs: set[Blob] = {leaf.blob for leaf in stored}
+    encoded = [blob for blob in blobs if isinstance(blob, Encoded)]
+    requests, nbytes = allowance.left()
+    requests, nbytes = requests - len(encoded), nbytes - sum(blob.length for blob in encoded)
+    # Half of the requests are often enough, and the Hub may need one of its own to renew a link.
+    for ranges in (_ranges(stored, requests // 2), _ranges(stored, requests)):
+        if len(ranges) <= requests and sum(each.stop - each.start for each in ranges) <= nbytes:
+            return ranges
+    return None
+
+
+def _read(state: State, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+    ((name, node),) = state.nodes.items()
+    node = layout.reshape(node, node.shape or (1,))
+    for row_runs, column_runs in _choices(prod(node.shape[:-1]), node.shape[-1]):
+        rows, columns = ([at for run in runs for at in run] for runs in (row_runs, column_runs))
+        # Each tensor that is yet to be located takes a request for that, and another for its data.
+        if 2 * _unlocated(picked := _picked(node, rows, column_runs)) > allowance.left()[0]:
+            continue
+        picked = state.with_nodes({name: picked}).prepared()[name]
+        kept = pieces if cache.suits(picked) else None
+        if (data := kept.get(picked) if kept else None) is None:
+            if (ranges := _affordable(picked, allowance)) is None:
+                continue
+            read_into(name, _in_memory(picked, ranges), buffer := memoryview(bytearray(picked.nbytes)))
+            data = bytes(buffer)
+            if kept:
+                kept.put(picked, data)
+        with np.errstate(all="ignore"):
+            values = exact(np.frombuffer(data, unit_dtype(node.dtype)), node.dtype)
+        return Corners(rows, columns, values.reshape(len(rows), len(columns)))
+    compressed = any(isinstance(leaf, Stored) and isinstance(leaf.blob, Encoded) for leaf in leaves(node))
+    raise LimitError(
+        f"{'the data is compressed, and ' if compressed else ''}reading even its corners would take more "
+        f"than {MOST_REQUESTS} requests or {format_size(MOST_BYTES)}. Call .to_numpy() to read it"
+    )
+
+
+def corners(state: State, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+    """`state` has one tensor, which has values and is in no block type."""
+    with Workers(1) as workers:
+        reading = workers.submit(_read, state, pieces, allowance)
+        if not wait([reading], _MOST_SECONDS).done:
+            raise StorageError(f"the store did not send them within {_MOST_SECONDS} seconds")
+        return reading.result()

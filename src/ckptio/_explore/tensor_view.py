@@ -1,0 +1,92 @@
+"""A tensor as a notebook shows it."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ckptio._checkpoint.cache import Cache
+from ckptio._checkpoint.casting import dequantized
+from ckptio._checkpoint.catalog import rows as catalog_rows
+from ckptio._checkpoint.dense import true_values
+from ckptio._checkpoint.state import State
+from ckptio._explore import html
+from ckptio._explore.columns import position
+from ckptio._explore.corners import Allowance, Corners, corners
+from ckptio._explore.overview import short_url
+from ckptio._explore.values import has_values
+from ckptio._model.dtypes import FLOAT32, Shape
+from ckptio._model.errors import Error, UnsupportedError
+from ckptio._model.sizes import format_size
+
+_VECTOR_WIDTH = 8
+# The colours of the heat map's two ends, faint enough to read through on a white and on a black page.
+_POSITIVE, _NEGATIVE, _STRONGEST = "224,96,64", "61,139,217", 0.45
+
+
+def _cell(value: Any, largest: float) -> str:
+    if not np.isfinite(value):
+        return html.cell(str(value).replace("nan", "NaN"), html.ALARM, right=True)
+    shown = str(value) if isinstance(value, int) else f"{value:.4g}"
+    colour = _NEGATIVE if value.real < 0 else _POSITIVE
+    strength = _STRONGEST * min(1, abs(value / largest)) if largest else 0
+    return html.cell(shown, f"background-color:rgba({colour},{strength:.2f})", right=True)
+
+
+def _with_gaps(positions: Sequence[int], items: Sequence[Any], gap: Any) -> Iterator[Any]:
+    for at, item in enumerate(items):
+        if at and positions[at] > positions[at - 1] + 1:
+            yield gap
+        yield item
+
+
+def _label(text: str) -> str:
+    return html.cell(text, html.DIM, right=True, tag="th")
+
+
+def _values(found: Corners, shape: Shape) -> str:
+    with np.errstate(all="ignore"):
+        largest = float(abs(found.values[np.isfinite(found.values)] + 0.0).max(initial=0))
+    cells = [[_cell(value, largest) for value in row] for row in found.values.tolist()]
+    if not shape:
+        return html.grid(cells)
+    gap = _label("…")
+    if prod(shape[:-1]) == 1 and len(found.columns) > _VECTOR_WIDTH:
+        starts = range(0, len(found.columns), _VECTOR_WIDTH)
+        lines = [[_label(f"{found.columns[at]}:"), *cells[0][at : at + _VECTOR_WIDTH]] for at in starts]
+        return html.grid(_with_gaps([found.columns[at] // _VECTOR_WIDTH for at in starts], lines, [gap]))
+    top = [_label(""), *_with_gaps(found.columns, [_label(str(at)) for at in found.columns], gap)]
+    lines = [
+        [_label(", ".join(map(str, position(row, shape[:-1])))), *_with_gaps(found.columns, line, gap)]
+        for row, line in zip(found.rows, cells)
+    ]
+    return html.grid([top, *_with_gaps(found.rows, lines, [_label("⋮")] * len(top))])
+
+
+def _body(state: State, pieces: Cache | None) -> str:
+    ((name, stored),), allowance = state.nodes.items(), Allowance(state)
+    if not has_values(stored.dtype):
+        raise UnsupportedError(f"ckptio cannot decode {stored.dtype}. Call .to_numpy(raw=True) for its bits")
+    true = true_values(state)
+    node = dequantized(name, true.values.get(name, stored), FLOAT32)
+    body = _values(corners(state.with_nodes({name: node}), pieces, allowance), node.shape)
+    if true.values:
+        body += html.remark("These are the values with their scales, as .dequantize() gives them.")
+    return body + "".join(html.note(f"These are {note}") for note in true.notes.values())
+
+
+def tensor_html(label: str, state: State, pieces: Cache | None) -> str:
+    """`state` has the one tensor."""
+    (row,) = catalog_rows(state.nodes)
+    facts = {
+        "dtype": row.dtype,
+        "shape": str(list(row.shape)),
+        "values": f"{prod(row.shape):,}",
+        "size": format_size(row.nbytes),
+    }
+    try:
+        body = _body(state, pieces) if prod(row.shape) else ""
+    except Error as error:
+        body = html.note(f"The values are not shown: {error}")
+    return html.frame(label, facts | ({"file": short_url(row.file)} if row.file else {}), body)
