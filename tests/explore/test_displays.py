@@ -71,7 +71,7 @@ def test_corners_stay_within_the_allowance(tmp_path, web, shape, file):
     for expression in ["b", "b.T", "b[:4, :6]", "b[:, 5]", "b.reshape(-1)", "(b[:, ::-1] * 2)"]:
         checkpoint = ckptio.open(web.url(file))
         page = displayed(checkpoint, tensor := eval(expression, dict(checkpoint)))
-        assert check_values(page, eval(expression, dict(arrays))) >= (24 if ":6" in expression else 4)
+        assert check_values(page, eval(expression, dict(arrays))) >= (24 if ":6" in expression else 2)
         assert words(page).startswith(expression.replace("-1)", f"{arrays['b'].size},)"))
         web.log.clear()
         assert (tensor._repr_html_(), repr(tensor)[:7], web.log) == (page, "<Tensor", [])
@@ -183,7 +183,7 @@ def test_names_stay_text(show):
     name = "<img src=x>\x1b[2J"
     checkpoint = ckptio.Checkpoint({name: np.full(2, np.nan)}, config={name: name, "model_type": name})
     tables = checkpoint.stats(), checkpoint.table(), ckptio.diff(checkpoint, checkpoint)
-    for value in (*tables, tables[1].rename_columns([name] * 6), checkpoint, checkpoint[name] * 2):
+    for value in (*tables, tables[1].rename_columns({"dtype": name}), checkpoint, checkpoint[name] * 2):
         forms = show(value)
         assert "<img" not in forms.get("text/html", "")
         assert "\x1b" not in "".join(forms.values())

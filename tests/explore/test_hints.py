@@ -49,7 +49,7 @@ def test_a_module_points_to_subtree():
 
 def test_a_repo_name_points_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ckptio.StorageError, match="write hf://owner/repo-1.5B"):
+    with pytest.raises(ckptio.StorageError, match=r"write hf://owner/repo-1\.5B"):
         ckptio.open("owner/repo-1.5B")
     with pytest.raises(ckptio.StorageError) as caught:
         ckptio.open("runs/model.safetensors")

@@ -147,7 +147,7 @@ def test_the_settings(url, folder, monkeypatch):
 
 
 def test_an_object_store(s3, bucket, folder):
-    url, options = f"s3://{bucket}/m", {"storage_options": s3.options}
+    url, options = f"s3://{bucket.name}/m", {"storage_options": s3.options}
     for arrays in (ARRAYS, OTHERS):
         ckptio.convert(ckptio.Checkpoint(arrays), url, dest_options=s3.options, overwrite=True)
         assert fetched(url, folder, arrays, **options) > 4e6

@@ -122,7 +122,8 @@ def _as_numpy_would(state: State, stored: DType, reduction: str, axis: Any, give
     keywords = {key: value for key, value in given.items() if key not in ("dtype", "out")}
     # One value is enough for numpy to choose the result's type, and to refuse a bad axis in its own way.
     example = np.ones((1,) * len(node.shape), numpy_dtype(stored) or np.float32)
-    dtype, out = np.asarray(function(example, axis, **typed)).dtype, given["out"]
+    mean = {"mean": np.ones((), given["mean"].dtype)} if hasattr(given.get("mean"), "dtype") else {}
+    dtype, out = np.asarray(function(example, axis, **typed, **mean)).dtype, given["out"]
     rounds_each_value = bool(typed) and not _is_inexact(dtype)
     if node.count and node.shape and given.keys() <= _STREAMED_KEYWORDS and not rounds_each_value:
         axes = normalize_axis_tuple(range(len(node.shape)) if axis is None else axis, len(node.shape))
