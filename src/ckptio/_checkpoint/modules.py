@@ -123,7 +123,10 @@ def _values_for(state: State, names: list[str], target: Any) -> Node:
 
 
 def _materialised(torch: Any, old: Any) -> Any:
-    new = torch.empty_like(old, device="cpu")
+    # `empty_like` keeps a memory format, but imports torch's kernels for the meta device, which is slow.
+    new = torch.empty(old.shape, dtype=old.dtype, device="cpu")
+    if not old.is_contiguous():
+        new = torch.empty_like(old, device="cpu")
     if isinstance(old, torch.nn.Parameter):
         new = torch.Tensor._make_subclass(type(old), new, old.requires_grad)
     vars(new).update(vars(old))
