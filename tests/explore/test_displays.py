@@ -183,7 +183,7 @@ def test_names_stay_text(show):
     name = "<img src=x>\x1b[2J"
     checkpoint = ckptio.Checkpoint({name: np.full(2, np.nan)}, config={name: name, "model_type": name})
     tables = checkpoint.stats(), checkpoint.table(), ckptio.diff(checkpoint, checkpoint)
-    for value in (*tables, tables[1].rename_columns({"dtype": name}), checkpoint, checkpoint[name] * 2):
+    for value in (*tables, tables[1].append_column(name, [[name]]), checkpoint, checkpoint[name] * 2):
         forms = show(value)
         assert "<img" not in forms.get("text/html", "")
         assert "\x1b" not in "".join(forms.values())

@@ -127,7 +127,7 @@ def test_the_cache_keeps_no_abandoned_file_alive(table, web):
 
 
 def test_a_row_of_a_real_embedding(hub):
-    with ckptio.open("hf://sentence-transformers/all-MiniLM-L6-v2") as checkpoint:
+    with ckptio.open("hf://sentence-transformers/all-MiniLM-L6-v2", cache=False) as checkpoint:
         before = checkpoint.traffic
         assert checkpoint["embeddings.word_embeddings.weight"][7592].to_numpy().shape == (384,)
         assert checkpoint.traffic == (before.requests + 1, before.bytes + 384 * 4)

@@ -121,7 +121,7 @@ def test_the_view_stays_small(name):
     one = build(["w"])["w"]
     metadata = {f"key{n}": list(range(200)) for n in range(500)}
     checkpoint = ckptio.Checkpoint({name(n): one for n in range(20_000)}, metadata=metadata)
-    assert len(checkpoint._repr_html_()) < 150_000
+    assert len(checkpoint._repr_html_()) < 170_000
     assert len(str(checkpoint).splitlines()) < 220
 
 

@@ -12,7 +12,7 @@ from ckptio._bulk.engine import Engine, default_workers
 from ckptio._bulk.jobs import absolute, vetted
 from ckptio._bulk.processes import Processes, check_platform
 from ckptio._bulk.steps import Shared
-from ckptio._convert.api import check_options
+from ckptio._convert.api import check_options, takes_the_options_of_plan
 from ckptio._convert.report import Report
 from ckptio._model.errors import ArgumentError
 from ckptio._model.sizes import parse_size
@@ -43,6 +43,7 @@ def engine_named(name: str, workers: int | None, memory: int, address: str | Non
     return partial(Processes, workers or default_workers(memory))
 
 
+@takes_the_options_of_plan
 def convert_many(
     jobs: Iterable[tuple[Url, Url]],
     *,
@@ -55,10 +56,24 @@ def convert_many(
     progress: Progress = None,
     **options: Any,
 ) -> Generator[Report, None, None]:
-    """Convert each `(source, dest)` pair, and yield its report as it ends. It takes the options of `plan`.
+    """Convert many checkpoints in other processes, and yield each one's report as it ends.
 
     The work happens as you iterate, and stops when you close the iterator. A job that fails is reported, and
-    raises nothing. `memory` is for each worker.
+    raises nothing.
+
+    Args:
+        jobs: Pairs of a source and a destination.
+        workers: How many processes to use. By default, what the cores and the memory allow.
+        engine, address: "local"; or "ray", with the address of a cluster if it is not the default one.
+        memory: The most tensor data that each worker holds at a time.
+        overwrite: Replace whatever else is at a destination.
+        update: Replace only what ckptio itself wrote there, from another source or with other options.
+        dry_run: Plan each job, and write nothing.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> jobs = [("model", "out/a"), ("tuned", "out/b")]
+    >>> [report.status for report in ckptio.convert_many(jobs, workers=1, cast="bfloat16")]
+    ['converted', 'converted']
     """
     budget = parse_size(memory)
     start = engine_named(engine, workers, budget, address)

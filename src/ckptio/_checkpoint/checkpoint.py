@@ -62,9 +62,17 @@ def _checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Tensors by name, with their metadata and config.
+    """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
 
-    Get one from `ckptio.open`, or build one from lazy tensors, numpy arrays and torch tensors on the CPU.
+    Args:
+        tensors: Lazy tensors, numpy arrays and torch tensors on the CPU, by name. A state dict will do.
+        metadata: Values to store beside the tensors, which JSON must be able to hold.
+        config: What is to be written as config.json.
+
+    >>> ckptio.Checkpoint({"w": np.zeros((2, 3), "float32")}, metadata={"epoch": 7})
+    <Checkpoint: 1 tensor, 24 B>
+
+    In the examples of its methods, `ckpt` is `ckptio.open("model")`.
     """
 
     def __init__(
@@ -122,7 +130,12 @@ class Checkpoint(Mapping[str, Tensor]):
         metadata: Mapping[str, Any] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> Self:
-        """The same repo, with each part that is given replaced whole."""
+        """The same repo, with each of `tensors`, `metadata` and `config` that is given replaced whole.
+
+        >>> doubled = ckpt.replace({**ckpt, "embed.weight": ckpt["embed.weight"] * 2})
+        >>> doubled.config == ckpt.config
+        True
+        """
         state = self._snapshot()
         if tensors is not None:
             new = Checkpoint(tensors)._state
@@ -161,6 +174,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return name in self._nodes
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The tensor called `name`, or `default` if there is none.
+
+        >>> ckpt.get("lm_head.weight", ckpt["embed.weight"]).shape
+        (4, 3)
+        """
         return self[name] if name in self._nodes else default
 
     def _ipython_key_completions_(self) -> list[str]:
@@ -247,7 +265,12 @@ class Checkpoint(Mapping[str, Tensor]):
         return any(store.closed for store in self._state.stores)
 
     def close(self) -> None:
-        """Stop all read-ahead, here and in what was derived from the same files. Arrays stay valid."""
+        """Stop all read-ahead, here and in what was derived from the same files. Arrays stay valid.
+
+        >>> ckpt.close()
+        >>> ckpt.closed
+        True
+        """
         for store in self._state.stores:
             store.close()
         self._cache.clear()
@@ -259,7 +282,11 @@ class Checkpoint(Mapping[str, Tensor]):
         self.close()
 
     def table(self) -> "pa.Table":
-        """The catalog: one row a tensor, from the headers alone."""
+        """The catalog: one row a tensor, from the headers alone.
+
+        >>> ckpt.table()["shape"].to_pylist()
+        [[4, 3], [128, 128]]
+        """
         from ckptio._explore.marking import marked
 
         return marked(self._catalog(), "catalog")
@@ -274,7 +301,13 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> "pa.Table":
         """One row a tensor, from one streaming pass. Moments are over the finite values, in float64.
 
-        With `sample`, a larger tensor is estimated from that many of its bytes, and its row says `sampled`.
+        Args:
+            sample: Estimate a larger tensor from this many of its bytes. Its row then says `sampled`.
+            memory: The most tensor data to hold at a time.
+            progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+        >>> ckpt.stats().select(["name", "max", "nans"]).to_pylist()[0]
+        {'name': 'embed.weight', 'max': 11.0, 'nans': 0}
         """
         from ckptio._explore.stats import stats
 
@@ -305,13 +338,21 @@ class Checkpoint(Mapping[str, Tensor]):
         )
 
     def select(self, *globs: str, exclude: Globs = ()) -> Self:
-        """The tensors that match any glob (all, if there is none) and no excluded one."""
+        """The tensors that match any of the `globs` (all, if there is none), and none in `exclude`.
+
+        >>> list(ckpt.select("*.weight", exclude="layers.*"))
+        ['embed.weight']
+        """
         names = self._nodes.keys() | self._state.skipped.keys() if self._state.skipped else self._nodes.keys()
         chosen = (matching(globs, names) if globs else set(names)) - matching(exclude, names)
         return self._renamed(lambda name: name if name in chosen else None)
 
     def subtree(self, prefix: str) -> Self:
-        """The tensors under `prefix.`, with that removed from their names."""
+        """The tensors of the module called `prefix`, with that removed from their names.
+
+        >>> list(ckpt.subtree("layers.0"))
+        ['q_proj.weight']
+        """
         prefix = prefix.removesuffix(".")
         below = self._renamed(lambda name: name[len(prefix) + 1 :] if name.startswith(f"{prefix}.") else None)
         if not below and not below.skipped:
@@ -322,7 +363,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return below
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str], /) -> Self:
-        """New names, from a function or from a mapping of those that change."""
+        """New names. `mapping_or_function` is a function of the old name, or a mapping of those that change.
+
+        >>> list(ckpt.rename(lambda name: f"model.{name}"))
+        ['model.embed.weight', 'model.layers.0.q_proj.weight']
+        """
         if isinstance(mapping_or_function, Mapping):
             mapping = mapping_or_function
             for name in mapping.keys() - self._nodes.keys() - self._state.skipped.keys():
@@ -340,7 +385,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._renamed(checked)
 
     def cast(self, dtype: Any, *, keep: Globs = ()) -> Self:
-        """Cast the floating-point tensors, except those that `keep` matches or that need float32."""
+        """The floating-point tensors as `dtype`, except those that the globs in `keep` match or need float32.
+
+        >>> [tensor.dtype for tensor in ckpt.cast("bfloat16", keep="embed.*").values()]
+        [float32, bfloat16]
+        """
         target = as_dtype(dtype)
         if target.kind != "float" or target.block > 1:
             raise ArgumentError(
@@ -358,18 +407,34 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._with(state.with_nodes(nodes).after_cast(target))
 
     def dequantize(self, dtype: Any = "float32") -> Self:
-        """The dense model: each quantised weight's values as `dtype`, with no scales and no scheme."""
+        """The dense model: each quantised weight's values as `dtype`, with no scales and no scheme.
+
+        >>> ckpt.quantize("int4").dequantize("bfloat16")["layers.0.q_proj.weight"]
+        <Tensor 'layers.0.q_proj.weight' bfloat16 [128, 128] 32.8 kB>
+        """
         target = as_dtype(dtype)
         return self._with(dense.dequantized(self._snapshot(), lambda name: target, target))
 
     def quantize(self, scheme: str, *, keep: Globs = ()) -> Self:
-        """The linear layers in "fp8", "fp8-block", "int8" or "int4", except those that `keep` matches."""
+        """The linear layers as codes and scales, lazily.
+
+        Args:
+            scheme: "fp8", "fp8-block", "int8" or "int4".
+            keep: Globs of the weights to leave as they are.
+
+        >>> list(ckpt.quantize("fp8").subtree("layers.0.q_proj"))
+        ['weight', 'weight_scale']
+        """
         from ckptio._edits.quantize import quantized
 
         return self._with(quantized(self._snapshot(), scheme, keep))
 
     def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
-        """The model with a PEFT LoRA adapter merged into it, in its own dtypes."""
+        """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.
+
+        >>> ckptio.diff(ckpt, ckpt.merge_adapter("lora"))["status"].to_pylist()
+        ['equal', 'changed']
+        """
         from ckptio._edits.adapter.merge import merged
 
         other = adapter._snapshot() if isinstance(adapter, Checkpoint) else adapter
@@ -379,7 +444,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._state.prepared()
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
-        """Every tensor in order, in pieces of at most `chunk_size`, within `memory`."""
+        """Every tensor in order, in pieces of at most `chunk_size`, within `memory`.
+
+        >>> [chunk.count for chunk in ckpt.select("layers.*").chunks(chunk_size="32KiB")]
+        [8192, 8192]
+        """
         from ckptio._stream.chunks import as_chunks
 
         filled = self._state.stream(parse_size(memory), parse_size(chunk_size), 64)
@@ -388,7 +457,16 @@ class Checkpoint(Mapping[str, Tensor]):
     def batches(
         self, *, batch_size: Size = "16MiB", memory: Size = "512MiB", values: Any = None
     ) -> "pa.RecordBatchReader":
-        """The chunk view as Arrow batches. With `values`, a list column of that dtype replaces `data`."""
+        """Every tensor in order, as Arrow batches with a row for each chunk.
+
+        Args:
+            batch_size: The most tensor data in a batch.
+            memory: The most tensor data to hold at a time.
+            values: A dtype, to get a list column of such numbers in place of the bytes in `data`.
+
+        >>> ckpt.batches(values="float32").read_all().column_names
+        ['name', 'dtype', 'shape', 'offset', 'count', 'values']
+        """
         import pyarrow as pa
 
         from ckptio._stream.chunks import as_batch, values_schema
@@ -418,17 +496,42 @@ class Checkpoint(Mapping[str, Tensor]):
         return {name: loaded[first.get(name, name)] for name in nodes}
 
     def to_numpy(self) -> "dict[str, Array]":
+        """Read every tensor into a new array. Tied names share one.
+
+        >>> ckpt.to_numpy()["embed.weight"][1]
+        array([3., 4., 5.], dtype=float32)
+        """
         from ckptio._stream.arrays import to_numpy
 
         return self._load_once(to_numpy)
 
     def to_torch(self, device: Any = "cpu", *, memory: Size = "512MiB") -> "dict[str, torch.Tensor]":
-        """`memory` bounds the host memory on the way to a CUDA device."""
+        """Read a state dict onto `device`. `memory` bounds the host memory on the way to a CUDA device.
+
+        >>> ckpt.to_torch()["embed.weight"][1]
+        tensor([3., 4., 5.])
+        """
         from ckptio._stream.torch import to_torch
 
         return self._load_once(lambda nodes: to_torch(nodes, device, parse_size(memory)))
 
     def load_into(self, module: "torch.nn.Module", *, strict: bool = True) -> "Unmatched":
+        """Read the tensors straight into a torch module's own memory, cast to its dtypes.
+
+        Names and shapes are checked before anything changes. Tied parameters stay tied, and those on the meta
+        device get memory on the CPU.
+
+        Args:
+            module: A `torch.nn.Module`.
+            strict: Refuse names that only one side has. Otherwise they are returned.
+
+        >>> import torch
+        >>> embedding = torch.nn.Embedding(4, 3, device="meta")
+        >>> ckpt.subtree("embed").load_into(embedding)
+        Unmatched(missing_keys=[], unexpected_keys=[])
+        >>> embedding.weight[1].tolist()
+        [3.0, 4.0, 5.0]
+        """
         from ckptio._checkpoint.modules import load_into
 
         return load_into(self._snapshot(), module, strict)

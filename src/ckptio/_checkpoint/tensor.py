@@ -37,7 +37,16 @@ def _integers(values: Sequence[Any]) -> Shape:
 
 
 class Tensor:
-    """Where a tensor's bytes are. Only `to_*` and `read_into` read them."""
+    """Where a tensor's bytes are. Get one from a `Checkpoint`, by its name.
+
+    Indexing, casts and arithmetic are lazy. Only `to_*`, `read_into`, the reductions and a notebook's display
+    read data. In the examples of its methods, `w` is this tensor:
+
+    >>> w = ckptio.open("model")["embed.weight"]
+    >>> (w[:2] * 10).to_numpy()
+    array([[ 0., 10., 20.],
+           [30., 40., 50.]], dtype=float32)
+    """
 
     __slots__ = ("_cache", "_label", "_limits", "_name", "_node", "_scales")
 
@@ -107,7 +116,11 @@ class Tensor:
         return self.transpose()
 
     def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
-        """Permute the axes as numpy does; with none given, reverse them."""
+        """Put the `axes` in this order, as numpy does; with none given, reverse them.
+
+        >>> w.transpose(1, 0).shape
+        (3, 4)
+        """
         given = _integers(axes) if axes else tuple(reversed(range(self.ndim)))
         order = tuple(axis + self.ndim if axis < 0 else axis for axis in given)
         with error_prefix(f"tensor {quote(self._name)}"):
@@ -116,6 +129,11 @@ class Tensor:
             return self._moved(partial(layout.transpose, axes=order), f".transpose{order}" if axes else ".T")
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        """The same values in another `shape`, of which one extent may be -1.
+
+        >>> w.reshape(2, -1).shape
+        (2, 6)
+        """
         given = _integers(shape)
         known, count = prod(extent for extent in given if extent != -1), self._node.count
         full = tuple(count // known if extent == -1 and known else extent for extent in given)
@@ -125,11 +143,20 @@ class Tensor:
             return self._moved(partial(layout.reshape, shape=full), f".reshape{full}")
 
     def cast(self, dtype: Any) -> "Tensor":
+        """The tensor as `dtype`, which is a name, a numpy dtype or a torch dtype. Floats round as in torch.
+
+        >>> w.cast("bfloat16")
+        <Tensor 'embed.weight' bfloat16 [4, 3] 24 B>
+        """
         target = as_dtype(dtype)
         return self._with(casting.cast(self._name, self._node, target), f"{self._label}.cast('{target}')")
 
     def dequantize(self, dtype: Any = "float32") -> "Tensor":
-        """The values as `dtype`, whether or not the tensor is quantised."""
+        """The values as `dtype`, whether or not the tensor is quantised.
+
+        >>> ckpt.quantize("fp8")["layers.0.q_proj.weight"].dequantize().dtype
+        float32
+        """
         target = as_dtype(dtype)
         with error_prefix(f"tensor {quote(self._name)}"):
             weight = weight_of(self._node, self._scales)
@@ -230,30 +257,82 @@ class Tensor:
         return reduce(self._alone(cached=True), reduction, axis, keywords)
 
     def sum(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The sum of all values, or along `axis`. Floats give float64, and integers and booleans are exact.
+
+        The other `keywords` are `keepdims`, and those that `numpy.sum` passes on.
+
+        >>> (w > 8).sum()
+        np.int64(3)
+        """
         return self._reduce("sum", axis, keywords)
 
     def mean(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The mean of all values, or along `axis`, in float64 or complex128.
+
+        The other `keywords` are `keepdims`, and those that `numpy.mean` passes on.
+
+        >>> w.mean(0)
+        array([4.5, 5.5, 6.5])
+        """
         return self._reduce("mean", axis, keywords)
 
     def std(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The standard deviation of all values, or along `axis`, in float64.
+
+        The other `keywords` are `ddof`, `keepdims`, and those that `numpy.std` passes on.
+
+        >>> w.std(1, ddof=1)
+        array([1., 1., 1., 1.])
+        """
         return self._reduce("std", axis, keywords)
 
     def min(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The least of all values, or along `axis`. It is NaN if any of them is.
+
+        The other `keywords` are `keepdims`, and those that `numpy.min` passes on.
+
+        >>> w.min(1)
+        array([0., 3., 6., 9.])
+        """
         return self._reduce("min", axis, keywords)
 
     def max(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The greatest of all values, or along `axis`. It is NaN if any of them is.
+
+        The other `keywords` are `keepdims`, and those that `numpy.max` passes on.
+
+        >>> abs(w - 9).max(0)
+        array([9., 8., 7.])
+        """
         return self._reduce("max", axis, keywords)
 
     def norm(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The Euclidean norm of all values, or along `axis`, in float64. Of `keywords` it takes `keepdims`.
+
+        >>> (w[1] - w[0])[:1].norm()
+        np.float64(3.0)
+        """
         return self._reduce("norm", axis, keywords)
 
     def stats(self) -> dict[str, Any]:
+        """This tensor's row of `Checkpoint.stats`.
+
+        >>> row = w.stats()
+        >>> row["mean"], row["zeros"], row["first_nan"]
+        (5.5, 1, None)
+        """
         from ckptio._explore.stats import stats
 
         return dict(stats(self._alone(cached=True), None, "512MiB", False).to_pylist()[0])
 
     def read_into(self, buffer: Any) -> None:
-        """Fill a writable, contiguous buffer of exactly `nbytes` with the row-major bytes."""
+        """Fill a writable, contiguous `buffer` of exactly `nbytes` with the row-major bytes.
+
+        >>> row = np.empty(3, "float32")
+        >>> w[1].read_into(row)
+        >>> row
+        array([3., 4., 5.], dtype=float32)
+        """
         from ckptio._stream.buffers import writable_bytes
         from ckptio._stream.loading import read_into
 
@@ -272,7 +351,11 @@ class Tensor:
         return buffer
 
     def to_numpy(self, *, raw: bool = False) -> "Array":
-        """A new, writable array. With `raw`, the bits as unsigned integers."""
+        """A new, writable array. With `raw`, the bits as unsigned integers.
+
+        >>> w[1].to_numpy()
+        array([3., 4., 5.], dtype=float32)
+        """
         from ckptio._stream import arrays
 
         if not raw:
@@ -280,6 +363,11 @@ class Tensor:
         return (arrays.as_bits if raw else arrays.as_values)(self._read(), self.dtype, self.shape)
 
     def to_arrow(self, *, raw: bool = False) -> "pa.Tensor":
+        """A `pyarrow.Tensor`. With `raw`, the bits as unsigned integers, which suits types that Arrow lacks.
+
+        >>> w.cast("bfloat16").to_arrow(raw=True).type
+        DataType(uint16)
+        """
         from ckptio._stream import arrays
 
         if not raw:
@@ -287,6 +375,11 @@ class Tensor:
         return arrays.as_arrow(self.to_numpy(raw=raw))
 
     def to_torch(self, device: Any = "cpu", *, memory: int | str = "512MiB") -> "torch.Tensor":
+        """A new torch tensor on `device`. `memory` bounds the host memory on the way to a CUDA device.
+
+        >>> w[1].to_torch()
+        tensor([3., 4., 5.])
+        """
         from ckptio._stream.torch import to_torch
 
         return to_torch({self._name: self._source()}, device, parse_size(memory))[self._name]
@@ -356,7 +449,12 @@ def as_tensor(value: "Tensor | Array | torch.Tensor", name: str) -> Tensor:
 
 
 def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
-    """Join tensors along an existing axis, lazily."""
+    """Join `tensors` of one dtype along an existing `axis`, lazily.
+
+    >>> w = ckptio.open("model")["embed.weight"]
+    >>> ckptio.concat([w, w[:1]]).shape
+    (5, 3)
+    """
     parts = [as_tensor(tensor, "array") for tensor in tensors]
     if not parts:
         raise ArgumentError("concat needs at least one tensor")
@@ -369,7 +467,12 @@ def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
 
 
 def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
-    """Join tensors of one shape and dtype along a new axis, lazily."""
+    """Join `tensors` of one shape and dtype along a new `axis`, lazily.
+
+    >>> w = ckptio.open("model")["embed.weight"]
+    >>> ckptio.stack([w, -w]).shape
+    (2, 4, 3)
+    """
     parts = [as_tensor(tensor, "array") for tensor in tensors]
     if not parts:
         raise ArgumentError("stack needs at least one tensor")

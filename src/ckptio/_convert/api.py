@@ -1,10 +1,10 @@
 """`ckptio.plan` and `ckptio.convert`."""
 
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.state import State
@@ -25,6 +25,8 @@ from ckptio._repo.opening import open_at
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate
 from ckptio._stream.progress import Progress
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _open_source(location: Location, dest: Target) -> Checkpoint:
@@ -63,8 +65,37 @@ def plan(
 ) -> Plan:
     """Decide a conversion from headers alone.
 
-    The edits apply in this order: subtree, select and exclude, rename, dequantize, adapter, recipe, cast,
-    quantize.
+    Args:
+        source: A URL or a checkpoint.
+        dest: One file if it ends in .safetensors, .pt, .pth, .bin, .gguf, .npz, .parquet or .arrow, and
+            otherwise a folder.
+
+    Options:
+        to: The format to write. By default, that of the extension, or else "safetensors".
+        max_shard_size: The most tensor data in a file. A larger tensor gets a file of its own.
+        memory: The most tensor data to hold at a time.
+        ties: "copy" writes a tied tensor under each of its names, and "drop" only once.
+        allow_skipped: Go on without the tensors that cannot be read.
+        strict: Refuse a conversion whose result would be in doubt.
+        files_from: Another repo, from which to take the config and the tokenizer.
+        server_copy: Let S3 copy unchanged bytes by itself.
+        fsync: Wait for local files to reach the disk.
+        source_options, dest_options: The credentials and settings of each store.
+        limits: Caps on what a file or a server may ask of ckptio.
+
+    Edits, which apply in this order:
+        subtree: Keep only this module, without its prefix. "auto" finds the model in a training checkpoint.
+        select, exclude: Globs of the tensors to keep, and to leave out.
+        rename: A mapping, a function, or a list of `(regex, replacement)`.
+        dequantize: Write the values of quantised weights.
+        adapter: A LoRA adapter to merge, as a URL or a checkpoint.
+        recipe: A function from one checkpoint to another, or "mila".
+        cast, keep: A dtype for the floating-point tensors, and globs of those to leave as they are.
+        quantize: "fp8", "fp8-block", "int8" or "int4".
+
+    >>> plan = ckptio.plan("model", "out", cast="bfloat16")
+    >>> [(task.file, task.nbytes) for task in plan.tasks]
+    [('model.safetensors', 32792)]
     """
     return plan_of([source], dest, locals())
 
@@ -155,8 +186,39 @@ def check_options(**options: Any) -> None:
         writer_for(given["to"])
 
 
+def takes_the_options_of_plan(function: F) -> F:
+    """Spell out its `**options` in its signature and its docstring, which is where Shift-Tab looks."""
+    signature = inspect.signature(function)
+    own = {name: each for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
+    options = inspect.signature(plan).parameters.values()
+    added = [each for each in options if each.kind == each.KEYWORD_ONLY and each.name not in own]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own.values(), *added])
+    if function.__doc__ and plan.__doc__:  # Python's -OO removes them.
+        theirs, (head, tail) = (
+            inspect.cleandoc(plan.__doc__),
+            inspect.cleandoc(function.__doc__).split(">>>", 1),
+        )
+        function.__doc__ = f"{head}{theirs[theirs.index('Options:') : theirs.index('>>>')]}>>>{tail}"
+    return function
+
+
+@takes_the_options_of_plan
 def convert(
     source: Url | Checkpoint, dest: Url, *, overwrite: bool = False, progress: Progress = None, **options: Any
 ) -> Report:
-    """`plan`, then `Plan.run`. It takes the options of both."""
+    """Convert a checkpoint or a repo, or resume doing so. It is `plan`, and then `Plan.run`.
+
+    Args:
+        source: A URL or a checkpoint.
+        dest: One file if it ends in .safetensors, .pt, .pth, .bin, .gguf, .npz, .parquet or .arrow, and
+            otherwise a folder.
+        overwrite: Replace whatever else is at the destination.
+        update: Replace only what ckptio itself wrote there, from another source or with other options.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> ckptio.convert("model", "out", cast="bfloat16").status
+    'converted'
+    >>> ckptio.open("out")["embed.weight"].dtype
+    bfloat16
+    """
     return plan(source, dest, **options).run(overwrite=overwrite, progress=progress)

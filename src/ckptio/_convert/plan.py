@@ -21,7 +21,12 @@ from ckptio._stream.progress import Progress
 
 
 class Plan:
-    """Get one from `ckptio.plan` or `Plan.from_json`."""
+    """A conversion that is decided, and has moved no data. Get one from `ckptio.plan` or `Plan.from_json`.
+
+    >>> plan = ckptio.plan("model", "out", max_shard_size="64KiB")
+    >>> [task.file for task in plan.tasks], plan.copied
+    (['model-00001-of-00002.safetensors', 'model-00002-of-00002.safetensors'], ['config.json'])
+    """
 
     def __init__(self, spec: Spec, folder: Location) -> None:
         self._spec, self._folder = spec, folder
@@ -98,7 +103,17 @@ class Plan:
         return card("Plan", facts, ["file", "tensors", "size"], rows, self.warnings, self.doubts)
 
     def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
-        """Write what is not yet written."""
+        """Write what is not yet written.
+
+        Args:
+            overwrite: Replace whatever else is at the destination.
+            update: Replace only what ckptio itself wrote there, from another source or with other options.
+            progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+        >>> plan = ckptio.plan("model", "out")
+        >>> plan.run().status, plan.run().status
+        ('converted', 'skipped')
+        """
         report = run_here(self._spec, self._folder, overwrite=overwrite, progress=progress)
         warn_all(report.warnings, report.doubts)
         return report
@@ -108,7 +123,11 @@ class Plan:
             raise plan_json.not_portable("a destination in memory, or with a password in its URL")
 
     def to_json(self) -> str:
-        """Versioned, and free of credentials."""
+        """The plan as text, which is versioned and free of credentials.
+
+        >>> "embed.weight" in ckptio.plan("model", "out").to_json()
+        True
+        """
         self._check_portable()
         return plan_json.dumps(self._spec)
 
@@ -116,6 +135,11 @@ class Plan:
     def from_json(
         cls, text: str | bytes, *, source_options: Options | None = None, dest_options: Options | None = None
     ) -> "Plan":
+        """The plan that `to_json` gave as `text`. `source_options` and `dest_options` bring the credentials.
+
+        >>> ckptio.Plan.from_json(ckptio.plan("model", "out").to_json()).run().status
+        'converted'
+        """
         spec = plan_json.loads(text, Spec, source_options)
         with error_prefix("the plan"):
             for file in spec.files:

@@ -9,6 +9,21 @@ from ckptio._model.sizes import counted, format_size
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """The outcome of a conversion.
+
+    Args:
+        source, dest: Their URLs, without credentials.
+        status, error: What happened, and for a job of `convert_many` that failed, why.
+        files: The URL of each file of the output.
+        bytes, seconds: What this run wrote, and how long it took.
+        warnings, doubts: What to know of the result, and those of them that put it in question.
+        copied, left_out: The repo's other files that were carried over, and why the rest were not.
+
+    >>> report = ckptio.convert("model", "out")
+    >>> report.status, report.copied
+    ('converted', ['config.json'])
+    """
+
     source: str | None
     dest: str
     status: Literal["converted", "skipped", "failed", "planned"]

@@ -30,6 +30,18 @@ from ckptio._stream.pipeline import stream
 
 @dataclass
 class Verification:
+    """What `ckptio.verify` found. It is true if there are no problems.
+
+    Args:
+        url: What was checked.
+        problems: What is damaged or missing.
+        unchecked: What a deep check had nothing to compare with.
+
+    >>> result = ckptio.verify("model", deep=True)
+    >>> result.ok, result.problems, len(result.unchecked)
+    (True, [], 1)
+    """
+
     url: str
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -153,9 +165,18 @@ def _check_model(state: State, origin: Origin, result: Verification) -> None:
 def verify(
     url: Url, *, deep: bool = False, storage_options: Options | None = None, limits: Limits | None = None
 ) -> Verification:
-    """Check headers, lengths and the index. With `deep`, read the data and check every checksum there is.
+    """Check a checkpoint's headers, lengths and index.
 
     Damage is a problem in the result. Failing to reach the files at all is an error.
+
+    Args:
+        url: A file, a folder, an index or a Hub repo.
+        deep: Also read the data, and check every checksum there is.
+        storage_options: The credentials and settings of the store.
+        limits: Caps on what a file or a server may ask of ckptio.
+
+    >>> ckptio.verify("model").ok
+    True
     """
     location = locate(url, storage_options, limits)
     location.store.use_cache(False)  # A copy says nothing of the files themselves.

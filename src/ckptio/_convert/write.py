@@ -149,9 +149,18 @@ def write(
     overwrite: bool = False,
     progress: Progress = None,
 ) -> Report:
-    """Write a stream of chunks, which must arrive in the order of `catalog`.
+    """Write a stream of chunks as a checkpoint.
 
-    That is a `Checkpoint`, or a table with the columns name, dtype and shape.
+    Args:
+        batches: An Arrow stream, record batches or `Chunk` objects, in the order of the catalog.
+        dest: A file or a folder, as for `convert`.
+        catalog: A `Checkpoint`, or a table with the columns name, dtype and shape.
+        metadata: What to store beside the tensors. By default, that of a `Checkpoint` given as the catalog.
+        to, max_shard_size, memory, fsync, dest_options, limits, overwrite, progress: As for `convert`.
+
+    >>> ckpt = ckptio.open("model")
+    >>> ckptio.write(ckpt.batches(), "out.npz", catalog=ckpt).status
+    'converted'
     """
     settings = Settings(parse_size(memory), False, fsync, limits or Limits())
     where, nodes = target(dest, to, dest_options, limits), _placeholders(catalog, settings.limits)

@@ -108,7 +108,12 @@ def averaged(states: Sequence[State], weights: Sequence[float]) -> State:
 def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | None = None) -> Checkpoint:
     """The weighted mean of checkpoints with the same names and shapes, lazily, in the first one's dtypes.
 
-    The weights are normalised. The config, the other files and what is not a float come from the first.
+    Args:
+        checkpoints: URLs or checkpoints. The config, the other files and all but floats come from the first.
+        weights: One number for each, which are normalised. By default they are equal.
+
+    >>> ckptio.average(["model", "tuned"])["embed.weight"][0].to_numpy()
+    array([0.5, 1.5, 2.5], dtype=float32)
     """
     if isinstance(checkpoints, str | Checkpoint):
         raise ArgumentError("average takes a list of checkpoints or URLs")

@@ -163,11 +163,20 @@ def diff(
     memory: int | str = "512MiB",
     progress: Progress = None,
 ) -> pa.Table:
-    """Compare two checkpoints, URLs or mappings of arrays, streaming: one row for each name in either.
+    """Compare two checkpoints or two tensors, streaming: one row for each name in either.
 
-    `status` is equal, changed, only_a, only_b, shape or dtype. A tensor is equal if no two values are further
-    apart than `atol`, and NaN equals NaN. `max_abs`, `rel_l2` (relative to a) and `cosine` are over the
-    positions where both sides are finite. With `data=False`, only names, shapes and dtypes are compared.
+    `status` is equal, changed, only_a, only_b, shape or dtype. `max_abs`, `rel_l2` (relative to a) and
+    `cosine` are over the positions where both sides are finite.
+
+    Args:
+        a, b: Checkpoints, URLs or state dicts; or else lazy tensors, numpy arrays or torch tensors.
+        data: If False, compare only names, shapes and dtypes, and read no data.
+        atol: A tensor is equal if no two values are further apart than this. NaN equals NaN.
+        memory: The most tensor data to hold at a time.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> ckptio.diff("model", "tuned").select(["name", "status", "max_abs"]).to_pylist()[0]
+    {'name': 'embed.weight', 'status': 'changed', 'max_abs': 1.0}
     """
     if not atol >= 0:
         raise ArgumentError(f"atol must be zero or more, not {atol}")

@@ -9,13 +9,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pyarrow as pa
 from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, LinearSegmentedColormap, to_rgb
 from matplotlib.ticker import MaxNLocator
 
 from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.tensor import Tensor, as_tensor, label_of
-from ckptio._explore import binning
+from ckptio._explore import binning, theme
 from ckptio._explore.columns import position
 from ckptio._explore.layers import Parts, by_layer
 from ckptio._explore.scan import sampled
@@ -45,7 +44,8 @@ def _label(name: str) -> str:
 
 
 def _axes(ax: Axes | None, title: str, facts: list[str], x: str, y: str, size: tuple[float, float]) -> Axes:
-    ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
+    if ax is None:
+        theme.clear_background(ax := plt.subplots(figsize=size, layout="constrained")[1])
     ax.set_title("\n".join(filter(None, [title, "; ".join(facts)])), fontsize="medium", **_PLAIN)
     ax.set_xlabel(x, **_PLAIN)
     ax.set_ylabel(y, **_PLAIN)
@@ -80,7 +80,20 @@ def histogram(
     memory: int | str = "512MiB",
     ax: Axes | None = None,
 ) -> Axes:
-    """A tensor's finite values in at most `bins` bins. With `sample`, only that many bytes are read."""
+    """Draw the exact counts of a tensor's finite values, from one pass.
+
+    Args:
+        tensor: A lazy tensor or an array.
+        bins: The most bins to use.
+        log: Put the counts on a logarithmic scale, which shows rare values.
+        sample: Read only this many bytes, such as "1MiB".
+        memory: The most tensor data to hold at a time.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    >>> ax = ckptio.plot.histogram(ckptio.open("model")["embed.weight"], log=True)
+    >>> ax.get_yscale()
+    'log'
+    """
     if bins < 2:
         raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
     tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
@@ -102,14 +115,7 @@ def histogram(
     if log and len(found.counts):
         ax.set_yscale("log")
         ax.set_ylim(bottom=0.5)
-    return ax
-
-
-def _diverging(ax: Axes) -> str | Colormap:
-    """Zero takes the colour of the page, so that the large values are what stands out."""
-    if sum(to_rgb(ax.get_facecolor())) > 1.5:
-        return "RdBu_r"
-    return LinearSegmentedColormap.from_list("dark", ["#a6d4ff", "#2f7fd0", "#161616", "#d9533c", "#ffc4a8"])
+    return theme.finished(ax)
 
 
 def _ring_the_gaps(ax: Axes, grid: binning.Grid) -> None:
@@ -125,7 +131,18 @@ def _ring_the_gaps(ax: Axes, grid: binning.Grid) -> None:
 def heatmap(
     tensor: Tensor | Array, *, size: int = 256, memory: int | str = "512MiB", ax: Axes | None = None
 ) -> Axes:
-    """A tensor as a matrix of at most `size` cells a side. A cell of several values shows their magnitude."""
+    """Draw a tensor as a matrix: its first axis against the others. NaNs and infinities get a green ring.
+
+    Args:
+        tensor: A lazy tensor or an array.
+        size: The most cells a side. A cell of several values shows their root mean square.
+        memory: The most tensor data to hold at a time.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    >>> print(ckptio.plot.heatmap(np.array([[1, 2], [np.nan, 4]])).get_title())
+    array
+    float64 [2, 2]; green: one NaN at [1, 0]
+    """
     if size < 1:
         raise ArgumentError(f"a heat map needs at least 1 cell a side, not {size}")
     tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
@@ -150,7 +167,7 @@ def heatmap(
     signed = bool(finite.size and finite.min() < 0)
     image = ax.imshow(
         grid.cells,
-        plt.get_cmap(_diverging(ax) if signed else "magma").with_extremes(bad=_NOT_FINITE),
+        plt.get_cmap(theme.diverging(ax) if signed else "magma").with_extremes(bad=_NOT_FINITE),
         vmin=-top if signed else None if top else 0,
         vmax=top or 1,
         aspect="auto",
@@ -166,7 +183,7 @@ def heatmap(
     quantity = _quantity(tensor) if down * across == 1 else f"RMS of {down} × {across} values"
     clipped = "neither" if (abs(finite) <= top).all() else "both" if signed else "max"
     ax.figure.colorbar(image, ax=ax, label=quantity, extend=clipped)
-    return ax
+    return theme.finished(ax)
 
 
 def _check_column(column: str, schema: pa.Schema) -> None:
@@ -213,9 +230,15 @@ def _shortened(names: list[str]) -> tuple[str, list[str]]:
 
 
 def layers(stats: Any, column: str = "std", *, ax: Axes | None = None) -> Axes:
-    """A statistic from layer to layer, with a line for each part of a layer.
+    """Draw a statistic from layer to layer, with a line for each part of a layer, the matrices first.
 
-    `stats` is the result of `Checkpoint.stats()` as a table or a data frame, or a checkpoint to read.
+    Args:
+        stats: The result of `Checkpoint.stats()` as a table or a data frame, or a checkpoint to read.
+        column: The statistic to draw.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    >>> ckptio.plot.layers(ckptio.open("model").stats(), "max").get_title()
+    'max by layer of layers.*.q_proj'
     """
     if isinstance(stats, Checkpoint):
         _check_column(column, STATS_SCHEMA)
@@ -238,11 +261,20 @@ def layers(stats: Any, column: str = "std", *, ax: Axes | None = None) -> Axes:
     # Set afterwards, since a legend drops the labels that begin with an underscore.
     for text, label in zip(legend.get_texts(), labels):
         text.set(text=label, fontsize="small", **_PLAIN)
-    return ax
+    return theme.finished(ax)
 
 
 def diff(table: Any, column: str = "rel_l2", *, ax: Axes | None = None) -> Axes:
-    """The result of `ckptio.diff` as a grid: a column for each layer, and a row for each part of one."""
+    """Draw the result of `ckptio.diff` as a grid: a column for each layer, and a row for each part of one.
+
+    Args:
+        table: That result, as a table or a data frame.
+        column: The measure to draw.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    >>> ckptio.plot.diff(ckptio.diff("model", "tuned"), "max_abs").get_title()
+    'largest absolute difference by layer'
+    """
     table = pa.table(table)
     values = _values(table, column)
     if not values:
@@ -263,4 +295,4 @@ def diff(table: Any, column: str = "rel_l2", *, ax: Axes | None = None) -> Axes:
     ax.set_xticks(ticks, ["none" if across[at] is None else str(across[at]) for at in ticks])
     ax.set_yticks(range(len(parts)), labels, fontsize="small", **_PLAIN)
     ax.figure.colorbar(image, ax=ax, label=measure)
-    return ax
+    return theme.finished(ax)

@@ -19,7 +19,12 @@ UNREAD = "<a pickled value, which listing does not read>"
 
 
 class Metadata(Struct, frozen=True, omit_defaults=True):
-    """A checkpoint's non-tensor values, as strict JSON: no NaN, and text for keys."""
+    """A checkpoint's non-tensor `values`, as strict JSON: no NaN, and text for keys.
+
+    >>> from ckptio import plugin
+    >>> plugin.Metadata({"epoch": 7}, format="mine", types={"epoch": "uint32"}).values
+    {'epoch': 7}
+    """
 
     values: dict[str, Any] = {}
     format: str | None = None
@@ -30,7 +35,12 @@ class Metadata(Struct, frozen=True, omit_defaults=True):
 
 @dataclass
 class Contents:
-    """What a header says."""
+    """What a header says: the node of each of its `tensors`, its `metadata`, and why any are `skipped`.
+
+    >>> from ckptio import plugin
+    >>> plugin.Contents({}, skipped={"w": "it is encrypted"}).skipped
+    {'w': 'it is encrypted'}
+    """
 
     tensors: dict[str, Node]
     metadata: Metadata = field(default_factory=Metadata)
@@ -46,7 +56,12 @@ class Contents:
 
 
 class Entry(Struct, frozen=True, gc=False, array_like=True):
-    """A tensor to write."""
+    """A tensor to write: its `name`, and the `node` that has its dtype and shape.
+
+    >>> from ckptio import plugin
+    >>> plugin.Entry("w", plugin.Stored(plugin.as_dtype("int8"), (4,), plugin.Memory(b"abcd"), 0)).node.nbytes
+    4
+    """
 
     name: str
     node: Node
@@ -54,7 +69,12 @@ class Entry(Struct, frozen=True, gc=False, array_like=True):
 
 @dataclass(frozen=True)
 class Shard:
-    """One output file's share of a conversion."""
+    """One output file's `entries` and `metadata`. It is `number` of `count`, which hold `total_tensors`.
+
+    >>> from ckptio import plugin
+    >>> plugin.Shard([], plugin.Metadata(), number=2, count=3).number
+    2
+    """
 
     entries: Sequence[Entry]
     metadata: Metadata
@@ -122,7 +142,17 @@ class Writer(ABC):
 
 
 class LayoutWriter(Writer):
-    """For a file whose every byte has its place before any data moves."""
+    """For a file whose every byte has its place before any data moves.
+
+    >>> from ckptio import plugin
+    >>> class Bare(plugin.LayoutWriter):
+    ...     extension = ".bare"
+    ...     def check(self, entry): pass
+    ...     def carry(self, metadata): return plugin.Metadata(), list(metadata.values)
+    ...     def layout(self, shard): return [b"BARE", *shard.entries]
+    >>> Bare().layout(plugin.Shard([], plugin.Metadata()))
+    [b'BARE']
+    """
 
     @abstractmethod
     def layout(self, shard: Shard) -> list[Segment]:
@@ -146,7 +176,18 @@ class StreamWriter(Writer):
 
 
 class Format(ABC):
-    """A checkpoint format. Whatever the input, its methods return or raise a `ckptio.Error`."""
+    """A checkpoint format. Whatever the input, its methods return or raise a `ckptio.Error`.
+
+    >>> from ckptio import plugin
+    >>> class Bare(plugin.Format):
+    ...     name, extensions = "bare", (".bare",)
+    ...     def sniff(self, source): return source.head().startswith(b"BARE")
+    ...     def read(self, source, limits):
+    ...         node = plugin.Stored(plugin.as_dtype("uint8"), (source.size - 4,), source, 4)
+    ...         return plugin.Contents({"data": node})
+    >>> Bare().name
+    'bare'
+    """
 
     name: str
     extensions: tuple[str, ...] = ()
@@ -220,7 +261,12 @@ def check_name_and_rank(name: str, shape: Shape, limits: Limits) -> None:
 
 
 def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
-    """The byte size of a tensor that a header describes, once its name and shape have passed."""
+    """The byte size of a tensor of `dtype` and `shape`, once those and its `name` have passed the `limits`.
+
+    >>> from ckptio import plugin
+    >>> plugin.checked_size("w", plugin.as_dtype("Q8_0"), (2, 32), ckptio.Limits())
+    68
+    """
     check_name_and_rank(name, shape, limits)
     if shape and min(shape) < 0:
         raise FormatError(f"tensor {quote(name)} has a negative extent")

@@ -20,7 +20,14 @@ class Blob:
 
 
 class Source(Blob, ABC):
-    """One version of one file. The first read pins it; a later change raises `SourceChangedError`."""
+    """One version of one file. The first read pins it; a later change raises `SourceChangedError`.
+
+    ckptio hands one to a `Format`, which reads from it like this:
+
+    >>> from ckptio import plugin
+    >>> def header(source: plugin.Source) -> bytes:
+    ...     return source.read(8, int.from_bytes(source.head()[:8], "little"))
+    """
 
     url: str
     """Safe to show: it holds no credentials."""
@@ -54,7 +61,15 @@ class Source(Blob, ABC):
 
 
 class Folder(Protocol):
-    """A folder, for the formats that spread one checkpoint over files with no index."""
+    """A folder, for the formats that spread one checkpoint over files with no index.
+
+    ckptio hands one to `Format.read_folder`, which reads from it like this:
+
+    >>> from ckptio import plugin
+    >>> def heads(folder: plugin.Folder) -> list[bytes]:
+    ...     parts = filter(None, map(folder.find, ["part-0.bare", "part-1.bare"]))
+    ...     return folder.map(lambda source: source.head(), parts)
+    """
 
     @property
     def names(self) -> Sequence[str] | None:
@@ -68,7 +83,12 @@ class Folder(Protocol):
 
 
 class Memory(Blob):
-    """Bytes in this process. Only those that came from a file's header are `portable` in a plan."""
+    """Some `data` in this process. Only what came from a file's header is `portable` in a plan.
+
+    >>> from ckptio import plugin
+    >>> plugin.Memory(b"abcd").size
+    4
+    """
 
     __slots__ = ("data", "portable")
 

@@ -77,7 +77,12 @@ def _foreign_name(dtype: object) -> str:
 
 
 def as_dtype(dtype: object) -> DType:
-    """The table's row for a name, a numpy dtype or a torch dtype."""
+    """The table's row for `dtype`, which is a name, a numpy dtype or a torch dtype.
+
+    >>> from ckptio import plugin
+    >>> plugin.as_dtype("bf16"), plugin.as_dtype("Q8_0").block
+    (bfloat16, 32)
+    """
     name = dtype if isinstance(dtype, str) else _foreign_name(dtype)
     found = DTYPES.get(_SHORT_NAMES.get(name, name))
     if found is None:

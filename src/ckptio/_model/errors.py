@@ -6,31 +6,73 @@ from contextlib import contextmanager
 
 
 class Error(Exception):
-    """Base of every error that ckptio raises."""
+    """Base of every error that ckptio raises.
+
+    >>> try:
+    ...     ckptio.open("nowhere")
+    ... except ckptio.Error as error:
+    ...     print(error)
+    cannot read ...nowhere: No such file or directory
+    """
 
 
 class FormatError(Error):
-    """A file is damaged, or is not a checkpoint."""
+    """A file is damaged, or is not a checkpoint.
+
+    >>> ckptio.open("model/config.json")
+    Traceback (most recent call last):
+    FormatError: ...this JSON file is not an index of shards...
+    """
 
 
 class UnsupportedError(Error):
-    """The input is sound, but ckptio cannot do this with it, or lacks an optional package."""
+    """The input is sound, but ckptio cannot do this with it, or lacks an optional package.
+
+    >>> ckptio.open("model")["embed.weight"].cast("bfloat16").to_arrow()
+    Traceback (most recent call last):
+    UnsupportedError: tensor 'embed.weight' is bfloat16, which pyarrow.Tensor lacks: ...
+    """
 
 
 class LimitError(Error):
-    """The input passes one of the settings in `Limits`."""
+    """The input passes one of the settings in `Limits`.
+
+    >>> ckptio.open("model", limits=ckptio.Limits(max_rank=1))
+    Traceback (most recent call last):
+    LimitError: ...is 2, over the limit of 1. ...
+    """
 
 
 class PlanError(Error):
-    """The request cannot be carried out as given."""
+    """The request cannot be carried out as given.
+
+    >>> ckptio.plan("model", "out.bin")
+    Traceback (most recent call last):
+    PlanError: ...could be either of two formats: choose with --to torch or --to mila
+    """
 
 
 class StorageError(Error):
-    """A read or a write failed."""
+    """A read or a write failed.
+
+    >>> try:
+    ...     ckptio.open("nowhere")
+    ... except ckptio.StorageError as error:
+    ...     print(error)
+    cannot read ...nowhere: No such file or directory
+    """
 
 
 class SourceChangedError(StorageError):
-    """A file was replaced or cut short after it was opened."""
+    """A file was replaced or cut short after it was opened.
+
+    >>> import os
+    >>> ckpt = ckptio.open("model")
+    >>> os.replace("tuned/model.safetensors", "model/model.safetensors")
+    >>> ckpt.to_numpy()
+    Traceback (most recent call last):
+    SourceChangedError: ...was replaced or changed after it was opened...
+    """
 
 
 class ArgumentError(PlanError, ValueError):

@@ -29,7 +29,21 @@ def _usable(setting: str, value: Any) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Caps on untrusted input. Each refusal names the setting that lifts it."""
+    """Caps on untrusted input. Each refusal names the setting that lifts it.
+
+    Args:
+        max_file_tensors, max_tensors: The tensors in one file, and in a checkpoint.
+        max_header_bytes, max_json_bytes, max_gguf_header_bytes: The size of a header, an index or a config.
+        max_pickle_bytes, max_pickle_opcodes, max_pickle_memory, max_pickle_nodes: What a pickle may take.
+        max_array_items, max_depth, max_zip_members: The length of an array, nesting, and a zip's members.
+        max_rank, max_name_bytes: A tensor's axes, and the length of its name.
+        max_expansion: How many times their stored size tensors may always be, once they are read.
+        max_expanded_tensor_bytes, max_expanded_bytes: Beyond that, the size of one tensor, and of all.
+        retry_seconds, stall_seconds: How long to retry a failing request, and to wait for a silent one.
+
+    >>> len(ckptio.open("model", limits=ckptio.Limits(max_tensors=100, retry_seconds=600)))
+    2
+    """
 
     max_file_tensors: int = 1_000_000
     max_tensors: int = 4_000_000
@@ -59,7 +73,12 @@ class Limits:
                 object.__setattr__(self, setting, _usable(setting, value))
 
     def check(self, setting: str, value: int, what: str) -> None:
-        """Raise `LimitError` if `value`, which measures `what`, is over the named setting."""
+        """Raise `LimitError` if `value`, which measures `what`, is over the named `setting`.
+
+        >>> ckptio.Limits().check("max_rank", 99, "the rank")
+        Traceback (most recent call last):
+        LimitError: the rank is 99, over the limit of 32. ...
+        """
         limit = getattr(self, setting)
         if value > limit:
             shown = f"{value:,}" if value < 1 << 128 else "over 2**128"

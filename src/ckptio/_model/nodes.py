@@ -30,7 +30,12 @@ class _Node(Struct, frozen=True, gc=False, tag=str.lower, omit_defaults=True):
 
 
 class Stored(_Node, frozen=True):
-    """Little-endian units in a blob, the first of them `offset` bytes in."""
+    """Little-endian units in a `blob`, the first of them `offset` bytes in, with any `strides` in units.
+
+    >>> from ckptio import plugin
+    >>> plugin.Stored(plugin.as_dtype("int16"), (2,), plugin.Memory(b"..abcd"), 2).nbytes
+    4
+    """
 
     blob: Blob
     offset: int
@@ -74,7 +79,13 @@ class _Derived(_Node, frozen=True, gc=True, cache_hash=True):
 
 
 class View(_Derived, frozen=True):
-    """A strided view of another node's row-major units: a reshape, slice or transpose that did not fold."""
+    """A view of another `node`'s row-major units, by `offset` and `strides`, for an edit that did not fold.
+
+    >>> from ckptio import plugin
+    >>> whole = plugin.Stored(plugin.as_dtype("int8"), (4,), plugin.Memory(b"abcd"), 0)
+    >>> plugin.View(whole.dtype, (2,), whole, offset=1, strides=(2,)).count
+    2
+    """
 
     node: "Node"
     offset: int = 0
@@ -82,18 +93,37 @@ class View(_Derived, frozen=True):
 
 
 class Tile(Struct, frozen=True, gc=False, array_like=True):
+    """A `node` whose first element lies at the index `origin` of a larger tensor.
+
+    >>> from ckptio import plugin
+    >>> plugin.Tile((2,), plugin.Stored(plugin.as_dtype("int8"), (2,), plugin.Memory(b"cd"), 0)).origin
+    (2,)
+    """
+
     origin: Shape
     node: "Node"
 
 
 class Tiled(_Derived, frozen=True):
-    """Boxes that cover the shape exactly once."""
+    """Some `tiles` that cover the shape exactly once. `assemble` checks that they do.
+
+    >>> from ckptio import plugin
+    >>> half = plugin.Stored(plugin.as_dtype("int8"), (2,), plugin.Memory(b"ab"), 0)
+    >>> plugin.Tiled(half.dtype, (4,), (plugin.Tile((0,), half), plugin.Tile((2,), half))).nbytes
+    4
+    """
 
     tiles: tuple[Tile, ...]
 
 
 class Map(_Derived, frozen=True):
-    """An operation on its inputs. Its row in `_ops.table` says what it accepts, needs and computes."""
+    """The operation `op` on some `inputs`, with `args`. `_ops.table` says what each accepts and computes.
+
+    >>> from ckptio import plugin
+    >>> stored = plugin.Stored(plugin.as_dtype("int8"), (4,), plugin.Memory(b"abcd"), 0)
+    >>> plugin.Map(plugin.as_dtype("float32"), (4,), "cast", (stored,)).nbytes
+    16
+    """
 
     op: str
     inputs: "tuple[Node, ...]"
@@ -101,14 +131,26 @@ class Map(_Derived, frozen=True):
 
 
 class Sparse(_Derived, frozen=True):
-    """The dense values of a sparse tensor. `parts` are its index tensors, then its values."""
+    """The dense values of a sparse tensor in some `layout`. `parts` are its index tensors, then its values.
+
+    >>> from ckptio import plugin
+    >>> indices = plugin.Stored(plugin.as_dtype("int64"), (1, 1), plugin.Memory(bytes(8)), 0)
+    >>> values = plugin.Stored(plugin.as_dtype("int8"), (1,), plugin.Memory(b"a"), 0)
+    >>> plugin.Sparse(values.dtype, (1000,), "coo", (indices, values)).nbytes
+    1000
+    """
 
     layout: str
     parts: "tuple[Node, ...]"
 
 
 class Deferred(_Node, frozen=True):
-    """A tensor that costs a request to locate. The format's `locate` does that on first use."""
+    """A tensor in a `source` that costs a request to locate. On first use, its `format` does so from `args`.
+
+    >>> from ckptio import plugin
+    >>> def listed(source: plugin.Source, record: int) -> plugin.Deferred:
+    ...     return plugin.Deferred(plugin.as_dtype("int8"), (4,), "bare", source, (record,))
+    """
 
     format: str
     source: Source

@@ -10,7 +10,15 @@ from ckptio._model.nodes import Node, Tile, Tiled
 
 
 def assemble(name: str, dtype: DType, shape: Shape, chunks: Iterable[Tile]) -> Node:
-    """The tensor that `chunks` make up. Raises `FormatError` if they overlap or leave a gap."""
+    """The tensor called `name`, of `dtype` and `shape`, that `chunks` make up.
+
+    It raises `FormatError` if they overlap or leave a gap.
+
+    >>> from ckptio import plugin
+    >>> half = plugin.Stored(plugin.as_dtype("int8"), (2,), plugin.Memory(b"ab"), 0)
+    >>> plugin.assemble("w", half.dtype, (4,), [plugin.Tile((0,), half), plugin.Tile((2,), half)]).shape
+    (4,)
+    """
     # Ranks that save independently may each save the same replica.
     distinct: dict[str, Tile] = {}
     for tile in chunks:

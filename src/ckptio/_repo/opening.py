@@ -32,7 +32,20 @@ def open(
     limits: Limits | None = None,
     cache: bool | Url | None = None,
 ) -> Checkpoint:
-    """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read."""
+    """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read.
+
+    Args:
+        url: A path, or a URL such as `s3://bucket/model`, `https://…` or `hf://owner/repo`.
+        format: Read the files as this format. By default, their content decides.
+        storage_options: The credentials and settings of the store, as fsspec spells them.
+        filesystem: A ready fsspec filesystem, in place of `storage_options`.
+        limits: Caps on what a file or a server may ask of ckptio.
+        cache: True or a folder, to keep what is fetched on disk. By default, CKPTIO_CACHE decides.
+
+    >>> ckpt = ckptio.open("model")
+    >>> list(ckpt)
+    ['embed.weight', 'layers.0.q_proj.weight']
+    """
     if format is not None:
         registry.named(format)
     location = locate(url, storage_options, limits, filesystem)

@@ -17,7 +17,17 @@ from ckptio._stream.windows import Part
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Elements [offset, offset + count) of a tensor in row-major order. `shape` is the whole tensor's."""
+    """A piece of a tensor, as `Checkpoint.chunks` yields it and `ckptio.write` takes it.
+
+    Args:
+        name, dtype, shape: Those of the whole tensor.
+        offset, count: Which of its elements these are, in row-major order.
+        data: Their little-endian bytes.
+
+    >>> chunk = next(ckptio.open("model").chunks())
+    >>> chunk.name, chunk.offset, chunk.count
+    ('embed.weight', 0, 12)
+    """
 
     name: str
     dtype: DType
@@ -39,7 +49,11 @@ class Chunk:
         return (self.count // row, *self.shape[1:])
 
     def to_numpy(self, *, raw: bool = False) -> Array:
-        """A view of the data: (rows, *shape[1:]), or flat for a piece of one row."""
+        """A view of the data: (rows, *shape[1:]), or flat for a piece of one row. With `raw`, of its bits.
+
+        >>> next(ckptio.open("model").chunks()).to_numpy().shape
+        (4, 3)
+        """
         if not raw:
             arrays.check_numpy(self.name, self.dtype)
         return (arrays.as_bits if raw else arrays.as_values)(
@@ -47,6 +61,11 @@ class Chunk:
         )
 
     def to_arrow(self, *, raw: bool = False) -> pa.Tensor:
+        """`to_numpy` as a `pyarrow.Tensor`. With `raw`, the bits as unsigned integers.
+
+        >>> next(ckptio.open("model").chunks()).to_arrow().shape
+        (4, 3)
+        """
         if not raw:
             arrays.check_arrow(self.name, self.dtype)
         return arrays.as_arrow(self.to_numpy(raw=raw))
