@@ -10,10 +10,21 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[2]
 # What each notebook's prose relies on, and how many plots it has.
 STORIES = {
-    "1-explore-a-remote-model": (["h.[0-5]", "1 request, 3072 bytes", "0 NaNs, 0 infinities"], 4),
-    "2-what-fine-tuning-changed": (["{'changed': 100}", "positions that changed: 66 of 512"], 2),
+    "1-explore-a-remote-model": (["h.[0-5]", "1 request, 3072 bytes", "82 tensors, 0 with NaN", "fetched 35"], 4),
+    "2-what-fine-tuning-changed": (["100 changed", "positions that changed: 66 of 512"], 2),
     "3-an-arrow-pipeline": (["model-00002-of-00002.safetensors", "changed 36 0.3", "equal 68"], 0),
+    "4-what-would-quantising-cost": (
+        ["we fetched 9", "int8 59.090 36 0.009", "int4 54.030 36 0.120", "error: 99", "weight: 99"],
+        3,
+    ),
 }
+
+
+@pytest.fixture(autouse=True)
+def empty_caches(tmp_path, monkeypatch):
+    """The notebooks count what they fetch, and must leave nothing in the user's own cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
 
 
 def outputs_of(notebook, folder):
@@ -33,6 +44,8 @@ def test_a_notebook_runs_top_to_bottom(hub, tmp_path, path):
     for phrase in phrases:
         assert phrase in text_of(outputs)
     assert sum("image/png" in each.get("data", {}) for each in outputs) == plots
+    # Otherwise a dark theme would put a white backdrop behind them.
+    assert not any("needs_background" in each.get("metadata", {}) for each in outputs)
 
 
 def test_the_manual_runs(hub, tmp_path):

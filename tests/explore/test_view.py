@@ -1,8 +1,9 @@
 """The tree of modules, as text and as HTML."""
 
 import re
-import shutil
+from contextlib import nullcontext
 
+import nbformat
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from safetensors.numpy import save_file
 import ckptio
 from ckptio._explore import tree
 from ckptio._explore.html import card
+from support.browsers import chromium, jupyterlab
 
 MARKUP = '</span></details><img src=x onerror="window.ran=1"><script>window ran</script>&amp;'
 CONTROLS = "\x1b[2J\r\n\u202e\x9b"
@@ -148,18 +150,47 @@ def test_a_card_is_capped():
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
+    with chromium() as opened:
+        yield opened
 
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    quiet = [
-        "--disable-quic",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *quiet])
+
+@pytest.fixture(params=["no style sheet", "JupyterLab"])
+def untrusted(request, browser, tmp_path):
+    """Shows HTML as a notebook that is not trusted does."""
+    page = browser.new_page()
+
+    def stripped(html):
+        page.set_content(re.sub("<style>.*</style>", "", html))
+        return page
+
+    def in_a_notebook(html):
+        cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", {"text/html": html})])
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "n.ipynb")
+        page.goto(url("n.ipynb"), timeout=120_000)
+        page.wait_for_selector(".ckptio", timeout=120_000)
+        page.wait_for_selector("#jupyterlab-splash", state="detached")
+        return page
+
+    with jupyterlab(tmp_path) if request.param == "JupyterLab" else nullcontext() as url:
+        yield in_a_notebook if url else stripped
+        page.close()
+
+
+def test_an_untrusted_view_is_a_tree_with_columns(untrusted):
+    page = untrusted(build(transformer())._repr_html_())
+    assert page.locator(".ckptio style").count() == 0
+    labels = ["embed.weight", "mlp.weight", "q.weight"]
+    rows = [page.locator("div.ck-row", has_text=label).locator("> span") for label in labels]
+    bars, sizes, details, names = ([row.nth(n).bounding_box() for row in rows] for n in range(4))
+    assert names[0]["x"] + 8 < names[1]["x"] < names[2]["x"] - 8
+    for column in (bars, sizes, details):
+        assert len({box["x"] for box in column}) == 1
+        assert [box["y"] for box in column] == pytest.approx([box["y"] for box in names], abs=8)
+    assert names[2]["x"] + names[2]["width"] < details[2]["x"] < sizes[2]["x"] < bars[2]["x"]
+    assert rows[1].locator("i").bounding_box()["width"] == pytest.approx(bars[1]["width"] / 3, rel=0.05)
+    page.get_by_text("layers.[0-31]").click()
+    assert not page.get_by_text("q.weight").is_visible()
 
 
 def test_the_tree_folds_without_javascript(browser):

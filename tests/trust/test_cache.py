@@ -51,6 +51,12 @@ def test_nothing_is_fetched_twice(url, folder):
     assert again.traffic == (1, 1)
 
 
+def test_two_streams_share_one_fetch(url, folder):
+    checkpoint = ckptio.open(url, cache=folder)
+    assert set(ckptio.diff(checkpoint, checkpoint.cast("bfloat16"))["status"].to_pylist()) == {"dtype"}
+    assert abs(checkpoint.traffic.bytes - checkpoint.nbytes) < 1000
+
+
 def test_bytes_that_were_read_through_are_kept_right(url, folder):
     checkpoint = ckptio.open(url, cache=folder)
     for tensor in checkpoint.values():

@@ -9,6 +9,7 @@ from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._formats import registry
 from ckptio._model.errors import NotFoundError, warn
 from ckptio._model.limits import Limits
+from ckptio._repo import filenames
 from ckptio._repo.reading import state_at
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Options, Url, locate

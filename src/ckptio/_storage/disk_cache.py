@@ -8,8 +8,9 @@ import hashlib
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ import xxhash
 
 from ckptio._model.errors import ArgumentError, StorageError
 from ckptio._model.log import log
+from ckptio._model.process import PerProcess
 from ckptio._model.sizes import KIB, MIB
 from ckptio._storage.store import Info, after, first, scatter
 from ckptio._storage.workers import check_cancelled
@@ -54,6 +56,31 @@ def _blocks(nbytes: int) -> int:
     return max(1, -(-nbytes // _BLOCK_BYTES))
 
 
+class _Turns:
+    """Two streams often want the same bytes at once, as the sides of a diff do. One waits for the other's."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken: set[tuple[str, int, int]] = set()
+
+    @contextmanager
+    def take(self, key: str, start: int, stop: int) -> Iterator[None]:
+        with self._changed:
+            while any(key == other and low < stop and start < high for other, low, high in self._taken):
+                self._changed.wait(0.1)
+                check_cancelled()
+            self._taken.add((key, start, stop))
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken.remove((key, start, stop))
+                self._changed.notify_all()
+
+
+_turns = PerProcess(_Turns)
+
+
 class DiskCache:
     """A file is known by its `identity` and its pin. Only hashes of those reach the disk."""
 
@@ -75,7 +102,12 @@ class DiskCache:
         self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
     ) -> None:
         """Fill `buffers` with the bytes from `offset` to `stop`, and `fetch` only those that are not here."""
+        with _turns().take(_digest(identity, *pin), offset, stop):
+            self._fill(identity, pin, offset, buffers, stop, fetch)
 
+    def _fill(
+        self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
+    ) -> None:
         def part(start: int, end: int) -> list[memoryview]:
             return list(first(after(buffers, start - offset), end - start))
 
