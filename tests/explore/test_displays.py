@@ -19,7 +19,7 @@ import ckptio
 
 
 def cells(page):
-    rows = re.findall("<tr>(.*?)</tr>", page)
+    rows = re.findall("<tr[^>]*>(.*?)</tr>", page)
     return [[html.unescape(cell) for cell in re.findall("<t[dh][^>]*>(.*?)</t", row)] for row in rows]
 
 
@@ -148,9 +148,9 @@ def test_a_nan_is_shown_among_many_rows(show):
     stats = model().stats()
     assert type(stats) is pa.Table
     forms = show(stats)
-    assert words(forms["text/html"]).startswith("100 tensors, 1 with NaN or infinity name dtype")
+    assert words(forms["text/html"]).startswith("100 tensors, 1 with NaN or infinity name first_nan")
     (row,) = (row for row in cells(forms["text/html"]) if row[0] == "layers.50.w")
-    assert row[-1] == "[2, 3]"
+    assert row[1] == "[2, 3]"
     assert forms["text/html"].count("#c62828") == 2
     assert re.search(r"… 38 more rows\nlayers.50.w .* 1 ! .*\n… 45 more rows", forms["text/plain"])
 

@@ -10,7 +10,10 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[2]
 # What each notebook's prose relies on, and how many plots it has.
 STORIES = {
-    "1-explore-a-remote-model": (["h.[0-5]", "1 request, 3072 bytes", "82 tensors, 0 with NaN", "fetched 35"], 4),
+    "1-explore-a-remote-model": (
+        ["h.[0-5]", "1 request, 3072 bytes", "82 tensors, 0 with NaN", "fetched 35"],
+        4,
+    ),
     "2-what-fine-tuning-changed": (["100 changed", "positions that changed: 66 of 512"], 2),
     "3-an-arrow-pipeline": (["model-00002-of-00002.safetensors", "changed 36 0.3", "equal 68"], 0),
     "4-what-would-quantising-cost": (

@@ -164,7 +164,9 @@ def untrusted(request, browser, tmp_path):
         return page
 
     def in_a_notebook(html):
-        cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", {"text/html": html})])
+        cell = nbformat.v4.new_code_cell(
+            outputs=[nbformat.v4.new_output("display_data", {"text/html": html})]
+        )
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "n.ipynb")
         page.goto(url("n.ipynb"), timeout=120_000)

@@ -32,7 +32,7 @@ def chromium():
 
 @contextmanager
 def jupyterlab(folder):
-    """It yields a function from a notebook's name to its URL. It has signed no notebook, so it trusts none."""
+    """It yields a function from a notebook's name to its URL. It trusts no notebook, having signed none."""
     pytest.importorskip("jupyterlab")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -18,7 +18,7 @@ MONO = "font-family:Menlo,Consolas,monospace;font-size:12px"
 DIM = "opacity:0.7;font-weight:normal"
 ALARM = "background-color:#c62828;color:#fff;font-weight:bold"
 _FRAME = (
-    f"box-sizing:border-box;max-width:80em;padding:12px 14px;overflow-x:auto;border:{LINE};border-radius:8px;"
+    f"box-sizing:border-box;max-width:90em;padding:12px 14px;overflow-x:auto;border:{LINE};border-radius:8px;"
     "font-family:system-ui,sans-serif;font-size:13px;line-height:1.6;overflow-wrap:break-word"
 )
 _TABLE = f"margin:4px 0;border-collapse:collapse;table-layout:auto;color:inherit;{MONO}"
@@ -37,7 +37,7 @@ def _style() -> str:
 
 def cell(value: str, style: str = "", *, right: bool = False, tag: str = "td") -> str:
     layout = "text-align:right;white-space:nowrap" if right else "text-align:left"
-    return f'<{tag} style="padding:1px 7px;{layout}{style and ";"}{style}">{text(value)}</{tag}>'
+    return f'<{tag} style="padding:1px 5px;{layout}{style and ";"}{style}">{text(value)}</{tag}>'
 
 
 def heading(names: Sequence[str], right: Container[str] = ()) -> list[str]:
@@ -46,7 +46,7 @@ def heading(names: Sequence[str], right: Container[str] = ()) -> list[str]:
 
 def grid(rows: Iterable[Iterable[str]]) -> str:
     """A table of what `cell` and `heading` return."""
-    body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in rows)
+    body = "".join(f'<tr style="background:transparent">{"".join(cells)}</tr>' for cells in rows)
     return f'<div style="overflow-x:auto"><table style="{_TABLE}">{body}</table></div>'
 
 

@@ -18,7 +18,7 @@ _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_NOTABLE = 30, 12, 4, 14
 _SUMMARISED = ("nans", "infs", "sampled", "status", "nbytes", "note")
 # These say nothing while they are empty, and would push the rest out of sight.
 _OPTIONAL = {"first_nan", "sampled", "note", "alias_of", "error", "pickles", "quantization", "architecture"}
-_OPTIONAL |= {"max_abs", "rel_l2", "cosine", "differing"}
+_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing"}
 _WRAPPED = ("note", "error")
 
 Row = Mapping[str, Any]
@@ -99,6 +99,9 @@ def shown(table: pa.Table, mark: Row) -> Shown:
         if name not in _OPTIONAL or any(row[name] is not None and row[name] not in ("", []) for row in full)
     ]
     header = [name for name in header if name != "sampled" or any(row[name] for row in full)]
+    has_nan = "first_nan" in header
+    # As the last of many columns, it would be out of sight.
+    header.sort(key=lambda name: has_nan and name not in ("name", "first_nan"))
     rows: list[list[Cell] | int] = []
     for before, at, row in zip([-1, *positions], positions, full):
         rows += [at - before - 1] if at > before + 1 else []

@@ -23,7 +23,8 @@ def diverging(ax: Axes) -> str | Colormap:
     """Zero takes the colour of the page, so that the large values are what stands out."""
     if ax.figure.get_gid() == _CLEAR:
         return LinearSegmentedColormap.from_list(
-            "clear", [(0.0, to_rgba(_BLUE)), (0.5, to_rgba(_BLUE, 0)), (0.5, to_rgba(_RED, 0)), (1.0, to_rgba(_RED))]
+            "clear",
+            [(0.0, to_rgba(_BLUE)), (0.5, to_rgba(_BLUE, 0)), (0.5, to_rgba(_RED, 0)), (1.0, to_rgba(_RED))],
         )
     if sum(to_rgb(ax.get_facecolor())) > 1.5:
         return "RdBu_r"
