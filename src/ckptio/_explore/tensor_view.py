@@ -18,6 +18,7 @@ from ckptio._explore.overview import short_url
 from ckptio._explore.values import has_values
 from ckptio._model.dtypes import FLOAT32, Shape
 from ckptio._model.errors import Error, UnsupportedError
+from ckptio._model.nodes import sources
 from ckptio._model.sizes import format_size
 
 _VECTOR_WIDTH = 8
@@ -89,4 +90,7 @@ def tensor_html(label: str, state: State, pieces: Cache | None) -> str:
         body = _body(state, pieces) if prod(row.shape) else ""
     except Error as error:
         body = html.note(f"The values are not shown: {error}")
-    return html.frame(label, facts | ({"file": short_url(row.file)} if row.file else {}), body)
+    if row.file:
+        others = len(sources(list(state.nodes.values()))) - 1
+        facts["file"] = short_url(row.file) + f" and {others:,} more" * (others > 0)
+    return html.frame(label, facts, body)
