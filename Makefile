@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 # The test packages are huge, so Python compiles only the modules that it meets, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
-.venv/.has-test .venv/.has-bench: PIP_FLAGS := --no-compile
+.venv/.has-test .venv/.has-bench .venv/.has-ci: PIP_FLAGS := --no-compile
 
 .PHONY: install test lint bench
 

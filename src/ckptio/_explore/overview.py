@@ -74,13 +74,14 @@ def _adapter_facts(state: State) -> dict[str, str]:
     }
 
 
-def _hidden_parameters(state: State, weights: Mapping[str, Weight], ties: Container[str]) -> int:
-    """How many more the dense model has than are stored. Packing hides some, and scales are none."""
+def _hidden_parameters(state: State, weights: Mapping[str, Weight], ties: Container[str]) -> Counter[DType]:
+    """How many more of each type the dense model has than are stored. Packing hides some; scales are none."""
     scales = {node for weight in weights.values() for node in (*weight.parts.values(), *weight.unused)}
-    packed = sum(weight.count - weight.codes.count for name, weight in weights.items() if name not in ties)
-    return packed - sum(
-        node.count for name, node in state.nodes.items() if node in scales and name not in ties
-    )
+    more: Counter[DType] = Counter()
+    for name, node in state.nodes.items():
+        if name not in ties and (name in weights or node in scales):
+            more[node.dtype] += (weights[name].count if name in weights else 0) - node.count
+    return more
 
 
 class Overview:
@@ -94,20 +95,19 @@ class Overview:
         self.dtypes: Counter[DType] = Counter()
         """The number of parameters of each."""
         self._count(self.root, 1)
-        self.parameters = self.dtypes.total()
         self.facts = {"format": state.format} if state.format else {}
-        dense_count = self.parameters
         with suppress(Error):  # a closed checkpoint, or one whose config is damaged, still has a view
             self.facts |= _adapter_facts(state)
             if weights := weights_in(state):
                 self.facts["quantization"] = next(iter(weights.values())).method
-                dense_count += _hidden_parameters(state, weights, self.ties)
+                self.dtypes += _hidden_parameters(state, weights, self.ties)
+        self.parameters = self.dtypes.total()
         self.config = state.known_config or {}
         if architecture := _architecture(self.config, self.metadata):
             self.facts = {"architecture": architecture} | self.facts
         self.facts |= {
             "size": format_size(self.root.nbytes),
-            "parameters": short_count(dense_count),
+            "parameters": short_count(self.parameters),
             "tensors": f"{len(state.nodes):,}",
         }
         if (files := sum(len(model.files) for model in state.models.values())) > 1:

@@ -142,8 +142,9 @@ def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
     direct = out.flags.c_contiguous and out.flags.aligned
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
     overflow = False
-    # The commonest cast needs no temporaries, and cuts its own strips more cheaply.
-    step = len(flat) + 1 if source is FLOAT32 and dtype in _SIMD else _STRIP
+    # The commonest casts need no temporaries. Narrowing cuts its own strips, and widening is a single pass.
+    is_direct = (source is FLOAT32 and dtype in _SIMD) or (dtype is FLOAT32 and source in _SIMD_WIDENED)
+    step = len(flat) + 1 if is_direct else _STRIP
     with np.errstate(all="ignore"):
         for start in range(0, len(flat), step):
             strip = slice(start, start + step)
