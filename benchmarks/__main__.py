@@ -22,6 +22,7 @@ NAMES = (
     "gguf_speed",
     "scaling",
     "bulk",
+    "inventory",
     "ranks",
     "gpu",
 )

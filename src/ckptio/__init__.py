@@ -33,12 +33,14 @@ _LATE = {
     "convert_many": "_bulk.api",
     "diff": "_explore.diff",
     "plan": "_convert.api",
+    "scan": "_bulk.inventory",
     "verify": "_convert.verify",
     "write": "_convert.write",
 }
 
 if TYPE_CHECKING:
     from ckptio._bulk.api import convert_many
+    from ckptio._bulk.inventory import scan
     from ckptio._convert.api import convert, plan
     from ckptio._convert.plan import Plan
     from ckptio._convert.report import Report
@@ -82,6 +84,7 @@ __all__ = [
     "diff",
     "open",
     "plan",
+    "scan",
     "stack",
     "verify",
     "write",

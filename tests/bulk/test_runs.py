@@ -226,14 +226,23 @@ def recipe(model):
     (tmp_path / "stuck.py").write_text(stuck)
     command = [sys.executable, "-m", "ckptio", "bulk", "in", "out", "--workers", "1"]
     with subprocess.Popen(
-        [*command, "--recipe", "stuck:recipe"], cwd=tmp_path, stderr=subprocess.PIPE
+        [*command, "--recipe", "stuck:recipe", "--json", "--report", "r.jsonl"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as driver:
         while not (tmp_path / "stuck").exists():
             assert driver.poll() is None
             time.sleep(0.05)
         driver.send_signal(stop)
         # The workers hold the pipe too, so it ends only when they have.
-        assert b"Traceback" not in driver.communicate(timeout=120)[1]
+        printed, said = driver.communicate(timeout=120)
+    assert b"Traceback" not in said
+    if stop == signal.SIGTERM:
+        rows = list(map(json.loads, (tmp_path / "r.jsonl").read_text().splitlines()))
+        assert [(row["status"], row["error_type"]) for row in rows] == [("failed", "Interrupted")] * 3
+        assert json.loads(printed)["jobs"] == rows
+        assert b"the same command goes on" in said
     assert driver.returncode not in (0, 1)
     subprocess.run(command, cwd=tmp_path, check=True)
     assert_converted(*jobs[2])

@@ -6,7 +6,7 @@ import pytest
 
 import ckptio
 from ckptio._bulk.jobs import read_jobs
-from ckptio._bulk.search import find_jobs
+from ckptio._bulk.mirror import find_jobs
 
 # Each source, with its destination and its files.
 LAYOUT = {
@@ -53,9 +53,10 @@ def test_every_repo_and_lone_checkpoint_is_found_once(store, tmp_path, request):
         bucket = request.getfixturevalue("bucket")
         root, options = bucket.upload(tmp_path, "models"), bucket.s3.options
         bucket.put("models-2/other.pt", b"x")
-    jobs, (note,) = find(f"{root}/", f"{root}/out", options)
+    jobs, (note,), passed_over, *_ = find(f"{root}/", f"{root}/out", options)
     assert sorted(jobs) == sorted((f"{root}/{s}", f"{root}/out/{dest}") for s, (dest, _) in LAYOUT.items())
     assert "passed over 'data/train.parquet', 'only/config.json':" in note
+    assert passed_over == [f"{root}/only"]
 
 
 def test_the_prefix_may_itself_be_a_repo(tmp_path):

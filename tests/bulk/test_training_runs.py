@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio._bulk.search import find_jobs
+from ckptio._bulk.mirror import find_jobs
 from seeds.fsdp import dtensor, save_ranks
 from support.values import assert_same, files_in, load_shards
 from support.zero_files import save_zero

@@ -30,6 +30,7 @@ def test_ls_prints_the_catalog_as_json(cli, source):
     listing = json.loads(cli("ls", source, "layers.1.*", "--json").stdout)
     row = {"name": "layers.1.weight", "dtype": "float32", "shape": [16, 8], "nbytes": 512}
     assert listing == {
+        "totals": {"tensors": 1, "parameters": 128, "bytes": 512},
         "format": "safetensors",
         "metadata": {"note": "hello"},
         "skipped": {},

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckptio
-from ckptio._bulk.search import find_jobs
+from ckptio._bulk.mirror import find_jobs
 from support.values import files_in, random_arrays
 
 

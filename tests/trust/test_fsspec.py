@@ -24,7 +24,7 @@ from safetensors.numpy import save
 
 import ckptio
 from ckptio._bulk.jobs import vetted
-from ckptio._bulk.search import find_jobs
+from ckptio._bulk.mirror import find_jobs
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import locate
 from support.values import assert_same, load_shards, random_arrays
@@ -86,7 +86,7 @@ def ftp(served):
 )
 def test_a_name_before_an_at_sign_is_no_secret(text):
     assert redact(text) == text
-    assert vetted([(text, "out")])[0][0].shown["source"] == text
+    assert vetted([(text, "out")])[0].shown["source"] == text
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_an_azure_url_keeps_its_account(deaf):
 @pytest.mark.parametrize("form", ["ftp://{}/raw", "zip://raw::ftp://{}/stored.zip"])
 @pytest.mark.parametrize("login", ["", "me:hunter2@"])
 def test_bulk_jobs_keep_the_host_and_show_no_password(ftp, served, form, login):
-    [job], _ = vetted(find_jobs(form.format(login + ftp.host), str(served / "out"), {}, {}, None).jobs)
+    [job] = vetted(find_jobs(form.format(login + ftp.host), str(served / "out"), {}, {}, None).jobs)
     assert job.shown["source"] == form.format(ftp.host).replace("raw", "raw/a")
     assert ckptio.convert(job.source, job.dest).source == job.shown["source"]
 

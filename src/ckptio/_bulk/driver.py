@@ -11,6 +11,7 @@ from ckptio._bulk.jobs import Job
 from ckptio._bulk.steps import (
     Begin,
     ConvertInOneWorker,
+    Effort,
     Failure,
     Finish,
     RemainingSteps,
@@ -18,7 +19,7 @@ from ckptio._bulk.steps import (
     Write,
     run_batch,
 )
-from ckptio._convert.report import Report
+from ckptio._convert.report import JobAction, Report
 from ckptio._model.log import log
 from ckptio._model.sizes import GIB, counted, format_size
 from ckptio._storage import endpoints
@@ -49,6 +50,8 @@ class _Open:
     last: Finish | ConvertInOneWorker | None = None
     report: Report | None = None
     written: int = 0
+    action: JobAction | None = None
+    effort: Effort = field(default_factory=Effort)
 
     def __str__(self) -> str:
         """For the log, so without credentials."""
@@ -68,11 +71,11 @@ class Driver:
         self._queue: deque[_Queued] = deque()
         self._in_flight: dict[Hashable, list[_Queued]] = {}
         self._open = 0
-        self._ended: list[Report] = []
+        self._ended: list[tuple[Job, Report]] = []
         self._meter, self._jobs = meter, len(jobs)
         self._sized_jobs = self._sized_bytes = 0
 
-    def reports(self) -> Iterator[Report]:
+    def reports(self) -> Iterator[tuple[Job, Report]]:
         jobs, workers = counted(self._jobs, "job"), counted(self._engine.width(), "worker")
         log.info("running %s on up to %s with %s each", jobs, workers, format_size(self._memory))
         self._feed()
@@ -84,7 +87,8 @@ class Driver:
                 else:
                     results, reached = outcome
                     endpoints.reached |= reached
-                    for queued, result in zip(batch, results):
+                    for queued, (result, effort) in zip(batch, results):
+                        queued.owner.effort = queued.owner.effort.plus(effort)
                         self._accept(queued, result)
             # Workers go on while the caller looks at the reports.
             self._feed()
@@ -137,7 +141,7 @@ class Driver:
                     f"its worker died {queued.losses} times ({lost.cause}). If the machine ran out of "
                     "memory, lower --memory or --workers"
                 )
-                self._accept(queued, Failure(error))
+                self._accept(queued, Failure(error, "WorkerDied"))
 
     def _accept(self, queued: _Queued, result: Any) -> None:
         owner, step = queued.owner, queued.step
@@ -147,12 +151,12 @@ class Driver:
             self._size(sum(each.nbytes for each in rest))
         self._meter.add(step.nbytes)
         if isinstance(result, Failure):
-            self._fail(owner, result.error)
+            self._fail(owner, result)
         elif isinstance(result, Report):
             owner.report = result
         elif isinstance(result, RemainingSteps):
             log.info("%s: planned, with %s to hand out", owner, counted(len(result.writes), "shard"))
-            owner.last = result.last
+            owner.last, owner.action = result.last, result.action
             for write in result.writes:
                 self._enqueue(owner, write)
         else:
@@ -168,8 +172,9 @@ class Driver:
         self._sized_bytes += nbytes
         self._meter.add(total=self._sized_bytes * self._jobs // self._sized_jobs - self._meter.total)
 
-    def _fail(self, owner: _Open, error: str) -> None:
-        owner.report = owner.report or owner.job.failed(error)
+    def _fail(self, owner: _Open, failure: Failure) -> None:
+        owner.action = "refuse" if failure.is_refusal else owner.action
+        owner.report = owner.report or owner.job.failed(failure.error, failure.error_type)
         if owner.steps:
             dropped = [each.step for each in self._queue if each.owner is owner]
             self._queue = deque(each for each in self._queue if each.owner is not owner)
@@ -188,4 +193,5 @@ class Driver:
         report, seconds = owner.report, time.monotonic() - owner.start
         log.info("%s: %s after %.1f s", owner, report.status, seconds)
         written = owner.written if report.status == "failed" else report.bytes
-        self._ended.append(replace(report, **owner.job.shown, bytes=written, seconds=seconds))
+        report = replace(report, bytes=written, seconds=seconds, action=owner.action or report.action)
+        self._ended.append((owner.job, replace(owner.job.ended(report), **owner.effort._asdict())))

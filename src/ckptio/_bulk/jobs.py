@@ -6,10 +6,12 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ckptio._bulk.job_options import options_in, unknown_keys
 from ckptio._convert.report import Report
-from ckptio._model.errors import ArgumentError, quote
+from ckptio._model.errors import ArgumentError, error_prefix, quote, warn
 from ckptio._storage.chains import links_of
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import Options, locate
@@ -17,9 +19,9 @@ from ckptio._storage.urls import Options, locate
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 
 
-def absolute(place: str) -> str:
+def absolute(place: str, folder: str | None = None) -> str:
     """A worker's current folder may not be ours. A final slash has a meaning, and stays."""
-    return place if _URL.match(place) else os.path.join(os.getcwd(), os.path.expanduser(place))
+    return place if _URL.match(place) else os.path.join(folder or os.getcwd(), os.path.expanduser(place))
 
 
 def _shown(place: str) -> str:
@@ -36,16 +38,34 @@ class Job(NamedTuple):
     source: str
     dest: str
     given: tuple[str, str]
+    options: dict[str, Any]
+    """Its own, as they were given."""
+    folder: str | None = None
+    """Where the relative paths among those start."""
+    notes: tuple[str, ...] = ()
     nested: tuple[str, ...] = ()
     """The paths in this job's repo that other jobs convert into its destination."""
+    problem: str = ""
+    """Why it cannot run beside the others."""
+    may_be_done: bool = True
+    """False if a listing has shown that no outcome is recorded for it."""
 
     @property
     def shown(self) -> dict[str, Any]:
         """Reports name a job as it was given, less any credentials."""
         return {"source": _shown(self.given[0]), "dest": _shown(self.given[1])}
 
-    def failed(self, error: str) -> Report:
-        return Report(**self.shown, status="failed", error=error)
+    @property
+    def shown_options(self) -> dict[str, Any]:
+        places = [name for name in ("adapter", "files_from") if name in self.options]
+        return self.options | {name: _shown(self.options[name]) for name in places}
+
+    def failed(self, error: str, error_type: str) -> Report:
+        idle: dict[str, Any] = {"work_seconds": 0.0, "requests": 0, "retries": 0}
+        return Report(**self.shown, **idle, status="failed", error=error, error_type=error_type)
+
+    def ended(self, report: Report) -> Report:
+        return replace(report, **self.shown, warnings=[*self.notes, *report.warnings])
 
 
 def _job(number: int, pair: Any) -> Job:
@@ -63,7 +83,11 @@ def _job(number: int, pair: Any) -> Job:
         ) from None
     if any(link.startswith("memory://") for link in (*links_of(source), *links_of(dest))):
         raise ArgumentError(f"job {number:,} uses memory://, which workers cannot reach: use ckptio.convert")
-    return Job(absolute(source), absolute(dest), (source, dest))
+    row = pair if isinstance(pair, Mapping) else {}
+    with error_prefix(f"job {number:,}"):
+        options = options_in(row)
+    folder = os.getcwd() if options else None
+    return Job(absolute(source), absolute(dest), (source, dest), options, folder, tuple(unknown_keys(row)))
 
 
 def _nested(places: list[tuple[str, str]]) -> dict[str, list[str]]:
@@ -79,31 +103,33 @@ def _nested(places: list[tuple[str, str]]) -> dict[str, list[str]]:
     return found
 
 
-def vetted(pairs: Iterable[Any]) -> tuple[list[Job], list[Report]]:
-    """The jobs that can run side by side, and a failure for each one that would get in another's way."""
+def vetted(pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = ()) -> list[Job]:
+    """Each job that would get in another's way has a `problem`.
+
+    The `unchosen` jobs do not run, but a repo must not carry them over as its own files either.
+    """
     jobs = [_job(number, pair) for number, pair in enumerate(pairs, 1)]
     places = [(identity(job.source), identity(job.dest)) for job in jobs]
     sources = Counter(source for source, _ in places)
     writers: dict[str, list[Job]] = {}
     for job, (_, dest) in zip(jobs, places):
         writers.setdefault(dest, []).append(job)
-    sound, refused, nested = [], [], _nested(places)
+    checked, nested = (
+        [],
+        _nested([*places, *((identity(source), identity(dest)) for source, dest in unchosen)]),
+    )
     for job, (source, dest) in zip(jobs, places):
         if rival := next((other for other in writers[dest] if other is not job), None):
-            problem = f"the destination of {rival.shown['source']}"
-        elif sources[dest] > (source == dest):
-            problem = "the source of another job"
+            clash = f"the destination of {rival.shown['source']}"
         else:
-            sound.append(job._replace(nested=tuple(nested.get(dest, ()))))
-            continue
-        refused.append(
-            job.failed(f"{job.shown['dest']} is also {problem}: give each job a destination of its own")
-        )
-    return sound, refused
+            clash = "the source of another job" if sources[dest] > (source == dest) else ""
+        problem = clash and f"{job.shown['dest']} is also {clash}: give each job a destination of its own"
+        checked.append(job._replace(nested=tuple(nested.get(dest, ())), problem=problem))
+    return checked
 
 
-def read_jobs(url: str, options: Options) -> list[tuple[str, str]]:
-    """Other keys are ignored, so the rows of a report are jobs too. "-" is standard input."""
+def read_jobs(url: str, options: Options) -> list[tuple[str, str] | dict[str, Any]]:
+    """A report's columns are ignored, so the rows of a report are jobs too. "-" is standard input."""
     if url == "-":
         data = sys.stdin.buffer.read()
     else:
@@ -113,7 +139,8 @@ def read_jobs(url: str, options: Options) -> list[tuple[str, str]]:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"{_shown(url)} is not JSON Lines in UTF-8 ({error})") from None
-    pairs = []
+    pairs: list[tuple[str, str] | dict[str, Any]] = []
+    unknown: dict[frozenset[str], list[str]] = {}
     for number, line in enumerate(re.split("\r\n?|\n", text), 1):
         if not line.strip():
             continue
@@ -129,5 +156,11 @@ def read_jobs(url: str, options: Options) -> list[tuple[str, str]]:
                 f"line {number:,} of {_shown(url)}, {quote(redact(line))}, {problem}: write one "
                 '{"source": "...", "dest": "..."} a line'
             )
-        pairs.append(pair)
+        with error_prefix(f"line {number:,} of {_shown(url)}"):
+            own = options_in(row)
+        if (keys := frozenset(row)) not in unknown:
+            unknown[keys] = unknown_keys(row)
+        pairs.append({"source": pair[0], "dest": pair[1], **own} if own else pair)
+    for note in dict.fromkeys(note for notes in unknown.values() for note in notes):
+        warn(f"{_shown(url)}: {note}")
     return pairs

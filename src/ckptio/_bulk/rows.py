@@ -1,31 +1,66 @@
-"""A bulk run's report: one row a job, as JSON Lines or Parquet."""
+"""Reports of bulk runs and scans: one row a job or a repo, as JSON Lines or Parquet."""
 
 import json
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from ckptio._convert.report import Report
-from ckptio._model.errors import ArgumentError
-from ckptio._storage.store import Location
+from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
+from ckptio._storage.store import Conflict, Expected, Location
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 VERSION = 1
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet")
 
+Columns = Mapping[str, str]
+"""The type of each, by Arrow's name for it, or "strings" for a list."""
 
-def row(report: Report) -> dict[str, Any]:
-    return {
-        "source": report.source,
-        "dest": report.dest,
-        "status": report.status,
-        "bytes": report.bytes,
+COLUMNS: Columns = {
+    "source": "string",
+    "dest": "string",
+    "status": "string",
+    "bytes": "int64",
+    "seconds": "float64",
+    "error": "string",
+    "warnings": "strings",
+    "left_out": "strings",
+    "report_version": "int32",
+    "doubts": "strings",
+    "action": "string",
+    "error_type": "string",
+    "work_seconds": "float64",
+    "requests": "int64",
+    "retries": "int64",
+    "would_write": "int64",
+    "would_delete": "strings",
+}
+
+
+def row(report: Report, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` are those that the job set for itself."""
+    values = vars(report) | {
         "seconds": round(report.seconds, 3),
-        "error": report.error,
-        "warnings": report.warnings,
+        "work_seconds": round(report.work_seconds or 0.0, 3),
         "left_out": list(report.left_out),
         "report_version": VERSION,
-        "doubts": report.doubts,
     }
+    return {name: values[name] for name in COLUMNS} | dict(options)
+
+
+def _try_writing(location: Location) -> None:
+    """Only a request shows whether a store takes a file. An earlier report stays as it is."""
+    earlier, file = None, location.current()
+    with suppress(NotFoundError, AccessDeniedError):  # One may have the right to write and not to read.
+        earlier = file.read(0, file.size)
+    with suppress(Conflict):
+        location.put(earlier or b"", expected=Expected(None if earlier is None else file.pin))
+        if earlier is None:
+            with suppress(StorageError):
+                location.store.delete(location.path)
 
 
 def check_destination(location: Location) -> None:
@@ -35,7 +70,10 @@ def check_destination(location: Location) -> None:
     if location.store.is_folder(location.path):
         raise ArgumentError(f"{location.url} is a folder: the report needs a file's name")
     location.store.check_writable(location.path)
-    location.store.create(location.path, size=0, memory=0, fsync=False).abort()
+    if location.store.remote:
+        _try_writing(location)
+    else:
+        location.store.create(location.path, size=0, memory=0, fsync=False).abort()
 
 
 def _unicode(value: Any) -> Any:
@@ -45,27 +83,35 @@ def _unicode(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def _parquet(rows: Sequence[dict[str, Any]]) -> bytes:
+def _as_text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def as_table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> "pa.Table":
+    """Other keys follow the `columns`. Where their values differ in type, they become JSON text."""
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
-    text, texts = pa.string(), pa.list_(pa.string())
-    types = {"source": text, "dest": text, "status": text, "bytes": pa.int64(), "seconds": pa.float64()}
-    types |= {
-        "error": text,
-        "warnings": texts,
-        "left_out": texts,
-        "report_version": pa.int32(),
-        "doubts": texts,
-    }
-    columns = {name: pa.array([_unicode(each[name]) for each in rows], kind) for name, kind in types.items()}
-    stream = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), stream)
-    return bytes(stream.getvalue())
+    arrays = {}
+    for name in dict.fromkeys([*columns, *(key for each in rows for key in each)]):
+        values, kind = [_unicode(each.get(name)) for each in rows], columns.get(name)
+        kinds = {type(value) for value in values if value is not None}
+        if kind:
+            arrays[name] = pa.array(values, pa.list_(pa.string()) if kind == "strings" else kind)
+        elif len(kinds) == 1 and dict not in kinds:
+            with suppress(pa.ArrowException, OverflowError):
+                arrays[name] = pa.array(values)
+        if name not in arrays:
+            arrays[name] = pa.array(map(_as_text, values), pa.string())
+    return pa.table(arrays)
 
 
-def save(rows: Sequence[dict[str, Any]], location: Location) -> None:
+def save(rows: Sequence[Mapping[str, Any]], location: Location, columns: Columns = COLUMNS) -> None:
     if location.name.lower().endswith(".parquet"):
-        location.put(_parquet(rows))
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        stream = pa.BufferOutputStream()
+        pq.write_table(as_table(rows, columns), stream)
+        location.put(bytes(stream.getvalue()))
     else:
         location.put("".join(json.dumps(each) + "\n" for each in rows).encode())

@@ -13,6 +13,12 @@ from ckptio._model.sizes import counted
 _MOST_COMPARED, _DEEPEST_PREFIX = 500, 8
 
 
+class MayMiss(str):
+    """A glob that serves many checkpoints, and so need not match in each."""
+
+    has_matched = False
+
+
 def nearest(name: str, names: Collection[str]) -> str:
     """The end of a message about a missing name."""
     from difflib import get_close_matches
@@ -35,7 +41,9 @@ def matching(globs: str | Iterable[str], names: Collection[str]) -> set[str]:
                 f"a glob is a string, not a {type(glob).__name__}: for a list, write select(*globs)"
             )
         matches = [glob] if glob in names else list(filter(re.compile(fnmatch.translate(glob)).match, names))
-        if not matches:
+        if isinstance(glob, MayMiss):
+            glob.has_matched |= bool(matches)
+        elif not matches:
             raise ArgumentError(f"no tensor matches {quote(glob)}{nearest(glob, names)}")
         found.update(matches)
     return found

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ckptio._cli import options
-from ckptio._cli.conversion_options import DryRun, Overwrite, with_plan_options
+from ckptio._cli.conversion_options import DryRun, Overwrite, Update, with_plan_options
 from ckptio._cli.convert import carry_out
 from ckptio._model.errors import ArgumentError, error_prefix
 
@@ -22,6 +22,7 @@ def average(
     ] = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
+    update: Update = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
 ) -> None:
@@ -35,4 +36,4 @@ def average(
     with error_prefix("--weights"):
         numbers = checked_weights(None if weights is None else weights.split(","), len(sources))
     plan = plan_of(sources, dest, with_defaults(plan_options), weights=numbers)
-    carry_out(plan, dry_run=dry_run, overwrite=overwrite, as_json=as_json)
+    carry_out(plan, dry_run=dry_run, overwrite=overwrite, update=update, as_json=as_json)

@@ -165,3 +165,7 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print the plan, from headers alone, and write nothing.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace other weights at the destination.")]
+Update = Annotated[
+    bool,
+    typer.Option("--update", help="Replace what ckptio wrote earlier, if the source or the options changed."),
+]

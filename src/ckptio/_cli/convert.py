@@ -7,7 +7,7 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
-from ckptio._cli.conversion_options import DryRun, Overwrite, with_plan_options
+from ckptio._cli.conversion_options import DryRun, Overwrite, Update, with_plan_options
 from ckptio._model.sizes import counted, format_size
 
 
@@ -44,12 +44,12 @@ def _print_plan(plan: "ckptio.Plan", as_json: bool) -> None:
     )
 
 
-def carry_out(plan: "ckptio.Plan", *, dry_run: bool, overwrite: bool, as_json: bool) -> None:
+def carry_out(plan: "ckptio.Plan", *, dry_run: bool, overwrite: bool, update: bool, as_json: bool) -> None:
     if dry_run:
         _print_plan(plan, as_json)
         output.doubts(plan.doubts)
         return
-    report = plan.run(overwrite=overwrite)
+    report = plan.run(overwrite=overwrite, update=update)
     if as_json:
         output.as_json(asdict(report))
     elif report.status == "skipped":
@@ -74,9 +74,10 @@ def convert(
     ],
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
+    update: Update = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
 ) -> None:
     """Convert a checkpoint, streaming. The same command resumes an interrupted run."""
     plan = ckptio.plan(source, dest, **plan_options)
-    carry_out(plan, dry_run=dry_run, overwrite=overwrite, as_json=as_json)
+    carry_out(plan, dry_run=dry_run, overwrite=overwrite, update=update, as_json=as_json)

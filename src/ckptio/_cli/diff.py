@@ -28,6 +28,9 @@ def diff(
         bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
+    cast: Annotated[
+        str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")
+    ] = None,
     memory: options.Memory = "512MiB",
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,
@@ -39,8 +42,8 @@ def diff(
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
     left, right = (
-        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit, dequantize)
-        for url, own in [(a, a_option), (b, b_option)]
+        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit, dequantize, dtype)
+        for url, own, dtype in [(a, a_option, cast), (b, b_option, None)]
     )
     rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
     equal = all(row["status"] == "equal" for row in rows)

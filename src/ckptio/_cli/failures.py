@@ -7,7 +7,7 @@ import traceback
 
 import ckptio
 from ckptio._cli import output
-from ckptio._model.errors import NotFoundError
+from ckptio._model.errors import NotFoundError, type_name
 
 
 def _hub_hint(error: ckptio.Error) -> str:
@@ -44,9 +44,7 @@ def as_ckptio_error(error: Exception) -> ckptio.Error:
 
 
 def as_fields(error: ckptio.Error) -> dict[str, str]:
-    """The type is the nearest class that a Python caller could catch by name."""
-    public = next(kind for kind in type(error).__mro__ if getattr(ckptio, kind.__name__, None) is kind)
-    return {"error": str(error), "error_type": public.__name__}
+    return {"error": str(error), "error_type": type_name(error)}
 
 
 def print_json(error: ckptio.Error) -> None:

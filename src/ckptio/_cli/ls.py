@@ -9,7 +9,7 @@ from ckptio._checkpoint import catalog
 from ckptio._checkpoint.checkpoint import state_of
 from ckptio._cli import options, output
 from ckptio._explore import tree
-from ckptio._explore.overview import Overview, listing
+from ckptio._explore.overview import Overview, listing, parameters
 from ckptio._model.sizes import counted, format_size
 
 
@@ -33,6 +33,11 @@ def ls(
             "format": checkpoint.format,
             "metadata": state.metadata.values,
             "skipped": checkpoint.skipped,
+            "totals": {
+                "tensors": len(checkpoint),
+                "parameters": parameters(state),
+                "bytes": checkpoint.nbytes,
+            },
         }
         modules = (
             {"tree": msgspec.to_builtins(tree.rows(Overview(state).root), enc_hook=str)} if as_tree else {}

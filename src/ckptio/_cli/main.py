@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._cli import average, bulk, convert, diff, failures, ls, options, output, show, stats, verify
+from ckptio._cli import average, bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
 from ckptio._model.doubts import DoubtWarning
 
 _COMMANDS = (
@@ -24,6 +24,7 @@ _COMMANDS = (
     diff.diff,
     convert.convert,
     average.average,
+    scan.scan,
     bulk.bulk,
     verify.verify,
 )

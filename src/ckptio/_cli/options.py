@@ -51,6 +51,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dequantize = Annotated[
     bool, typer.Option("--dequantize", help="Look at a quantised repo as its dense model.")
 ]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB", help="Only the repos whose path under the prefix matches. * crosses slashes."
+    ),
+]
+Skip = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not the repos that match.")]
 Memory = Annotated[str, size("The most memory to spend on tensor data.")]
 Verbose = Annotated[
     int,
@@ -127,11 +134,11 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
 
 
 def opened(
-    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None, dequantize: bool
+    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None, dequantize: bool, cast: str | None = None
 ) -> ckptio.Checkpoint:
     checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
-    if dequantize:
-        from ckptio._edits.cast import dequantized_for_writing
+    if dequantize or cast:
+        from ckptio._edits.cast import as_converted
 
-        checkpoint = dequantized_for_writing(checkpoint, None)
+        checkpoint = as_converted(checkpoint, dequantize, cast)
     return checkpoint.select(*globs) if globs else checkpoint

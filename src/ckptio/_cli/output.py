@@ -20,6 +20,10 @@ def message(kind: str, text: object) -> None:
     print(f"ckptio: {kind}: {printable(str(text))}", file=sys.stderr)
 
 
+def about(source: str, text: str) -> str:
+    return text if text.startswith(source) else f"{source}: {text}"
+
+
 def doubts(texts: Sequence[str]) -> None:
     """They go last and apart, where they will be read."""
     if texts:

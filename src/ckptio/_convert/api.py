@@ -118,7 +118,7 @@ def _checked_edits(options: Mapping[str, Any]) -> Edits:
     return edits
 
 
-def _target(dest: Url, options: Mapping[str, Any]) -> Target:
+def target_of(dest: Url, options: Mapping[str, Any]) -> Target:
     to, storage = options["to"], (options["dest_options"], options["limits"])
     if to or options["recipe"] != "mila":
         return target(dest, to, *storage)
@@ -150,7 +150,7 @@ def plan_of(
     """
     edits, limits = _checked_edits(options), options["limits"]
     shard_size, budget = parse_size(options["max_shard_size"]), parse_size(options["memory"])
-    where = _target(dest, options)
+    where = target_of(dest, options)
     notes: list[str] = []
 
     def opened(source: Url | Checkpoint) -> State:
@@ -204,7 +204,13 @@ def takes_the_options_of_plan(function: F) -> F:
 
 @takes_the_options_of_plan
 def convert(
-    source: Url | Checkpoint, dest: Url, *, overwrite: bool = False, progress: Progress = None, **options: Any
+    source: Url | Checkpoint,
+    dest: Url,
+    *,
+    overwrite: bool = False,
+    update: bool = False,
+    progress: Progress = None,
+    **options: Any,
 ) -> Report:
     """Convert a checkpoint or a repo, or resume doing so. It is `plan`, and then `Plan.run`.
 
@@ -221,4 +227,4 @@ def convert(
     >>> ckptio.open("out")["embed.weight"].dtype
     bfloat16
     """
-    return plan(source, dest, **options).run(overwrite=overwrite, progress=progress)
+    return plan(source, dest, **options).run(overwrite=overwrite, update=update, progress=progress)

@@ -10,7 +10,7 @@ from ckptio._convert.spec import Extra, Family
 from ckptio._formats.registry import DEFAULT
 from ckptio._model.doubts import Doubt
 from ckptio._model.errors import quote_list
-from ckptio._repo import sidecars
+from ckptio._repo import hazards, sidecars
 from ckptio._repo.config import naming_weights, rewritten
 from ckptio._repo.neighbours import Kinds
 from ckptio._repo.origin import ADAPTER_CONFIG, CONFIG, Model
@@ -72,6 +72,7 @@ def companions(
     files = _carried(state, found)
     extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
     read, notes = [file.location for file in files.values()], _doubts(found.left_out)
+    notes += hazards.warnings_about(files)
     for family, model in outputs.items():
         name = model.config_name if model else CONFIG
         name = ADAPTER_CONFIG if "peft_type" in (state.own_config or ()) else name

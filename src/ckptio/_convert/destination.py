@@ -11,6 +11,7 @@ from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.resume import FileState
 from ckptio._convert.shard import expected_receipt
 from ckptio._convert.spec import Extra, Spec, Task
+from ckptio._convert.superseded import Earlier
 from ckptio._formats import registry
 from ckptio._model.errors import FormatError
 from ckptio._model.nodes import Node
@@ -27,7 +28,7 @@ _SMALL_FILE_THREADS = 8
 class Finding(NamedTuple):
     state: FileState
     receipt: Receipt | None = None
-    """That of a file which is current."""
+    """That of a file which is current or outdated."""
     lacks_receipt: bool = False
     """The shard turned out whole, and its receipt is yet to be saved."""
 
@@ -38,6 +39,7 @@ class Destination:
         self._spec, self._folder, self._overwrite, self._streamed = spec, folder, overwrite, streamed
         work: list[Task | Extra] = [*spec.tasks, *spec.extras, *indexes_of(spec)]
         self.work = {each.file: each for each in work}
+        self.folders = sorted({"", *(file.rpartition("/")[0] for file in self.work)}) if spec.families else []
         self.fingerprints = {file: plan_json.fingerprint(each) for file, each in self.work.items()}
 
     def list_files(self) -> tuple[dict[str, Info], bool]:
@@ -46,11 +48,10 @@ class Destination:
             file = self._spec.tasks[0].file
             info = (self._folder / file).stat()
             return {file: info} if info else {}, True
-        folders = sorted({"", *(file.rpartition("/")[0] for file in self.work)})
-        listings = self.map(lambda name: (self._folder / name).list() or Listing(), folders)
+        listings = self.map(lambda name: (self._folder / name).list() or Listing(), self.folders)
         present = {
             f"{folder}/{name}".removeprefix("/"): info
-            for folder, listing in zip(folders, listings)
+            for folder, listing in zip(self.folders, listings)
             for name, info in listing.files.items()
         }
         return present, STATE_FOLDER in listings[0].folders
@@ -69,7 +70,7 @@ class Destination:
             return False
         return all(self._is_same_work(*each) for each in claim.files.items())
 
-    def examine(self, file: str, info: Info, claim: Claim | None) -> Finding:
+    def examine(self, file: str, info: Info, claim: Claim | None, earlier: Earlier) -> Finding:
         work, fingerprint = self.work[file], self.fingerprints[file]
         stored = (self._folder / file).current(info)
         if self._streamed and (claim is None or claim.finished):
@@ -86,16 +87,22 @@ class Destination:
                 receipt = Receipt(fingerprint, *info, hashing.digest([work.content]))
                 if hashing.matches(stored, receipt):
                     return Finding(FileState.CURRENT, receipt)
-            was_written = (
-                claim is not None and claim.finished and self._is_same_work(file, claim.files.get(file))
-            )
-            return Finding(FileState.EDITED if was_written else FileState.FOREIGN)
+            return self._outdated(file, info, earlier) or self._not_ours(file, earlier)
         receipt = receipt or records.load(records.receipt_location(stored.location), Receipt)
         if receipt and self._is_same_work(file, receipt.fingerprint):
             return self._state_by_receipt(work, stored, receipt)
+        if outdated := self._outdated(file, info, earlier):
+            return outdated
         if claim is None or not self._is_same_work(file, claim.files.get(file)):
-            return Finding(FileState.FOREIGN)
+            return self._not_ours(file, earlier)
         return self._state_by_content(work, stored)
+
+    def _outdated(self, file: str, info: Info, earlier: Earlier) -> Finding | None:
+        receipt = None if self._overwrite else earlier.unedited(file, info)
+        return Finding(FileState.OUTDATED, receipt) if receipt else None
+
+    def _not_ours(self, file: str, earlier: Earlier) -> Finding:
+        return Finding(FileState.EDITED if earlier.wrote(file) else FileState.FOREIGN)
 
     def _is_unchanged(self, work: Task | Extra, info: Info, receipt: Receipt) -> bool:
         return bool(info.version) and receipt.info == info and self._is_pinned(work)

@@ -30,16 +30,16 @@ def data_of(nodes: Iterable[Node], memory: int = MEMORY, crcs: Crcs | None = Non
             yield buffer[parts[0].at : parts[-1].end]
 
 
-def digest(nodes: Iterable[Node]) -> str:
+def digest(nodes: Iterable[Node], memory: int = MEMORY) -> str:
     running = xxhash.xxh3_128()
-    for data in data_of(nodes):
+    for data in data_of(nodes, memory):
         running.update(data)
     return running.hexdigest()
 
 
-def matches(file: File, receipt: Receipt) -> bool:
+def matches(file: File, receipt: Receipt, memory: int = MEMORY) -> bool:
     """Whether the bytes that passed through us are still the same."""
     starts = [0, *(copy.at + copy.length for copy in receipt.copied)]
     stops = [*(copy.at for copy in receipt.copied), receipt.size]
     ranges = [byte_range(file, start, stop - start) for start, stop in zip(starts, stops)]
-    return file.size == receipt.size and digest(ranges) == receipt.xxh3
+    return file.size == receipt.size and digest(ranges, memory) == receipt.xxh3

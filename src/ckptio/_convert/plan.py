@@ -102,7 +102,7 @@ class Plan:
         rows = [[task.file, f"{len(task.entries):,}", format_size(task.nbytes)] for task in self.tasks]
         return card("Plan", facts, ["file", "tensors", "size"], rows, self.warnings, self.doubts)
 
-    def run(self, *, overwrite: bool = False, progress: Progress = None) -> Report:
+    def run(self, *, overwrite: bool = False, update: bool = False, progress: Progress = None) -> Report:
         """Write what is not yet written.
 
         Args:
@@ -114,7 +114,7 @@ class Plan:
         >>> plan.run().status, plan.run().status
         ('converted', 'skipped')
         """
-        report = run_here(self._spec, self._folder, overwrite=overwrite, progress=progress)
+        report = run_here(self._spec, self._folder, overwrite=overwrite, update=update, progress=progress)
         warn_all(report.warnings, report.doubts)
         return report
 

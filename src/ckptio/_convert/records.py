@@ -1,6 +1,6 @@
-"""What a conversion leaves under `.ckptio/`: a claim on its files, and a receipt for each shard."""
+"""What a conversion leaves under `.ckptio/`: a claim, each shard's receipt, and a bulk job's outcome."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,7 @@ from ckptio._storage.store import Expected, Info, Location
 
 VERSION = 1
 CLAIM_SUFFIX = ".run.json"
+OUTCOME_SUFFIX = ".outcome.json"
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -62,11 +63,38 @@ class Claim(_Record):
     receipts: dict[str, Receipt] = {}
     """All of them, once it is finished."""
     superseded: dict[str, Receipt] = {}
-    """Until then, the small files of an overwritten repo that are still to be deleted."""
+    """The files of earlier runs that are still there, and that `receipts` does not cover."""
     run: str = ""
     """A random name of the one run that may write these files."""
     whole_folder: bool = False
     """Whether the folder is to hold this model alone."""
+
+
+class Look(Struct, frozen=True, array_like=True):
+    """A question to a store, with a hash of its answer."""
+
+    root: Literal["source", "dest", "adapter", "files_from"]
+    at: Literal["folder", "files", "file"]
+    """A folder's whole listing, only the files in it, or one file's size and version."""
+    path: str
+    """From the root. It may start by going up."""
+    answer: str
+
+
+class Outcome(_Record):
+    """What a bulk job came to. That stands for as long as the `request` and all the answers are the same."""
+
+    request: str
+    """A hash of the job, its options and ckptio's own code."""
+    looks: list[Look]
+    mode: str
+    """Empty, unless the outcome would be another with or without update or overwrite."""
+    files: list[str]
+    size: int
+    warnings: list[str]
+    doubts: list[str]
+    copied: list[str]
+    left_out: dict[str, str]
 
 
 R = TypeVar("R", bound=_Record)
@@ -83,6 +111,12 @@ def receipt_location(shard: Location) -> Location:
 
 def claim_location(folder: Location, name: str) -> Location:
     return folder / STATE_FOLDER / f"{name}{CLAIM_SUFFIX}"
+
+
+def outcome_location(dest: Location, *, is_file: bool) -> Location:
+    """It must be found without a plan, and so cannot be named after the model's files."""
+    folder, name = (dest.parent, dest.name) if is_file else (dest, "job")
+    return folder / STATE_FOLDER / f"{name}{OUTCOME_SUFFIX}"
 
 
 def load_pinned(location: Location, kind: type[R]) -> tuple[R | None, Info | None]:

@@ -6,6 +6,8 @@ from typing import Literal
 from ckptio._model.errors import printable
 from ckptio._model.sizes import counted, format_size
 
+JobAction = Literal["write", "update", "keep", "refuse"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -40,6 +42,19 @@ class Report:
     """Those that were not, each with the reason."""
     doubts: list[str] = field(default_factory=list)
     """Those of the `warnings` that put the result in question."""
+    action: JobAction | None = None
+    """What was done at the destination, or would be. None if the job ended before that was known."""
+    error_type: str | None = None
+    """The name of the error's class."""
+    work_seconds: float | None = None
+    """In a bulk run, the time that the job's steps took, without their waits for a worker."""
+    requests: int | None = None
+    """In a bulk run, those that the job made, of which `retries` repeated one that had failed."""
+    retries: int | None = None
+    would_write: int | None = None
+    """In a bulk dry run, the bytes that are left to write."""
+    would_delete: list[str] | None = None
+    """In a bulk dry run, the files that would go, by their paths in the destination."""
 
     def _outcome(self) -> str:
         output = f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}"

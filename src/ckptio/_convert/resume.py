@@ -11,6 +11,10 @@ class FileState(Enum):
     """It is what this conversion writes."""
     REDO = auto()
     """One of our shards that no longer opens, or whose source has no version to vouch for it."""
+    OUTDATED = auto()
+    """We wrote it from another source or with other options, and nobody has edited it."""
+    OBSOLETE = auto()
+    """Unedited weights or an index of ours, which the new output lacks and would be confused with."""
     EDITED = auto()
     FOREIGN = auto()
     """It has the name of one of our files, but other contents."""
@@ -19,7 +23,7 @@ class FileState(Enum):
     UNRELATED = auto()
     """Other weights, such as an adapter."""
     SUPERSEDED = auto()
-    """An unedited small file that we carried over from another repo, and that the new repo lacks."""
+    """Any other unedited file of ours that the new output lacks."""
 
 
 class Action(Enum):
@@ -29,33 +33,44 @@ class Action(Enum):
     REFUSE = auto()
 
 
-# Without overwrite, and with it.
+# By default, with update, and with overwrite.
 _ACTIONS = {
-    FileState.CURRENT: (Action.KEEP, Action.KEEP),
-    FileState.REDO: (Action.WRITE, Action.WRITE),
-    FileState.EDITED: (Action.REFUSE, Action.WRITE),
-    FileState.FOREIGN: (Action.REFUSE, Action.WRITE),
-    FileState.STALE: (Action.REFUSE, Action.DELETE),
-    FileState.UNRELATED: (Action.REFUSE, Action.KEEP),
-    FileState.SUPERSEDED: (Action.KEEP, Action.DELETE),
+    FileState.CURRENT: (Action.KEEP, Action.KEEP, Action.KEEP),
+    FileState.REDO: (Action.WRITE, Action.WRITE, Action.WRITE),
+    FileState.OUTDATED: (Action.REFUSE, Action.WRITE, Action.WRITE),
+    FileState.OBSOLETE: (Action.REFUSE, Action.DELETE, Action.DELETE),
+    FileState.EDITED: (Action.REFUSE, Action.REFUSE, Action.WRITE),
+    FileState.FOREIGN: (Action.REFUSE, Action.REFUSE, Action.WRITE),
+    FileState.STALE: (Action.REFUSE, Action.REFUSE, Action.DELETE),
+    FileState.UNRELATED: (Action.REFUSE, Action.REFUSE, Action.KEEP),
+    FileState.SUPERSEDED: (Action.KEEP, Action.DELETE, Action.DELETE),
 }
 
 
-def action_for(state: FileState, *, overwrite: bool) -> Action:
-    return _ACTIONS[state][overwrite]
+class Refusal(PlanError):
+    """Going on would cost files at the destination that this run has no leave to replace."""
 
 
-def refusal(dest: str, refused: Mapping[str, FileState], *, by_first_release: bool) -> PlanError:
+def action_for(state: FileState, *, overwrite: bool, update: bool = False) -> Action:
+    return _ACTIONS[state][2 if overwrite else update]
+
+
+def refusal(dest: str, refused: Mapping[str, FileState], *, by_first_release: bool) -> Refusal:
+    remedy = "choose another destination, or replace them with --overwrite (overwrite=True)"
+    ours = (FileState.OUTDATED, FileState.OBSOLETE)
     if edited := [file for file, state in refused.items() if state is FileState.EDITED]:
         problem = f"has changed since ckptio wrote it ({quote_list(edited)})"
-    elif by_first_release:
-        problem = (
-            f"already holds other weights or files ({quote_list(list(refused))}), which an earlier "
-            "release of "
-            "ckptio wrote. If the source and the options are the same, a correction has changed the output"
-        )
+    elif others := [file for file, state in refused.items() if state not in ours]:
+        problem = f"already holds other weights or files ({quote_list(others)})"
     else:
-        problem = f"already holds other weights or files ({quote_list(list(refused))})"
-    return PlanError(
-        f"{dest} {problem}: choose another destination, or replace them with --overwrite (overwrite=True)"
-    )
+        problem = (
+            f"already holds an earlier conversion, but the source changed since, or the options did "
+            f"({quote_list(list(refused))})"
+        )
+        if by_first_release:
+            problem += ". An earlier release of ckptio wrote it, so a correction may also be the cause"
+        remedy = (
+            "bring it up to date with --update (update=True), which unlike --overwrite replaces only what "
+            "ckptio wrote"
+        )
+    return Refusal(f"{dest} {problem}: {remedy}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ckptio._convert.execution import Execution
+from ckptio._convert.read_back import read_back
 from ckptio._convert.records import Receipt
 from ckptio._convert.report import Report
 from ckptio._convert.shard import Supplier, write_shard
@@ -21,10 +22,14 @@ def run_here(
     *,
     overwrite: bool,
     progress: Progress,
+    update: bool = False,
+    verify: bool = False,
     supplier_for: Callable[[Task], Supplier] | None = None,
 ) -> Report:
     """`supplier_for` gives a shard's data where that comes from the caller, and so one shard at a time."""
-    execution = Execution(spec, folder, overwrite=overwrite, streamed=supplier_for is not None)
+    execution = Execution(
+        spec, folder, overwrite=overwrite, update=update, verify=verify, streamed=supplier_for is not None
+    )
     tasks = execution.begin()
     most = 1 if supplier_for else len(tasks)
     threads, memory = shards_at_once(spec.settings.memory, most, remote=folder.store.remote)
@@ -35,7 +40,10 @@ def run_here(
         def write(task: Task) -> Receipt:
             supplier = supplier_for(task) if supplier_for else None
             crcs = spec.crcs.get(task.file, ())
-            return write_shard(task, crcs, folder, settings, execution.lease, meter, supplier)
+            receipt = write_shard(task, crcs, folder, settings, execution.lease, meter, supplier)
+            if verify:
+                read_back(folder / task.file, receipt, memory)
+            return receipt
 
         receipts = parallel_map(write, tasks, threads)
     return execution.finish({task.file: receipt for task, receipt in zip(tasks, receipts)})

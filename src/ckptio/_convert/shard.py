@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ckptio._convert import plan_json, records, source_crcs
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._convert.lease import Commit, Lease
+from ckptio._convert.read_back import read_back
 from ckptio._convert.records import Copied, Receipt
 from ckptio._convert.spec import Crc, Extra, PortableTask, Settings, Spec, Task, writer_for
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
@@ -267,6 +268,7 @@ def run_job(
     dest_options: Options | None,
     *,
     retry: bool = False,
+    verify: bool = False,
     memory: int | None = None,
     shares_worker: bool = False,
 ) -> Receipt:
@@ -277,11 +279,8 @@ def run_job(
     if retry:
         dest = folder / job.task.file
         folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])
-    return write_shard(
-        job.task,
-        job.crcs,
-        folder,
-        replace(job.settings, memory=memory or job.settings.memory),
-        lease,
-        Meter(0),
-    )
+    settings = replace(job.settings, memory=min(memory or job.settings.memory, job.settings.memory))
+    receipt = write_shard(job.task, job.crcs, folder, settings, lease, Meter(0))
+    if verify:
+        read_back(folder / job.task.file, receipt, settings.memory)
+    return receipt

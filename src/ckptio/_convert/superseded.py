@@ -1,32 +1,58 @@
-"""The small files of a repo that is overwritten. Loaders would mix its tokenizer with the new one."""
+"""What earlier runs wrote at a destination, and which of it nobody has edited since."""
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from ckptio._convert import hashing, records
 from ckptio._convert.records import Claim, Receipt
 from ckptio._model.errors import NotFoundError, StorageError, quote_list
-from ckptio._repo import filenames
-from ckptio._repo.sidecars import USUAL_NAMES
-from ckptio._storage.store import Location, is_relative
-from ckptio._storage.workers import parallel_map
+from ckptio._repo import filenames, sidecars
+from ckptio._storage.store import Info, Location, is_relative
 
 
-def unedited_files(folder: Location, claim: Claim | None, planned: Container[str]) -> dict[str, Receipt]:
-    """Those that an earlier run wrote, that nobody has edited since, and that this run will not replace."""
-    earlier = claim.superseded | claim.receipts if claim else {}
-    files = [
-        file
-        for file in earlier
-        if file not in planned and is_relative(file) and not filenames.parse(file.rpartition("/")[2])
-    ]
+def is_weights(file: str) -> bool:
+    return filenames.parse(file.rpartition("/")[2]) is not None
 
-    def is_unedited(file: str) -> bool:
+
+class Earlier:
+    def __init__(self, folder: Location, claims: Iterable[Claim]) -> None:
+        self._folder = folder
+        self._receipts: dict[str, list[Receipt]] = {}
+        self._unfinished: set[str] = set()
+        for claim in claims:
+            for file, receipt in (*claim.receipts.items(), *claim.superseded.items()):
+                self._receipts.setdefault(file, []).append(receipt)
+            self._unfinished.update(() if claim.finished else filter(is_weights, claim.files))
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(filter(is_relative, {*self._receipts, *self._unfinished}))
+
+    def wrote(self, file: str) -> bool:
+        return file in self._receipts
+
+    def unedited(self, file: str, info: Info | None) -> Receipt | None:
+        """The receipt that the file still matches. `info` is what a listing said of it, if there was one."""
+        location, receipts = self._folder / file, self._receipts.get(file, [])
+        if file in self._unfinished and (own := records.load(records.receipt_location(location), Receipt)):
+            receipts = [own, *receipts]
+        stored = location.current(info)
         with suppress(NotFoundError):
-            return hashing.matches((folder / file).current(), earlier[file])
-        return False
+            for receipt in receipts:
+                if stored.pin.version and receipt.info == stored.pin:
+                    return receipt
+            # A checksum leaves out what the store copied, so it would not show an edit there.
+            for receipt in {each.xxh3: each for each in receipts if not each.copied}.values():
+                if hashing.matches(stored, receipt):
+                    return receipt
+        return None
 
-    return {file: earlier[file] for file, same in zip(files, parallel_map(is_unedited, files, 8)) if same}
+
+def is_still_in_source(file: str, left_out: Mapping[str, str]) -> bool:
+    """Whether the file is missing from the plan only since another job has it, or it could not be read."""
+    parts = file.split("/")
+    paths = [file, *("/".join(parts[:depth]) + "/" for depth in range(1, len(parts)))]
+    return any(left_out.get(path) in (sidecars.OTHER_JOB, sidecars.UNREADABLE) for path in paths)
 
 
 def were_carried_here(folder: Location, files: Collection[str]) -> bool:
@@ -45,11 +71,15 @@ def were_carried_here(folder: Location, files: Collection[str]) -> bool:
     return False
 
 
-def warnings_about(kept: Iterable[str]) -> list[str]:
-    """For those that are not ours to delete."""
-    loaded = sorted(set(kept).intersection(USUAL_NAMES) - {"README.md", "LICENSE"})
-    return (
-        [f"kept {quote_list(loaded)}, which the source lacks: delete any that are the old model's"]
-        if loaded
-        else []
-    )
+def loaded_among(kept: Iterable[str]) -> list[str]:
+    """Loaders would mix an old repo's tokenizer with the new one."""
+    return sorted(set(kept).intersection(sidecars.USUAL_NAMES) - {"README.md", "LICENSE"})
+
+
+def warnings_about(ours: list[str], others: list[str]) -> list[str]:
+    """Both are files that stay although the source lacks them."""
+    notes = {
+        "which the source no longer has: --update (update=True) deletes such files": ours,
+        "which the source lacks: delete any that are the old model's": others,
+    }
+    return [f"kept {quote_list(files)}, {text}" for text, files in notes.items() if files]

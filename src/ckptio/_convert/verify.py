@@ -80,7 +80,7 @@ def _receipts(origin: Origin, result: Verification) -> dict[File, Receipt]:
     return found | {file: receipt for file, receipt in zip(rest, parallel_map(own, rest)) if receipt}
 
 
-def _check_copy(file: File, copy: Copied, result: Verification) -> None:
+def _check_copy(file: File, copy: Copied, result: Verification, memory: int) -> None:
     where = f"bytes {copy.at:,} to {copy.at + copy.length:,} of {file.url}"
     try:
         # A receipt is a stranger's text: it may not send us to another kind of store.
@@ -88,11 +88,11 @@ def _check_copy(file: File, copy: Copied, result: Verification) -> None:
             raise StorageError("the file is no longer in the store that holds its source")
         pin = Info(copy.source_size, copy.source_version)
         source = file.store.new_file(copy.source.removeprefix("s3://"), pin)
-        expected = hashing.digest([byte_range(source, copy.source_offset, copy.length)])
+        expected = hashing.digest([byte_range(source, copy.source_offset, copy.length)], memory)
     except StorageError as error:
         result.unchecked.append(f"{where} were copied by the store from {copy.source}: {error}")
         return
-    if hashing.digest([byte_range(file, copy.at, copy.length)]) != expected:
+    if hashing.digest([byte_range(file, copy.at, copy.length)], memory) != expected:
         result.problems.append(f"{where} differ from {copy.source}, from which they were copied")
 
 
@@ -101,7 +101,9 @@ def _look_up(file: File) -> None:
         file.head()
 
 
-def _check_receipt(file: File, receipt: Receipt, deep: bool, result: Verification) -> None:
+def check_receipt(
+    file: File, receipt: Receipt, deep: bool, result: Verification, memory: int = hashing.MEMORY
+) -> None:
     try:
         size = file.size
     except NotFoundError:
@@ -109,13 +111,13 @@ def _check_receipt(file: File, receipt: Receipt, deep: bool, result: Verificatio
         return
     if size != receipt.size:
         result.problems.append(f"{file.url} has {size:,} bytes, and its receipt says {receipt.size:,}")
-    elif deep and not hashing.matches(file, receipt):
+    elif deep and not hashing.matches(file, receipt, memory):
         result.problems.append(
             f"{file.url} does not match the checksum in its receipt: delete it, and convert again"
         )
     elif deep:
         for copy in receipt.copied:
-            _check_copy(file, copy, result)
+            _check_copy(file, copy, result, memory)
 
 
 def _check_crcs(origin: Origin, limits: Limits, result: Verification) -> Iterator[object]:
@@ -190,7 +192,7 @@ def verify(
             receipts = _receipts(state.origin, result)
             parallel_map(_look_up, receipts, HEADER_THREADS if location.store.remote else 1)
             for file, receipt in receipts.items():
-                _check_receipt(file, receipt, deep, result)
+                check_receipt(file, receipt, deep, result)
             if deep:
                 log.info("reading the data of %s", location.url)
                 _check_data(state, state.origin, set(receipts), result)

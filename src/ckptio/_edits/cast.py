@@ -60,3 +60,13 @@ def dequantized_for_writing(checkpoint: Checkpoint, cast: DType | None) -> Check
         )
         types |= dict.fromkeys(nodes, as_dtype(name))
     return from_state(dense.dequantized(state, lambda name: types.get(name, FLOAT32), FLOAT32))
+
+
+def as_converted(checkpoint: Checkpoint, dequantize: bool, cast: str | None) -> Checkpoint:
+    """The values that a conversion with these two options writes."""
+    dtype = None if cast is None else as_dtype(cast)
+    checkpoint = dequantized_for_writing(checkpoint, dtype) if dequantize else checkpoint
+    if dtype is not None:
+        checkpoint = cast_with_notes(checkpoint, dtype, (), [])
+        dense.check_cast(state_of(checkpoint), "add --dequantize")
+    return checkpoint

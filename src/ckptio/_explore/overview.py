@@ -25,7 +25,7 @@ def short_url(url: str) -> str:
     return _COMMIT.sub(r"\1", url)
 
 
-def _architecture(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> str | None:
+def architecture(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> str | None:
     """As transformers, diffusers, timm and GGUF name it."""
     named = [config.get(key) for key in ("architectures", "_class_name", "architecture", "model_type")]
     found = next(filter(None, [*named, metadata.get("general.architecture")]), None)
@@ -84,6 +84,15 @@ def _hidden_parameters(state: State, weights: Mapping[str, Weight], ties: Contai
     return more
 
 
+def parameters(state: State) -> int:
+    """Those of the dense model, with tied tensors counted once."""
+    ties = first_names(state.nodes)
+    count = sum(node.count for name, node in state.nodes.items() if name not in ties)
+    with suppress(Error):  # A damaged config leaves the count of what is stored.
+        count += _hidden_parameters(state, weights, ties) if (weights := weights_in(state)) else 0
+    return count
+
+
 class Overview:
     """Tied tensors count once in every figure, apart from the number of tensors."""
 
@@ -103,8 +112,8 @@ class Overview:
                 self.dtypes += _hidden_parameters(state, weights, self.ties)
         self.parameters = self.dtypes.total()
         self.config = state.known_config or {}
-        if architecture := _architecture(self.config, self.metadata):
-            self.facts = {"architecture": architecture} | self.facts
+        if named := architecture(self.config, self.metadata):
+            self.facts = {"architecture": named} | self.facts
         self.facts |= {
             "size": format_size(self.root.nbytes),
             "parameters": short_count(self.parameters),

@@ -87,6 +87,12 @@ class AccessDeniedError(StorageError):
     """The store refuses our credentials."""
 
 
+def type_name(error: BaseException) -> str:
+    """For one of ours, the nearest class that a Python caller could catch by name."""
+    public = FormatError, UnsupportedError, LimitError, PlanError, SourceChangedError, StorageError, Error
+    return next((kind for kind in public if isinstance(error, kind)), type(error)).__name__
+
+
 def quote(name: str) -> str:
     """A stranger's text, made short and printable for a message."""
     return repr(name if len(name) <= 200 else name[:200] + "…")

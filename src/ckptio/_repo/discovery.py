@@ -330,7 +330,10 @@ class Discovery:
         stems = {name: weights[name].stem for name in entries} | sets
         if len(set(stems.values())) > 1 or (sets and not entries):
             choices = quote_list(sorted(stems))
-            raise FormatError(f"{url} holds several checkpoints ({choices}): name the one that you mean")
+            raise FormatError(
+                f"{url} holds several checkpoints ({choices}): name the one that you mean, or list them all "
+                "with ckptio scan"
+            )
         if entries:
             return entries[0]
         programs = [
@@ -343,7 +346,7 @@ class Discovery:
     def _no_weights(self, url: str, listing: Listing) -> NoWeights:
         message = f"{url} is a folder with no weights{f' in {self._format}' if self._format else ''}"
         if below := sorted(name for name in listing.folders if not name.startswith(".")):
-            message += f"; its folders are {quote_list(below)}"
+            message += f"; its folders are {quote_list(below)} (ckptio scan lists the repos under a prefix)"
         if programs := sorted(filter(filenames.is_export, listing.files)):
             message += f"; it has the exported models {quote_list(programs)}: name the one that you mean"
         elif foreign := sorted(filter(filenames.is_foreign_weights, listing.files)):

@@ -41,6 +41,7 @@ _RANK = re.compile(
 )
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
+_OPTIMIZER_FOLDER = re.compile(r"optim(i[sz]er)?s?(_states?|_state_dict)?([_-]?\d+)?")
 _LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
 
 
@@ -162,8 +163,12 @@ def is_step_folder(name: str) -> bool:
     return _STEP_FOLDER.fullmatch(name) is not None
 
 
+def is_optimizer_folder(name: str) -> bool:
+    return _OPTIMIZER_FOLDER.fullmatch(name) is not None
+
+
 def is_leftover_folder(name: str) -> bool:
-    return is_step_folder(name) or name in _LOG_FOLDERS
+    return is_step_folder(name) or is_optimizer_folder(name) or name in _LOG_FOLDERS
 
 
 def is_foreign_weights(name: str) -> bool:

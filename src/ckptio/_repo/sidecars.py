@@ -18,7 +18,7 @@ _LARGEST = 256 * MIB
 MODULES = "modules.json"
 UNREADABLE = "a broken link, or no permission to read it"
 LARGE_WEIGHTS = "large weights of another model"
-_LEFTOVER, _OTHER_JOB = "left over from training", "converted by another job"
+_LEFTOVER, OTHER_JOB = "left over from training", "converted by another job"
 # What to try where a folder cannot be listed.
 USUAL_NAMES = """config.json generation_config.json adapter_config.json tokenizer.json tokenizer_config.json
     special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tokenizer.model spiece.model
@@ -111,7 +111,7 @@ class _Walk:
         if not is_relative(path):
             return "not a plain file name"
         if path in self._nested:
-            return _OTHER_JOB
+            return OTHER_JOB
         # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
         if not info.size:
             try:
@@ -135,7 +135,7 @@ class _Walk:
         if is_leftover or not is_relative(path):
             return _LEFTOVER
         if path in self._nested:
-            return _OTHER_JOB
+            return OTHER_JOB
         try:
             listing = folder.list() or _probe(folder)
         except AccessDeniedError:
@@ -145,7 +145,7 @@ class _Walk:
         kind = neighbours.folder_beside(folder, listing, self._origin.models.values())
         kind = Kind.COPY if kind and not self._used else kind  # only its small files were asked for
         if kind is Kind.SIDE and self._is_converted_apart(path):
-            return _OTHER_JOB
+            return OTHER_JOB
         if kind is Kind.SIDE:
             # Its config and its shards would pass for a model without the rest.
             nbytes = sum(listing.files[name].size for name in filenames.weights_among(listing.files))

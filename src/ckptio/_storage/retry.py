@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ckptio._model.errors import Error, StorageError, warn
 from ckptio._model.log import log
+from ckptio._storage import watch
 from ckptio._storage.store import Store
 from ckptio._storage.workers import pause
 
@@ -55,6 +56,7 @@ class Retry:
             except Fault as fault:
                 self._store.check_open()
                 wait = self._wait_after(fault)
+                watch.count(retries=1)
                 log.info("%s: trying again in %.2f s", self._describe(fault), wait)
             pause(wait, self._store.check_open)
 

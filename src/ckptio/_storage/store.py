@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
 from ckptio._model.blobs import Source
@@ -23,7 +23,11 @@ from ckptio._model.limits import Limits
 from ckptio._model.nodes import Deferred, Node
 from ckptio._model.process import process_lock
 from ckptio._model.sizes import KIB, MIB
+from ckptio._storage import watch
 from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
+
+if TYPE_CHECKING:
+    from ckptio._storage.tree import Tree
 
 HEAD_BYTES = 256 * KIB
 # Twice as many as are parsed at once. Older ones are let go, or a thousand shards would keep 256 MiB.
@@ -93,6 +97,8 @@ class Store(ABC):
     """Whether the store is believed to assemble files from ranges of its own."""
     shares_worker = False
     """Whether so many files are written at once that each need not hide its own waiting."""
+    tree: "Tree | None" = None
+    """A listing that was made a moment ago. Only a store that writes nothing may go by it."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -111,6 +117,7 @@ class Store(ABC):
         vars(self).update(state, _files=WeakValueDictionary())
 
     def count(self, requests: int = 0, nbytes: int = 0) -> None:
+        watch.count(requests)
         with self._lock():
             self.requests += requests
             self.bytes += nbytes
@@ -260,7 +267,16 @@ class Location:
             return None
 
     def list(self) -> Listing | None:
-        return self.store.list(self.path)
+        seen, tree = watch.seen(), self.store.tree
+        try:
+            listing = (tree.listing(self) if tree else None) or self.store.list(self.path)
+        except StorageError:
+            if seen:
+                seen.has_gaps = True
+            raise
+        if seen:  # The caller may go on to change its own.
+            seen.listings.append((self, listing and Listing(listing.files, listing.folders)))
+        return listing
 
     def identities(self) -> set[str]:
         return self.store.identities(self.path)
@@ -335,9 +351,27 @@ class File(Source):
         with self._head_lock():
             if (head := self._head) is None:
                 self.store.check_open()
-                head = self._head = self._read_head()
+                head = self._head = self._noted_head()
                 self.store.note_head(self)
             return head
+
+    def _noted_head(self) -> bytes:
+        if not (seen := watch.seen()):
+            return self._read_head()
+        try:
+            head = self._read_head()
+        except NotFoundError:
+            seen.files.append((self.location, None))
+            raise
+        except StorageError:
+            seen.has_gaps = True
+            raise
+        seen.files.append((self.location, self._pin))
+        return head
+
+    def look_up(self) -> Info:
+        """The pin, for a caller that wants none of the content."""
+        return self.pin
 
     def _check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:

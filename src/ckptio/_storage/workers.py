@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from ckptio._model.errors import PlanError
 from ckptio._model.log import log
 from ckptio._model.process import PerProcess
-from ckptio._storage import container
+from ckptio._storage import container, watch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -86,6 +86,7 @@ class Workers:
         self._idle = threading.Semaphore(0)
         self._stop = threading.Event()
         self._signals = (*stop_signals(), self._stop)
+        self._watch = watch.current()
 
     def check_usable(self) -> None:
         """Raise, where waiting for a result would never end."""
@@ -124,6 +125,7 @@ class Workers:
 
     def _serve(self) -> None:
         _thread.signals = self._signals
+        watch.adopt(self._watch)
         while call := self._calls.get():
             if self._stop.is_set():
                 call[0].cancel()

@@ -104,6 +104,12 @@ class WebFile(File):
         read = _Read(self, offset, buffers, length)
         read.retry.run(read.attempt)
 
+    def look_up(self) -> Info:
+        if self._pin is None:
+            read = _Read(self, 0, [memoryview(bytearray(1))], 1)
+            read.retry.run(read.attempt)
+        return self.pin
+
     def _check_identity(self, size: int, validator: str) -> None:
         if self._pin is None:
             self._pin = Info(size, validator)

@@ -1,0 +1,40 @@
+"""One recursive listing, kept so that it can stand in for a listing of each folder."""
+
+from ckptio._storage.store import Info, Listing, Location
+
+# At about 250 bytes each. Beyond this many, folders are listed one by one.
+_MOST_FILES = 1_000_000
+
+
+class Tree:
+    def __init__(self, root: Location) -> None:
+        self._top = root.url.rstrip("/") + "/"
+        self._folders: dict[str, Listing] = {"": Listing()}
+        self._count = 0
+
+    def _folder(self, path: str) -> Listing:
+        missing, above = [], path
+        while above not in self._folders:
+            missing.append(above)
+            above = above.rpartition("/")[0]
+        for each in reversed(missing):
+            parent, _, name = each.rpartition("/")
+            self._folders[each] = Listing()
+            self._folders[parent].folders += [name] if name else []
+        return self._folders[path]
+
+    def add(self, path: str, info: Info) -> None:
+        self._count += 1
+        if self._count > _MOST_FILES:
+            self._folders.clear()
+        else:
+            folder, _, name = path.rpartition("/")
+            self._folder(folder).files[name] = info
+
+    def listing(self, folder: Location) -> Listing | None:
+        """None if only the store can tell."""
+        url = folder.url.rstrip("/") + "/"
+        if not self._folders or not url.startswith(self._top):
+            return None
+        found = self._folders.get(url[len(self._top) : -1], Listing())
+        return Listing(found.files, found.folders)
