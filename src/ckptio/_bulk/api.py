@@ -143,13 +143,13 @@ def convert_many(
     raises nothing.
 
     Args:
-        jobs: Pairs of a source and a destination.
+        jobs: Pairs of a source and a destination, or dicts with `source`, `dest` and options of their own.
         workers: How many processes to use. By default, what the cores and the memory allow.
         engine, address: "local"; or "ray", with the address of a cluster if it is not the default one.
         memory: The most tensor data that each worker holds at a time.
         overwrite: Replace whatever else is at a destination.
         update: Replace only what ckptio itself wrote there, from another source or with other options.
-        dry_run: Plan each job, and write nothing.
+        dry_run: Say what each job would write and delete, and change nothing.
         progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
 
     >>> jobs = [("model", "out/a"), ("tuned", "out/b")]

@@ -1,6 +1,7 @@
 """`ckptio.scan`: what each repo under a prefix is, from listings and headers."""
 
 import os
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from ckptio._checkpoint import dense
 from ckptio._checkpoint.checkpoint import Checkpoint, state_of
 from ckptio._checkpoint.state import State
 from ckptio._edits.subtree import pick_model
+from ckptio._explore.marking import marked
 from ckptio._explore.overview import architecture, parameters
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
@@ -160,12 +162,14 @@ def inventory(
     found = search.sort_out(survey)
     paths = {*(path for path, _ in found.paths), *found.weightless, *found.foreign}
     files, folders = _files_by_repo(survey.names, paths), survey.folders()
+    own = threading.local()
 
     def describe(path: str) -> Row:
-        # Each repo gets a store of its own, which lets go of its headers when it is done.
-        location = locate(survey.url(path), options, limits)
-        location.store.tree = survey.tree
-        return _describe(location, files.get(path, []) if path in folders else None)
+        # A store keeps only so many headers, and threads that shared one would push out each other's.
+        if not hasattr(own, "root"):
+            own.root = locate(prefix, options, limits) if survey.tree else survey.root
+            own.root.store.tree = survey.tree
+        return _describe(own.root / path, files.get(path, []) if path in folders else None)
 
     if not paths:
         raise survey.nothing_found(found.notes)
@@ -186,4 +190,5 @@ def scan(prefix: Url, *, storage_options: Options | None = None) -> "pa.Table":
     >>> ckptio.scan("model").select(["kind", "format", "tensors", "status"]).to_pylist()
     [{'kind': 'model', 'format': 'safetensors', 'tensors': 2, 'status': 'ok'}]
     """
-    return rows.as_table(inventory(prefix, storage_options, None, Choice())[0], COLUMNS)
+    found, _ = inventory(prefix, storage_options, None, Choice())
+    return marked(rows.as_table(found, COLUMNS), "scan")

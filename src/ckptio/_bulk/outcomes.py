@@ -26,6 +26,7 @@ from ckptio._model.dtypes import as_dtype
 from ckptio._model.errors import Error, NotFoundError
 from ckptio._model.limits import Limits
 from ckptio._model.log import log
+from ckptio._model.process import process_lock
 from ckptio._storage.store import Info, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 from ckptio._storage.urls import locate
@@ -37,6 +38,8 @@ _WITHOUT_EFFECT = ("source_options", "dest_options", "fsync", "strict")
 # A file's neighbours are one level up, and its other ranks two.
 _MOST_LEVELS_UP = 2
 _THREADS = 8
+# Many threads start at once, and would each hash the code.
+_code_lock = process_lock()
 
 
 class Trees(NamedTuple):
@@ -149,20 +152,22 @@ class Outcomes:
         self._target = target_of(job.dest, options)
         self._roots["dest"] = self._target.location
         for name, root in self._roots.items():
-            root.store.tree = trees.dest if name == "dest" else trees.source
             if not root.store.portable:
                 raise _Unsure
-        self._location = records.outcome_location(self._target.location, is_file=self._target.is_file)
+            if tree := trees.dest if name == "dest" else trees.source:
+                self._roots[name] = tree.sharing_store(root)
+        self._location = records.outcome_location(self._roots["dest"], is_file=self._target.is_file)
         urls = [root.url for root in self._roots.values()]
-        self._request = _hash([ckptio.__version__, _code(), urls, sorted(job.nested), settings])
+        with _code_lock():
+            code = _code()
+        self._request = _hash([ckptio.__version__, code, urls, sorted(job.nested), settings])
 
     def may_exist(self) -> bool:
         """As far as is known without a request."""
         if self._request is None:
             return False
         tree = self._location.store.tree
-        listing = tree.listing(self._location.parent) if tree else None
-        return listing is None or self._location.name in listing.files
+        return not (tree and tree.lacks(self._location))
 
     def _still_holds(self, look: Look) -> bool:
         if look.root not in self._roots:

@@ -356,6 +356,8 @@ class File(Source):
             return head
 
     def _noted_head(self) -> bytes:
+        if self._pin is None and self.store.tree and self.store.tree.lacks(self.location):
+            raise NotFoundError(f"cannot read {self.url}: not found")
         if not (seen := watch.seen()):
             return self._read_head()
         try:

@@ -8,7 +8,7 @@ _MOST_FILES = 1_000_000
 
 class Tree:
     def __init__(self, root: Location) -> None:
-        self._top = root.url.rstrip("/") + "/"
+        self._root, self._top = root, root.url.rstrip("/") + "/"
         self._folders: dict[str, Listing] = {"": Listing()}
         self._count = 0
 
@@ -30,6 +30,17 @@ class Tree:
         else:
             folder, _, name = path.rpartition("/")
             self._folder(folder).files[name] = info
+
+    def sharing_store(self, location: Location) -> Location:
+        """The same place in the store that was listed, which has its connection's settings at hand."""
+        is_below = location.url.startswith(self._top) and type(location.store) is type(self._root.store)
+        shared = Location(self._root.store, location.path) if is_below else location
+        shared.store.tree = self
+        return shared
+
+    def lacks(self, file: Location) -> bool:
+        listing = self.listing(file.parent)
+        return listing is not None and file.name not in listing.files
 
     def listing(self, folder: Location) -> Listing | None:
         """None if only the store can tell."""

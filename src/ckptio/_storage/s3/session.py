@@ -11,6 +11,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.credentials import CredentialResolver, RefreshableCredentials
 from botocore.session import Session
+from botocore.utils import parse_timestamp
 
 from ckptio._model.errors import ArgumentError, StorageError
 from ckptio._model.process import PerProcess, process_lock
@@ -112,8 +113,18 @@ def _config(options: Mapping[str, Any]) -> Any:
     return Config(**given | forced | ({"signature_version": UNSIGNED} if options.get("anon") else {}))
 
 
+def _timestamp(value: Any) -> Any:
+    """botocore's own parser takes most of the time of a long listing."""
+    try:
+        parsed = datetime.fromisoformat(value) if value.endswith("Z") else None
+    except (ValueError, AttributeError):
+        parsed = None
+    return parsed or parse_timestamp(value)
+
+
 def _new_connection(options: Mapping[str, Any]) -> Connection:
     session, config = _session(options), _config(options)
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
     arguments = {
         "aws_access_key_id": options.get("key") or options.get("username"),
         "aws_secret_access_key": options.get("secret") or options.get("password"),
