@@ -28,9 +28,7 @@ def diff(
         bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
-    cast: Annotated[
-        str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")
-    ] = None,
+    cast: Annotated[str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")] = None,
     memory: options.Memory = "512MiB",
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,

@@ -134,7 +134,12 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
 
 
 def opened(
-    url: str, globs: list[str] | None, options: list[str] | None, limit: list[str] | None, dequantize: bool, cast: str | None = None
+    url: str,
+    globs: list[str] | None,
+    options: list[str] | None,
+    limit: list[str] | None,
+    dequantize: bool,
+    cast: str | None = None,
 ) -> ckptio.Checkpoint:
     checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
     if dequantize or cast:

@@ -89,7 +89,7 @@ def parameters(state: State) -> int:
     ties = first_names(state.nodes)
     count = sum(node.count for name, node in state.nodes.items() if name not in ties)
     with suppress(Error):  # A damaged config leaves the count of what is stored.
-        count += _hidden_parameters(state, weights, ties) if (weights := weights_in(state)) else 0
+        count += _hidden_parameters(state, weights, ties).total() if (weights := weights_in(state)) else 0
     return count
 
 
