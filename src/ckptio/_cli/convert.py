@@ -10,6 +10,9 @@ from ckptio._cli import options, output
 from ckptio._cli.conversion_options import DryRun, Overwrite, Update, with_plan_options
 from ckptio._model.sizes import counted, format_size
 
+# Scripts take the key error_type for the sign of a failure.
+_OF_BULK_RUNS = ("error_type", "work_seconds", "requests", "retries", "would_write", "would_delete")
+
 
 def _print_other_files(outcome: "ckptio.Plan | ckptio.Report") -> None:
     if outcome.copied:
@@ -51,7 +54,7 @@ def carry_out(plan: "ckptio.Plan", *, dry_run: bool, overwrite: bool, update: bo
         return
     report = plan.run(overwrite=overwrite, update=update)
     if as_json:
-        output.as_json(asdict(report))
+        output.as_json({name: value for name, value in asdict(report).items() if name not in _OF_BULK_RUNS})
     elif report.status == "skipped":
         output.line(f"nothing to do: {report.dest} is already converted")
     else:
