@@ -1,5 +1,6 @@
 """`sum`, `mean`, `std`, `min`, `max` and `norm`, as methods and through numpy."""
 
+import pickle
 import warnings
 from fractions import Fraction
 from unittest import mock
@@ -14,7 +15,7 @@ from safetensors.numpy import save_file
 import ckptio
 from ckptio._explore import reductions
 
-NAMES = ("sum", "mean", "std", "min", "max", "norm")
+NAMES = ("sum", "mean", "std", "var", "min", "max", "norm")
 FLOATS = (np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn)
 DTYPES = (*FLOATS, np.int8, np.uint16, np.int64, np.uint64, np.bool_, np.complex64)
 
@@ -65,7 +66,7 @@ def test_reductions_match_numpy_in_float64(case, memory):
 def test_numpy_keeps_its_types_and_gets_right_values(case, keepdims):
     tensor, array, axis = case
     with warnings.catch_warnings(action="ignore"):
-        for function in (np.sum, np.mean, np.std, np.min, np.max):
+        for function in (np.sum, np.mean, np.std, np.var, np.min, np.max):
             found, before = (function(each, axis, keepdims=keepdims) for each in (tensor, array))
             assert (type(found), found.dtype, found.shape) == (type(before), before.dtype, before.shape)
             wanted = np.asarray(function(widened(array), axis, keepdims=keepdims)).astype(found.dtype)
@@ -83,6 +84,8 @@ BF16 = np.random.default_rng(0).normal(0.1, 0.222, (600, 500)).astype(ml_dtypes.
         (np.std, {"correction": 1}),
         (np.std, {"mean": np.float64(0)}),
         (np.std, {"where": BF16 > 0, "axis": 1, "keepdims": True}),
+        (np.var, {}),
+        (np.var, {"ddof": 1, "where": BF16 > 0}),
         (np.sum, {"initial": 1000}),
         (np.sum, {"dtype": np.float32, "axis": (0, 1)}),
         (np.sum, {"dtype": np.int64}),
@@ -146,9 +149,47 @@ def test_a_quantised_weight_counts_with_its_scales():
     name = "layers.0.q_proj.weight"
     codes = ckptio.Checkpoint({name: weight}).quantize("fp8")[name]
     assert codes.std() == pytest.approx(weight.std(), rel=0.01) == codes.stats()["std"]
-    assert np.max(codes) == codes.to_numpy().max() == 448
+    with pytest.warns(UserWarning, match="codes, not values"):
+        assert np.max(codes) == codes.to_numpy().max() == 448
     with pytest.warns(UserWarning, match="codes, not values"):
         ckptio.Checkpoint({name: weight}).quantize("int4")[f"{name}_packed"].max()
+
+
+@pytest.fixture
+def fp8():
+    """A weight, its codes and its scales."""
+    weight = np.random.default_rng(0).normal(0, 0.02, (128, 128)).astype(np.float32)
+    name = "layers.0.q_proj.weight"
+    quantised = ckptio.Checkpoint({name: weight}).quantize("fp8")
+    return lazy(weight), quantised[name], quantised[f"{name}_scale"]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda w, q: abs(q),
+        lambda w, q: (w - q)[:8].T,
+        lambda w, q: q[:8] * q[:8],
+        lambda w, q: q.cast("float32").dequantize(),
+        lambda w, q: w @ q,
+        lambda w, q: ckptio.stack([q, q]),
+    ],
+)
+def test_an_expression_over_codes_says_so(fp8, expression):
+    found = pickle.loads(pickle.dumps(expression(*fp8[:2])))
+    for call in (found.norm, found.stats):
+        with pytest.warns(UserWarning, match=r"codes, not values.*weight\.dequantize\(\)"):
+            call()
+    assert "codes, not values" in found._repr_html_()
+    assert "codes, not values" in ckptio.diff(found, found.to_numpy())["note"][0].as_py()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_expression_with_the_scales_applied_is_quiet(fp8):
+    weight, codes, scales = fp8
+    for values in (codes.dequantize(), codes * scales, scales * codes.cast("float32")):
+        assert (values - weight).norm() < 0.03 * weight.norm()
+    assert lazy(np.ones((2, 2), np.int8)).cast("float32").sum() == 4
 
 
 def test_empty_tensors_and_bad_arguments():

@@ -151,6 +151,16 @@ def test_one_file_is_updated_from_the_command_line(source, tmp_path, cli):
     assert statuses == [0, 1]
 
 
+def test_an_average_follows_a_change_in_any_source(source, out, tmp_path, cli):
+    shutil.copytree(source, other := tmp_path / "other")
+    assert cli("average", source, other, out).returncode == 0
+    retrain(other)
+    assert "--update" in cli("average", source, other, out).stderr
+    assert cli("average", source, other, out, "--update").returncode == 0
+    assert set(ckptio.diff(out, ckptio.average([source, other]))["status"].to_pylist()) == {"equal"}
+    assert "changed" in ckptio.diff(out, source)["status"].to_pylist()
+
+
 def test_pickles_and_secrets_that_are_carried_over_get_a_warning(source, out):
     files = {
         ".env": b"KEY=1",

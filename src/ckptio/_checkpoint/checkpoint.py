@@ -550,7 +550,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def state_of(value: Checkpoint | Tensor) -> State:
     """The one way for another package to see inside. A tensor counts as a checkpoint of one."""
-    return (Checkpoint({value._name: value}) if isinstance(value, Tensor) else value)._snapshot()
+    return value._alone() if isinstance(value, Tensor) else value._snapshot()
 
 
 def from_state(state: State) -> Checkpoint:

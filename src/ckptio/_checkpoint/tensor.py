@@ -18,7 +18,7 @@ from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.table import Number, as_arguments
-from ckptio._quant.weights import MovedScales, Scales, weight_of
+from ckptio._quant.weights import CODE_DTYPES, MovedScales, Scales, UnappliedScales, weight_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -48,7 +48,7 @@ class Tensor:
            [30., 40., 50.]], dtype=float32)
     """
 
-    __slots__ = ("_cache", "_label", "_limits", "_name", "_node", "_scales")
+    __slots__ = ("_cache", "_label", "_limits", "_name", "_node", "_scales", "_unapplied")
 
     def __init__(
         self,
@@ -60,15 +60,23 @@ class Tensor:
     ) -> None:
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
         self._scales, self._label = scales, name
+        self._unapplied: UnappliedScales | None = None
 
-    def _with(self, node: Node, label: str) -> "Tensor":
+    def _codes(self) -> UnappliedScales | None:
+        """The codes that it may be, or may have been computed from."""
+        if self._scales and self.dtype in CODE_DTYPES:
+            return UnappliedScales(self._scales, self._node, self._node)
+        return self._unapplied
+
+    def _with(self, node: Node, label: str, codes: UnappliedScales | None) -> "Tensor":
+        """`codes` lets a reduction or a display say that the result is not of a weight's true values."""
         derived = Tensor(node, self._name, self._limits, self._cache)
-        derived._label = labels.bounded(label)
+        derived._label, derived._unapplied = labels.bounded(label), codes and codes._replace(result=node)
         return derived
 
     def _moved(self, move: Callable[[Node], Node], spelled: str) -> "Tensor":
         """A slice, a transpose or a reshape. If the tensor is codes, their values move with them."""
-        moved = self._with(move(self._node), self._label + spelled)
+        moved = self._with(move(self._node), self._label + spelled, self._unapplied)
         moved._scales = (MovedScales(self._scales, self._node, moved._node, move),) if self._scales else ()
         return moved
 
@@ -149,7 +157,8 @@ class Tensor:
         <Tensor 'embed.weight' bfloat16 [4, 3] 24 B>
         """
         target = as_dtype(dtype)
-        return self._with(casting.cast(self._name, self._node, target), f"{self._label}.cast('{target}')")
+        node = casting.cast(self._name, self._node, target)
+        return self._with(node, f"{self._label}.cast('{target}')", self._codes())
 
     def dequantize(self, dtype: Any = "float32") -> "Tensor":
         """The values as `dtype`, whether or not the tensor is quantised.
@@ -161,14 +170,19 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             weight = weight_of(self._node, self._scales)
             node = weight.in_place() if weight else casting.dequantized(self._name, self._node, target)
-        return self._with(casting.cast(self._name, node, target), f"{self._label}.dequantize()")
+        node = casting.cast(self._name, node, target)
+        return self._with(node, f"{self._label}.dequantize()", self._unapplied)
 
     def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
         """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""
         if isinstance(other, Tensor):
             with error_prefix(f"tensors {quote(self._name)} and {quote(other._name)}"):
                 node = arithmetic.binary(op, self._node, other._node)
-            return self._with(node, f"({self._label} {labels.SYMBOLS[op]} {other._label})")
+            left_codes, right_codes = self._codes(), other._codes()
+            # A product of codes and another tensor may be the user's own way to apply the scales.
+            may_be_scaled = op in ("multiply", "divide") and not (left_codes and right_codes)
+            codes = None if may_be_scaled else left_codes or right_codes
+            return self._with(node, f"({self._label} {labels.SYMBOLS[op]} {other._label})", codes)
         if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
             return NotImplemented  # type: ignore[no-any-return]
         left, right = (other, self._label) if reflected else (self._label, other)
@@ -178,7 +192,7 @@ class Tensor:
 
     def _unary(self, op: str, label: str, args: Arguments = ()) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):
-            return self._with(arithmetic.elementwise(op, [self._node], args), label)
+            return self._with(arithmetic.elementwise(op, [self._node], args), label, self._codes())
 
     def __add__(self, other: "Tensor | Number") -> "Tensor":
         return self._arithmetic("add", other)
@@ -248,8 +262,9 @@ class Tensor:
 
     def _alone(self, *, cached: bool = False) -> State:
         """A checkpoint of this one tensor. Scales know their codes by the node, so those keep theirs."""
-        node = self._source() if cached and not self._scales else self._node
-        return State({self._name: node}, self._limits, stores_of([self._node]), scales=self._scales)
+        scales = (self._unapplied,) if self._unapplied else self._scales
+        node = self._source() if cached and not scales else self._node
+        return State({self._name: node}, self._limits, stores_of([self._node]), scales=scales)
 
     def _reduce(self, reduction: str, axis: Axis, keywords: dict[str, Any]) -> Any:
         from ckptio._explore.reductions import reduce
@@ -285,6 +300,14 @@ class Tensor:
         array([1., 1., 1., 1.])
         """
         return self._reduce("std", axis, keywords)
+
+    def var(self, axis: Axis = None, **keywords: Any) -> Any:
+        """The variance, with the `axis` and `keywords` of `std`. With it, `numpy.var` is right on bfloat16.
+
+        >>> w.var(1, ddof=1)
+        array([1., 1., 1., 1.])
+        """
+        return self._reduce("var", axis, keywords)
 
     def min(self, axis: Axis = None, **keywords: Any) -> Any:
         """The least of all values, or along `axis`. It is NaN if any of them is.
@@ -461,9 +484,9 @@ def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
     first = parts[0]
     if not -first.ndim <= axis < first.ndim:
         raise ArgumentError(f"there is no axis {axis} in the shape {first.shape}")
-    return first._with(
-        layout.concat([part._node for part in parts], axis % first.ndim), f"concat({first._label}, …)"
-    )
+    node = layout.concat([part._node for part in parts], axis % first.ndim)
+    codes = next(filter(None, (part._codes() for part in parts)), None)
+    return first._with(node, f"concat({first._label}, …)", codes)
 
 
 def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
@@ -484,4 +507,4 @@ def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
             raise ArgumentError(f"cannot stack {first!r} and {part!r}: they need one shape and one dtype")
     axis %= first.ndim + 1
     joined = concat([part.reshape(*first.shape[:axis], 1, *first.shape[axis:]) for part in parts], axis)
-    return first._with(joined._node, f"stack({first._label}, …)")
+    return first._with(joined._node, f"stack({first._label}, …)", joined._unapplied)

@@ -117,7 +117,7 @@ def _gap(values: Array, origin: Array) -> Array:
     return np.asarray(np.subtract(values, origin, dtype=_wide(values)))
 
 
-class Deviation(Accumulator):
+class Variance(Accumulator):
     """It keeps the first value, the mean's distance from that, and the squared distances from the mean."""
 
     def __init__(self, ddof: float) -> None:
@@ -136,7 +136,12 @@ class Deviation(Accumulator):
         return a[0], a[1] + step * share, a[2] + b[2] + abs(step) ** 2 * (a_count * share)
 
     def answer(self, total: Partial, count: int) -> Array:
-        return np.asarray(np.sqrt(total[2] / max(0, count - self._ddof)))
+        return np.asarray(total[2] / max(0, count - self._ddof))
+
+
+class Deviation(Variance):
+    def answer(self, total: Partial, count: int) -> Array:
+        return np.asarray(np.sqrt(super().answer(total, count)))
 
 
 def accumulator(reduction: str, kind: str, ddof: float = 0) -> Accumulator:
@@ -150,4 +155,5 @@ def accumulator(reduction: str, kind: str, ddof: float = 0) -> Accumulator:
         "min": Extreme(np.minimum),
         "max": Extreme(np.maximum),
         "std": Deviation(ddof),
+        "var": Variance(ddof),
     }[reduction]

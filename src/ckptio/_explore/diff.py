@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ckptio._checkpoint.casting import dequantized
 from ckptio._checkpoint.catalog import as_table
-from ckptio._checkpoint.checkpoint import Checkpoint, state_of
+from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
 from ckptio._checkpoint.dense import true_values
 from ckptio._checkpoint.names import alignment
 from ckptio._checkpoint.state import State
@@ -143,6 +143,12 @@ def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[An
     return name, status, *measures, "; ".join(notes) or None
 
 
+def _alone_as(name: str, tensor: Tensor) -> Checkpoint:
+    state = state_of(tensor)
+    (node,) = state.nodes.values()
+    return from_state(state.with_nodes({name: node}))
+
+
 def _named(a: Any, b: Any) -> tuple[Any, Any]:
     """Two tensors become two checkpoints of one tensor, under the first one's name."""
     whole = [isinstance(side, str | os.PathLike | Mapping) for side in (a, b)]
@@ -151,7 +157,7 @@ def _named(a: Any, b: Any) -> tuple[Any, Any]:
     if any(whole):
         raise ArgumentError("diff compares two checkpoints or two tensors, and not one of each")
     a, b = as_tensor(a, "a"), as_tensor(b, "b")
-    return {label_of(a): a}, {label_of(a): b}
+    return _alone_as(label_of(a), a), _alone_as(label_of(a), b)
 
 
 def diff(

@@ -64,7 +64,7 @@ def _with_facts(tensor: Tensor) -> tuple[Tensor, str, list[str]]:
     title = _label(label_of(tensor))
     if true.values:
         return tensor.dequantize(), title, [*facts, "with its scales"]
-    return tensor, title, facts + ["codes, not values: dequantize the checkpoint"] * bool(true.notes)
+    return tensor, title, facts + ["codes, not values: dequantize first"] * bool(true.notes)
 
 
 def _quantity(tensor: Tensor) -> str:

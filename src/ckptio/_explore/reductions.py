@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ckptio._checkpoint.casting import dequantized
-from ckptio._checkpoint.dense import true_values
+from ckptio._checkpoint.dense import true_values, weights_in
 from ckptio._checkpoint.state import State
 from ckptio._explore.accumulators import Accumulator, Axes, Partial, accumulator
 from ckptio._explore.scan import Scan
@@ -159,13 +159,15 @@ def reduce(state: State, reduction: str, axis: Any, keywords: Mapping[str, Any])
     if not has_values(stored):
         raise UnsupportedError(f"tensor {quote(name)} is {stored}, which ckptio cannot decode")
     if "out" in keywords and reduction != "norm":
+        if weights_in(state):
+            warn(f"numpy's {reduction} of {quote(name)} is of codes, not values: use weight.dequantize()")
         as_stored = state.with_nodes({name: dequantized(name, node, FLOAT32)})
         return _as_numpy_would(as_stored, stored, reduction, axis, keywords)
     true = true_values(state)
     for note in true.notes.values():
         warn(f"the {reduction} of {quote(name)} is of {note}")
     state = state.with_nodes({name: (node := dequantized(name, true.values.get(name, node), FLOAT32))})
-    if unknown := keywords.keys() - {"keepdims", *(["ddof"] if reduction == "std" else [])}:
+    if unknown := keywords.keys() - {"keepdims", *(["ddof"] if reduction in ("std", "var") else [])}:
         raise TypeError(f"{reduction}() takes no argument {min(unknown)!r}")
     try:
         axes = normalize_axis_tuple(range(len(node.shape)) if axis is None else axis, len(node.shape))

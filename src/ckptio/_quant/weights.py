@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from ckptio._model.caching import cached_attribute
 from ckptio._model.dtypes import DTYPES
@@ -205,6 +205,22 @@ class MovedScales:
         if (whole := weight_of(self._old, self._scales)) is None:
             return {}
         return {self._new: Weight(whole.method, self._new, lambda: self._move(whole.in_place()), whole.parts)}
+
+
+class UnappliedScales(NamedTuple):
+    """Implements `Scales` for the `result` of a cast or of arithmetic on a tensor that may be `codes`."""
+
+    scales: tuple[Scales, ...]
+    codes: Node
+    result: Node
+
+    @property
+    def weights(self) -> dict[Node, Weight]:
+        if (weight := weight_of(self.codes, self.scales)) is None:
+            return {}
+        refuse = partial(_refuse, "it was computed without the scales, so start from weight.dequantize()")
+        bits = 8 * self.result.dtype.unit_bytes
+        return {self.result: Weight(weight.method, self.result, refuse, weight.parts, bits=lambda: bits)}
 
 
 def _better(first: Weight | None, later: Weight) -> Weight:
