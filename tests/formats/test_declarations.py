@@ -24,6 +24,8 @@ EXCEPTIONS = {
     "_repo/neighbours.py": ({"onnx", "gguf"}, "the names that publishers give the folders of their exports"),
     "_bulk/": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
     "_cli/bulk.py": ({"parquet"}, "the help for that report"),
+    "_cli/scan.py": ({"parquet"}, "the same for a scan"),
+    "_checkpoint/modules.py": ({"torch"}, "the library, in sys.modules"),
     "_edits/": ({"mila", ".bin"}, "the recipe of that name, and the file that it is for"),
     "_convert/api.py": ({"mila", ".bin"}, "the same recipe"),
     "_cli/conversion_options.py": ({"mila"}, "the help for that recipe"),

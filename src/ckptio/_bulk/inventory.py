@@ -112,7 +112,7 @@ def _pickles(folder: Location, paths: Iterable[str], models: Iterable[Model]) ->
     def is_pickle(path: str) -> bool:
         file = (folder / path).file()
         if (format := formats.get(file.url)) and filenames.parse(file.location.name):
-            return format in ("torch", "zero", "fsdp") and not path.endswith(".json")
+            return registry.named(format).is_pickled and not path.endswith(".json")
         with suppress(Error):
             return hazards.is_pickle(file)
         return True

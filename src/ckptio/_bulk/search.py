@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ckptio._bulk.choice import Choice
 from ckptio._convert.records import CLAIM_SUFFIX
+from ckptio._formats.pickle.files import may_be_pickle
 from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, quote, quote_list
-from ckptio._repo import filenames, hazards, runs
+from ckptio._repo import filenames, runs
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER, WeightName
 from ckptio._repo.origin import ADAPTER_CONFIG, CONFIG
 from ckptio._repo.sidecars import MODULES
@@ -77,7 +78,7 @@ def _local_files(
 
 
 def _is_telling(name: str) -> bool:
-    if name in _TELLING or runs.is_pointer(name) or hazards.may_be_pickle(name):
+    if name in _TELLING or runs.is_pointer(name) or may_be_pickle(name):
         return True
     return bool(filenames.parse(name)) or filenames.is_foreign_weights(name) or filenames.marks_folder(name)
 

@@ -210,6 +210,8 @@ class Format(ABC):
     """The folders whose files `read_folder` needs among `Folder.names`."""
     is_export = False
     """Whether its files are programs made from a model. One opens only when named, or alone in a folder."""
+    is_pickled = False
+    """Whether its weight files hold pickles, which run code in most loaders. A scan lists them."""
     keeps_module_names = True
     """Whether its tensors have the names and the shapes that they had in the model."""
 
@@ -236,6 +238,7 @@ class RankFormat(Format):
     `read_folder` is offered a folder only if no other model opens there, or if the format was asked for.
     """
 
+    is_pickled = True
     rank_pattern: str
     """Matches the names of the files that hold one rank's share of a model."""
     whole_name: str

@@ -48,6 +48,7 @@ class TorchFormat(Format):
     usual_names = ("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin")
     data_extensions = (".tar",)
     checkpoint_pattern = r"(.+)\.(?:pth?|ckpt)\.tar"
+    is_pickled = True
     writer = TorchWriter()
 
     def sniff(self, source: Source) -> bool:
