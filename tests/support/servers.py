@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,6 +38,10 @@ def running(command, port, env=None):
         yield process
     finally:
         process.terminate()
+        # JupyterLab sometimes waits for a thread of its own for ever.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        process.kill()
         process.wait()
 
 
