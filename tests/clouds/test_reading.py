@@ -44,6 +44,19 @@ def test_a_replaced_or_deleted_object_is_noticed(cloud, key):
         checkpoint[LAST].to_numpy()
 
 
+@pytest.mark.parametrize("key", [KEY, "m"])
+def test_the_cache_spares_a_second_fetch_and_is_never_stale(cloud, key, tmp_path):
+    def fetched(arrays):
+        checkpoint = ckptio.open(cloud.url(key), storage_options=cloud.options, cache=tmp_path / "cache")
+        assert_same(checkpoint, arrays)
+        return checkpoint.traffic.bytes / checkpoint.nbytes
+
+    for arrays in (ARRAYS, OTHERS):
+        cloud.put(KEY, save(arrays))
+        assert fetched(arrays) >= 1
+        assert fetched(arrays) < 0.01
+
+
 def test_a_file_reads_without_the_right_to_list(cloud):
     url = cloud.put("weights", save(ARRAYS))
     cloud.relay.intercept = lambda call, forward: cloud.denial() if cloud.is_listing(call) else forward()
