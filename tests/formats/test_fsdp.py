@@ -91,6 +91,19 @@ def test_only_the_small_files_are_carried(home, actor, tmp_path):
     assert_same(load_shards(tmp_path / "out"), odd_llama().state_dict())
 
 
+def test_other_weights_beside_the_ranks_are_a_doubt_or_are_carried(actor, tmp_path):
+    for folder in ("lora_adapter", "logs"):
+        (actor / folder).mkdir()
+    torch.save({"v_head.weight": torch.ones(1, 6)}, actor / "value_head.pt")
+    save_file({"q.lora_A.weight": torch.ones(2, 6)}, actor / "lora_adapter/adapter_model.safetensors")
+    (doubt,) = ckptio.plan(actor, tmp_path / "out").doubts
+    assert "in 'lora_adapter/', 'value_head.pt' lie beside the ranks" in doubt
+    (actor / "huggingface/config.json").rename(actor / "config.json")
+    with pytest.warns(UserWarning, match="pickle"):
+        report = ckptio.convert(actor, tmp_path / "out", strict=True)
+    assert {"value_head.pt", "lora_adapter/adapter_model.safetensors"} < set(report.copied)
+
+
 def test_a_ranks_file_opens_alone_and_a_model_beside_the_ranks_comes_first(actor, tmp_path):
     alone = ckptio.open(actor / "model_world_size_4_rank_3.pt")
     assert (alone.format, alone["lm_head.weight._local_tensor"].shape) == ("torch", (7, 6))

@@ -121,6 +121,14 @@ def test_a_model_in_the_runs_folder_comes_first(name, tmp_path):
         ckptio.open(step / f"zero_pp_rank_1_{MODEL}", format="zero")
 
 
+def test_other_weights_in_the_step_are_a_doubt(tmp_path):
+    step = run_of(tmp_path / "run", 3)
+    torch.save({"v_head.weight": torch.ones(1, 6)}, step / "value_head.pt")
+    for source in (tmp_path / "run", step):
+        (doubt,) = ckptio.plan(source, tmp_path / "out").doubts
+        assert "'value_head.pt' lie beside the ranks" in doubt
+
+
 def test_other_steps_are_not_carried_even_if_unfinished(tmp_path):
     run_of(tmp_path / "run", 2, tag="old")
     (run_of(tmp_path / "run", 3, tag="broken") / OPTIMIZER.format(1)).unlink()

@@ -298,14 +298,17 @@ class Discovery:
                 return shards.open_file(file, None, file.store.limits)
         elif format.pointer and (name := runs.step_named_by(folder.find(format.pointer))):
             step, run = step / name, step
-            opened = self._read_folder(format, _Folder(step, self._hidden))
+            opened = self._read_folder(format, folder := _Folder(step, self._hidden))
             if opened is None and (self._format or filenames.is_step_folder(name)):
                 raise NoWeights(
                     f"{(run / format.pointer).url} names the step {quote(name)}, which is missing or has no "
                     "ranks. Name another step's folder"
                 )
         if opened:
-            opened[0].folder = runs.home_of(step, run, format)
+            model = opened[0]
+            model.folder = runs.home_of(step, run, format)
+            if model.folder is not step and folder.listing:
+                model.doubts += runs.left_behind(model, step, folder.listing, format)
         return opened
 
     def _only_model(self, folder: _Folder, exports: bool) -> str:

@@ -1,14 +1,15 @@
 """How a training run's folders hang together: the run's own, its steps', and the one with the config."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
-from ckptio._model.errors import AccessDeniedError
+from ckptio._model.errors import AccessDeniedError, quote_list
 from ckptio._repo import filenames
-from ckptio._repo.origin import CONFIG
-from ckptio._storage.store import File, Location, is_relative
+from ckptio._repo.origin import CONFIG, Model
+from ckptio._storage.store import File, Listing, Location, is_relative
 
 _LONGEST_POINTER = 1024
 
@@ -45,3 +46,26 @@ def home_of(step: Location, run: Location | None, format: RankFormat) -> Locatio
         return step / format.companions
     is_in_run = format.pointer and (filenames.is_step_folder(step.name) or _has(step.parent, format.pointer))
     return step.parent if is_in_run and _has(step.parent, CONFIG) else step
+
+
+def _has_weights(listing: Listing | None) -> bool:
+    return bool(listing and filenames.weights_among(listing.files))
+
+
+def left_behind(model: Model, step: Location, listing: Listing, format: RankFormat) -> Iterator[str]:
+    """A doubt about other weights beside the ranks, for a model whose small files come from elsewhere."""
+    known = {format.whole_name, format.companions, *(file.location.name for file in model.files)}
+    others = [
+        file
+        for file, name in filenames.weights_among(listing.files).items()
+        if not (file in known or name.may_be_data or name.is_known_variant or format_of_rank(file))
+    ]
+    for name in listing.folders:
+        if not (name in known or name.startswith(".") or filenames.is_leftover_folder(name)):
+            with suppress(AccessDeniedError):
+                others += [f"{name}/"] if _has_weights((step / name).list()) else []
+    if others:
+        yield (
+            f"the weights in {quote_list(sorted(others))} lie beside the ranks and are not joined with them: "
+            "convert them too if the model needs them"
+        )
