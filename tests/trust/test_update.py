@@ -3,10 +3,12 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import save, save_file
 
 import ckptio
+from ckptio._storage.local import LocalSink
 from support.values import files_in, random_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -134,6 +136,38 @@ def test_an_interrupted_update_goes_on(source, out, changes_again):
         retrain(source, 2)
     ckptio.convert(source, out, update=True, **options)
     assert_as_new(source, out, **options)
+
+
+def test_a_failed_conversion_is_updated_with_other_options(source, out):
+    save_file({"w": np.full(4, 1e9, "f4")}, source / "model.safetensors")
+    (source / "config.json").write_text('{"torch_dtype": "float32"}')
+    with pytest.raises(ckptio.PlanError, match="in doubt"):
+        ckptio.convert(source, out, cast="float16", strict=True)
+    (source / "chat_template.jinja").unlink()
+    with pytest.raises(ckptio.PlanError, match=r"config.json.*--update"):
+        ckptio.convert(source, out, cast="bfloat16")
+    ckptio.convert(source, out, cast="bfloat16", update=True)
+    assert_as_new(source, out, cast="bfloat16")
+
+
+@pytest.mark.parametrize("size", [5, 300_000])
+def test_an_update_killed_after_a_small_file_follows_the_next_change(source, out, monkeypatch, size):
+    ckptio.convert(source, out)
+    commit = LocalSink.commit
+
+    def die(*given):
+        info = commit(*given)
+        if (out / "README.md").read_text() != "{}":
+            raise KeyboardInterrupt
+        return info
+
+    (source / "README.md").write_text("x" * size)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LocalSink, "commit", die)
+        ckptio.convert(source, out, update=True)
+    (source / "README.md").write_text("the newest")
+    ckptio.convert(source, out, update=True)
+    assert_as_new(source, out)
 
 
 def test_a_copy_of_an_output_is_known_by_its_checksums(source, out, tmp_path):

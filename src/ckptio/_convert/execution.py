@@ -16,7 +16,7 @@ from ckptio._convert.read_back import read_back
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.report import JobAction, Report
 from ckptio._convert.resume import Action, FileState, action_for, refusal
-from ckptio._convert.shard import overflow_doubts, segments_of, write_extra
+from ckptio._convert.shard import expected_of_extra, overflow_doubts, segments_of, write_extra
 from ckptio._convert.spec import Extra, Spec, Task, writer_for
 from ckptio._convert.superseded import Earlier
 from ckptio._formats.base import StreamWriter
@@ -286,8 +286,15 @@ class Execution:
             superseded=self._verdict.kept if finished else self._superseded,
             run=self.lease.run,
             whole_folder=self._whole_folder,
+            pending={} if finished else self._pending(),
         )
         return self.lease.save(self._folder, claim, seen, fsync=spec.settings.fsync and not finished)
+
+    def _pending(self) -> dict[str, Receipt]:
+        """If this run stops and the source then changes, nothing else shows that these files are ours."""
+        extras = [extra for extra in self._extras if extra.file not in self._receipts]
+        receipts = self._dest.map(lambda extra: expected_of_extra(extra, self._spec.settings), extras)
+        return {extra.file: receipt for extra, receipt in zip(extras, receipts)}
 
     def _write_extras(self, extras: list[Extra]) -> None:
         folder, settings = self._folder, self._spec.settings

@@ -7,7 +7,7 @@ from functools import partial
 import xxhash
 from msgspec.structs import replace
 
-from ckptio._convert import plan_json, records, source_crcs
+from ckptio._convert import hashing, plan_json, records, source_crcs
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._convert.lease import Commit, Lease
 from ckptio._convert.read_back import read_back
@@ -18,8 +18,9 @@ from ckptio._model.blobs import Memory
 from ckptio._model.doubts import refuse_doubts
 from ckptio._model.errors import NotFoundError, quote
 from ckptio._model.log import log
+from ckptio._model.nodes import Stored
 from ckptio._model.sizes import MIB
-from ckptio._storage.store import CopyRefused, Expected, File, Info, Location, Sink
+from ckptio._storage.store import HEAD_BYTES, CopyRefused, Expected, File, Info, Location, Sink
 from ckptio._storage.urls import Options, locate
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
@@ -241,11 +242,22 @@ def expected_receipt(task: Task, crcs: Sequence[Crc], folder: Location, settings
     )
 
 
-def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
+def _content(extra: Extra) -> Stored:
+    """A small file is fetched once, for planning, for its checksum and for writing."""
     content, blob = extra.content, extra.content.blob
-    if isinstance(blob, File) and (data := blob.if_fetched()) is not None:  # as a config was, to plan
-        content = replace(content, blob=Memory(data))
-    entry = Entry(extra.file, content)
+    if isinstance(blob, File) and 0 < blob.size <= HEAD_BYTES:
+        return replace(content, blob=Memory(blob.head()))
+    return content
+
+
+def expected_of_extra(extra: Extra, settings: Settings) -> Receipt:
+    """The receipt that writing it would give, but for the version."""
+    digest = hashing.digest([_content(extra)], settings.memory)
+    return Receipt(plan_json.fingerprint(extra), extra.content.nbytes, "", digest)
+
+
+def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
+    entry = Entry(extra.file, _content(extra))
     reading = Writing.of(settings.memory, remote=folder.store.remote).reading
     with (
         lease.naming_takeover(folder),

@@ -19,9 +19,11 @@ class Earlier:
         self._folder = folder
         self._receipts: dict[str, list[Receipt]] = {}
         self._unfinished: set[str] = set()
+        self._written: set[str] = set()
         for claim in claims:
-            for file, receipt in (*claim.receipts.items(), *claim.superseded.items()):
+            for file, receipt in (*claim.receipts.items(), *claim.superseded.items(), *claim.pending.items()):
                 self._receipts.setdefault(file, []).append(receipt)
+            self._written.update(claim.receipts, claim.superseded)
             self._unfinished.update(() if claim.finished else filter(is_weights, claim.files))
 
     @property
@@ -29,7 +31,7 @@ class Earlier:
         return sorted(filter(is_relative, {*self._receipts, *self._unfinished}))
 
     def wrote(self, file: str) -> bool:
-        return file in self._receipts
+        return file in self._written
 
     def unedited(self, file: str, info: Info | None) -> Receipt | None:
         """The receipt that the file still matches. `info` is what a listing said of it, if there was one."""

@@ -342,11 +342,6 @@ class File(Source):
     def changed(self, how: str = "was replaced or changed") -> SourceChangedError:
         return SourceChangedError(f"{self.url} {how} after it was opened. Open it, or run the command, again")
 
-    def if_fetched(self) -> bytes | None:
-        """The whole file, if it is at hand with no request."""
-        head = self._head
-        return head if head is not None and len(head) == self.size else None
-
     def head(self) -> bytes:
         with self._head_lock():
             if (head := self._head) is None:
