@@ -1,5 +1,6 @@
 """`update` replaces what ckptio wrote, and nothing else."""
 
+import itertools
 import os
 import shutil
 
@@ -86,6 +87,40 @@ def test_an_adapter_beside_the_output_and_an_edited_leftover_stay(source, out):
     (warning,) = ckptio.convert(source, out, update=True).warnings
     assert "kept 'chat_template.jinja'" in warning
     assert_as_new(source, out, theirs)
+
+
+KINDS = {
+    "model": ["model.safetensors", "config.json"],
+    "variant": ["model.fp32.safetensors", "config.json"],
+    "adapter": ["adapter_model.safetensors", "adapter_config.json"],
+    "pipeline": ["unet/diffusion_pytorch_model.safetensors", "unet/config.json", "model_index.json"],
+}
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(KINDS, 2)))
+def test_a_source_that_changes_its_kind_leaves_nothing_old(source, out, old, new):
+    for seed, kind in enumerate([old, new, old]):
+        shutil.rmtree(source)
+        (source / KINDS[kind][0]).parent.mkdir(parents=True)
+        save_file(random_arrays(seed=seed), source / KINDS[kind][0])
+        for name in KINDS[kind][1:]:
+            (source / name).write_text('{"unet": ["diffusers", "X"]}')
+        (source / "README.md").write_text(kind)
+        assert ckptio.convert(source, out, update=True).action == ("update" if seed else "write")
+        shutil.rmtree(out.with_name("clean"), ignore_errors=True)
+        assert_as_new(source, out)
+
+
+def test_an_adapter_from_another_source_does_not_replace_the_model(source, out, tmp_path):
+    (lora := tmp_path / "lora").mkdir()
+    save_file(random_arrays(), lora / "adapter_model.safetensors")
+    ckptio.convert(source, out)
+    with pytest.raises(ckptio.PlanError, match="other weights"):
+        ckptio.convert(lora, out, update=True)
+    ckptio.convert(lora, out, overwrite=True)
+    retrain(source)
+    ckptio.convert(source, out, update=True)
+    assert {"model.safetensors", "adapter_model.safetensors"} <= files_in(out).keys()
 
 
 def test_a_file_converted_into_the_same_folder_is_not_taken_for_a_leftover(source, out):

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ckptio._convert import records, safety, source_crcs, superseded
+from ckptio._convert import plan_json, records, safety, source_crcs, superseded
 from ckptio._convert.copies import size_of
 from ckptio._convert.destination import Destination
 from ckptio._convert.extras import publishing_order
@@ -90,6 +90,7 @@ class Execution:
         self._claim_location = records.claim_location(folder, self.lease.name)
         self._beside_source = any(family.beside_source for family in spec.families)
         self._whole_folder = bool(spec.families) and not self._beside_source
+        self._source = plan_json.fingerprint(spec.source) if spec.source else ""
         self._receipts: dict[str, Receipt] = {}
         self._recovered: list[str] = []
         """Shards that turned out whole, and still need their receipts saved."""
@@ -102,12 +103,24 @@ class Execution:
         self._nothing_to_do = False
         self._has_last_file = spec.is_pipeline or any(family.index for family in spec.families)
 
-    def _earlier(self, claim: Claim | None, stale: list[str]) -> Earlier:
-        """A conversion to another format has a claim of its own. It counts if its model is in our way."""
+    def _earlier(self, claim: Claim | None, present: Collection[str], stale: list[str]) -> Earlier:
+        """A model of another name has a claim of its own.
+
+        It counts if that model is in our way, or is what the same source gave before it changed its kind.
+        """
         if self._streamed:
             return Earlier(self._folder, [])
-        others = records.claims_in(self._folder) if stale and (self._update or not self._overwrite) else []
-        rivals = [each for each in others if each != claim and not each.files.keys().isdisjoint(stale)]
+        weights = set(filter(superseded.is_weights, present))
+        # Where both are there, somebody has chosen to have both.
+        is_new = self._whole_folder and self._source and weights.isdisjoint(claim.files if claim else ())
+        former = weights.difference(self._dest.work) if is_new else set()
+
+        def counts(other: Claim) -> bool:
+            is_own = other.whole_folder and other.source == self._source
+            return other != claim and not other.files.keys().isdisjoint([*stale, *(former if is_own else ())])
+
+        asks = (stale or former) and (self._update or not self._overwrite)
+        rivals = filter(counts, records.claims_in(self._folder) if asks else [])
         return Earlier(self._folder, [*filter(None, [claim]), *rivals])
 
     def _lost(self, earlier: Earlier, present: Mapping[str, Info], stale: list[str]) -> dict[str, Receipt]:
@@ -132,7 +145,7 @@ class Execution:
         """
         spec, folder, work = self._spec, self._folder, self._dest.work
         stale, others = safety.in_the_way(spec, present)
-        earlier, existing = self._earlier(claim, stale), [file for file in work if file in present]
+        earlier, existing = self._earlier(claim, present, stale), [file for file in work if file in present]
         examined = self._dest.map(lambda f: self._dest.examine(f, present[f], claim, earlier), existing)
         findings = dict(zip(existing, examined))
         ours = {file: found.receipt for file, found in findings.items() if found.receipt}
@@ -286,6 +299,7 @@ class Execution:
             superseded=self._verdict.kept if finished else self._superseded,
             run=self.lease.run,
             whole_folder=self._whole_folder,
+            source=self._source,
             pending={} if finished else self._pending(),
         )
         return self.lease.save(self._folder, claim, seen, fsync=spec.settings.fsync and not finished)

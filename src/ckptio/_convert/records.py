@@ -68,6 +68,8 @@ class Claim(_Record):
     """A random name of the one run that may write these files."""
     whole_folder: bool = False
     """Whether the folder is to hold this model alone."""
+    source: str = ""
+    """A hash of its URL, which tells an earlier output under another name from a neighbour."""
     pending: dict[str, Receipt] = {}
     """Until it is finished, what the small files will hold. They get no receipts of their own."""
 
