@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save, save_file
+from safetensors.numpy import load, save, save_file
 
 import ckptio
 from ckptio._bulk import outcomes, steps
@@ -101,6 +101,16 @@ def test_a_change_during_the_run_is_noticed_by_the_next(run, tmp_path, monkeypat
     monkeypatch.setattr(steps.Finish, "run", lambda *a: change(source / "late.txt") or finish(*a))
     run(source, tmp_path / "out")
     assert "late.txt" in run(source, tmp_path / "out")[0].copied
+
+
+@pytest.mark.parametrize("count", [4, 20 << 20], ids=["streamed", "copied by the store"])
+def test_a_repeated_step_of_an_update_knows_its_own_file(run, bucket, monkeypatch, count):
+    write, options = steps.Write.run, dict.fromkeys(["source_options", "dest_options"], bucket.s3.options)
+    monkeypatch.setattr(steps.Write, "run", lambda *a: write(*a) and write(*a[:-1], True))
+    for value, action in (1, "write"), (2, "update"):
+        source = bucket.put("x.safetensors", save({"w": np.full(count, value, "f4")}))
+        assert run(source, bucket.url("out"), update=True, **options)[0].action == action
+    assert (load(bucket.get("out/model.safetensors"))["w"] == 2).all()
 
 
 def test_options_code_recipes_and_functions_plan_again(run, tmp_path, monkeypatch):

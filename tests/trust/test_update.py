@@ -173,6 +173,27 @@ def test_an_interrupted_update_goes_on(source, out, changes_again):
     assert_as_new(source, out, **options)
 
 
+@pytest.mark.parametrize("store", ["disk", "s3"])
+@pytest.mark.parametrize("name", ["model.safetensors", "README.md", "chat_template.jinja", "vocab.txt"])
+def test_an_edit_made_during_an_update_is_spared(source, out, request, store, name):
+    bucket = request.getfixturevalue("bucket") if store == "s3" else None
+    dest, options = (bucket.url("out"), bucket.s3.options) if bucket else (out, None)
+    ckptio.convert(source, dest, dest_options=options)
+    retrain(source)
+    (source / "README.md").write_text("newer")
+    (source / "vocab.txt").write_text("new")
+    (source / "chat_template.jinja").unlink()
+    edits = [b"[]"]
+
+    def edit(done, total):
+        while done and edits:
+            bucket.put(f"out/{name}", edits.pop()) if bucket else (out / name).write_bytes(edits.pop())
+
+    with pytest.raises(ckptio.PlanError, match=rf"{name}.*--overwrite"):
+        ckptio.convert(source, dest, dest_options=options, update=True, progress=edit)
+    assert (bucket.get(f"out/{name}") if bucket else (out / name).read_bytes()) == b"[]"
+
+
 def test_a_failed_conversion_is_updated_with_other_options(source, out):
     save_file({"w": np.full(4, 1e9, "f4")}, source / "model.safetensors")
     (source / "config.json").write_text('{"torch_dtype": "float32"}')

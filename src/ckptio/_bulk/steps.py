@@ -163,7 +163,9 @@ class Begin(Step):
             return RemainingSteps([], whole, action)
         spec, _ = unpack(planned)
         writes = [
-            Write(task.file, shard.job_json(spec, task), run_state.lease, nbytes=task.nbytes)
+            Write(
+                task.file, shard.job_json(spec, task), run_state.lease.for_file(task.file), nbytes=task.nbytes
+            )
             for task in tasks
         ]
         return RemainingSteps(writes, Finish(self.job, text, run_state, basis, {}), action)

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from ckptio._convert import plan_json, records, safety, source_crcs, superseded
 from ckptio._convert.copies import size_of
 from ckptio._convert.destination import Destination
@@ -232,7 +234,9 @@ class Execution:
                 if claim:
                     self.lease.save(folder, claim, version, fsync=spec.settings.fsync)
                 raise
-        self.lease = dataclasses.replace(self.lease, replaces=frozenset(states))
+        self.lease = dataclasses.replace(
+            self.lease, replaces=frozenset(states), guarded=self._guarded(present)
+        )
         to_do = [task for task in spec.tasks if task.file not in self._receipts]
         log.info("%s: %d of %d shards are left to write", spec.dest, len(to_do), len(spec.tasks))
         # An upload cannot begin before its claim, but a claim's own temporary file can.
@@ -252,6 +256,16 @@ class Execution:
         if not self._has_last_file and not replaces_weights:
             self._write_extras(self._extras)
         return to_do
+
+    def _guarded(self, present: Mapping[str, Info]) -> dict[str, Receipt | None]:
+        """An update may take hours, and a verdict is about the files as they were at its start."""
+        if self._overwrite or not self._update:
+            return {}
+        guarded: dict[str, Receipt | None] = {file: None for file in self._dest.work if file not in present}
+        for file, receipt in self._superseded.items():
+            # One that was known by its checksum need not be read again.
+            guarded[file] = replace(receipt, stored_version=present.get(file, receipt.info).version)
+        return guarded
 
     def hand_over(self) -> RunState | None:
         """None if there is nothing to do."""
@@ -285,6 +299,8 @@ class Execution:
 
     def _delete(self, file: str) -> None:
         location = self._folder / file
+        if file in self.lease.guarded:
+            self.lease.spare_edit(self._folder, file, location.stat())
         location.store.delete(location.path)
         location.store.delete(records.receipt_location(location).path)
 

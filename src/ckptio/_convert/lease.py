@@ -6,12 +6,14 @@ claim over and never waits. The earlier run finds that out around its next commi
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from ckptio._convert import records
+from ckptio._convert.read_back import holds
 from ckptio._convert.records import Claim, Receipt
+from ckptio._convert.resume import FileState, refusal
 from ckptio._model.errors import NotFoundError, PlanError, StorageError
 from ckptio._storage.store import Conflict, Expected, Info, Location
 
@@ -36,6 +38,21 @@ class Lease:
     run: str
     replaces: frozenset[str] = frozenset()
     """The files of the output that were there when the run began."""
+    guarded: Mapping[str, Receipt | None] = field(default_factory=dict)
+    """In an update, what each file that is to be written or deleted held then, or None if it was absent."""
+
+    def for_file(self, file: str) -> "Lease":
+        """All that the writer of one shard needs."""
+        guarded = {file: self.guarded[file]} if file in self.guarded else {}
+        return Lease(self.name, self.run, self.replaces & {file}, guarded)
+
+    def spare_edit(self, folder: Location, file: str, found: Info | None, new: Receipt | None = None) -> None:
+        """Refuse to touch what somebody has put there since. A repeated step finds its own `new` bytes."""
+        if found and file in self.guarded:
+            old, stored = self.guarded[file], (folder / file).current(found)
+            if not any(holds(stored, receipt) for receipt in (old, new) if receipt):
+                state = FileState.EDITED if old else FileState.FOREIGN
+                raise refusal(folder.url, {file: state}, by_first_release=False)
 
     def save(self, folder: Location, claim: Claim, seen: Info | None, *, fsync: bool) -> Info:
         """Write the claim in place of the version that was `seen`, unless another run got there first."""
@@ -89,13 +106,14 @@ class Lease:
                 self.check(folder)
             raise
 
-    def commit(self, folder: Location, file: str, commit: Commit) -> Info:
+    def commit(self, folder: Location, file: str, commit: Commit, new: Receipt | None = None) -> Info:
         """A file is replaced only in a version that was there while the claim was still ours."""
         exists = file in self.replaces
         for _ in range(_MOST_COMMITS):
             found = (folder / file).stat() if exists else None
             if exists:
                 self.check(folder)
+                self.spare_edit(folder, file, found, new)
             try:
                 return commit(Expected(found))
             except Conflict:

@@ -1,4 +1,4 @@
-"""`bulk --verify`: reading a file back as soon as it is written, and so before its index appears."""
+"""Reading a file back, as `bulk --verify` does as soon as it is written, and so before its index appears."""
 
 from contextlib import suppress
 
@@ -6,7 +6,14 @@ from ckptio._convert import records
 from ckptio._convert.records import Receipt
 from ckptio._convert.verify import Verification, check_receipt
 from ckptio._model.errors import StorageError
-from ckptio._storage.store import Location
+from ckptio._storage.store import File, Location
+
+
+def holds(file: File, receipt: Receipt) -> bool:
+    if file.pin.version and file.pin == receipt.info:
+        return True
+    check_receipt(file, receipt, True, result := Verification(file.url))
+    return not (result.problems or result.unchecked)
 
 
 def read_back(location: Location, receipt: Receipt, memory: int) -> None:

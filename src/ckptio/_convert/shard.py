@@ -31,6 +31,7 @@ from ckptio._stream.progress import Meter
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
+_Publish = Callable[[Commit, Receipt], Info]
 
 
 def budget_of(task: Task, dest: Location, memory: int) -> Writing:
@@ -140,12 +141,14 @@ class _Output:
             else:
                 self.write(segment)
 
-    def commit(self, publish: Callable[[Commit], Info], fingerprint: str, overflowed: set[str]) -> Receipt:
+    def commit(self, publish: _Publish, fingerprint: str, overflowed: set[str]) -> Receipt:
         check_cancelled()
-        info = publish(self.sink.commit)
+        receipt = Receipt(
+            fingerprint, self._size, "", self._hash.hexdigest(), self._copied, sorted(overflowed)
+        )
+        info = publish(self.sink.commit, receipt)
         self._committed = True
-        digest = self._hash.hexdigest()
-        return Receipt(fingerprint, self._size, info.version, digest, self._copied, sorted(overflowed))
+        return replace(receipt, stored_version=info.version)
 
 
 def overflow_doubts(names: Iterable[str]) -> list[str]:
@@ -162,7 +165,7 @@ def _attempt(
     settings: Settings,
     meter: Meter,
     supplier: Supplier | None,
-    publish: Callable[[Commit], Info],
+    publish: _Publish,
     sink: Sink | None = None,
 ) -> Receipt:
     overflowed, writer = set[str](), writer_for(task.format)
@@ -238,7 +241,7 @@ def expected_receipt(task: Task, crcs: Sequence[Crc], folder: Location, settings
     """The receipt that writing the shard would give. Nothing is written."""
     streamed = replace(settings, server_copy=False)
     return _attempt(
-        task, crcs, folder / task.file, streamed, Meter(0), None, lambda commit: commit(None), _Nowhere()
+        task, crcs, folder / task.file, streamed, Meter(0), None, lambda commit, _: commit(None), _Nowhere()
     )
 
 
