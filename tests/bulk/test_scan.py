@@ -31,6 +31,7 @@ FILES = {
     "keras/config.json": CONFIG,
     "keras/tf_model.h5": b"\x89HDF",
     "loose.msgpack": b"\x81\xa1a\1",
+    "a::b/model.safetensors": ONE,
     "data/train.parquet": b"x",
 }
 
@@ -65,6 +66,7 @@ def test_each_repo_has_a_row(prefix, store, request):
         "cut\x1b": (None, "broken"),
         "bad-config": ("model", "broken"),
         "bare": (None, "broken"),
+        "a::b": (None, "unsupported"),
         "keras": (None, "unsupported"),
         "loose.msgpack": (None, "unsupported"),
     }

@@ -17,7 +17,7 @@ LAYOUT = {
     "adapter": ("adapter", "adapter_config.json adapter_model.bin"),
     "pipeline": ("pipeline", "model_index.json unet/config.json unet/diffusion_pytorch_model.bin all.ckpt"),
     "embedder": ("embedder", "config.json modules.json model.safetensors 2_Dense/pytorch_model.bin"),
-    "distributed": ("distributed", ".metadata __0_0.distcp"),
+    "distributed": ("distributed", ".metadata __0_0.distcp common.pt"),
     "unfinished": ("unfinished", "m-00001-of-00002.safetensors"),
     "keras": ("keras", "config.json tf_model.h5"),
     "run/checkpoint-5": ("run/checkpoint-5", "config.json model.safetensors"),
@@ -68,6 +68,14 @@ def test_a_stray_model_hides_nothing_around_it(tmp_path):
     touch(tmp_path, ["in/model.bin", "in/x.pt", "in/a/y.pt"])
     sources = [os.path.relpath(source, tmp_path) for source, _ in find(tmp_path / "in", tmp_path / "o").jobs]
     assert sources == ["in", "in/x.pt", "in/a/y.pt"]
+
+
+def test_nothing_inside_a_steps_optimizer_folder_is_a_job(tmp_path):
+    models = ["optimizers/adam/x.pt", "run/step_1/model/x.pt"]
+    touch(tmp_path / "in", [*models, "run/step_1/optim/rank_0.tensors/tensor_0.pt"])
+    found = find(tmp_path / "in", tmp_path / "out")
+    assert [os.path.relpath(source, tmp_path / "in") for source, _ in found.jobs] == models
+    assert "run/step_1/optim/rank_0.tensors/" in found.notes[0]
 
 
 def test_each_split_gguf_model_is_one_job(tmp_path):

@@ -160,11 +160,15 @@ def inventory(
     """The rows, and any warnings."""
     survey = search.survey(os.fspath(prefix), locate(prefix, options, limits))
     found = search.sort_out(survey)
-    paths = {*(path for path, _ in found.paths), *found.weightless, *found.foreign}
+    paths = {*(path for path, _ in found.paths), *found.weightless, *found.foreign, *found.odd}
     files, folders = _files_by_repo(survey.names, paths), survey.folders()
     own = threading.local()
 
     def describe(path: str) -> Row:
+        if path in found.odd:
+            source = f"{survey.root.url.rstrip('/')}/{path}"
+            cause = {"status": "unsupported", "error": "its path is not a plain one: rename it"}
+            return dict.fromkeys(COLUMNS) | {"source": source, "pickles": []} | cause
         # A store keeps only so many headers, and threads that shared one would push out each other's.
         if not hasattr(own, "root"):
             own.root = locate(prefix, options, limits) if survey.tree else survey.root

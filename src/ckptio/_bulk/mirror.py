@@ -52,7 +52,7 @@ def find_jobs(
     root, output = locate(source, source_options, limits), locate(dest, dest_options, limits)
     output.store.check_writable(output.path)
     sources = search.survey(source, root, _below(root, output))
-    paths, weightless, _, notes = search.sort_out(sources)
+    paths, weightless, _, notes, _ = search.sort_out(sources)
     in_place = bool(root.identities() & output.identities())
     if in_place:  # What an earlier run made of x.pt is not another repo.
         made = {to for path, to in paths if path != to and STATE_FOLDER in sources.names.get(to, ())}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from ckptio._bulk.choice import Choice
+from ckptio._bulk.choice import Choice, steps_in
 from ckptio._convert.records import CLAIM_SUFFIX
 from ckptio._formats.pickle.files import may_be_pickle
 from ckptio._model.errors import AccessDeniedError, PlanError, UnsupportedError, quote, quote_list
@@ -60,6 +60,8 @@ class Sorted(NamedTuple):
     foreign: list[str]
     """Loose models of other frameworks."""
     notes: list[str]
+    odd: list[str]
+    """The checkpoints whose paths are not plain, such as `a::b`."""
 
 
 def _local_files(
@@ -138,7 +140,9 @@ def _classify(names: list[str]) -> tuple[bool, dict[str, str]]:
         # One shard alone would pass for a whole model: as a folder, the set is found or refused.
         if parsed.is_conventional or (parsed.role == "shard" and parsed.family not in indexed)
     }
-    is_repo = bool(own) or PIPELINE_INDEX in names or any(map(filenames.marks_folder, names))
+    if is_marked := any(map(filenames.marks_folder, names)):
+        weights.pop(filenames.RUN_ARGUMENTS, None)
+    is_repo = bool(own) or PIPELINE_INDEX in names or is_marked
     if CONFIG in names or PIPELINE_INDEX in names:
         one_model = len({parsed.stem for parsed in weights.values()}) == 1
         if is_repo or one_model or (not weights and any(map(filenames.is_foreign_weights, names))):
@@ -180,7 +184,9 @@ def _is_share(name: str) -> bool:
 def _is_optimizer(folder: str, names: list[str]) -> bool:
     """Trainers save its state in the same formats as the model's."""
     described = {CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX}.intersection(names)
-    return filenames.is_optimizer_folder(folder.rpartition("/")[2]) and not described
+    # Outside a step, a folder above may be a project that is named after its subject.
+    tops = [child for top, child in ancestors(folder) if any(steps_in(top))]
+    return any(map(filenames.is_optimizer_folder, [folder.rpartition("/")[2], *tops])) and not described
 
 
 def _sort_out(folders: dict[str, list[str]], found: Sorted, unused: list[str]) -> Iterator[tuple[str, str]]:
@@ -229,7 +235,7 @@ def _sort_out(folders: dict[str, list[str]], found: Sorted, unused: list[str]) -
 
 
 def sort_out(survey: Survey) -> Sorted:
-    found, unused = Sorted([], [], [], []), list[str]()
+    found, unused = Sorted([], [], [], [], []), list[str]()
     paths = list(_sort_out(survey.names, found, unused))
     if unused:
         found.notes.append(
@@ -238,6 +244,7 @@ def sort_out(survey: Survey) -> Sorted:
         )
     if odd := [path for path, to in paths if path and not (is_relative(path) and is_relative(to))]:
         found.notes.append(f"passed over {quote_list(odd)}, which cannot be mirrored as plain paths")
+    found.odd.extend(odd)
     found.paths.extend(each for each in paths if each[0] not in odd)
     return found
 

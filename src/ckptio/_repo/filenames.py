@@ -20,6 +20,8 @@ NATIVE_STEM = "consolidated"
 VARIANT_DTYPES = {".fp16": "float16", ".bf16": "bfloat16", ".fp32": "float32"}
 PIPELINE_INDEX = "model_index.json"
 STATE_FOLDER = ".ckptio"
+# Megatron keeps a run's arguments in this file, inside its distributed checkpoint.
+RUN_ARGUMENTS = "common.pt"
 
 # Most of a repo's files end so, and ruling them out here spares the import of every format.
 _NEVER_WEIGHTS = (".json", ".txt", ".md", ".model", ".py")
