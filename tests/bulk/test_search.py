@@ -5,7 +5,7 @@ import os
 import pytest
 
 import ckptio
-from ckptio._bulk.jobs import read_jobs
+from ckptio._bulk.jobs import read_jobs, vetted
 from ckptio._bulk.mirror import find_jobs
 
 # Each source, with its destination and its files.
@@ -126,6 +126,11 @@ def test_jobs_that_would_collide_all_fail(tmp_path):
 def test_a_mistake_that_would_fail_every_job_is_raised_at_once(jobs, options, message):
     with pytest.raises(ckptio.Error, match=message):
         ckptio.convert_many(jobs, **options)
+
+
+def test_a_row_keeps_all_of_a_key_and_none_of_a_signature():
+    (job,) = vetted([("https://host/m.pt?sig=hush", "s3://bucket/lr?=3")])
+    assert job.shown == {"source": "https://host/m.pt", "dest": "s3://bucket/lr?=3"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -17,6 +17,8 @@ from ckptio._storage.redact import redact
 from ckptio._storage.urls import Options, locate
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
+# There a "?" is part of the key, and without what follows a row would name another repo.
+_PLAIN_KEY = re.compile(r"(?!.*::)(s3a?|gs|gcs)://[\w.-]+/", re.DOTALL)
 
 
 def absolute(place: str, folder: str | None = None) -> str:
@@ -25,7 +27,7 @@ def absolute(place: str, folder: str | None = None) -> str:
 
 
 def _shown(place: str) -> str:
-    return redact(place) if _URL.match(place) else place
+    return redact(place) if _URL.match(place) and not _PLAIN_KEY.match(place) else place
 
 
 def identity(place: str) -> str:
