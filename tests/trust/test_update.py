@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import save, save_file
 
 import ckptio
+from ckptio._bulk.jobs import vetted
+from ckptio._convert.api import plan_of, with_defaults
 from ckptio._storage.local import LocalSink
 from support.values import files_in, random_arrays
 
@@ -224,6 +226,23 @@ def test_an_update_killed_after_a_small_file_follows_the_next_change(source, out
     (source / "README.md").write_text("the newest")
     ckptio.convert(source, out, update=True)
     assert_as_new(source, out)
+
+
+def test_a_carried_folder_that_becomes_a_job_is_handed_over_and_never_deleted(source, out):
+    (source / "ema").mkdir()
+    for name in ("config.json", "README.md"):
+        (source / "ema" / name).write_text("{}")
+    ckptio.convert(source, out)
+    (source / "ema/README.md").write_text("newer")
+    retrain(source / "ema")
+    # The outer job goes first, which in a bulk run is a matter of chance.
+    for job in vetted([(source, out), (source / "ema", out / "ema")]):
+        plan_of([job.source], job.dest, with_defaults({}), nested=job.nested).run(update=True)
+    assert (out / "ema/README.md").read_text() == "newer"
+    orphan = files_in(out / "ema")
+    shutil.rmtree(source / "ema")
+    ckptio.convert(source, out, update=True)
+    assert files_in(out / "ema") == orphan
 
 
 def test_a_copy_of_an_output_is_known_by_its_checksums(source, out, tmp_path):

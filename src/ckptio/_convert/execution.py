@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     stale: list[str]
     """The files to delete."""
     kept: dict[str, Receipt]
-    """Files of ours that the output lacks, and that this run has no leave to delete."""
+    """Files of ours that the output lacks, and that this run may not delete or leaves to another job."""
     bystanders: dict[str, Info]
     """All that stays in the output's folders without being part of it."""
     warnings: list[str]
@@ -125,20 +125,23 @@ class Execution:
         rivals = filter(counts, records.claims_in(self._folder) if asks else [])
         return Earlier(self._folder, [*filter(None, [claim]), *rivals])
 
-    def _lost(self, earlier: Earlier, present: Mapping[str, Info], stale: list[str]) -> dict[str, Receipt]:
-        """The files that earlier runs wrote, that nobody has edited, and that this output lacks."""
-        files = [
-            file
-            for file in earlier.files
-            if file not in self._dest.work
-            and (file in stale or self._whole_folder)
-            and not superseded.is_still_in_source(file, self._spec.left_out)
-        ]
+    def _lost(
+        self, earlier: Earlier, present: Mapping[str, Info], stale: list[str]
+    ) -> tuple[dict[str, Receipt], dict[str, Receipt]]:
+        """The files that earlier runs wrote and this output lacks.
+
+        First come the unedited ones that the source has lost, and then those that it still has.
+        """
+        files = [f for f in earlier.files if f not in self._dest.work and (f in stale or self._whole_folder)]
+        files = sorted(set(files) - superseded.in_other_outputs(self._folder, files))
+        waiting = {f for f in files if superseded.is_still_in_source(f, self._spec.left_out)}
+        remembered = {file: receipt for file in sorted(waiting) if (receipt := earlier.last_receipt(file))}
+        files = [file for file in files if file not in waiting]
         if self._overwrite and not self._update:
             # It deletes weights by their names alone, and bare weights still need the config that is there.
             files = [file for file in files if self._spec.extras and not superseded.is_weights(file)]
         found = self._dest.map(lambda file: earlier.unedited(file, present.get(file)), files)
-        return {file: receipt for file, receipt in zip(files, found) if receipt}
+        return {file: receipt for file, receipt in zip(files, found) if receipt}, remembered
 
     def _judge(self, present: Mapping[str, Info], claim: Claim | None) -> dict[str, FileState]:
         """Decide what to keep and delete, and give the state of each output file that is already there.
@@ -157,7 +160,7 @@ class Execution:
         self._recovered = [file for file, found in findings.items() if found.lacks_receipt]
         # A run that resumes or updates has already been allowed to write beside the other weights.
         unrelated = [] if self._dest.resumes(claim) or (claim and self._update) else others
-        lost = self._lost(earlier, present, stale)
+        lost, remembered = self._lost(earlier, present, stale)
         states = {file: found.state for file, found in findings.items()}
         states |= dict.fromkeys(stale, FileState.STALE) | dict.fromkeys(unrelated, FileState.UNRELATED)
         states |= {file: FileState.OBSOLETE if file in states else FileState.SUPERSEDED for file in lost}
@@ -175,11 +178,11 @@ class Execution:
         bystanders = {file: info for file, info in present.items() if file not in work and file not in stale}
         loaded = superseded.loaded_among(bystanders) if spec.extras and self._whole_folder else []
         replaces = stale or len(self._receipts) < len(existing) or (claim and claim.finished)
-        self._superseded = ours | lost
+        self._superseded = ours | lost | remembered
         self._verdict = Verdict(
             "keep" if len(self._receipts) == len(work) and not stale else "update" if replaces else "write",
             stale,
-            kept,
+            kept | remembered,
             bystanders,
             superseded.warnings_about(list(kept), loaded if self._overwrite or self._update else []),
             list(self._receipts) if self._verify and not (claim and claim.finished) else [],

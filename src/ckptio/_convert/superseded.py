@@ -33,6 +33,9 @@ class Earlier:
     def wrote(self, file: str) -> bool:
         return file in self._written
 
+    def last_receipt(self, file: str) -> Receipt | None:
+        return next(iter(self._receipts.get(file, ())), None)
+
     def unedited(self, file: str, info: Info | None) -> Receipt | None:
         """The receipt that the file still matches. `info` is what a listing said of it, if there was one."""
         location, receipts = self._folder / file, self._receipts.get(file, [])
@@ -57,11 +60,23 @@ def is_still_in_source(file: str, left_out: Mapping[str, str]) -> bool:
     return any(left_out.get(path) in (sidecars.OTHER_JOB, sidecars.UNREADABLE) for path in paths)
 
 
+def in_other_outputs(folder: Location, files: Collection[str]) -> set[str]:
+    """Those that lie in a folder which has since become a finished output of its own."""
+    below = {file: {file[:at] for at, char in enumerate(file) if char == "/"} for file in files}
+    outputs = {
+        path
+        for path in set[str]().union(*below.values())
+        if any(claim.finished and claim.whole_folder for claim in records.claims_in(folder / path))
+    }
+    return {file for file in files if below[file] & outputs}
+
+
 def were_carried_here(folder: Location, files: Collection[str]) -> bool:
     """Whether these are only copies, which converting the repo one folder up carried over."""
     with suppress(StorageError):
         for claim in records.claims_in(folder.parent):
-            receipts = {file: claim.receipts.get(f"{folder.name}/{file}") for file in files}
+            known = claim.superseded | claim.receipts
+            receipts = {file: known.get(f"{folder.name}/{file}") for file in files}
             # A shard has a receipt of its own, and a carried file has none.
             if all(
                 receipt
