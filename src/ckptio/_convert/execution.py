@@ -92,7 +92,8 @@ class Execution:
         self._claim_location = records.claim_location(folder, self.lease.name)
         self._beside_source = any(family.beside_source for family in spec.families)
         self._whole_folder = bool(spec.families) and not self._beside_source
-        self._source = plan_json.fingerprint(spec.source) if spec.source else ""
+        # A local path need not be valid Unicode.
+        self._source = plan_json.fingerprint(ascii(spec.source)) if spec.source else ""
         self._receipts: dict[str, Receipt] = {}
         self._recovered: list[str] = []
         """Shards that turned out whole, and still need their receipts saved."""
