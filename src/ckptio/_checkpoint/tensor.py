@@ -18,7 +18,7 @@ from ckptio._model.nodes import Node, Stored
 from ckptio._model.sizes import format_size, parse_size
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.table import Number, as_arguments
-from ckptio._quant.weights import CODE_DTYPES, MovedScales, Scales, UnappliedScales, weight_of
+from ckptio._quant.weights import MovedScales, Scales, UnappliedScales, weight_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ckptio._stream.buffers import Array
 
 Axis = int | Sequence[int] | None
+# A node that may be a quantised weight's codes, after whatever would know its scales.
+_Codes = tuple[tuple[Scales, ...], Node]
 
 
 def _integers(values: Sequence[Any]) -> Shape:
@@ -60,18 +62,16 @@ class Tensor:
     ) -> None:
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
         self._scales, self._label = scales, name
-        self._unapplied: UnappliedScales | None = None
+        self._unapplied: _Codes | None = None
 
-    def _codes(self) -> UnappliedScales | None:
+    def _codes(self) -> _Codes | None:
         """The codes that it may be, or may have been computed from."""
-        if self._scales and self.dtype in CODE_DTYPES:
-            return UnappliedScales(self._scales, self._node, self._node)
-        return self._unapplied
+        return (self._scales, self._node) if self._scales else self._unapplied
 
-    def _with(self, node: Node, label: str, codes: UnappliedScales | None) -> "Tensor":
+    def _with(self, node: Node, label: str, codes: _Codes | None) -> "Tensor":
         """`codes` lets a reduction or a display say that the result is not of a weight's true values."""
         derived = Tensor(node, self._name, self._limits, self._cache)
-        derived._label, derived._unapplied = labels.bounded(label), codes and codes._replace(result=node)
+        derived._label, derived._unapplied = labels.bounded(label), codes
         return derived
 
     def _moved(self, move: Callable[[Node], Node], spelled: str) -> "Tensor":
@@ -262,7 +262,7 @@ class Tensor:
 
     def _alone(self, *, cached: bool = False) -> State:
         """A checkpoint of this one tensor. Scales know their codes by the node, so those keep theirs."""
-        scales = (self._unapplied,) if self._unapplied else self._scales
+        scales = (UnappliedScales(*self._unapplied, self._node),) if self._unapplied else self._scales
         node = self._source() if cached and not scales else self._node
         return State({self._name: node}, self._limits, stores_of([self._node]), scales=scales)
 

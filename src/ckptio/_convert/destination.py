@@ -9,7 +9,7 @@ from ckptio._convert import hashing, plan_json, records, safety
 from ckptio._convert.extras import indexes_of
 from ckptio._convert.records import Claim, Receipt
 from ckptio._convert.resume import FileState
-from ckptio._convert.shard import expected_receipt
+from ckptio._convert.shard import expected_of_extra, expected_receipt
 from ckptio._convert.spec import Extra, Spec, Task
 from ckptio._convert.superseded import Earlier
 from ckptio._formats import registry
@@ -71,7 +71,7 @@ class Destination:
         return all(self._is_same_work(*each) for each in claim.files.items())
 
     def examine(self, file: str, info: Info, claim: Claim | None, earlier: Earlier) -> Finding:
-        work, fingerprint = self.work[file], self.fingerprints[file]
+        work = self.work[file]
         stored = (self._folder / file).current(info)
         if self._streamed and (claim is None or claim.finished):
             return Finding(FileState.FOREIGN)
@@ -84,7 +84,7 @@ class Destination:
             ):
                 return Finding(FileState.CURRENT, receipt)
             if info.size == work.content.nbytes:
-                receipt = Receipt(fingerprint, *info, hashing.digest([work.content]))
+                receipt = replace(expected_of_extra(work, self._spec.settings), stored_version=info.version)
                 if hashing.matches(stored, receipt):
                     return Finding(FileState.CURRENT, receipt)
             return self._outdated(file, info, earlier) or self._not_ours(file, earlier)
@@ -105,7 +105,7 @@ class Destination:
         return Finding(FileState.EDITED if earlier.wrote(file) else FileState.FOREIGN)
 
     def _is_unchanged(self, work: Task | Extra, info: Info, receipt: Receipt) -> bool:
-        return bool(info.version) and receipt.info == info and self._is_pinned(work)
+        return receipt.has_version_of(info) and self._is_pinned(work)
 
     def _is_pinned(self, work: Task | Extra) -> bool:
         """Whether the same fingerprint is sure to mean the same data."""
@@ -114,7 +114,7 @@ class Destination:
 
     def _state_by_receipt(self, task: Task, stored: File, receipt: Receipt) -> Finding:
         """A shard that this same work once wrote."""
-        if not (stored.pin.version and receipt.info == stored.pin):
+        if not receipt.has_version_of(stored.pin):
             if receipt.copied:  # its checksum leaves those ranges out
                 return self._state_by_content(task, stored)
             if not hashing.matches(stored, receipt):

@@ -10,7 +10,7 @@ from ckptio._storage.store import File, Location
 
 
 def holds(file: File, receipt: Receipt) -> bool:
-    if file.pin.version and file.pin == receipt.info:
+    if receipt.has_version_of(file.pin):
         return True
     check_receipt(file, receipt, True, result := Verification(file.url))
     return not (result.problems or result.unchecked)

@@ -51,6 +51,10 @@ class Receipt(_Record):
     def info(self) -> Info:
         return Info(self.size, self.stored_version)
 
+    def has_version_of(self, file: Info) -> bool:
+        """Whether the file is the one that was written, known without reading it."""
+        return bool(file.version) and self.info == file
+
 
 class Claim(_Record):
     """Written before any output, so that a later run can tell our unfinished files from a stranger's."""

@@ -44,7 +44,7 @@ class Earlier:
         stored = location.current(info)
         with suppress(NotFoundError):
             for receipt in receipts:
-                if stored.pin.version and receipt.info == stored.pin:
+                if receipt.has_version_of(stored.pin):
                     return receipt
             # A checksum leaves out what the store copied, so it would not show an edit there.
             for receipt in {each.xxh3: each for each in receipts if not each.copied}.values():

@@ -17,7 +17,9 @@ def may_be_pickle(name: str) -> bool:
 
 def is_pickle(name: str, source: Source) -> bool:
     """By its name, and by its first bytes where that is a `.bin` which PyTorch's tools did not name."""
-    if _CERTAIN.fullmatch(name) or not may_be_pickle(name):
-        return may_be_pickle(name)
+    if _CERTAIN.fullmatch(name):
+        return True
+    if not may_be_pickle(name):
+        return False
     head = source.head()
     return re.match(rb"\x80[\x02-\x05]", head) is not None or (head[:2] == b"PK" and b".pkl" in head[:1024])
