@@ -1,6 +1,6 @@
 """The tensors that a model needs in float32, whatever type the rest is cast to.
 
-`float32.json` has a row for each `model_type` of transformers and each class of diffusers:
+`_tables/float32.json` has a row for each `model_type` of transformers and each class of diffusers:
 
 - `always` is a model's `_keep_in_fp32_modules_strict`, and `float16` its `_keep_in_fp32_modules`.
   transformers searches for each as a regular expression, anywhere in a name.
@@ -8,24 +8,20 @@
   tensors that the model's own code creates in float32.
 - diffusers' `_keep_in_fp32_modules` are whole words of a name, and hold for every type.
 
-tests/repos/test_float32.py compares the table with the installed libraries.
+scripts/float32_table.py makes the table, and tests/repos/test_float32.py compares it with the libraries.
 """
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ckptio._model.dtypes import DType
 from ckptio._quant.scheme import nested_configs
+from ckptio._tables import load
 
 
-@cache
 def table() -> dict[str, dict[str, Any]]:
-    rows: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    return rows
+    return load("float32")
 
 
 def _rows(config: Mapping[str, Any] | None) -> Iterator[dict[str, list[str]]]:
