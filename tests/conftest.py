@@ -1,16 +1,22 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import urllib.request
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from support.certificates import Authority
+from support.forks import run_command
 from support.servers import s3_server
 from support.web import serving
+
+LIGHT = "not heavy"
+HEAVY_FIXTURES = {"browser", "corpus", "hub", "ipython", "odd_llama", "s3", "samples", "secure_s3"}
 
 # No client may look for credentials beyond the ones that a test gives it.
 for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
@@ -52,8 +58,24 @@ def hub():
         pytest.skip(f"the Hub cannot be reached: {error}")
 
 
+def pytest_configure(config):
+    """Without the test-all extra, a bare `pytest` runs the light tier."""
+    if not config.option.markexpr and not find_spec("transformers"):
+        config.option.markexpr = LIGHT
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is heavy as a whole may import what it likes, so the light tier does not even load it."""
+    if config.option.markexpr == LIGHT and collection_path.match("test_*.py"):
+        return bool(re.search(rb"(?m)^pytestmark = .*\.heavy\b", collection_path.read_bytes())) or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if HEAVY_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("heavy")
         for needed in {"corpus", "hub"}.intersection(item.fixturenames):
             item.add_marker(needed)
 
@@ -92,12 +114,12 @@ def web(tmp_path):
 
 @pytest.fixture(scope="session")
 def cli():
-    """Runs the command line in a process of its own."""
+    """Runs the command line in a process of its own: a fork, or with `env` a new interpreter."""
 
     def run(*args, env=None):
+        if env is None:
+            return run_command(list(map(str, args)))
         command = [sys.executable, "-m", "ckptio", *map(str, args)]
-        return subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=600
-        )
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | env, timeout=600)
 
     return run

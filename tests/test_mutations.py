@@ -42,6 +42,7 @@ def mutate(data, chance):
     return data
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("target", TARGETS)
 def test_mutated_files(target, tmp_path):
     originals = {path: path.read_bytes() for path in seed_files(target, tmp_path)}

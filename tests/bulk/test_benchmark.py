@@ -7,6 +7,8 @@ import pytest
 from benchmarks import bulk, inventory
 from support.isolation import can_isolate
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.skipif(not shutil.which("minio"), reason="needs minio on PATH")
 def test_a_mixed_bucket_converts_on_both_engines_with_a_worker_killed(tmp_path):

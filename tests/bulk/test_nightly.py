@@ -10,6 +10,7 @@ def test_on_local_processes(s3):
     live(s3, "--workers", "1")
 
 
+@pytest.mark.heavy
 def test_on_ray(tmp_path):
     if not can_isolate():
         pytest.skip("Ray runs only in a network namespace, and none can be made here")

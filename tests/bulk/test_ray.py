@@ -8,6 +8,8 @@ from safetensors.numpy import load_file
 from support.isolation import can_isolate, run_isolated
 from support.values import assert_same, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 
 def test_a_cluster_finishes_after_losing_one_of_its_two_nodes(tmp_path):
     if not can_isolate():

@@ -248,6 +248,7 @@ def recipe(model):
     assert_converted(*jobs[2])
 
 
+@pytest.mark.heavy
 def test_the_example_in_the_docs_runs_in_a_notebook(tmp_path):
     import nbclient
     import nbformat

@@ -48,7 +48,7 @@ def prefix(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("store", ["disk", "s3"])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.heavy)])
 def test_each_repo_has_a_row(prefix, store, request):
     url, options = str(prefix), None
     if store == "s3":

@@ -44,7 +44,7 @@ def find(source, dest, options=None):
     return find_jobs(str(source), str(dest), options or {}, options or {}, None)
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.heavy)])
 def test_every_repo_and_lone_checkpoint_is_found_once(store, tmp_path, request):
     for source, (_, files) in LAYOUT.items():
         touch(tmp_path, [f"{source}/{name}" for name in files.split()] or [source])

@@ -1,7 +1,6 @@
 import pytest
 
 from support.clouds import Azure, Gcs, azurite
-from support.gcs import gcs_server
 from support.proxy import behave, relayed
 
 
@@ -21,6 +20,8 @@ def azure(_azurite):
 
 @pytest.fixture
 def gcs():
+    from support.gcs import gcs_server
+
     with gcs_server() as server, relayed(server) as relay:
         yield Gcs(server, relay)
 

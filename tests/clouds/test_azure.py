@@ -20,6 +20,8 @@ from ckptio._storage.urls import locate
 from support.clouds import ACCOUNT, KEY, Azure, azurite
 from support.values import assert_same, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 ARRAYS = random_arrays(2, (512, 256))
 
 

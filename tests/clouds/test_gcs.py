@@ -14,6 +14,8 @@ from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
 from support.values import assert_same, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 ARRAYS = random_arrays(2, (512, 256))
 SECRET = "dummy-secret-value"
 

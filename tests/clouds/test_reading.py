@@ -14,6 +14,8 @@ from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError
 from ckptio._storage.urls import locate
 from support.values import assert_same, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 ARRAYS, OTHERS = (random_arrays(3, (512, 256), seed) for seed in (0, 1))
 FIRST, SECOND, LAST = ARRAYS
 KEY = "m/model.safetensors"

@@ -11,6 +11,8 @@ from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
 from support.values import assert_same, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 ARRAYS = random_arrays(4, (64, 64))
 SIZES = pytest.mark.parametrize("size", [900, 3500], ids=["whole", "in parts"])
 

@@ -213,6 +213,7 @@ def test_the_output_does_not_depend_on_the_memory(tmp_path):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("repeat", "count"),
     [

@@ -40,6 +40,7 @@ def test_overlapping_strides_are_read_as_the_few_bytes_that_they_are(tmp_path):
     assert np.array_equal(found["w"], view.numpy()) and peak < 16 * MIB and reads == 1
 
 
+@pytest.mark.heavy
 def test_a_tall_column_is_planned_a_little_at_a_time(tmp_path):
     rows, width = 30_000, 20_000
     header = b'{"w":{"dtype":"U8","shape":[%d,%d],"data_offsets":[0,%d]}}' % (rows, width, rows * width)

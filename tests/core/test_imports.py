@@ -2,9 +2,7 @@
 
 from graphlib import TopologicalSorter
 
-import pytest
-
-grimp = pytest.importorskip("grimp", reason="it comes with the lint extra")
+import grimp
 
 UPPER = ("_bulk", "_checkpoint", "_cli", "_convert", "_edits", "_explore", "_repo")
 

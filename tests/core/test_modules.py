@@ -148,6 +148,7 @@ def test_load_state_dict_says_what_to_call(saved):
     assert not hasattr(saved[1], "load")
 
 
+@pytest.mark.heavy
 def test_jax_takes_a_tensor(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     jnp = pytest.importorskip("jax.numpy")

@@ -168,6 +168,7 @@ def test_asking_for_a_missing_gpu_says_so(checkpoint, name):
         checkpoint[name].to_torch("cuda")
 
 
+@pytest.mark.heavy
 @needs_cuda
 @pytest.mark.parametrize("memory", ["64KiB", "512MiB"])
 @pytest.mark.parametrize("format", ["safetensors", "torch", "parquet"])

@@ -12,7 +12,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from IPython.core.interactiveshell import InteractiveShell
 from safetensors.numpy import save_file
 
 import ckptio
@@ -132,10 +131,16 @@ def test_the_view_gains_the_config_once_it_is_read(tmp_path, web):
 
 
 @pytest.fixture
-def show():
-    shell = InteractiveShell.instance()
-    yield lambda value: shell.display_formatter.format(value)[0]
+def ipython():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    yield InteractiveShell.instance()
     InteractiveShell.clear_instance()
+
+
+@pytest.fixture
+def show(ipython):
+    return lambda value: ipython.display_formatter.format(value)[0]
 
 
 def model():
@@ -167,10 +172,10 @@ def test_the_summary_follows_the_rows(show):
         assert show(table)["text/plain"].splitlines()[0] == summary
 
 
-def test_other_tables_are_left_alone(show):
+def test_other_tables_are_left_alone(show, ipython):
     plain, seen = pa.table({"name": ["a"]}), []
     before = show(plain)
-    formatter = InteractiveShell.instance().display_formatter.formatters["text/html"]
+    formatter = ipython.display_formatter.formatters["text/html"]
     formatter.for_type(pa.Table, seen.append)
     model().table(), model().table()
     assert show(plain) == before

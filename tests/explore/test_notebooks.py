@@ -7,6 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[2]
 # What each notebook's prose relies on, and how many plots it has.
 STORIES = {

@@ -3,7 +3,6 @@
 import re
 from contextlib import nullcontext
 
-import nbformat
 import numpy as np
 import pytest
 from hypothesis import given
@@ -157,6 +156,8 @@ def browser():
 @pytest.fixture(params=["no style sheet", "JupyterLab"])
 def untrusted(request, browser, tmp_path):
     """Shows HTML as a notebook that is not trusted does."""
+    import nbformat
+
     page = browser.new_page()
 
     def stripped(html):

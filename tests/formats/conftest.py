@@ -13,6 +13,13 @@ def samples():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def odd_llama():
+    from support.fsdp_ranks import odd_llama
+
+    return odd_llama
+
+
 @pytest.fixture
 def file_of(tmp_path):
     """Saves bytes as m.bin."""

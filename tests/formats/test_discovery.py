@@ -45,7 +45,7 @@ def edit(index, **changes):
     index.write_text(json.dumps({"weight_map": content["weight_map"] | changes}))
 
 
-@pytest.fixture(params=["disk", "http", "s3"])
+@pytest.fixture(params=["disk", "http", pytest.param("s3", marks=pytest.mark.heavy)])
 def open_in_store(request, tmp_path):
     def open_in_store(path):
         relative = str(path.relative_to(tmp_path))
@@ -234,7 +234,9 @@ def test_content_decides_the_format(tmp_path, open_in_store, name):
     assert open_in_store(fill(tmp_path, name) / name).format == "safetensors"
 
 
-@pytest.mark.parametrize("open_in_store", ["disk", "s3"], indirect=True)
+@pytest.mark.parametrize(
+    "open_in_store", ["disk", pytest.param("s3", marks=pytest.mark.heavy)], indirect=True
+)
 def test_a_folder_named_like_a_file(tmp_path, open_in_store):
     assert_same(open_in_store(save_set(tmp_path / "last.ckpt", ARRAYS).parent), ARRAYS)
 

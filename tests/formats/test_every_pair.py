@@ -131,7 +131,7 @@ def sources(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["http", "s3"])
+@pytest.fixture(scope="module", params=["http", pytest.param("s3", marks=pytest.mark.heavy)])
 def remote(request, sources):
     """The address of the sources, and the options that reach it."""
     if request.param == "http":

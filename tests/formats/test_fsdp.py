@@ -8,13 +8,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import ckptio
 from seeds.fsdp import dtensor, save_ranks, sharded
-from support import fsdp_ranks
-from support.fsdp_ranks import cube, odd_llama
 from support.values import assert_same, files_in, load_shards
 
 WHOLE = torch.arange(15.0).reshape(3, 5)
@@ -22,7 +19,9 @@ REPO = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+def saved(tmp_path_factory, odd_llama):
+    from support import fsdp_ranks
+
     folder = tmp_path_factory.mktemp("fsdp")
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     subprocess.run([sys.executable, "-P", fsdp_ranks.__file__, folder], env=loopback, check=True)
@@ -43,7 +42,9 @@ def test_samples_give_what_torch_gathers(samples, name):
 
 @pytest.mark.parametrize("kind", ["dtensor", "hybrid", "sharded"])
 @pytest.mark.filterwarnings("ignore:dropped the tied")
-def test_the_output_loads_in_transformers_with_the_same_logits(saved, kind, tmp_path):
+def test_the_output_loads_in_transformers_with_the_same_logits(saved, kind, tmp_path, odd_llama):
+    import transformers
+
     model, checkpoint = odd_llama(tie_word_embeddings=kind == "hybrid"), ckptio.open(saved / kind)
     assert_same(checkpoint, model.state_dict())
     assert ckptio.verify(saved / kind, deep=True).ok
@@ -56,6 +57,8 @@ def test_the_output_loads_in_transformers_with_the_same_logits(saved, kind, tmp_
 
 
 def test_any_axis_of_the_tensor_and_of_the_mesh_joins(saved):
+    from support.fsdp_ranks import cube
+
     checkpoint = ckptio.open(saved / "axes")
     assert_same(checkpoint, dict.fromkeys(["columns", "last", "outer", "replicated"], cube()))
     assert np.array_equal(checkpoint["columns"][1:, ::-2].to_numpy(), cube().numpy()[1:, ::-2])
@@ -63,7 +66,7 @@ def test_any_axis_of_the_tensor_and_of_the_mesh_joins(saved):
 
 @pytest.mark.parametrize("has_settings", [True, False])
 @pytest.mark.parametrize("store", ["http", "s3"])
-def test_the_folder_opens_on_every_store(store, has_settings, actor, tmp_path, web, request):
+def test_the_folder_opens_on_every_store(store, has_settings, actor, tmp_path, web, request, odd_llama):
     if not has_settings:
         (actor / "fsdp_config.json").unlink()
     url, access = web.url("actor"), None
@@ -80,7 +83,7 @@ def test_the_folder_opens_on_every_store(store, has_settings, actor, tmp_path, w
 
 
 @pytest.mark.parametrize("home", ["huggingface", "."])
-def test_only_the_small_files_are_carried(home, actor, tmp_path):
+def test_only_the_small_files_are_carried(home, actor, tmp_path, odd_llama):
     save_file({"stale": torch.ones(1)}, actor / "huggingface/model.safetensors")
     if home == ".":
         for name in ("config.json", "tokenizer.json"):
@@ -104,7 +107,7 @@ def test_other_weights_beside_the_ranks_are_a_doubt_or_are_carried(actor, tmp_pa
     assert {"value_head.pt", "lora_adapter/adapter_model.safetensors"} < set(report.copied)
 
 
-def test_a_ranks_file_opens_alone_and_a_model_beside_the_ranks_comes_first(actor, tmp_path):
+def test_a_ranks_file_opens_alone_and_a_model_beside_the_ranks_comes_first(actor, tmp_path, odd_llama):
     alone = ckptio.open(actor / "model_world_size_4_rank_3.pt")
     assert (alone.format, alone["lm_head.weight._local_tensor"].shape) == ("torch", (7, 6))
     save_file({"own": torch.ones(1)}, actor / "model.safetensors")

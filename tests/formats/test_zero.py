@@ -9,13 +9,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import ckptio
-from support.fsdp_ranks import odd_llama
 from support.values import assert_same, files_in, load_shards
 from support.web import serving
 from support.zero_files import save_zero
@@ -65,7 +63,9 @@ def test_any_shapes_join_from_any_number_of_ranks(tmp_path_factory, shapes, stag
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.filterwarnings("ignore:dropped the tied")
-def test_the_output_loads_in_transformers_with_the_same_logits(stage, tmp_path):
+def test_the_output_loads_in_transformers_with_the_same_logits(stage, tmp_path, odd_llama):
+    import transformers
+
     model, frozen = odd_llama(tie_word_embeddings=True), "model.layers.0.mlp.up_proj.weight"
     state = model.state_dict()
     state[frozen].copy_(state[frozen].bfloat16())
@@ -81,7 +81,7 @@ def test_the_output_loads_in_transformers_with_the_same_logits(stage, tmp_path):
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
-@pytest.mark.parametrize("store", ["disk", "http", "s3"])
+@pytest.mark.parametrize("store", ["disk", "http", pytest.param("s3", marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(("stage", "options"), [(2, {"prefix": ""}), (3, {}), (3, {"tag": "best"})])
 def test_a_run_and_its_step_open_on_every_store(store, stage, options, tmp_path, web, request):
     run_of(tmp_path / "run", stage, state={name: -each for name, each in STATE.items()}, step=7)

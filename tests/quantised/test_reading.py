@@ -5,14 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import (
-    QuantizationConfig,
-    apply_quantization_config,
-    preset_name_to_scheme,
-)
-from compressed_tensors.quantization.utils import calculate_qparams
-from transformers import CompressedTensorsConfig
 
 import ckptio
 from support.models import lay_out, loaded, tiny
@@ -33,8 +25,18 @@ def fp8(tmp_path):
     return lay_out(tmp_path / "in", {"model.safetensors": TENSORS, "config.json": config})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "W8A16", "W4A16", "W4A16_ASYM", "W8A8"])
 def test_what_compressed_tensors_writes_equals_what_transformers_loads(tmp_path, preset):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        apply_quantization_config,
+        preset_name_to_scheme,
+    )
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from transformers import CompressedTensorsConfig
+
     model, scheme = tiny(width=128, dtype=torch.bfloat16), preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
     for module in model.modules():
@@ -120,6 +122,7 @@ def test_a_slice_reads_only_its_blocks(tmp_path, web):
     assert model.traffic.bytes - before <= 2 * 1024 + 8 * 4
 
 
+@pytest.mark.heavy
 def test_packed_codes_keep_their_row_with_a_note():
     model = ckptio.Checkpoint(tiny(width=128).state_dict()).quantize("int4").select("*0.mlp.up_proj*")
     with pytest.warns(UserWarning, match="codes, not values"):

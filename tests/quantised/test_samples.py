@@ -12,7 +12,7 @@ import pytest
 
 import ckptio
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 ROOT = Path(os.environ.get("CKPTIO_MODELS", "absent"))
 KINDS = ("awq", "bnb", "ct", "fp8", "gptq", "mlx", "modelopt", "mxfp4")

@@ -12,7 +12,7 @@ import ckptio
 from support.models import loaded, logits, saved, tiny
 from support.values import assert_same, files_in
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 PRESETS = {"fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK", "int8": "W8A16", "int4": "W4A16"}
 NAME = "layers.0.mlp.up_proj.weight"

@@ -13,7 +13,7 @@ import ckptio
 from support.models import lay_out, loaded, logits, saved, tiny
 from support.values import assert_same, files_in
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 SAMPLES = sorted(Path(os.environ.get("CKPTIO_MODELS", "absent")).glob("lora*"))
 TIED = {"tie_word_embeddings": True}

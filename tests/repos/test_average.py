@@ -62,12 +62,14 @@ def test_what_does_not_agree_is_refused(other, weights, message):
         ckptio.average([ckptio.Checkpoint(step(0)), ckptio.Checkpoint(other)], weights)
 
 
+@pytest.mark.heavy
 def test_codes_are_not_averaged():
     model = ckptio.Checkpoint(tiny(width=128).state_dict()).quantize("fp8")
     with pytest.raises(ckptio.PlanError, match="--dequantize"):
         ckptio.average([model, model])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("lender", ["dense", "quantised", "no weights", "http"])
 def test_files_from_makes_a_repo(tmp_path, web, lender):
     other = lay_out(saved(tiny(width=128, tie_word_embeddings=True), tmp_path / "other"), {"vocab.txt": "a"})
@@ -89,6 +91,7 @@ def test_files_from_makes_a_repo(tmp_path, web, lender):
     assert loaded(tmp_path / "half").dtype == torch.bfloat16
 
 
+@pytest.mark.heavy
 def test_files_from_another_model_are_a_doubt(tmp_path):
     other = saved(tiny(vocab_size=80, num_hidden_layers=3), tmp_path / "other")
     (doubt,) = ckptio.plan(ckptio.Checkpoint(tiny().state_dict()), tmp_path / "out", files_from=other).doubts

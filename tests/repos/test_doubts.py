@@ -154,6 +154,7 @@ def test_a_folder_that_another_job_converts_is_left_to_it(repo, out, order):
         assert load_shards(out / "codec")["codec.weight"].dtype == torch.float16
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_subtree_auto_keeps_a_head_beside_the_trunk(tmp_path, out, model_type):
     model = tiny(model_type)
@@ -190,6 +191,7 @@ def test_an_ordinary_training_checkpoint_has_no_doubt(repo, out, saved):
     assert_same(load_shards(out), WEIGHTS)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("size", ["5GB", "10kB"])
 @pytest.mark.parametrize("decoy", [False, True])
 def test_transformers_weights_is_followed_and_kept_true(tmp_path, out, size, decoy):
@@ -246,6 +248,7 @@ def test_a_repo_from_onnx_is_a_doubt(tmp_path, out):
     assert not ckptio.plan(tmp_path / "m.onnx", tmp_path / "m.safetensors").doubts
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shards_remain", [False, True])
 def test_a_stale_index_opens_as_transformers_opens_it(tmp_path, web, out, shards_remain):
     source, model = saved(tiny(seed=1), tmp_path / "in", max_shard_size="10kB"), tiny()
@@ -260,6 +263,7 @@ def test_a_stale_index_opens_as_transformers_opens_it(tmp_path, web, out, shards
     assert_same(loaded(out).state_dict(), model.state_dict())
 
 
+@pytest.mark.heavy
 def test_what_the_index_does_not_list_is_skipped(tmp_path, out):
     model = tiny()
     source = saved(model, tmp_path / "in", max_shard_size="10kB")

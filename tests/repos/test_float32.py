@@ -17,7 +17,7 @@ from ckptio._model.dtypes import as_dtype
 from support.models import lay_out, loaded, tiny
 from support.values import assert_same, load_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 
 def declaring(package, pattern, base):

@@ -40,6 +40,7 @@ def llama(tmp_path):
     return tmp_path / "q8.gguf"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("cast", "kind"), [(None, "F32"), ("float16", "F16"), ("bfloat16", "BF16")])
 def test_vectors_stay_float32_and_the_file_type_follows(llama, tmp_path, cast, kind):
     ckptio.convert(llama, out := tmp_path / "out.gguf", dequantize=True, cast=cast, strict=True)

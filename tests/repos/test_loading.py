@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import ckptio
 from support.values import assert_same, files_in
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TOKENS = torch.tensor([[5, 17, 42, 8, 23, 1]])
 REAL = {"t5-small": "google-t5/t5-small", "distilgpt2": "distilbert/distilgpt2"}

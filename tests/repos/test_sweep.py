@@ -10,7 +10,7 @@ import ckptio
 from support.models import loaded, saved, tiny
 from support.values import assert_same, files_in
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 64, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}

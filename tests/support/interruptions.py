@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import multiprocessing
 import os
 import resource
 import signal
@@ -11,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import ckptio
+from support.forks import forked
 
-_PRELOADED = ["pytest", "unittest.mock", "ckptio._convert.api", "ckptio._storage.s3.store"]
 INTERRUPTED, FAILED = 130, 2
 
 
@@ -57,13 +56,5 @@ def _convert(source, dest, options, step=-1, signal_number=None, most_bytes=None
 
 
 def conversion(source, dest, options, **trouble):
-    """A process, not yet started. It is forked from one that has done the imports, which would cost more."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    return context.Process(target=_convert, args=(source, dest, options), kwargs=trouble, daemon=True)
-
-
-def exit_code(process):
-    process.start()
-    process.join(300)
-    return process.exitcode
+    """A process, not yet started."""
+    return forked(_convert, source, dest, options, **trouble)

@@ -1,15 +1,16 @@
-"""Tiny random models, and repos of them as transformers saves them."""
+"""Tiny random models, and repos of them as transformers saves them. Only `lay_out` suits light tests."""
 
 import json
 
 import torch
-import transformers
 from safetensors.torch import save_file
 
 TOKENS = torch.tensor([[5, 17, 42, 8, 23, 1]])
 
 
 def tiny(model_type="llama", *, width=32, dtype=torch.float32, seed=0, **settings):
+    import transformers
+
     torch.manual_seed(seed)
     sizes = {"vocab_size": 64, "hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -22,9 +23,11 @@ def saved(model, folder, **options):
     return folder
 
 
-def loaded(folder, kind=transformers.AutoModelForCausalLM, **options):
+def loaded(folder, kind=None, **options):
     """It must find every tensor that it wants, and no other."""
-    model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
+    from transformers import AutoModelForCausalLM
+
+    model, info = (kind or AutoModelForCausalLM).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(info.values())
     return model.eval()
 

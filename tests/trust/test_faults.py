@@ -70,7 +70,7 @@ class Served:
         os.utime(self.path, ns=(before + 10**10, before + 10**10))
 
 
-@pytest.fixture(params=["http", "s3", "s3 with local_expiry_check"])
+@pytest.fixture(params=["http", "s3", pytest.param("s3 with local_expiry_check", marks=pytest.mark.heavy)])
 def served(request, server):
     path = server.root / "bucket/model.safetensors"
     path.parent.mkdir(exist_ok=True)
@@ -133,6 +133,7 @@ def test_a_read_resumes_where_the_body_broke_off(served, server, fault):
     assert resumed == (first + (last + 1 - first) // 2, last)
 
 
+@pytest.mark.heavy
 def test_a_slow_but_healthy_link_outlasts_every_limit(served, server):
     checkpoint = served.open(ckptio.Limits(retry_seconds=0, stall_seconds=1.5))
     server.fail("slow")  # for about two seconds
@@ -282,6 +283,7 @@ def test_closing_ends_a_stalled_read(served, server):
         checkpoint.to_numpy()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("fault", ["busy_503", "silence", "drip_headers", "hang_up", "login_page", "denied"])
 def test_a_listing_that_fails_is_not_an_empty_folder(server, fault):
     server.fail(fault)

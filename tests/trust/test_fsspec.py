@@ -143,6 +143,7 @@ def test_a_model_at_the_root_travels_in_a_plan(ftp, served, tmp_path_factory, ur
     assert_same(load_shards(out), DECOY)
 
 
+@pytest.mark.heavy
 def test_an_azure_url_keeps_its_account(deaf):
     pytest.importorskip("adlfs")
     options = {"abfs": {"connection_string": f"BlobEndpoint={deaf}account;", "anon": True}}
@@ -278,6 +279,7 @@ def test_ftp_notices_a_change_without_listing_for_each_range(ftp, served, change
         checkpoint.to_numpy()
 
 
+@pytest.mark.heavy
 def test_gcsfs_is_pinned_by_generation_without_listing_for_each_range(served, monkeypatch):
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # that client ignores the endpoint
     core = pytest.importorskip("gcsfs.core")
@@ -320,7 +322,16 @@ class OwnHttp(HTTPFileSystem):
     pass
 
 
-WAYS = ["ftp", "stored", "deflated", "zip object", "cached http", "zip on s3", "subclass", "prefix"]
+WAYS = [
+    "ftp",
+    "stored",
+    "deflated",
+    "zip object",
+    "cached http",
+    pytest.param("zip on s3", marks=pytest.mark.heavy),
+    "subclass",
+    "prefix",
+]
 
 
 @pytest.fixture

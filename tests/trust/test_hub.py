@@ -13,6 +13,8 @@ import ckptio
 from support.faults import FaultHandler, gaps, misbehaving
 from support.values import assert_same, load_shards, random_arrays
 
+pytestmark = pytest.mark.heavy
+
 OLD, NEW, TOKEN = "a" * 40, "b" * 40, "hf_secret_token"
 ARRAYS = random_arrays(4, (512, 256))
 SHARDS = {f"model-{n:05d}-of-00002.safetensors": list(ARRAYS)[2 * n - 2 : 2 * n] for n in (1, 2)}

@@ -10,7 +10,8 @@ import threading
 import pytest
 
 import ckptio
-from support.interruptions import FAILED, INTERRUPTED, at_step, conversion, exit_code
+from support.forks import exit_code
+from support.interruptions import FAILED, INTERRUPTED, at_step, conversion
 from support.proxy import behave, s3_error
 from support.values import describe, files_in, random_arrays
 
@@ -56,7 +57,9 @@ def _raise(error):
 
 @pytest.mark.filterwarnings("ignore:.*does not cover")
 @pytest.mark.parametrize("trouble", ["full disk", "exception", *CODES], ids=lambda t: getattr(t, "name", t))
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize(
+    "scene", [pytest.param(name, marks=pytest.mark.heavy) if "over" in name else name for name in SCENES]
+)
 def test_a_local_write_survives(tmp_path, scene, trouble):
     old, options = SCENES[scene]
     options = options | {"fsync": False}

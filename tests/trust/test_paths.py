@@ -30,7 +30,7 @@ ODD = {
 }
 
 
-@pytest.fixture(params=["local", "s3", "memory"])
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.heavy), "memory"])
 def place(request, tmp_path):
     """The URL of an empty folder, its options, and functions to put and get a file there."""
     if request.param == "s3":

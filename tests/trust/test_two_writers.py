@@ -56,7 +56,7 @@ class CutIn:
 
 
 @pytest.mark.parametrize("scene", SCENES)
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize("where", ["disk", pytest.param("s3", marks=pytest.mark.heavy)])
 def test_one_wins_and_its_model_is_whole(request, monkeypatch, tmp_path, repos, where, scene):
     if where == "s3":
         relay, bucket = request.getfixturevalue("relay"), request.getfixturevalue("bucket")

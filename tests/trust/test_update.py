@@ -175,7 +175,7 @@ def test_an_interrupted_update_goes_on(source, out, changes_again):
     assert_as_new(source, out, **options)
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("name", ["model.safetensors", "README.md", "chat_template.jinja", "vocab.txt"])
 def test_an_edit_made_during_an_update_is_spared(source, out, request, store, name):
     bucket = request.getfixturevalue("bucket") if store == "s3" else None
