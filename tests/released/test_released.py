@@ -1,4 +1,4 @@
-"""What the first release stored still runs, resumes and verifies, and unchanged work is skipped."""
+"""What each release stored still runs, resumes and verifies, and unchanged work is skipped."""
 
 import shutil
 
@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckptio
-from released.work import DATA, WORK, plan, served_sources
+from released.work import DATA, INTERRUPTED, WORK, plan, served_sources
 from support.values import assert_same, files_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -38,12 +38,13 @@ def test_finished_work_is_skipped(name, tmp_path, planner):
     assert files_in(out) == files_in(DATA / name)
 
 
-def test_an_interrupted_run_resumes(tmp_path):
-    out = shutil.copytree(DATA / "interrupted", tmp_path / "out")
+@pytest.mark.parametrize("name", INTERRUPTED)
+def test_an_interrupted_run_resumes(name, tmp_path):
+    out = shutil.copytree(DATA / INTERRUPTED[name], tmp_path / "out")
     before = {path: path.stat().st_ino for path in out.glob("*.safetensors")}
     assert before and not ckptio.verify(out).ok
-    assert plan("repo", out).run().status == "converted"
-    assert files_in(out) == files_in(DATA / "repo")
+    assert plan(name, out).run().status == "converted"
+    assert files_in(out) == files_in(DATA / name)
     assert before == {path: path.stat().st_ino for path in before}
 
 

@@ -1,10 +1,14 @@
-"""Conversions whose plans, records and outputs are kept in `data/`, as the first release wrote them.
+"""Conversions whose plans, records, reports and outputs are kept in `data/`, as releases wrote them.
 
 A fingerprint covers its sources' URLs and versions, so they are served under a fixed name, through a proxy.
 To keep more, add to `WORK` and run this file with that release on PYTHONPATH. It leaves alone what is there.
+A name as its argument adds a bulk run.
 """
 
+import json
 import os
+import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -50,7 +54,12 @@ def _dequantized(model):
     return ckptio.Checkpoint({"all": values, "turned": values.T, "cropped": values[1:, 5:40]})
 
 
+def _computed(model):
+    return ckptio.Checkpoint({"sum": (model["a"] + model["b"] * 2).cast("float16")})
+
+
 WORK = {
+    # From commit 78b93f0.
     "repo": ("repo", {"cast": "bfloat16", "max_shard_size": 100}),
     "recipe": ("repo", {"recipe": _rearranged}),
     "torch": ("odd.pt", {"to": "torch"}),
@@ -61,7 +70,17 @@ WORK = {
     "pyarrow": ("pyarrow.parquet", {"exclude": "a"}),
     "ipc": ("zstd.arrow", {}),
     "ipc-plain": ("plain.arrow", {"cast": "float16"}),
+    # From commit 87173be.
+    "sharded": ("llama", {"cast": "bfloat16", "max_shard_size": 1000}),
+    "computed": ("repo", {"recipe": _computed}),
+    "quantized": ("llama", {"quantize": "int4"}),
+    "merged": ("llama", {"adapter": f"{SITE}/lora"}),
+    "doubtful": ("wrapped.safetensors", {"cast": "float16", "strict": False}),
 }
+INTERRUPTED = {"repo": "interrupted", "sharded": "sharded-interrupted"}
+# Each is a bulk run of these jobs, with its outputs and a report in both formats.
+BULK_RUNS = ("bulk-78b93f0", "bulk-87173be")
+JOBS = [{"source": f"{SITE}/{name}", "dest": f"out/{name}"} for name in ("repo", "llama", "absent")]
 
 
 def plan(name, dest):
@@ -80,14 +99,26 @@ def _keep(name, dest):
     planned.run()
 
 
+def _keep_interrupted(name, dest):
+    source, options = WORK[name]
+    with suppress(KeyboardInterrupt):
+        ckptio.convert(f"{SITE}/{source}", dest, memory="1MiB", progress=_stop, **options)
+
+
+def _keep_bulk_run(folder):
+    folder.mkdir()
+    for report in ("report.jsonl", "report.parquet"):
+        command = [sys.executable, "-m", "ckptio", "bulk", "--jobs", "-", "--report", report]
+        subprocess.run(command, input="\n".join(map(json.dumps, JOBS)), text=True, cwd=folder)
+
+
 if __name__ == "__main__":
     with served_sources():
         for name in WORK:
             if not (DATA / name).exists():
                 _keep(name, DATA / name)
-        if not (DATA / "interrupted").exists():
-            with suppress(KeyboardInterrupt):
-                source, options = WORK["repo"]
-                ckptio.convert(
-                    f"{SITE}/{source}", DATA / "interrupted", memory="1MiB", progress=_stop, **options
-                )
+        for name, folder in INTERRUPTED.items():
+            if not (DATA / folder).exists():
+                _keep_interrupted(name, DATA / folder)
+        for name in sys.argv[1:]:
+            _keep_bulk_run(DATA / name)
