@@ -113,6 +113,11 @@ def test_samples(sample):
             "lm_head.weight": expected[embedding],
             embedding: load_file(sample / "base/model.safetensors")[embedding],
         }
+    # PEFT's float32 sums round in the order of its own BLAS, which shows in the last bit of a float32 weight.
+    for name in [name for name, value in expected.items() if value.dtype == torch.float32]:
+        actual = merged[name].to_torch()
+        assert (actual - expected[name]).abs().max() <= expected[name].abs().max() * 2**-23
+        expected[name] = actual
     assert_same(merged, expected)
 
 

@@ -8,30 +8,35 @@ from ckptio._model.nodes import Map
 from ckptio._ops.cast import Array
 from ckptio._ops.strips import narrow, strips, widen
 
-# BLAS has other code for the edges of a product, which may round otherwise. Padding leaves no edges, so
-# that a result does not depend on where a slice or the memory budget cut it.
-_TILE = 32
 
+def _fixed_point(factor: Array, rank_axis: int) -> Array:
+    """The factor in float64, with each vector rounded to a grid on which its dot products are exact.
 
-def _padded(matrix: Array, axis: int) -> Array:
-    extra = -matrix.shape[axis] % _TILE
-    numbers = np.ascontiguousarray(matrix).view(np.float32)
-    return np.pad(numbers, [(0, extra * (each == axis)) for each in range(2)]) if extra else numbers
+    BLAS adds in an order that depends on the shapes and on the processor. An exact sum is the same in any
+    order, so a merge gives the same bytes for every slice, memory budget and machine. Up to rank 32, the grid
+    is as fine as float32 is at the vector's largest value. It loses one bit for every fourfold rank.
+    """
+    numbers = factor.view(np.float32).astype(np.float64)
+    bits = (53 - (numbers.shape[rank_axis] - 1).bit_length()) // 2
+    _, exponent = np.frexp(abs(numbers).max(rank_axis, keepdims=True))
+    step = np.ldexp(1.0, exponent - bits)
+    return np.rint(numbers / step) * step  # type: ignore[no-any-return]
 
 
 def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
     """`weight + (b @ a) * scale` in float32. The second argument has the update rounded first."""
-    dtype, factor, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
-    b, a, (rows, columns) = _padded(b, 0), _padded(a, 1), out.shape
-    # Scaling by a power of two is exact, so it may as well be done to the small factor.
-    if is_exact := abs(math.frexp(factor)[0]) == 0.5:
-        b = b * factor
-    wide = None
+    dtype, scale, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
+    exact = wide = None
     with np.errstate(all="ignore"):
-        for part, product in strips(len(b), a.shape[1], _TILE):
-            delta = np.matmul(b[part], a, out=product)[: rows - part.start, :columns]
+        b, a = _fixed_point(b, 1), _fixed_point(a, 0)
+        # Scaling by a power of two is exact, so it may as well be done to the small factor.
+        if is_exact := abs(math.frexp(scale)[0]) == 0.5:
+            b *= scale
+        for part, delta in strips(*out.shape):
+            exact = np.empty(delta.shape) if exact is None else exact[: len(delta)]
+            delta[...] = np.matmul(b[part], a, out=exact)
             if not is_exact:
-                delta *= factor
+                delta *= scale
             if node.args[1]:
                 overflow |= narrow(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
                 widen(rounded, dtype, delta)
@@ -42,5 +47,7 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
 
 
 def row_norm(node: Map, out: Array, units: Array) -> None:
-    numbers = units.view(np.float32)
-    out.view(np.float32)[:, 0] = np.sqrt(np.einsum("ij,ij->i", numbers, numbers, dtype=np.float64))
+    """Each row's Euclidean norm. numpy adds a contiguous row in one fixed order."""
+    for part, _ in strips(*units.shape):
+        squares = np.square(units[part].view(np.float32), dtype=np.float64, order="C")
+        out.view(np.float32)[part, 0] = np.sqrt(squares.sum(1))
