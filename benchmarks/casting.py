@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, main, race
-from ckptio._model.dtypes import DTYPES, FLOAT32
+from ckptio._core.dtypes import DTYPES, FLOAT32
 from ckptio._ops.cast import cast
 
 

@@ -6,48 +6,45 @@ The names here, in `ckptio.plot` and in `ckptio.plugin` are the public API.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ckptio._checkpoint.checkpoint import Checkpoint
-from ckptio._checkpoint.tensor import Tensor, concat, stack
-from ckptio._model.errors import (
+from ckptio._api.checkpoint import Checkpoint
+from ckptio._api.opening import average, open
+from ckptio._api.tensor import Tensor, concat, stack
+from ckptio._core.errors import (
+    AccessDeniedError,
     Error,
     FormatError,
     LimitError,
+    NotFoundError,
     PlanError,
     SourceChangedError,
     StorageError,
     UnsupportedError,
 )
-from ckptio._model.limits import Limits
-from ckptio._repo.opening import open
+from ckptio._core.limits import Limits
+from ckptio._core.notes import DoubtError, Note
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These import numpy or pyarrow, which listing a file does not need.
 _LATE = {
+    "BulkReport": "_bulk.result",
     "Chunk": "_stream.chunks",
-    "Plan": "_convert.plan",
-    "Report": "_convert.report",
-    "Verification": "_convert.verify",
-    "average": "_edits.average",
-    "convert": "_convert.api",
-    "convert_many": "_bulk.api",
-    "diff": "_explore.diff",
-    "plan": "_convert.api",
-    "scan": "_bulk.inventory",
-    "verify": "_convert.verify",
-    "write": "_convert.write",
+    "Plan": "_api.plan",
+    "Report": "_records.report",
+    "diff": "_api.diff",
+    **dict.fromkeys(("Verification", "verify"), "_convert.verify"),
+    **dict.fromkeys(("bulk", "convert_many", "scan"), "_api.bulk"),
+    **dict.fromkeys(("convert", "plan", "write"), "_api.convert"),
 }
 
 if TYPE_CHECKING:
-    from ckptio._bulk.api import convert_many
-    from ckptio._bulk.inventory import scan
-    from ckptio._convert.api import convert, plan
-    from ckptio._convert.plan import Plan
-    from ckptio._convert.report import Report
+    from ckptio._api.bulk import bulk, convert_many, scan
+    from ckptio._api.convert import convert, plan, write
+    from ckptio._api.diff import diff
+    from ckptio._api.plan import Plan
+    from ckptio._bulk.result import BulkReport
     from ckptio._convert.verify import Verification, verify
-    from ckptio._convert.write import write
-    from ckptio._edits.average import average
-    from ckptio._explore.diff import diff
+    from ckptio._records.report import Report
     from ckptio._stream.chunks import Chunk
 else:
 
@@ -63,12 +60,17 @@ else:
 
 
 __all__ = [
+    "AccessDeniedError",
+    "BulkReport",
     "Checkpoint",
     "Chunk",
+    "DoubtError",
     "Error",
     "FormatError",
     "LimitError",
     "Limits",
+    "NotFoundError",
+    "Note",
     "Plan",
     "PlanError",
     "Report",
@@ -78,6 +80,7 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "average",
+    "bulk",
     "concat",
     "convert",
     "convert_many",

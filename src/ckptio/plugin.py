@@ -1,9 +1,9 @@
 """What a package needs to add a format, through the entry-point group `ckptio.formats`."""
 
+from ckptio._core.blobs import Folder, Memory, Source
+from ckptio._core.dtypes import as_dtype
+from ckptio._core.nodes import Deferred, Map, Node, Sparse, Stored, Tile, Tiled, View
 from ckptio._formats.base import Contents, Entry, Format, LayoutWriter, Metadata, Shard, checked_size
-from ckptio._model.blobs import Folder, Memory, Source
-from ckptio._model.dtypes import as_dtype
-from ckptio._model.nodes import Deferred, Map, Node, Sparse, Stored, Tile, Tiled, View
 from ckptio._ops.tiling import assemble
 
 __all__ = [

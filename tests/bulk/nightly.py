@@ -76,7 +76,7 @@ def live(s3, *engine):
         s3.client.delete_object(Bucket=bucket.name, Key=key)
 
     before = versions()
-    summary, preview = bulk("--update", "--dry-run")
+    summary, preview = bulk("--update", "--dry-run", status=1)
     assert versions() == before
     assert column(preview, "action") == {
         "a/same": "keep",
@@ -86,11 +86,11 @@ def live(s3, *engine):
         "c/new.pt": "write",
     }
     assert (preview["a/readme"]["would_write"], preview["a/readme"]["would_delete"]) == (5, ["vocab.txt"])
-    assert (summary["planned"], summary["orphans"]) == (5, [f"{out}/b/gone"])
+    assert (summary["planned"], summary["failed"], summary["orphans"]) == (4, 1, [f"{out}/b/gone"])
 
     _, rows = bulk("--update", "--verify", status=1)
     assert column(rows, "action") == column(preview, "action")
-    assert column(rows, "bytes") == column(preview, "would_write")
+    assert column(rows, "bytes") == column(preview, "would_write") | {"b/edited": 0}
     assert (rows["b/edited"]["status"], rows["b/edited"]["error_type"]) == ("failed", "PlanError")
     assert bucket.get("out/b/edited/README.md") == b"ours"
     assert bucket.get("out/a/readme/README.md") == b"newer"

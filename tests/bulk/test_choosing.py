@@ -9,7 +9,7 @@ from safetensors.numpy import save
 
 import ckptio
 from ckptio._bulk.choice import Choice
-from ckptio._bulk.mirror import find_jobs
+from support.jobs import find
 from support.proxy import relayed, s3_error
 from support.servers import S3
 from support.values import random_arrays
@@ -43,18 +43,19 @@ RUNS = """t/open/config.json t/open/checkpoint-9/model.safetensors t/open/checkp
     ],
 )
 def test_filters(tmp_path, choice, sources, passed_over):
-    found = find_jobs(str(make(tmp_path / "in", RUNS)), str(tmp_path / "out"), {}, {}, None, choice)
+    found = find(make(tmp_path / "in", RUNS), tmp_path / "out", choice=choice)
     assert sorted(os.path.relpath(source, tmp_path / "in") for source, _ in found.jobs) == sources.split()
     assert [os.path.relpath(each, tmp_path / "in") for each in found.passed_over] == passed_over.split()
     with pytest.raises(ckptio.PlanError, match="leave nothing"):
-        find_jobs(str(tmp_path / "in"), str(tmp_path / "out"), {}, {}, None, Choice(["t"]))
+        find(tmp_path / "in", tmp_path / "out", choice=Choice(["t"]))
 
 
 def test_a_skipped_repo_is_not_carried_over_by_the_one_around_it(tmp_path, cli):
     make(tmp_path / "in", "a/config.json a/model.safetensors a/private/config.json lost/config.json")
     (tmp_path / "in/a/private/model.safetensors").write_bytes(save({"x": random_arrays()["layers.0.weight"]}))
+    (tmp_path / "in/lost/config.json").write_text('{"model_type": "llama"}')
     command = ["bulk", tmp_path / "in", tmp_path / "out", "--skip", "*/private", "--workers", 1]
-    assert [cli(*command, *flags).returncode for flags in ([], ["--strict"])] == [0, 1]
+    assert [cli(*command, *flags).returncode for flags in ([], ["--allow", "no-weights:lo*"])] == [1, 0]
     assert sorted(os.listdir(tmp_path / "out/a")) == [".ckptio", "config.json", "model.safetensors"]
 
 
@@ -105,9 +106,7 @@ def test_a_run_that_cannot_write_stops_at_the_start(bucket, cli, tmp_path):
             assert (done.returncode, "access denied" in done.stderr) == (2, True)
         assert not (tmp_path / "out").exists()
         done = cli("bulk", source, bucket.url("out"), "--dry-run", "--json", env=denied)
-    (row,) = json.loads(done.stdout)["jobs"]
-    assert (done.returncode, row["status"], row["action"], row["would_write"]) == (0, "planned", None, None)
-    assert row["bytes"] > 0
+    assert (done.returncode, json.loads(done.stdout)["error_type"]) == (2, "AccessDeniedError")
     jobs = [(source / "a.safetensors", "s3://absent-bucket/out")]
     (report,) = ckptio.convert_many(jobs, workers=1, dest_options=bucket.s3.options)
-    assert (report.status, report.error_type) == ("failed", "StorageError")
+    assert (report.status, report.error_type) == ("failed", "NotFoundError")

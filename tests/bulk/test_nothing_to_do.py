@@ -11,10 +11,9 @@ import pytest
 from safetensors.numpy import load, save, save_file
 
 import ckptio
+from ckptio._api.options import parsed
 from ckptio._bulk import outcomes, steps
 from ckptio._bulk.jobs import vetted
-from ckptio._convert import records
-from ckptio._storage.urls import locate
 from released.work import DATA, SITE, WORK, served_sources
 from support.proxy import relayed, s3_error
 from support.servers import S3
@@ -26,12 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture
 def run(monkeypatch):
     """Takes a job's steps in this process. It gives the report, and whether the job was planned."""
-    plans, plan_of = [], steps.plan_of
-    monkeypatch.setattr(steps, "plan_of", lambda *a, **k: plans.append(a) or plan_of(*a, **k))
+    plans, plan = [], steps.plan
+    monkeypatch.setattr(steps, "plan", lambda *a, **k: plans.append(a) or plan(*a, **k))
 
-    def run(source, dest, *, update=False, overwrite=False, dry_run=False, verify=False, **options):
+    def run(source, dest, **options):
         plans.clear()
-        shared, memory = steps.Shared(options, 2**28, overwrite, update, dry_run, verify), 2**28
+        shared, memory = parsed(options | {"memory": 2**28}), 2**28
         result = steps.Begin(*vetted([(source, dest)])).run(shared, memory, False)
         if isinstance(result, steps.RemainingSteps):
             for write in result.writes:
@@ -118,23 +117,24 @@ def test_options_code_recipes_and_functions_plan_again(run, tmp_path, monkeypatc
     run(source, out)
     for options in {"recipe": lambda model: model}, {"rename": lambda name: name}:
         assert [run(source, out, **options)[1] for _ in "12"] == [True, True]
-    assert run(source, out, cast="float16", dry_run=True)[0].action == "refuse"
-    for module, name, value in (ckptio, "__version__", "99"), (outcomes, "_code", lambda: "other"):
-        monkeypatch.setattr(module, name, value)
-        assert [run(source, out)[1] for _ in "12"] == [True, False]
+    with pytest.raises(ckptio.PlanError, match="earlier conversion"):
+        run(source, out, cast="float16", dry_run=True)
+    monkeypatch.setattr(outcomes, "_code", lambda: "other")
+    assert [run(source, out)[1] for _ in "12"] == [True, False]
 
 
 def test_the_report_is_the_same_and_strict_is_obeyed(run, tmp_path):
     source = repo(tmp_path / "in", {"module.w": np.full(4, 1e9, "f4")})
     change(source / ".env"), change(source / "optimizer.pt")
-    first, _ = run(source, tmp_path / "out", cast="float16")
-    again, planned = run(source, tmp_path / "out", cast="float16")
+    options = {"cast": "float16", "allow": ["wrapper-prefix", "cast-overflow"]}
+    first, _ = run(source, tmp_path / "out", **options)
+    again, planned = run(source, tmp_path / "out", **options)
     assert (len(first.doubts), len(first.warnings), list(first.left_out)) == (2, 3, ["optimizer.pt"])
     assert not planned
     assert again == replace(first, status="skipped", action="keep", bytes=0, seconds=0)
-    assert run(source, tmp_path / "out", cast="float16", dry_run=True)[0].bytes == first.bytes
-    with pytest.raises(ckptio.PlanError, match="in doubt"):
-        run(source, tmp_path / "out", cast="float16", strict=True)
+    assert run(source, tmp_path / "out", **options, dry_run=True)[0].bytes == first.bytes
+    with pytest.raises(ckptio.DoubtError, match="--allow cast-overflow"):
+        run(source, tmp_path / "out", cast="float16", allow="wrapper-prefix")
 
 
 def test_a_file_that_a_plain_run_kept_is_deleted_by_an_update(run, tmp_path):
@@ -172,7 +172,7 @@ def test_a_loose_file_depends_on_the_neighbours_that_planning_asked_for(run, tmp
     change(tmp_path / "in/other.safetensors"), change(tmp_path / "out/other.safetensors")
     assert is_known_done(run(source, dest))
     change(tmp_path / "in/rank1.safetensors")
-    assert "one of several ranks" in run(source, dest)[0].doubts[0]
+    assert "one of several ranks" in run(source, dest, strict=False)[0].doubts[0]
 
 
 def test_converting_in_place_settles(run, tmp_path):
@@ -189,9 +189,8 @@ def test_what_the_release_wrote_counts_as_done_and_gains_a_record(run, tmp_path)
     assert files_in(out) == files_in(DATA / "repo")
 
 
-def test_a_kept_record_opens_and_a_damaged_or_newer_one_only_costs_a_plan(run, tmp_path):
+def test_an_older_damaged_or_newer_record_only_costs_a_plan(run, tmp_path):
     sample = Path(__file__).parents[1] / "trust/version_1/job.outcome.json"
-    assert records.load(locate(sample), records.Outcome).files == ["model.safetensors", "config.json"]
     source, out = repo(tmp_path / "in"), tmp_path / "out"
     run(source, out)
     for text in (sample.read_text(), '{"vers', '{"version": 99}'):

@@ -1,12 +1,14 @@
 """Which jobs a prefix holds, and which lists of jobs are refused."""
 
 import os
+import threading
 
 import pytest
 
 import ckptio
-from ckptio._bulk.jobs import read_jobs, vetted
-from ckptio._bulk.mirror import find_jobs
+from ckptio._bulk.job_lines import read_jobs
+from ckptio._bulk.jobs import vetted
+from support.jobs import find
 
 # Each source, with its destination and its files.
 LAYOUT = {
@@ -38,10 +40,6 @@ def touch(root, paths):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(b"x")
     return root
-
-
-def find(source, dest, options=None):
-    return find_jobs(str(source), str(dest), options or {}, options or {}, None)
 
 
 @pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.heavy)])
@@ -120,7 +118,7 @@ def test_jobs_that_would_collide_all_fail(tmp_path):
         ([], {"to": "keras"}, "not a format"),
         ([], {"max_shard_size": "big"}, "not a size"),
         ([], {"recipe": "absent:f"}, "cannot load the recipe"),
-        ([], {"select": (name for name in "ab")}, "cannot be sent"),
+        ([], {"source_options": {"lock": threading.Lock()}}, "cannot be sent"),
     ],
 )
 def test_a_mistake_that_would_fail_every_job_is_raised_at_once(jobs, options, message):
@@ -137,7 +135,10 @@ def test_a_row_keeps_all_of_a_key_and_none_of_a_signature():
 def test_a_jobs_file_as_windows_saves_it(tmp_path, encoding):
     text = '{"source": "é\u2028.pt", "dest": "a", "status": "failed"}\r\n\r\n {"dest": "b", "source": "c"}'
     (tmp_path / "jobs").write_bytes(text.encode(encoding))
-    assert read_jobs(str(tmp_path / "jobs"), {}) == [("é\u2028.pt", "a"), ("c", "b")]
+    assert read_jobs(str(tmp_path / "jobs"), {}) == [
+        {"source": "é\u2028.pt", "dest": "a"},
+        {"source": "c", "dest": "b"},
+    ]
 
 
 @pytest.mark.parametrize("line", ["a,b", '{"source": "a"}', '["a", "b"]', '{"source": 1, "dest": "b"}'])

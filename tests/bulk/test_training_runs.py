@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ckptio
-from ckptio._bulk.mirror import find_jobs
 from seeds.fsdp import dtensor, save_ranks
+from support.jobs import find
 from support.values import assert_same, files_in, load_shards
 from support.zero_files import save_zero
 
@@ -27,19 +27,22 @@ def under(folder, names):
         (["latest", "config.json", *under("global_step1", STAGE_3), *under("best", STAGE_3)], {".": "."}),
         ([*under("global_step1", STAGE_3), *under("b", STAGE_3)], {"global_step1": "global_step1", "b": "b"}),
         (STAGE_3, {".": "."}),
-        (["latest", *under("global_step1", STAGE_2)], {f"global_step1/{WHOLE}.pt": f"global_step1/{WHOLE}"}),
+        (["latest", *under("global_step1", STAGE_2)], {".": "."}),
+        (under("global_step1", STAGE_2), {"global_step1": "global_step1"}),
+        (["latest", f"global_step1/{WHOLE}.pt"], {f"global_step1/{WHOLE}.pt": f"global_step1/{WHOLE}"}),
         (["latest", "config.json", "model.safetensors", *under("global_step1", STAGE_3)], {".": "."}),
         (["latest", "final.pt", *under("last", STAGE_3)], {"final.pt": "final", "last": "last"}),
-        (["latest", "config.json", "ema/x.pt", *under("last", STAGE_3)], {".": ".", "ema/x.pt": "ema/x"}),
+        (["latest", "config.json", "ema/x.pt", *under("last", STAGE_3)], {".": "."}),
         (under("actor", [*FSDP, "huggingface/config.json"]), {"actor": "actor"}),
-        ([*FSDP, "config.json", "head.pt"], {".": ".", "head.pt": "head"}),
+        ([*FSDP, "config.json", "head.pt"], {".": "."}),
+        ([*FSDP, "head.pt"], {".": ".", "head.pt": "head"}),
         (
             [*FSDP, "huggingface/config.json", "huggingface/model.safetensors"],
             {".": ".", "huggingface": "huggingface"},
         ),
         (
             ["model_world_size_1_rank_0.pt"],
-            {".": ".", "model_world_size_1_rank_0.pt": "model_world_size_1_rank_0"},
+            {".": "."},
         ),
     ],
 )
@@ -48,7 +51,7 @@ def test_ranks_make_one_job_and_whole_models_keep_theirs(files, jobs, tmp_path):
     for file in files:
         (source / file).parent.mkdir(parents=True, exist_ok=True)
         (source / file).write_bytes(b"x")
-    found = find_jobs(str(source), str(dest), {}, {}, None)
+    found = find(source, dest)
     pairs = [(os.path.relpath(job[0], source), os.path.relpath(job[1], dest)) for job in found.jobs]
     assert (sorted(pairs), found.notes) == (sorted(jobs.items()), [])
 
@@ -60,7 +63,7 @@ def test_runs_convert_in_bulk_and_a_second_time_are_kept(tmp_path):
     for home in (source / "a", source / "b/huggingface"):
         home.mkdir(exist_ok=True)
         (home / "config.json").write_text("{}")
-    jobs = find_jobs(str(source), str(tmp_path / "out"), {}, {}, None).jobs
+    jobs = find(source, tmp_path / "out").jobs
     for status in ("converted", "skipped"):
         assert [report.status for report in ckptio.convert_many(jobs, workers=1)] == [status] * 2
     for name in "ab":

@@ -14,7 +14,7 @@ from azure.storage.blob import generate_container_sas
 from safetensors.numpy import load, save
 
 import ckptio
-from ckptio._model.errors import AccessDeniedError
+from ckptio._core.errors import AccessDeniedError
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
 from support.clouds import ACCOUNT, KEY, Azure, azurite
@@ -43,7 +43,6 @@ def test_the_account_stays_in_urls(azure, form):
     assert_same(load(azure.get("out.safetensors")), ARRAYS)
     location = locate(source, azure.options)
     assert location.identities() == locate(plain, azure.options).identities()
-    assert location.file().released_identity()[0] == f"abfs://{azure.name}/m.safetensors"
 
 
 def test_the_url_names_the_account():

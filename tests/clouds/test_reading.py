@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load, save
 
 import ckptio
-from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError
+from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError
 from ckptio._storage.urls import locate
 from support.values import assert_same, random_arrays
 
@@ -175,11 +175,10 @@ def test_a_forked_child_can_exit_normally(cloud):
 
 
 def test_a_plan_of_the_first_release_runs_and_stays_pinned(cloud, tmp_path):
-    """That release took the URL and the version from fsspec."""
+    """That release took the version from fsspec."""
     url, fs = cloud.put(KEY, save(ARRAYS)), cloud.filesystem()
     path, file = f"{cloud.name}/{KEY}", locate(url, cloud.options).file()
-    old_url, old_version = fs.unstrip_protocol(path), fs.info(path)["etag"]
-    assert file.released_identity() == (old_url, (file.size, old_version))
+    old_version = fs.info(path)["etag"]
 
     def old_plan(name):
         text = ckptio.plan(url, tmp_path / name, source_options=cloud.options).to_json()

@@ -157,7 +157,7 @@ def test_what_numpy_refuses_is_refused_when_it_is_built():
 
 def test_an_overflow_is_reported_from_any_depth(tmp_path):
     model = ckptio.Checkpoint({"a": np.full(4, 6e4, np.float32)})
-    with pytest.warns(UserWarning, match="overflowed"):
+    with pytest.raises(ckptio.DoubtError, match="overflowed"):
         ckptio.convert(ckptio.Checkpoint({"t": (model["a"] + model["a"]).cast("float16")}), tmp_path)
 
 
@@ -243,11 +243,11 @@ def test_long_chains_cost_no_recursion(tmp_path, repeat, count):
     assert describe(load_file(tmp_path / "out/model.safetensors")["twin"]) == describe(expected)
 
 
-def test_a_plan_with_arithmetic_has_version_2_and_is_checked(tmp_path):
+def test_a_plan_with_arithmetic_is_checked(tmp_path):
     save_file({"t": np.ones((2, 3), "f4")}, tmp_path / "m.safetensors")
     tensor = ckptio.open(tmp_path / "m.safetensors")["t"]
     text = ckptio.plan(ckptio.Checkpoint({"t": (tensor @ tensor.T) * 2}), tmp_path / "out").to_json()
-    assert json.loads(text)["ckptio_plan"] == 2
+    assert json.loads(text)["ckptio_plan"] == 3
     damages = [("matmul", "add"), ('"int"', '"code"'), ('"index":0', '"index":99'), ("multiply", "less")]
     for old, new in damages:
         assert old in text

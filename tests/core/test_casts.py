@@ -71,6 +71,6 @@ def test_only_finite_values_that_overflow_are_reported(tmp_path, target, large):
         "fine": torch.ones(3),
     }
     with pytest.warns(UserWarning, match="overflowed"):
-        report = ckptio.convert(opened(tmp_path, tensors), tmp_path / "out", cast=target)
+        report = ckptio.convert(opened(tmp_path, tensors), tmp_path / "out", cast=target, strict=False)
     assert len(report.warnings) == 1
     assert "'large'" in report.warnings[0]

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from ckptio._bulk import engine
-from ckptio._bulk.api import engine_named
-from ckptio._model.sizes import GIB, MIB
+from ckptio._bulk.batch import engine_named
+from ckptio._core.sizes import GIB, MIB
 from ckptio._storage import container
 
 V2 = "30 20 0:26 {root} {top} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 import ckptio
-from ckptio._model.limits import Limits
+from ckptio._core.limits import Limits
 from ckptio._storage.local import LocalStore
 from support.values import assert_same, files_in, load_shards
 

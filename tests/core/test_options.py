@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ckptio
+from ckptio._cli.failures import as_ckptio_error
 from ckptio._cli.main import application
 from support.values import assert_same, random_arrays
 
@@ -50,7 +51,7 @@ def refusal(*args):
     try:
         application(args[:1])(list(args))
     except ckptio.Error as error:
-        return str(error)
+        return str(as_ckptio_error(error))
     except SystemExit as ending:
         assert ending.code in (0, 2)
         return ending.__context__.format_message() if ending.code else None
@@ -104,7 +105,7 @@ def test_every_command_takes_h_and_v(cli, command):
     assert "Usage" in cli(command, "-h").stdout
     done = cli(command, *COMMANDS[command], "-v", "--json")
     assert done.returncode == 0
-    assert "error_type" not in json.loads(done.stdout)
+    assert json.loads(done.stdout).get("error_type") is None
 
 
 RECIPE = """
@@ -149,7 +150,7 @@ def test_the_callers_own_handlers_get_the_log_of_workers(caplog):
 @pytest.mark.parametrize(
     ("arguments", "kind", "cause"),
     [
-        (["ls", "missing.pt"], "StorageError", "missing.pt"),
+        (["ls", "missing.pt"], "NotFoundError", "missing.pt"),
         (["ls", "in/a", "--limit", "max_rank=1"], "LimitError", "max_rank"),
         (["stats", "in/a", "--memory", "0"], "PlanError", "--memory"),
         (["ls", "in/a", "--nonsense"], "PlanError", "--nonsense"),

@@ -93,7 +93,7 @@ def test_copies_wait_for_what_allocating_the_targets_queued(checkpoint, tensors)
         stream=nullcontext,
     )
     link = CudaLink(SimpleNamespace(uint8=torch.uint8, empty=empty, cuda=cuda), "cuda")
-    arrived = through_ring(checkpoint._prepared(), link, 100_000)
+    arrived = through_ring(checkpoint._model.prepared(), link, 100_000)
     run_fills()
     assert {n: data.numpy().tobytes() for n, data in arrived.items()} == {
         n: describe(t)[2] for n, t in tensors.items()
@@ -134,7 +134,7 @@ def test_the_ring_gives_right_bytes_within_the_budget(checkpoint, tensors, memor
     changed = ckptio.Checkpoint({**checkpoint, "turned": checkpoint["large"].T.cast("bfloat16")})
     expected = tensors | {"turned": tensors["large"].T.bfloat16()}
     link = LateLink()
-    arrived = through_ring(changed._prepared(), link, memory)
+    arrived = through_ring(changed._model.prepared(), link, memory)
     assert {n: data.numpy().tobytes() for n, data in arrived.items()} == {
         n: describe(t)[2] for n, t in expected.items()
     }
@@ -144,7 +144,7 @@ def test_the_ring_gives_right_bytes_within_the_budget(checkpoint, tensors, memor
 
 def test_the_ring_reads_while_copies_are_in_flight(checkpoint):
     link = LateLink()
-    through_ring(checkpoint._prepared(), link, 100_000)
+    through_ring(checkpoint._model.prepared(), link, 100_000)
     assert link.most_in_flight > 1
 
 
@@ -156,7 +156,7 @@ def test_no_copy_outlives_a_failed_read(tmp_path, checkpoint):
 
     link = Truncating()
     with pytest.raises(ckptio.SourceChangedError):
-        through_ring(checkpoint._prepared(), link, 16 << 10)
+        through_ring(checkpoint._model.prepared(), link, 16 << 10)
     assert link.most_in_flight
     assert not link.queue
 

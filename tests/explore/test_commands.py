@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ckptio._cli.main import application
-from ckptio._model.errors import ArgumentError
+from ckptio._core.errors import ArgumentError
 from seeds.gguf import save
 from support.dtypes import random_array
 from support.web import serving

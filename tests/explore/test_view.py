@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import ckptio
+from ckptio._core.html import card
+from ckptio._core.notes import noted
 from ckptio._explore import tree
-from ckptio._explore.html import card
 from support.browsers import chromium, jupyterlab
 
 MARKUP = '</span></details><img src=x onerror="window.ran=1"><script>window ran</script>&amp;'
@@ -141,7 +142,7 @@ def test_control_characters_are_spelled_out():
 
 
 def test_a_card_is_capped():
-    page = card("title", {}, ["file"], [["x" * 10_000]] * 1000, ["note"] * 60)
+    page = card("title", {}, ["file"], [["x" * 10_000]] * 1000, [noted("subtree-chosen", "note")] * 60)
     assert len(page) < 30_000
     assert "and 950 more" in page
     assert "and 10 more" in page
@@ -215,7 +216,7 @@ def test_a_hostile_name_stays_text(browser, tmp_path):
     folder.mkdir()
     save_file({f"{name}.a": np.ones(1), name: np.ones(2)}, folder / "m.safetensors", {MARKUP: MARKUP})
     checkpoint = ckptio.open(folder / "m.safetensors")
-    filled = card(MARKUP, {MARKUP: MARKUP}, [MARKUP], [[MARKUP]], [MARKUP])
+    filled = card(MARKUP, {MARKUP: MARKUP}, [MARKUP], [[MARKUP]], [noted("subtree-chosen", MARKUP)])
     page = browser.new_page()
     page.set_content(checkpoint._repr_html_() + checkpoint[name]._repr_html_() + filled)
     assert page.locator("img, script").count() == 0

@@ -15,20 +15,18 @@ from ckptio._formats import registry
 from seeds import onnx
 
 PACKAGE = Path(ckptio.__file__).parent
-ABOVE = ("_checkpoint", "_repo", "_edits", "_convert", "_explore", "_bulk", "_cli")
+ABOVE = ("_api", "_bulk", "_checks", "_cli", "_convert", "_edits", "_explore", "_records", "_repo")
 ARRAYS = {"w": np.ones(2)}
 # By package or module: the words that it may use, and why.
 EXCEPTIONS = {
     "_repo/filenames.py": ({"safetensors", ".bin", ".pt"}, "the names that trainers give their own state"),
-    "_checkpoint/tensor.py": ({"torch"}, "the library, whose tensors a checkpoint may be built from"),
-    "_repo/neighbours.py": ({"onnx", "gguf"}, "the names that publishers give the folders of their exports"),
-    "_bulk/": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
-    "_cli/bulk.py": ({"parquet"}, "the help for that report"),
+    "_api/tensor.py": ({"torch"}, "the library, whose tensors a checkpoint may be built from"),
+    "_repo/roles.py": ({"onnx", "gguf"}, "the names that publishers give the folders of their exports"),
+    "_cli/bulk.py": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
     "_cli/scan.py": ({"parquet"}, "the same for a scan"),
-    "_checkpoint/modules.py": ({"torch"}, "the library, in sys.modules"),
-    "_edits/": ({"mila", ".bin"}, "the recipe of that name, and the file that it is for"),
-    "_convert/api.py": ({"mila", ".bin"}, "the same recipe"),
-    "_cli/conversion_options.py": ({"mila"}, "the help for that recipe"),
+    "_api/recipes.py": ({"mila"}, "the recipe of that name"),
+    "_edits/": ({"mila"}, "the same recipe"),
+    "_records/": ({"parquet"}, "that report, and the codec of that name in stored plans"),
 }
 
 
@@ -98,14 +96,8 @@ def test_one_module_and_one_line_make_a_format_that_folders_show(tmp_path):
     assert run(code, tmp_path) == ["bare"]
 
 
-def test_the_destinations_cover_every_writer_and_never_grow(tmp_path):
-    assert " ".join(registry.DESTINATIONS) == ".safetensors .pt .pth .bin .gguf .npz .parquet .arrow"
-    named = {name for names in registry.DESTINATIONS.values() for name in names}
-    assert named == {format.name for format in registry.every() if format.writer}
-    for name in "out.onnx", "out.pt2":
-        ckptio.convert(ckptio.Checkpoint(ARRAYS), tmp_path / name)
-        assert ckptio.open(tmp_path / name).format == "safetensors"
-        assert (tmp_path / name).is_dir()
+def test_the_written_formats_are_those_with_a_writer():
+    assert set(registry.WRITTEN) == {format.name for format in registry.every() if format.writer}
 
 
 def test_an_export_opens_only_when_named_or_alone(tmp_path):

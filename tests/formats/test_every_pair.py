@@ -143,7 +143,13 @@ def remote(request, sources):
 
 
 def test_no_format_is_left_out():
-    built_in = [registry.named(name) for name in registry._BUILT_IN]
+    own_files = (
+        "pt2",
+        "onnx",
+        "zero",
+        "fsdp",
+    )  # These have test files of their own.
+    built_in = [registry.named(name) for name in registry._BUILT_IN if name not in own_files]
     assert {name.partition(".")[0] for name in SOURCES} == {format.name for format in built_in}
     assert TARGETS.keys() == {format.name for format in built_in if format.writer}
 

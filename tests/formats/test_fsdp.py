@@ -79,7 +79,7 @@ def test_the_folder_opens_on_every_store(store, has_settings, actor, tmp_path, w
     assert_same(load_shards(tmp_path / "out"), odd_llama().bfloat16().state_dict())
     assert sorted(files_in(tmp_path / "out")) == REPO
     assert ckptio.open(tmp_path / "out").config["dtype"] == "bfloat16"
-    assert not [each for each in web.log if "optim_" in each.path or "extra_state" in each.path]
+    assert not [each for each in web.log if "optim_world" in each.path or "extra_state" in each.path]
 
 
 @pytest.mark.parametrize("home", ["huggingface", "."])
@@ -181,7 +181,7 @@ def test_pieces_that_do_not_make_one_tensor_are_refused(states, message, tmp_pat
 def test_plain_matrices_that_may_differ_are_in_doubt(name, is_zip, tmp_path):
     save_ranks(tmp_path, [{name: WHOLE + n} for n in range(2)], _use_new_zipfile_serialization=is_zip)
     with pytest.raises(ckptio.PlanError, match=f"may hold different values for '{name}'"):
-        ckptio.plan(tmp_path, tmp_path / "out", strict=True)
+        ckptio.convert(tmp_path, tmp_path / "out")
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -242,7 +242,7 @@ def test_an_edit_keeps_the_types_of_the_metadata(parts, tmp_path):
 
 
 def test_one_part_written_alone_is_no_longer_a_part(parts, tmp_path):
-    ckptio.convert(parts[1], tmp_path / "alone.gguf")
+    ckptio.convert(parts[1], tmp_path / "alone.gguf", allow="partial-source")
     assert not [name for name in gguf.GGUFReader(tmp_path / "alone.gguf").fields if "split" in name]
 
 

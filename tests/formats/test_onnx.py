@@ -59,7 +59,7 @@ def test_long_varint_fields_slice_and_survive_a_plan(tmp_path):
     values = np.random.default_rng(0).integers(-(2**62), 2**62, (300, 500)) >> np.arange(500) % 63
     path = model_of(tmp_path, helper.make_tensor("w", TensorProto.INT64, values.shape, values.reshape(-1)))
     assert np.array_equal(ckptio.open(path)["w"][250:, ::7].to_numpy(), values[250:, ::7])
-    ckptio.Plan.from_json(ckptio.plan(path, tmp_path / "out").to_json()).run()
+    ckptio.Plan.from_json(ckptio.plan(path, tmp_path / "out", allow="exported-names").to_json()).run()
     assert_same(load_shards(tmp_path / "out"), {"w": values})
 
 
@@ -151,8 +151,8 @@ def test_listing_takes_a_small_request_for_each_large_tensor(tmp_path, web):
 def test_a_converted_folder_keeps_its_config_and_not_its_external_data(tmp_path):
     save(tmp_path / "repo/model.onnx", ARRAYS, **EXTERNAL)
     (tmp_path / "repo/config.json").write_text("{}")
-    ckptio.convert(tmp_path / "repo", tmp_path / "out")
-    ckptio.convert(tmp_path / "repo/model.onnx", tmp_path / "alone")
+    ckptio.convert(tmp_path / "repo", tmp_path / "out", allow="exported-names")
+    ckptio.convert(tmp_path / "repo/model.onnx", tmp_path / "alone", allow="exported-names")
     assert {path.name for path in tmp_path.glob("out/[!.]*")} == {"config.json", "model.safetensors"}
     assert {path.name for path in tmp_path.glob("alone/[!.]*")} == {"model.safetensors"}
     assert_same(load_shards(tmp_path / "out"), ARRAYS)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ckptio
-from ckptio._model.dtypes import DTYPES
+from ckptio._core.dtypes import DTYPES
 from seeds.parquet import ARRAYS, chunk_table
 from support.values import assert_same
 

@@ -36,7 +36,7 @@ def test_samples_give_what_deepspeeds_script_gives(samples, name, tmp_path):
     run, expected = samples / name / "repo", load_file(samples / name / "expected.safetensors")
     if name == "zero1":  # The script loses the frozen parameter of stage 1.
         frozen = "model.layers.0.mlp.up_proj.weight"
-        expected[frozen] = ckptio.open(run / "global_step1")[f"module.{frozen}"]
+        expected[frozen] = ckptio.open(run / "global_step1/mp_rank_00_model_states.pt")[f"module.{frozen}"]
     assert_same(ckptio.open(run), expected)
     assert_same(ckptio.open(run / "global_step1", format="zero"), expected)
     ckptio.convert(run, tmp_path / "out")
@@ -90,14 +90,17 @@ def test_a_run_and_its_step_open_on_every_store(store, stage, options, tmp_path,
     if store == "s3":
         bucket = request.getfixturevalue("bucket")
         run, access = bucket.upload(tmp_path / "run", "run"), bucket.s3.options
-    for number, (url, format) in enumerate([(run, None), (f"{run}/{step}", "zero" if stage < 3 else None)]):
+    for number, (url, format) in enumerate([(run, None), (f"{run}/{step}", None), (f"{run}/{step}", "zero")]):
         checkpoint = ckptio.open(url, format=format, storage_options=access)
         assert (checkpoint.format, checkpoint.config) == ("zero", CONFIG)
         ckptio.convert(checkpoint, out := tmp_path / f"out{number}")
         assert_same(load_shards(out), STATE)
         assert sorted(files_in(out)) == ["config.json", "model.safetensors", "tokenizer.json"]
     if stage < 3:
-        module = ckptio.open(f"{run}/{step}", storage_options=access)
+        for path in (tmp_path / "run" / step).glob("*optim_states.pt"):
+            path.unlink()
+        named = "/mp_rank_00_model_states.pt" if store == "s3" else ""
+        module = ckptio.open(f"{run}/{step}{named}", storage_options=access)
         assert (module.format, module.config) == ("torch", None)
         assert_same(module.subtree("module"), {name: each.bfloat16() for name, each in STATE.items()})
 
@@ -141,7 +144,7 @@ def test_other_steps_are_not_carried_even_if_unfinished(tmp_path):
 def test_a_save_without_its_frozen_parameters_is_in_doubt(tmp_path):
     run_of(tmp_path / "run", 3, extra={"frozen_param_shapes": None})
     with pytest.raises(ckptio.PlanError, match="exclude_frozen_parameters"):
-        ckptio.plan(tmp_path / "run", tmp_path / "out", strict=True)
+        ckptio.convert(tmp_path / "run", tmp_path / "out")
 
 
 def test_a_stranger_in_the_folder_above_is_not_the_config(tmp_path):

@@ -161,7 +161,9 @@ def test_what_cannot_be_read_reshards_and_is_not_cast(tmp_path, files):
     with pytest.raises(ckptio.PlanError, match=r"cannot dequantize tensor 'l\."):
         ckptio.plan(source, tmp_path / "out", dequantize=True)
     assert "codes, not values" in "".join(filter(None, ckptio.open(source).stats()["note"].to_pylist()))
-    assert ckptio.convert(source, tmp_path / "out").status == "converted"
+    has_scales = len(ckptio.open(source)) > 1
+    allowed = () if has_scales else "codes-without-scales"
+    assert ckptio.convert(source, tmp_path / "out", allow=allowed).status == "converted"
 
 
 def test_a_weight_without_its_scales_is_a_doubt(fp8, tmp_path):

@@ -149,7 +149,8 @@ def test_unknown_names_are_refused(tmp_path):
 def test_a_real_model_from_s3_to_s3(hub, tmp_path, bucket, scheme, smollm):
     source, expected = smollm
     options = {"source_options": bucket.s3.options, "dest_options": bucket.s3.options}
-    ckptio.convert(source, bucket.url("out"), quantize=scheme, **options)
+    allowed = "nothing-quantized" if scheme == "fp8-block" else ()  # Its width is no multiple of 128.
+    ckptio.convert(source, bucket.url("out"), quantize=scheme, allow=allowed, **options)
     actual = logits(loaded(bucket.download("out", tmp_path / "out")))
     assert distance(actual, expected) < (0.5 if scheme == "int4" else 0.25)
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ckptio
-from ckptio._repo import sidecars
+from ckptio._repo import companions
 from released.work import DATA
 from support.models import lay_out, loaded, saved, tiny
 from support.values import assert_same, files_in, load_shards
@@ -47,15 +47,18 @@ DOUBTFUL = {
 
 
 @pytest.mark.parametrize("case", DOUBTFUL)
-def test_a_doubt_is_listed_and_strict_refuses_it(repo, out, case):
+def test_a_doubt_is_listed_and_stops_the_run_unless_it_is_allowed(repo, out, case):
     files, is_named, message = DOUBTFUL[case]
     source = repo(files) / (next(iter(files)) if is_named else "")
-    with pytest.raises(ckptio.PlanError, match=f"--strict.*{message}"):
-        ckptio.convert(source, out, strict=True)
+    with pytest.raises(ckptio.DoubtError, match=message) as stopped:
+        ckptio.convert(source, out)
+    (doubt,) = stopped.value.notes
+    assert str(doubt) == f"{doubt.text}: {doubt.remedy}"
+    assert re.search(f"{re.escape(str(doubt))}.* --allow {doubt.code}$", str(stopped.value))
     assert not out.exists()
     plan = ckptio.Plan.from_json(ckptio.plan(source, out).to_json())
     assert ckptio.plan(ckptio.open(source), out).doubts == plan.doubts
-    report, checked = plan.run(), ckptio.verify(source)
+    report, checked = plan.run(allow=doubt.code), ckptio.verify(source)
     assert report.doubts == plan.doubts == report.warnings[-1:]
     assert re.search(message, report.doubts[0])
     assert (checked.problems if case == "ZeRO-3" else checked.doubts) == report.doubts
@@ -84,23 +87,23 @@ def test_doubts_are_printed_last(repo, out, cli):
     source = repo({"m/config.json": {}, "m/pytorch_model.bin": {"model": WEIGHTS, "critic": OTHER}})
     for command in [("convert", source / "m", out / "a"), ("bulk", source, out / "b")]:
         for flags in [("--dry-run",), ()]:
-            done = cli(*command, "--subtree", "auto", *flags)
+            done = cli(*command, "--subtree", "auto", "--allow", "subtree-unsure", *flags)
             assert done.returncode == 0
             assert re.search(r"chose 'model'.*\n\nckptio: warning: in doubt: .*'critic'.*\n$", done.stderr)
-    done = cli("bulk", source, out / "c", "--subtree", "auto", "--strict", "--json")
+    done = cli("bulk", source, out / "c", "--subtree", "auto", "--json")
     assert done.returncode == 1 and "'critic'" in json.loads(done.stdout)["jobs"][0]["error"]
 
 
 @pytest.mark.parametrize("size", ["5GB", 4])
-def test_a_strict_overflow_leaves_nothing_that_looks_finished(repo, out, size):
+def test_an_overflow_leaves_nothing_that_looks_finished(repo, out, size):
     source = repo({"model.safetensors": WEIGHTS | {"large": torch.tensor([1e6, 1.0])}})
     options = {"cast": "float16", "max_shard_size": size}
     with pytest.raises(ckptio.PlanError, match="'large' has finite values that overflowed"):
-        ckptio.convert(source, out, strict=True, **options)
+        ckptio.convert(source, out, **options)
     assert not {"model.safetensors", "model.safetensors.index.json"} & set(files_in(out))
-    assert "'large'" in ckptio.convert(source, out, **options).doubts[0]
+    assert "'large'" in ckptio.convert(source, out, allow="cast-overflow", **options).doubts[0]
     with pytest.raises(ckptio.PlanError, match="overflowed"):
-        ckptio.convert(source, out, strict=True, **options)
+        ckptio.convert(source, out, **options)
 
 
 SIDE = {
@@ -134,8 +137,8 @@ def test_one_file_cannot_hold_the_weights_beside_the_model(repo, tmp_path):
 
 
 def test_large_weights_beside_the_model_are_a_doubt(repo, out, monkeypatch):
-    monkeypatch.setattr(sidecars, "_LARGEST", 50)
-    (doubt,) = ckptio.convert(repo(REPO | SIDE), out).doubts
+    monkeypatch.setattr(companions, "_LARGEST", 50)
+    (doubt,) = ckptio.convert(repo(REPO | SIDE), out, strict=False).doubts
     assert "'spk_dict.pt'" in doubt and "'codec/'" in doubt and not (out / "codec").exists()
 
 
@@ -223,7 +226,7 @@ def test_a_name_that_tells_the_loader_something_is_kept(repo, out, name, options
 def test_a_variant_that_no_longer_fits_its_name_is_a_doubt(repo, out):
     source = repo({"model.fp16.safetensors": {"w": torch.ones(2).half()}})
     assert not ckptio.plan(source, out, cast="float16").doubts
-    assert "'fp16', but hold bfloat16" in ckptio.convert(source, out, cast="bfloat16").doubts[0]
+    assert "'fp16', but hold bfloat16" in ckptio.convert(source, out, cast="bfloat16", strict=False).doubts[0]
     assert list(files_in(out)) == ["model.fp16.safetensors"] and ckptio.verify(out).doubts
 
 
@@ -244,7 +247,7 @@ def test_a_repo_from_onnx_is_a_doubt(tmp_path, out):
 
     graph = onnx.helper.make_graph([], "g", [], [], [onnx.numpy_helper.from_array(np.ones(2), "w")])
     onnx.save(onnx.helper.make_model(graph), tmp_path / "m.onnx")
-    assert "ONNX rename" in ckptio.plan(tmp_path / "m.onnx", out).doubts[0]
+    assert "ONNX exporters rename" in ckptio.plan(tmp_path / "m.onnx", out).doubts[0]
     assert not ckptio.plan(tmp_path / "m.onnx", tmp_path / "m.safetensors").doubts
 
 
@@ -259,7 +262,7 @@ def test_a_stale_index_opens_as_transformers_opens_it(tmp_path, web, out, shards
     assert (source / "model.safetensors.index.json").exists()
     for url in source, web.url("in"):
         assert_same(ckptio.open(url), loaded(source).state_dict())
-    assert len(ckptio.convert(source, out).doubts) == shards_remain
+    assert len(ckptio.convert(source, out, strict=False).doubts) == shards_remain
     assert_same(loaded(out).state_dict(), model.state_dict())
 
 
@@ -270,12 +273,12 @@ def test_what_the_index_does_not_list_is_skipped(tmp_path, out):
     shard = min(source.glob("model-*"))
     save_file({k: v.clone() for k, v in load_file(shard).items()} | {"mtp.weight": torch.ones(2)}, shard)
     assert list(ckptio.open(source).skipped) == ["mtp.weight"]
-    assert "'mtp.weight'" in ckptio.plan(source, out, allow_skipped=True).doubts[0]
+    assert "'mtp.weight'" in ckptio.plan(source, out, allow_skipped=True).warnings[0]
     ckptio.convert(source, out, exclude="mtp.*", strict=True)
     assert_same(loaded(out).state_dict(), model.state_dict())
 
 
-def test_a_refusal_says_that_an_earlier_release_wrote_the_output(repo, out):
+def test_a_refusal_says_that_a_correction_may_be_the_cause(repo, out):
     shutil.copytree(DATA / "repo", out)
-    with pytest.raises(ckptio.PlanError, match=r"earlier release.*correction.*--overwrite"):
+    with pytest.raises(ckptio.PlanError, match=r"has corrected.*--update"):
         ckptio.convert(repo(REPO), out)

@@ -12,8 +12,8 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 import ckptio
-from ckptio._checkpoint.float32 import needing_float32, table
-from ckptio._model.dtypes import as_dtype
+from ckptio._core.dtypes import as_dtype
+from ckptio._repo.float32 import needing_float32, table
 from support.models import lay_out, loaded, tiny
 from support.values import assert_same, load_shards
 

@@ -62,9 +62,13 @@ def test_the_first_part_alone_is_a_doubt(llama, tmp_path):
     assert not ckptio.plan(tmp_path / "parts", tmp_path / "whole.gguf").doubts
 
 
-def test_no_architecture_is_a_doubt(tmp_path):
-    (doubt,) = ckptio.convert(ckptio.Checkpoint({"w": np.ones(2)}), tmp_path / "m.gguf").doubts
-    assert "general.architecture" in doubt and ckptio.verify(tmp_path / "m.gguf").doubts == [doubt]
+def test_no_architecture_is_a_doubt_for_a_model_and_not_for_plain_tensors(tmp_path):
+    plain = ckptio.Checkpoint({"w": np.ones(2)})
+    with pytest.raises(ckptio.DoubtError, match=r"general\.architecture.*--allow no-architecture"):
+        ckptio.convert(plain.replace(config={"model_type": "llama"}), tmp_path / "m.gguf")
+    report = ckptio.convert(plain, tmp_path / "m.gguf")
+    assert (report.codes, report.doubts) == (["plain-container"], [])
+    assert ckptio.verify(tmp_path / "m.gguf").doubts == report.warnings
 
 
 def test_long_names_are_kept_but_not_made(tmp_path):

@@ -162,8 +162,8 @@ def test_some_tensors_stay_in_float32(convert, out, names, cast, kept):
 
 def test_an_overflow_is_reported_every_time(convert, tmp_path, out):
     tensors = {"large": torch.tensor([1.0, 1e6]), "infinite": torch.tensor([-torch.inf, torch.nan, 6e4])}
-    first = convert({"pytorch_model.bin": tensors}, cast="float16")
-    again = ckptio.convert(tmp_path / "in", out, cast="float16")
+    first = convert({"pytorch_model.bin": tensors}, cast="float16", strict=False)
+    again = ckptio.convert(tmp_path / "in", out, cast="float16", strict=False)
     assert again.status == "skipped"
     assert first.warnings == again.warnings
     (warning,) = first.warnings
@@ -249,7 +249,7 @@ def first_rows(model):
         ({"recipe": lambda model: None}, "returned a NoneType"),
         ({"rename": [("(", "x")]}, "cannot rename"),
         ({"rename": [("a", r"\2")]}, "cannot rename"),
-        ({"rename": "a=b"}, "rename takes"),
+        ({"rename": "ab"}, "a renaming is REGEX=NEW"),
         ({"keep": "a.*"}, "give --cast too"),
         ({"cast": "int8"}, "floating-point"),
         ({"ties": "share"}, "'copy' or 'drop'"),

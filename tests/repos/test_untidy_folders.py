@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckptio
-from ckptio._bulk.mirror import find_jobs
+from support.jobs import find
 from support.values import files_in, random_arrays
 
 
@@ -63,7 +63,7 @@ def test_what_cannot_be_carried_over_is_named(tmp_path, locked):
     source = repo(tmp_path / "source", "locked/notes.txt")
     (source / "tokenizer.json").symlink_to(tmp_path / "gone")
     with pytest.warns(UserWarning, match="left out 'tokenizer.json', 'locked/'"):
-        report = ckptio.convert(source, tmp_path / "out")
+        report = ckptio.convert(source, tmp_path / "out", allow="unreadable-file")
     assert report.copied == ["config.json"]
 
 
@@ -79,5 +79,5 @@ def test_bulk_makes_jobs_of_locked_folders_and_broken_links(tmp_path, locked):
     for name in ("locked", "lost+found", "moved"):
         (raw / name).mkdir()
     (raw / "moved/model.safetensors").symlink_to(tmp_path / "gone")
-    found = find_jobs(str(raw), str(tmp_path / "out"), {}, {}, None)
+    found = find(raw, tmp_path / "out")
     assert [os.path.basename(source) for source, _ in found.jobs] == ["good", "locked", "moved"]

@@ -11,7 +11,7 @@ _PRELOADED = [
     "pytest",
     "unittest.mock",
     "ckptio._cli.main",
-    "ckptio._convert.api",
+    "ckptio._api.convert",
     "ckptio._storage.s3.store",
 ]
 

@@ -99,7 +99,7 @@ def test_a_passing_fault_is_survived(served, server, fault):
 def test_a_lasting_fault_is_named(served, server, fault):
     checkpoint = served.open()
     # Only now, and only for a stall, or a loaded machine could make any reply count as one.
-    checkpoint._state.origin.location.store.limits = HASTY if HARMFUL[fault] == "stalled" else FEW_RETRIES
+    checkpoint._model.stores[0].limits = HASTY if HARMFUL[fault] == "stalled" else FEW_RETRIES
     server.fail(fault)
     with pytest.raises(ckptio.StorageError, match=f"model.safetensors.*{HARMFUL[fault]}") as caught:
         checkpoint.to_numpy()

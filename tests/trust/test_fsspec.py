@@ -24,9 +24,10 @@ from safetensors.numpy import save
 
 import ckptio
 from ckptio._bulk.jobs import vetted
-from ckptio._bulk.mirror import find_jobs
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import locate
+from support.jobs import find
+from support.records import as_first_release_wrote
 from support.values import assert_same, load_shards, random_arrays
 from support.web import FileHandler, serving
 
@@ -105,30 +106,28 @@ def test_passwords_tokens_and_queries_go(text, shown):
     assert redact(text) == shown
 
 
-# Each folder's URL, with the URL of its model now and in the first release.
+# Each folder's URL, with the URL of its model.
 URLS = [
-    ("ftp://{host}/raw/a", "ftp://{host}/{model}", "ftp:///{model}"),
-    ("ftp://anonymous@{host}/raw/a/", "ftp://anonymous@{host}/{model}", "ftp:///{model}"),
-    ("simplecache::ftp://{host}/raw/a", *["simplecache::ftp://{host}/{model}"] * 2),
-    (
-        "zip://raw/a::ftp://anonymous@{host}/stored.zip",
-        "zip://{model}::ftp://anonymous@{host}/stored.zip",
-        "zip://{model}::ftp://{host}/stored.zip",
-    ),
-    ("simplecache::zip://raw/a::{root}/stored.zip", *["simplecache::zip://{model}::{root}/stored.zip"] * 2),
-    ("dir://a::ftp://{host}/raw", *["dir://a/model.safetensors::ftp://{host}/raw"] * 2),
+    ("ftp://{host}/raw/a", "ftp://{host}/{model}"),
+    ("ftp://anonymous@{host}/raw/a/", "ftp://anonymous@{host}/{model}"),
+    ("simplecache::ftp://{host}/raw/a", "simplecache::ftp://{host}/{model}"),
+    ("zip://raw/a::ftp://anonymous@{host}/stored.zip", "zip://{model}::ftp://anonymous@{host}/stored.zip"),
+    ("simplecache::zip://raw/a::{root}/stored.zip", "simplecache::zip://{model}::{root}/stored.zip"),
+    ("dir://a::ftp://{host}/raw", "dir://a/model.safetensors::ftp://{host}/raw"),
 ]
 
 
 @pytest.mark.parametrize("urls", URLS, ids=lambda urls: urls[0])
 def test_a_url_keeps_its_host(ftp, served, urls):
-    folder, model, released = (url.format(host=ftp.host, root=served, model=MODEL) for url in urls)
+    folder, model = (url.format(host=ftp.host, root=served, model=MODEL) for url in urls)
     text = ckptio.plan(folder, served / "out").to_json()
     assert [blob["url"] for blob in json.loads(text)["blobs"]] == [model]
     report = ckptio.Plan.from_json(text).run()
     assert report.source == folder.rstrip("/")
     assert_same(load_shards(served / "out"), ARRAYS)
-    assert (locate(folder) / "model.safetensors").file().released_identity()[0] == released
+    # The first release's records have another fingerprint, and the bytes then show that all is done.
+    as_first_release_wrote(served / "out")
+    assert ckptio.convert(folder, served / "out").status == "skipped"
 
 
 @pytest.mark.parametrize(
@@ -155,7 +154,7 @@ def test_an_azure_url_keeps_its_account(deaf):
 @pytest.mark.parametrize("form", ["ftp://{}/raw", "zip://raw::ftp://{}/stored.zip"])
 @pytest.mark.parametrize("login", ["", "me:hunter2@"])
 def test_bulk_jobs_keep_the_host_and_show_no_password(ftp, served, form, login):
-    [job] = vetted(find_jobs(form.format(login + ftp.host), str(served / "out"), {}, {}, None).jobs)
+    [job] = vetted(find(form.format(login + ftp.host), served / "out").jobs)
     assert job.shown["source"] == form.format(ftp.host).replace("raw", "raw/a")
     assert ckptio.convert(job.source, job.dest).source == job.shown["source"]
 
@@ -172,9 +171,7 @@ def test_a_password_stays_out_of_plans(ftp, served, name):
 def test_a_plan_of_the_first_release_runs_with_the_host_in_its_options(ftp, served):
     url = f"ftp://{ftp.host}/{MODEL}"
     document = json.loads(ckptio.plan(url, served / "out").to_json())
-    released = f"ftp:///{MODEL}", (len(save(ARRAYS)), "")
-    assert locate(url).file().released_identity() == released
-    document["blobs"][0] |= {"url": released[0], "version": ""}
+    document["blobs"][0] |= {"url": f"ftp:///{MODEL}", "version": ""}
     options = {"host": "127.0.0.1", "port": ftp.address[1]}
     ckptio.Plan.from_json(json.dumps(document), source_options=options).run()
     assert_same(load_shards(served / "out"), ARRAYS)
@@ -260,9 +257,8 @@ def test_a_refusal_in_the_words_of_gcsfs_is_access_denied():
 
 def test_the_first_releases_pin_is_known_and_honoured():
     place = locate("box/model.safetensors", filesystem=(fs := Forgetful()))
-    pin = place.current().released_identity()[1]
-    assert (place.stat().version, pin.version) == ("1", "1.0")
-    assert place.current(pin).read(0, 8) == fs.data[:8]
+    assert place.stat().version == "1"
+    assert place.current(place.stat()._replace(version="1.0")).read(0, 8) == fs.data[:8]
 
 
 @pytest.mark.parametrize("change", ["replaced", "deleted"])
@@ -392,7 +388,7 @@ def test_a_forked_child_uses_what_its_parent_has_cached(served, web):
 
 @pytest.mark.parametrize("checkpoint", ["ftp", "deflated", "cached http"], indirect=True)
 def test_a_lock_held_during_the_fork_does_not_block_the_child(checkpoint):
-    turn = checkpoint._state.origin.location.store.turn
+    turn = checkpoint._model.stores[0].turn
     with ThreadPoolExecutor(1) as other:
         other.submit(turn.acquire).result()
         assert in_forks(lambda: assert_same(checkpoint.to_numpy(), ARRAYS)) == [0]

@@ -30,7 +30,7 @@ def is_right(checkpoint, number):
 for _ in range(3):
     assert is_right(checkpoint, 0)
     children = []
-    with checkpoint._state.stores[0]._lock():  # as a thread of the parent's might hold it
+    with checkpoint._model.stores[0]._lock():  # as a thread of the parent's might hold it
         for number in range(3):
             if not (child := os.fork()):
                 fresh = ckptio.open(url, storage_options=options)

@@ -10,8 +10,6 @@ import pytest
 from safetensors.numpy import load, save
 
 import ckptio
-from ckptio._convert.execution import Execution
-from ckptio._convert.shard import job_json, run_job
 from ckptio._storage.upload import part_size
 from support.proxy import s3_error
 from support.values import assert_same, files_in, random_arrays
@@ -157,9 +155,8 @@ def test_streamed_parts_are_equal(relay, bucket):
 def test_a_shard_among_many_goes_in_one_request(relay, bucket, medium):
     put_model(bucket, medium)
     planned = plan(relay, bucket, server_copy=False)
-    execution = Execution(planned._spec, planned._folder, overwrite=False)
-    (task,) = execution.begin()
-    run_job(job_json(planned._spec, task), execution.lease, relay.options, relay.options, shares_worker=True)
+    planned._planned.ledger.folder.store.shares_worker = True
+    planned.run()
     assert not relay.calls("part")
     assert_same(load(bucket.get("out.safetensors")), medium)
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptio
-from ckptio._model.blobs import Memory
-from ckptio._model.dtypes import UINT8
-from ckptio._model.nodes import Stored
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import UINT8
+from ckptio._core.nodes import Stored
 from ckptio._stream.crcs import Crcs
 from support.values import files_in
 

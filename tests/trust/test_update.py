@@ -10,7 +10,8 @@ from safetensors.numpy import save, save_file
 
 import ckptio
 from ckptio._bulk.jobs import vetted
-from ckptio._convert.api import plan_of, with_defaults
+from ckptio._convert.planner import plan
+from ckptio._core.options import Options
 from ckptio._storage.local import LocalSink
 from support.values import files_in, random_arrays
 
@@ -199,7 +200,7 @@ def test_an_edit_made_during_an_update_is_spared(source, out, request, store, na
 def test_a_failed_conversion_is_updated_with_other_options(source, out):
     save_file({"w": np.full(4, 1e9, "f4")}, source / "model.safetensors")
     (source / "config.json").write_text('{"torch_dtype": "float32"}')
-    with pytest.raises(ckptio.PlanError, match="in doubt"):
+    with pytest.raises(ckptio.DoubtError, match="overflowed"):
         ckptio.convert(source, out, cast="float16", strict=True)
     (source / "chat_template.jinja").unlink()
     with pytest.raises(ckptio.PlanError, match=r"config.json.*--update"):
@@ -237,7 +238,7 @@ def test_a_carried_folder_that_becomes_a_job_is_handed_over_and_never_deleted(so
     retrain(source / "ema")
     # The outer job goes first, which in a bulk run is a matter of chance.
     for job in vetted([(source, out), (source / "ema", out / "ema")]):
-        plan_of([job.source], job.dest, with_defaults({}), nested=job.nested).run(update=True)
+        ckptio.Plan(plan([job.source], job.dest, Options(), nested=job.nested)).run(update=True)
     assert (out / "ema/README.md").read_text() == "newer"
     orphan = files_in(out / "ema")
     shutil.rmtree(source / "ema")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ckptio._bulk.engine import Lost, default_workers, unfit_workers
-from ckptio._model.errors import ArgumentError, PlanError, missing_extra
-from ckptio._model.log import log
-from ckptio._model.sizes import MIB, format_size
-from ckptio._model.verbose import print_log
+from ckptio._core.errors import ArgumentError, PlanError, missing_extra
+from ckptio._core.log import log
+from ckptio._core.sizes import MIB, format_size
+from ckptio._core.verbose import print_log
 
 try:
     import ray

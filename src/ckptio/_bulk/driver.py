@@ -10,20 +10,19 @@ from ckptio._bulk.engine import Engine, Lost
 from ckptio._bulk.jobs import Job
 from ckptio._bulk.steps import (
     Begin,
-    ConvertInOneWorker,
     Effort,
     Failure,
     Finish,
+    JobStep,
     RemainingSteps,
-    Step,
     Write,
     run_batch,
 )
-from ckptio._convert.report import JobAction, Report
-from ckptio._model.log import log
-from ckptio._model.sizes import GIB, counted, format_size
+from ckptio._core.log import log
+from ckptio._core.progress import Meter
+from ckptio._core.sizes import GIB, counted, format_size
+from ckptio._records.report import JobAction, Report
 from ckptio._storage import endpoints
-from ckptio._stream.progress import Meter
 
 _MOST_BATCH_STEPS = 48
 # A larger shard keeps a worker busy by itself.
@@ -37,7 +36,7 @@ def _most_open_jobs(workers: int) -> int:
     return min(_MOST_BATCH_STEPS * workers, 1024 + 2 * workers)
 
 
-def _label(step: Step) -> str:
+def _label(step: JobStep) -> str:
     return f"write {step.file}" if isinstance(step, Write) else type(step).__name__.lower()
 
 
@@ -47,7 +46,7 @@ class _Open:
     start: float = field(default_factory=time.monotonic)
     steps: int = 0
     """Queued or in flight."""
-    last: Finish | ConvertInOneWorker | None = None
+    last: Finish | Begin | None = None
     report: Report | None = None
     written: int = 0
     action: JobAction | None = None
@@ -61,7 +60,7 @@ class _Open:
 @dataclass
 class _Queued:
     owner: _Open
-    step: Step
+    step: JobStep
     losses: int = 0
 
 
@@ -111,7 +110,7 @@ class Driver:
             ticket = self._engine.submit(run_batch, self._shared, steps, set(endpoints.reached))
             self._in_flight[ticket] = batch
 
-    def _enqueue(self, owner: _Open, step: Step) -> None:
+    def _enqueue(self, owner: _Open, step: JobStep) -> None:
         log.debug("%s: queued the step %s", owner, _label(step))
         owner.steps += 1
         self._queue.append(_Queued(owner, step))
@@ -146,7 +145,7 @@ class Driver:
     def _accept(self, queued: _Queued, result: Any) -> None:
         owner, step = queued.owner, queued.step
         owner.steps -= 1
-        if isinstance(step, Begin):
+        if isinstance(step, Begin) and not step.does_all:
             rest = [*result.writes, result.last] if isinstance(result, RemainingSteps) else []
             self._size(sum(each.nbytes for each in rest))
         self._meter.add(step.nbytes)
@@ -174,7 +173,7 @@ class Driver:
 
     def _fail(self, owner: _Open, failure: Failure) -> None:
         owner.action = "refuse" if failure.is_refusal else owner.action
-        owner.report = owner.report or owner.job.failed(failure.error, failure.error_type)
+        owner.report = owner.report or owner.job.failed(failure.error, failure.error_type, failure.doubts)
         if owner.steps:
             dropped = [each.step for each in self._queue if each.owner is owner]
             self._queue = deque(each for each in self._queue if each.owner is not owner)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
-from ckptio._model.errors import PlanError
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import PlanError
+from ckptio._core.sizes import MIB
 from ckptio._storage import container
 from ckptio._storage.workers import CORES
 

@@ -1,21 +1,22 @@
-"""Jobs as users give them: pairs, or a file of JSON Lines."""
+"""The jobs of a bulk run: each one's places and options, and which of them would collide."""
 
-import json
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckptio._bulk.job_options import options_in, unknown_keys
-from ckptio._convert.report import Report
-from ckptio._model.errors import ArgumentError, error_prefix, quote, warn
+from ckptio._bulk.choice import path_matches
+from ckptio._bulk.job_lines import options_in, unknown_keys
+from ckptio._core.errors import ArgumentError, error_prefix
+from ckptio._core.notes import Note
+from ckptio._core.options import Options
+from ckptio._records.report import Report
 from ckptio._storage.chains import links_of
 from ckptio._storage.redact import redact
-from ckptio._storage.urls import Options, locate
 
+_PLACES = ("adapter", "files_from")
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 # There a "?" is part of the key, and without what follows a row would name another repo.
 _PLAIN_KEY = re.compile(r"(?!.*::)(s3a?|gs|gcs)://[\w.-]+/", re.DOTALL)
@@ -36,6 +37,21 @@ def identity(place: str) -> str:
     return re.sub("^s3a:", "s3:", place).rstrip("/") if _URL.match(place) else os.path.realpath(place)
 
 
+def allowed_for(path: str, options: Options) -> Options:
+    """The options, with each `CODE:GLOB` of `allow` as a plain code if the glob matches the path."""
+    rules = (each.partition(":") for each in options.allow)
+    return replace(
+        options, allow=tuple(code for code, colon, glob in rules if not colon or path_matches(path, glob))
+    )
+
+
+def with_absolute_places(options: Options, folder: str | None = None) -> Options:
+    places: dict[str, Any] = {
+        name: absolute(v, folder) for name in _PLACES if isinstance(v := getattr(options, name), str)
+    }
+    return replace(options, **places)
+
+
 class Job(NamedTuple):
     source: str
     dest: str
@@ -44,11 +60,13 @@ class Job(NamedTuple):
     """Its own, as they were given."""
     folder: str | None = None
     """Where the relative paths among those start."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     nested: tuple[str, ...] = ()
     """The paths in this job's repo that other jobs convert into its destination."""
     problem: str = ""
     """Why it cannot run beside the others."""
+    path: str | None = None
+    """Its source's path under the prefix, if it was found there."""
     may_be_done: bool = True
     """False if a listing has shown that no outcome is recorded for it."""
 
@@ -57,17 +75,28 @@ class Job(NamedTuple):
         """Reports name a job as it was given, less any credentials."""
         return {"source": _shown(self.given[0]), "dest": _shown(self.given[1])}
 
-    @property
-    def shown_options(self) -> dict[str, Any]:
-        places = [name for name in ("adapter", "files_from") if name in self.options]
-        return self.options | {name: _shown(self.options[name]) for name in places}
-
-    def failed(self, error: str, error_type: str) -> Report:
-        idle: dict[str, Any] = {"work_seconds": 0.0, "requests": 0, "retries": 0}
-        return Report(**self.shown, **idle, status="failed", error=error, error_type=error_type)
+    def options_within(self, shared: Options) -> Options:
+        """The run's options with the job's own. A job may take less than the run allows, and never more."""
+        options = shared
+        if self.options:
+            own = with_absolute_places(shared.parse(self.options), self.folder)
+            memory, update = min(own.memory, shared.memory), own.update and shared.update
+            options = replace(own, memory=memory, update=update, allow=(*shared.allow, *own.allow))
+        return (
+            allowed_for(self.given[0] if self.path is None else self.path, options)
+            if options.allow
+            else options
+        )
 
     def ended(self, report: Report) -> Report:
-        return replace(report, **self.shown, warnings=[*self.notes, *report.warnings])
+        own = {name: _shown(value) if name in _PLACES else value for name, value in self.options.items()}
+        return replace(report, **self.shown, notes=[*self.notes, *report.notes], options=own)
+
+    def failed(self, error: str, error_type: str, doubts: Iterable[Note] = ()) -> Report:
+        idle: dict[str, Any] = {"work_seconds": 0.0, "requests": 0, "retries": 0}
+        return Report(
+            **self.shown, **idle, status="failed", error=error, error_type=error_type, notes=list(doubts)
+        )
 
 
 def _job(number: int, pair: Any) -> Job:
@@ -128,41 +157,3 @@ def vetted(pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = ()) -> li
         problem = clash and f"{job.shown['dest']} is also {clash}: give each job a destination of its own"
         checked.append(job._replace(nested=tuple(nested.get(dest, ())), problem=problem))
     return checked
-
-
-def read_jobs(url: str, options: Options) -> list[tuple[str, str] | dict[str, Any]]:
-    """A report's columns are ignored, so the rows of a report are jobs too. "-" is standard input."""
-    if url == "-":
-        data = sys.stdin.buffer.read()
-    else:
-        file = locate(url, options).file()
-        data = file.read(0, file.size)
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"{_shown(url)} is not JSON Lines in UTF-8 ({error})") from None
-    pairs: list[tuple[str, str] | dict[str, Any]] = []
-    unknown: dict[frozenset[str], list[str]] = {}
-    for number, line in enumerate(re.split("\r\n?|\n", text), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            row, problem = None, f"is not JSON ({getattr(error, 'msg', error)})"
-        else:
-            problem = "lacks a source or a dest"
-        pair: Any = (row.get("source"), row.get("dest")) if isinstance(row, dict) else (None, None)
-        if not all(place and isinstance(place, str) for place in pair):
-            raise ArgumentError(
-                f"line {number:,} of {_shown(url)}, {quote(redact(line))}, {problem}: write one "
-                '{"source": "...", "dest": "..."} a line'
-            )
-        with error_prefix(f"line {number:,} of {_shown(url)}"):
-            own = options_in(row)
-        if (keys := frozenset(row)) not in unknown:
-            unknown[keys] = unknown_keys(row)
-        pairs.append({"source": pair[0], "dest": pair[1], **own} if own else pair)
-    for note in dict.fromkeys(note for notes in unknown.values() for note in notes):
-        warn(f"{_shown(url)}: {note}")
-    return pairs

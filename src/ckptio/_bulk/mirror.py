@@ -1,27 +1,34 @@
 """The jobs that mirror one prefix under another."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptio._bulk import choice, search
 from ckptio._bulk.choice import Choice
+from ckptio._bulk.jobs import Job, allowed_for, vetted
 from ckptio._bulk.outcomes import Trees
-from ckptio._model.errors import StorageError
-from ckptio._model.limits import Limits
-from ckptio._repo.filenames import STATE_FOLDER
+from ckptio._bulk.search import Sorted, Survey, ancestors, join
+from ckptio._core.errors import Error
+from ckptio._core.notes import Note, doubt_error, noted
+from ckptio._core.options import Options
+from ckptio._repo.classify import Kind
+from ckptio._repo.config import json_if_present, names_a_model
+from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG
 from ckptio._storage.store import Location
-from ckptio._storage.urls import Options, locate
+from ckptio._storage.urls import locate
+from ckptio._storage.workers import parallel_map
 
-Pair = tuple[str, str]
 
-
-class Found(NamedTuple):
-    jobs: list[Pair]
-    notes: list[str]
+class Mirror(NamedTuple):
+    jobs: list[Job]
+    notes: list[Note]
     passed_over: list[str]
     """The folders with a config and no weights that we convert."""
+    errors: list[str]
+    """Why some of those fail the run."""
     orphans: list[str]
     """Outputs whose source is gone."""
-    unchosen: list[Pair]
     trees: Trees | None
 
 
@@ -32,59 +39,75 @@ def _below(root: Location, other: Location) -> str | None:
     return next(filter(None, paths), None)
 
 
-def _orphans(outputs: search.Survey, paths: list[Pair], chosen: Choice) -> list[str]:
-    """A pipeline's components have receipts of their own, and so only a folder with a claim counts."""
-    expected = {to for _, to in paths}
-    gone = (folder for folder in outputs.claimed if folder not in expected and chosen.takes(folder))
-    return list(map(outputs.url, sorted(gone)))
+def _orphans(sources: Survey, found: Sorted, outputs: Survey, chosen: Choice) -> Iterator[str]:
+    """The outputs that nothing under the source stands for, whether or not that is a job today."""
+    alive = {folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.entry}
+    alive |= {join(folder, output) for folder, each in found.maps.items() for output in each.loose.values()}
+    for folder in sorted(outputs.claimed - alive):
+        if chosen.takes(folder) and sources.locked.isdisjoint(
+            [folder, *(top for top, _ in ancestors(folder))]
+        ):
+            yield outputs.url(folder)
 
 
-def find_jobs(
-    source: str,
-    dest: str,
-    source_options: Options,
-    dest_options: Options,
-    limits: Limits | None,
-    chosen: Choice = Choice(),  # noqa: B008
-    *,
-    dry_run: bool = False,
-) -> Found:
-    root, output = locate(source, source_options, limits), locate(dest, dest_options, limits)
+def _lacking_weights(sources: Survey, found: Sorted, folders: list[str]) -> list[str]:
+    """Those whose config names an architecture, and that have no weights at all, in them or below them."""
+    holders = [
+        folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.not_checkpoints
+    ]
+    with_weights = {*holders, *(top for folder in holders if folders for top, _ in ancestors(folder))}
+
+    def is_model(folder: str) -> bool:
+        names = (name for name in (CONFIG, ADAPTER_CONFIG) if name in found.maps[folder].listing.files)
+        with suppress(Error):
+            return any(names_a_model(json_if_present(sources.root / folder / name)) for name in names)
+        return False
+
+    bare = [folder for folder in folders if folder not in with_weights]
+    return [folder for folder, is_so in zip(bare, parallel_map(is_model, bare)) if is_so]
+
+
+def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirror:
+    root, output = (
+        locate(source, options.source_options, options.limits),
+        locate(dest, options.dest_options, options.limits),
+    )
     output.store.check_writable(output.path)
-    sources = search.survey(source, root, _below(root, output))
-    paths, weightless, _, notes, _ = search.sort_out(sources)
     in_place = bool(root.identities() & output.identities())
+    sources = search.survey(source, root, _below(root, output))
+    found = search.sort_out(sources, in_place=in_place)
+    paths, weightless, notes = found.paths, found.weightless, found.notes
     if in_place:  # What an earlier run made of x.pt is not another repo.
-        made = {to for path, to in paths if path != to and STATE_FOLDER in sources.names.get(to, ())}
+        made = {to for path, to in paths if path != to and to in sources.claimed}
         paths = [(path, to) for path, to in paths if path not in made]
     if not paths:
         raise sources.nothing_found(notes)
     taken = [(path, to) for path, to in paths if chosen.takes(path)]
     if chosen.latest:
-        last = set(choice.latest([to for _, to in taken], {to for _, to in paths}))
+        last = set(choice.latest([to for _, to in taken], {to for _, to in paths}, found.maps))
         taken = [(path, to) for path, to in taken if to in last]
         # The last step stands for its run.
-        runs = {step.run for path in last for step in choice.steps_in(path)}
+        runs = {run for path in last for run, _ in choice.steps_in(path, found.maps)}
         weightless = [folder for folder in weightless if folder not in runs]
-    notes += search.check_choice(chosen, [*(path for path, _ in paths), *weightless], bool(taken), root)
-    try:
-        outputs = sources if in_place else search.survey(dest, output, _below(output, root))
-    except StorageError as error:
-        if not dry_run:
-            raise
-        notes.append(f"cannot look at the destination: {error}")
-        outputs = search.Survey(dest, output, {}, set(), None)
+    notes += chosen.check([*(path for path, _ in paths), *weightless], bool(taken), root.url)
+    outputs = sources if in_place else search.survey(dest, output, _below(output, root))
+    passed_over, errors = list(filter(chosen.takes, weightless)), []
+    for folder in _lacking_weights(sources, found, passed_over):
+        url = (root / folder).url
+        notes.append(doubt := noted("no-weights", f"{url} has a model's config, and no weights", [url]))
+        errors += [str(doubt_error([doubt]))] if allowed_for(folder, options).stops_at(doubt) else []
 
-    def job(path: str, to: str) -> Pair:
+    def pair(path: str, to: str) -> tuple[str, str]:
         folder = search.url_below(output, dest, to)
         may_pass_for_a_file = "." in folder.rpartition("/")[2]
         return sources.url(path), folder + "/" * may_pass_for_a_file
 
-    return Found(
-        [job(*each) for each in taken],
+    jobs = vetted([pair(*each) for each in taken], [pair(*each) for each in set(paths).difference(taken)])
+    return Mirror(
+        [job._replace(path=path) for job, (path, _) in zip(jobs, taken)],
         notes,
-        [sources.url(folder) for folder in weightless if chosen.takes(folder)],
-        _orphans(outputs, paths, chosen),
-        [job(*each) for each in set(paths).difference(taken)],
+        list(map(sources.url, passed_over)),
+        errors,
+        list(_orphans(sources, found, outputs, chosen)),
         Trees(sources.tree, outputs.tree),
     )

@@ -1,10 +1,9 @@
 """Telling that a job has nothing to do, without opening its source.
 
 A plan follows from the request, from ckptio's code and from what the stores answered while it was made. So a
-finished job records all three, whatever the planner happened to look at, and the next run asks again.
+finished job records all three, whatever the planner happened to dependency at, and the next run asks again.
 """
 
-import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,26 +14,26 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-import ckptio
 from ckptio._bulk.jobs import Job
-from ckptio._convert import records
-from ckptio._convert.api import target_of
-from ckptio._convert.execution import Execution
-from ckptio._convert.records import OUTCOME_SUFFIX, Look, Outcome
-from ckptio._convert.report import Report
-from ckptio._model.dtypes import as_dtype
-from ckptio._model.errors import Error, NotFoundError
-from ckptio._model.limits import Limits
-from ckptio._model.log import log
-from ckptio._model.process import process_lock
+from ckptio._convert.estimate import file_sizes
+from ckptio._convert.run import Run
+from ckptio._convert.target import target_of
+from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.limits import Limits
+from ckptio._core.log import log
+from ckptio._core.options import MODES, Options
+from ckptio._core.process import process_lock
+from ckptio._records.ledger import OUTCOME_SUFFIX, Ledger
+from ckptio._records.records import Dependency, Outcome
+from ckptio._records.report import Report
 from ckptio._storage.store import Info, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 from ckptio._storage.urls import locate
 from ckptio._storage.watch import Seen
 from ckptio._storage.workers import parallel_map
 
-# They change neither the output nor what is said about it. `strict` is obeyed apart.
-_WITHOUT_EFFECT = ("source_options", "dest_options", "fsync", "strict")
+# They change neither the output nor what is said about it. The last two, and the modes, are obeyed apart.
+_WITHOUT_EFFECT = (*MODES, "source_options", "dest_options", "fsync", "allow", "strict")
 # A file's neighbours are one level up, and its other ranks two.
 _MOST_LEVELS_UP = 2
 _THREADS = 8
@@ -53,7 +52,7 @@ class Basis(NamedTuple):
     """What a job's plan rests on."""
 
     request: str
-    looks: list[Look]
+    dependencies: list[Dependency]
 
 
 class _Unsure(Exception):
@@ -66,29 +65,25 @@ def _hash(value: object) -> str:
 
 @cache
 def _code() -> str:
-    """An install from a git URL changes the code, and not the version's number."""
-    files = sorted(Path(ckptio.__file__).parent.rglob("*.py"))
+    """A hash of ckptio's code and tables. An install from a git URL changes those, and not the version."""
+    files = sorted(file for file in Path(__file__).parents[1].rglob("*") if file.suffix in (".py", ".json"))
     plugins = [(each.value, each.dist and each.dist.version) for each in entry_points(group="ckptio.formats")]
     return _hash([sorted(plugins), [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files]])
 
 
 def _plain(value: Any) -> object:
-    """Nothing tells what a function or a checkpoint in memory will give next time."""
+    """An option's value, to be hashed. Nothing tells what a function or a checkpoint will give next time."""
     if value is None or isinstance(value, str | int | float | Limits):
         return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(ascii, map(_plain, value)))
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     raise _Unsure
 
 
 def _version(info: Info | None) -> str | None:
-    """Listings and replies spell an ETag differently."""
+    """The version, without the quotes that replies give an ETag and listings do not."""
     if info and not info.version:
         raise _Unsure
     return info and info.version.strip('"')
@@ -108,7 +103,7 @@ def _of_folder(listing: Listing | None) -> str:
 
 
 def _follow(root: Location, path: str) -> Location:
-    """A record is a stranger's text, and so may lead only to the root's surroundings."""
+    """The place that a recorded path names. That is a stranger's text, and may lead only near the root."""
     for _ in range(_MOST_LEVELS_UP):
         if path.partition("/")[0] == "..":
             root, path = root.parent, path[3:]
@@ -129,23 +124,20 @@ def _file_now(location: Location) -> Info | None:
 class Outcomes:
     """One job's record of its last outcome."""
 
-    def __init__(self, job: Job, options: Mapping[str, Any], mode: str, trees: Trees | None = None) -> None:
-        """`options` has every keyword of `plan`. `mode` names the leave to replace files."""
-        self._mode, self._strict = mode, options["strict"]
+    def __init__(self, job: Job, options: Options, trees: Trees | None = None) -> None:
+        self._options, self._mode = options, f"overwrite={options.overwrite} update={options.update}"
         self._request: str | None = None
         self._stored: Outcome | None = None
         # Planning names the cause of any error here.
         with suppress(_Unsure, Error):
             self._locate(job, options, trees or Trees())
 
-    def _locate(self, job: Job, options: Mapping[str, Any], trees: Trees) -> None:
-        if options["recipe"] is not None:
-            raise _Unsure
-        given = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
-        settings = _plain(given | {"cast": None if given["cast"] is None else str(as_dtype(given["cast"]))})
-        places = {"source": job.source, "adapter": options["adapter"], "files_from": options["files_from"]}
+    def _locate(self, job: Job, options: Options, trees: Trees) -> None:
+        given = {name: value for name, value in vars(options).items() if name not in _WITHOUT_EFFECT}
+        settings = _plain(given)
+        places = {"source": job.source, "adapter": options.adapter, "files_from": options.files_from}
         self._roots = {
-            name: locate(place, options["source_options"], options["limits"])
+            name: locate(place, options.source_options, options.limits)
             for name, place in places.items()
             if place is not None
         }
@@ -156,44 +148,49 @@ class Outcomes:
                 raise _Unsure
             if tree := trees.dest if name == "dest" else trees.source:
                 self._roots[name] = tree.sharing_store(root)
-        self._location = records.outcome_location(self._roots["dest"], is_file=self._target.is_file)
+        self._target = self._target._replace(location=self._roots["dest"])
+        self._ledger = Ledger(self._target.folder)
+        self._file = self._target.location.name if self._target.is_file else None
         urls = [root.url for root in self._roots.values()]
         with _code_lock():
             code = _code()
-        self._request = _hash([ckptio.__version__, code, urls, sorted(job.nested), settings])
+        self._request = _hash([code, urls, sorted(job.nested), settings])
 
     def may_exist(self) -> bool:
-        """As far as is known without a request."""
+        """Whether there may be a record, as far as is known without a request."""
         if self._request is None:
             return False
-        tree = self._location.store.tree
-        return not (tree and tree.lacks(self._location))
+        tree = self._ledger.folder.store.tree
+        return not (tree and tree.lacks(self._ledger.outcome_location(self._file)))
 
-    def _still_holds(self, look: Look) -> bool:
-        if look.root not in self._roots:
+    def _still_holds(self, dependency: Dependency) -> bool:
+        if dependency.root not in self._roots:
             return False
-        location = _follow(self._roots[look.root], look.path)
-        if look.at == "file":
-            return look.answer == _of_file(_file_now(location))
+        location = _follow(self._roots[dependency.root], dependency.path)
+        if dependency.at == "file":
+            return dependency.answer == _of_file(_file_now(location))
         listing = location.list()
-        if look.at == "files":
-            return listing is not None and look.answer == _of_files(listing.files)
-        return look.answer == _of_folder(listing)
+        if dependency.at == "files":
+            return listing is not None and dependency.answer == _of_files(listing.files)
+        return dependency.answer == _of_folder(listing)
 
-    def unchanged(self, *, dry_run: bool) -> Report | None:
+    def unchanged(self) -> Report | None:
         """The job's report, if it is sure to have nothing to do."""
         with suppress(_Unsure, Error):
-            outcome = self._stored = records.load(self._location, Outcome) if self.may_exist() else None
+            outcome = self._stored = self._ledger.outcome(self._file) if self.may_exist() else None
             if outcome is None or outcome.request != self._request or outcome.mode not in ("", self._mode):
                 return None
-            if not outcome.looks or (self._strict and outcome.doubts):  # The usual path then refuses.
+            if not outcome.dependencies or any(
+                map(self._options.stops_at, outcome.notes)
+            ):  # The usual path then refuses.
                 return None
             asks = any(root.store.remote and not root.store.tree for root in self._roots.values())
-            if all(parallel_map(self._still_holds, outcome.looks, _THREADS if asks else 1)):
-                return self._report(outcome, dry_run)
+            if all(parallel_map(self._still_holds, outcome.dependencies, _THREADS if asks else 1)):
+                return self._report(outcome)
         return None
 
-    def _report(self, outcome: Outcome, dry_run: bool) -> Report:
+    def _report(self, outcome: Outcome) -> Report:
+        dry_run = self._options.dry_run
         log.info("%s is already converted, and nothing has changed", self._target.location.url)
         return Report(
             source=self._roots["source"].url,
@@ -201,36 +198,34 @@ class Outcomes:
             status="planned" if dry_run else "skipped",
             files=[(self._target.folder / file).url for file in outcome.files],
             bytes=outcome.size if dry_run else 0,
-            warnings=outcome.warnings,
-            doubts=outcome.doubts,
+            notes=outcome.notes,
             copied=outcome.copied,
-            left_out=outcome.left_out,
             action="keep",
             would_write=0 if dry_run else None,
             would_delete=[] if dry_run else None,
         )
 
-    def _look(self, location: Location, at: Any, answer: str, roots: Iterable[Any]) -> Look:
-        """From the nearest of the `roots`, since only those can be reached again with the right options."""
+    def _dependency(self, location: Location, at: Any, answer: str, roots: Iterable[Any]) -> Dependency:
+        """The dependency on a place, from the nearest of the `roots`, whose options are known."""
         paths = {name: posixpath.relpath(f"/{location.path}", f"/{self._roots[name].path}") for name in roots}
         for name, path in sorted(paths.items(), key=lambda each: each[1].split("/").count("..")):
             path = "" if path == "." else path
             with suppress(_Unsure):
                 again = _follow(self._roots[name], path)
                 if again.url == location.url and again.identities() & location.identities():
-                    return Look(name, at, path, answer)
+                    return Dependency(name, at, path, answer)
         raise _Unsure
 
-    def _looks_in(self, seen: Seen) -> Iterator[Look]:
-        """If an answer changed meanwhile, both are kept, and so they can never all hold again."""
+    def _dependencies_in(self, seen: Seen) -> Iterator[Dependency]:
+        """What planning saw. If an answer changed meanwhile, both are kept, and can never both hold."""
         if seen.has_gaps:
             raise _Unsure
         listed = {folder.url: listing for folder, listing in seen.listings if listing is not None}
         for folder, listing in seen.listings:
-            yield self._look(folder, "folder", _of_folder(listing), self._roots)
+            yield self._dependency(folder, "folder", _of_folder(listing), self._roots)
         for file, info in seen.files:
             if (listing := listed.get(file.parent.url)) is None:
-                yield self._look(file, "file", _of_file(info), self._roots)
+                yield self._dependency(file, "file", _of_file(info), self._roots)
                 continue
             there = listing.files.get(file.name)
             # The reply for an empty object gives no version.
@@ -239,41 +234,53 @@ class Outcomes:
                 raise _Unsure
 
     def basis(self, seen: Seen) -> Basis | None:
-        """`seen` is what planning saw. None if the job must always be planned."""
+        """What the plan rests on, given what planning has `seen`. None if the job must always be planned."""
         with suppress(_Unsure, Error):
-            return Basis(self._request, list(dict.fromkeys(self._looks_in(seen)))) if self._request else None
+            return (
+                Basis(self._request, list(dict.fromkeys(self._dependencies_in(seen))))
+                if self._request
+                else None
+            )
         return None
 
-    def _looks_at_output(self, execution: Execution) -> Iterator[Look]:
-        end, top = execution.end_state(), self._target.folder
-        files: dict[str, dict[str, Info]] = {folder: {} for folder in end.folders}
-        for path, info in end.files.items():
+    def _dependencies_on_output(self, run: Run) -> Iterator[Dependency]:
+        """The output as the run saw and left it, so that no later edit is taken for part of it."""
+        top, folders = self._target.folder, run.planned.spec.folders
+        kept = {path: info for path, info in run.found.present.items() if path not in run.decision.deleted}
+        files: dict[str, dict[str, Info]] = {folder: {} for folder in folders}
+        for path, info in (kept | {path: receipt.info for path, receipt in run.receipts.items()}).items():
             folder, _, name = path.rpartition("/")
             if folder in files:
                 files[folder][name] = info
             else:
-                yield self._look(top / path, "file", _of_file(info), ["dest"])
+                yield self._dependency(top / path, "file", _of_file(info), ["dest"])
         for folder, held in files.items():
-            yield self._look(top / folder, "files", _of_files(held), ["dest"])
-        yield self._look(end.claim[0], "file", _of_file(end.claim[1]), ["dest"])
+            yield self._dependency(top / folder, "files", _of_files(held), ["dest"])
+        claim = self._ledger.claim_location(run.lease.name)
+        yield self._dependency(claim, "file", _of_file(run.claim_version), ["dest"])
 
-    def save(self, basis: Basis | None, execution: Execution, report: Report) -> None:
-        """Without it the next run only takes longer, so a destination that may not be written is no error."""
+    def saved(self, basis: Basis | None, run: Run) -> Report:
+        """Record the run's outcome, and give its report. Without a record, the next run only takes longer."""
+        report = run.report()
         if basis is None or self._request is None:
-            return
+            return report
         try:
+            dependencies = [*basis.dependencies, *self._dependencies_on_output(run)]
+            mode, size = (
+                self._mode if run.decision.depends_on_mode else "",
+                sum(file_sizes(run.planned).values()),
+            )
             outcome = Outcome(
                 basis.request,
-                [*basis.looks, *self._looks_at_output(execution)],
-                self._mode if execution.end_state().depends_on_mode else "",
-                execution.files,
-                sum(map(execution.size_of, execution.files)),
-                report.warnings,
-                report.doubts,
+                dependencies,
+                mode,
+                run.planned.spec.files,
+                size,
                 report.copied,
-                report.left_out,
+                list(report.notes),
             )
             if outcome != self._stored:
-                records.save(self._location, outcome, fsync=False)
+                self._ledger.save_outcome(self._file, outcome)
         except (_Unsure, Error, UnicodeEncodeError) as error:
             log.info("keeping no record of the outcome at %s: %s", report.dest, error or "it has no version")
+        return report

@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from ckptio._bulk.engine import Lost, unfit_workers
-from ckptio._model.errors import PlanError, UnsupportedError
-from ckptio._model.log import log
+from ckptio._core.errors import PlanError, UnsupportedError
+from ckptio._core.log import log
 from ckptio._storage.workers import Cancelled, Workers
 
 # Ctrl-C reaches every process of the terminal, and is the driver's to act on.

@@ -1,33 +1,28 @@
-"""The three steps of a job, as workers run them: begin it, write each shard, finish it.
+"""A job's conversion as the three kinds of work that workers do: begin it, write each shard, finish it.
 
-Each is plain data and safe to repeat. Only `Finish` marks a destination as done, so a job whose worker died
-is never mistaken for one that an earlier run converted.
+Each is safe to repeat. Only `Finish` marks a destination as done, so a job whose worker died is never
+mistaken for one that an earlier run converted. A run travels as a pickle, which the driver need not open.
 """
 
-import dataclasses
 import pickle
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
-from ckptio._bulk import job_options
-from ckptio._bulk.jobs import Job, absolute
-from ckptio._bulk.outcomes import Basis, Outcomes, Trees
-from ckptio._checkpoint.names import MayMiss
+from ckptio._bulk.jobs import Job
+from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
-from ckptio._convert.api import plan_of, with_defaults
-from ckptio._convert.execution import Execution, RunState
-from ckptio._convert.lease import Lease
-from ckptio._convert.plan import Plan, unpack
-from ckptio._convert.records import Receipt
-from ckptio._convert.report import JobAction, Report
-from ckptio._convert.resume import Refusal
-from ckptio._convert.running import run_here
-from ckptio._model.errors import Error, PlanError, quote, type_name
-from ckptio._model.sizes import parse_size
+from ckptio._convert.planner import Planned, plan
+from ckptio._convert.run import Run, begin, decided, finish, forecast, write_all
+from ckptio._core.errors import Error, PlanError, type_name
+from ckptio._core.notes import DoubtError, Note
+from ckptio._core.options import Options
+from ckptio._core.progress import Meter
+from ckptio._records import plan_json
+from ckptio._records.lease import Refusal
+from ckptio._records.records import Receipt
+from ckptio._records.report import JobAction, Report
 from ckptio._storage import endpoints, watch
 from ckptio._storage.redact import redact
 from ckptio._storage.workers import Cancelled, Workers, gather
@@ -35,56 +30,12 @@ from ckptio._stream.budget import bulk_step_memory, shares
 
 T = TypeVar("T")
 
-UNUSED_KEEP = "no tensor matches --keep "
-
-
-class Shared(NamedTuple):
-    """What every job of a run has in common."""
-
-    options: dict[str, Any]
-    """For `ckptio.plan`."""
-    memory: int
-    overwrite: bool
-    update: bool
-    dry_run: bool
-    verify: bool
-
-    @property
-    def storage(self) -> dict[str, Any]:
-        return {name: self.options.get(name) for name in ("source_options", "dest_options")}
-
-    def of(self, job: Job) -> "Shared":
-        """With the job's own options. It may take less than the run allows, and never more."""
-        if not job.options:
-            return self
-        own = job_options.for_plan(job.options)
-        own |= {name: absolute(own[name], job.folder) for name in ("adapter", "files_from") if name in own}
-        own["memory"] = min(self.memory, parse_size(own.get("memory", self.memory)))
-        update = self.update and job.options.get("update", True)
-        return self._replace(options=self.options | own, update=update)
-
-    def plan(self, job: Job) -> Plan:
-        options = with_defaults(self.options)
-        keep = list(map(MayMiss, [options["keep"]] if isinstance(options["keep"], str) else options["keep"]))
-        planned = plan_of([job.source], job.dest, options | {"keep": keep}, nested=job.nested)
-        spec, folder = unpack(planned)
-        unused = [UNUSED_KEEP + quote(glob) for glob in keep if not glob.has_matched]
-        return Plan(replace(spec, warnings=(*unused, *spec.warnings)), folder)
-
-    def outcomes(self, job: Job, trees: Trees | None = None) -> Outcomes:
-        mode = {"overwrite": self.overwrite, "update": self.update}
-        name = " ".join(key for key, is_on in mode.items() if is_on) or "default"
-        return Outcomes(job, with_defaults(self.options), name, trees)
-
-    def execution(self, planned: Plan, memory: int) -> Execution:
-        spec, folder = unpack(_within(planned, memory))
-        return Execution(spec, folder, overwrite=self.overwrite, update=self.update, verify=self.verify)
-
 
 class Failure(NamedTuple):
     error: str
     error_type: str
     is_refusal: bool = False
+    doubts: Sequence[Note] = ()
 
 
 class Effort(NamedTuple):
@@ -93,11 +44,7 @@ class Effort(NamedTuple):
     retries: int = 0
 
     def plus(self, other: "Effort") -> "Effort":
-        return Effort(
-            self.work_seconds + other.work_seconds,
-            self.requests + other.requests,
-            self.retries + other.retries,
-        )
+        return Effort._make(map(sum, zip(self, other)))
 
 
 def measured(work: Callable[[], T]) -> tuple[T, Effort]:
@@ -107,15 +54,12 @@ def measured(work: Callable[[], T]) -> tuple[T, Effort]:
     return result, Effort(time.monotonic() - start, counts.requests, counts.retries)
 
 
-def _within(planned: Plan, memory: int) -> Plan:
-    spec, folder = unpack(planned)
-    return Plan(
-        replace(spec, settings=replace(spec.settings, memory=min(memory, spec.settings.memory))), folder
-    )
+def _within(planned: Planned, memory: int) -> Planned:
+    return planned._replace(options=replace(planned.options, memory=min(memory, planned.options.memory)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class JobStep:
     nbytes: int = 0
     """The tensor data that it moves."""
 
@@ -123,7 +67,7 @@ class Step:
     def memory(self) -> int:
         return bulk_step_memory(self.nbytes)
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> "Report | RemainingSteps | Receipt":
+    def run(self, shared: Options, memory: int, retry: bool) -> "Report | RemainingSteps | Receipt":
         raise NotImplementedError
 
 
@@ -131,116 +75,81 @@ class RemainingSteps(NamedTuple):
     """What is left of a job once it has begun."""
 
     writes: "list[Write]"
-    last: "Finish | ConvertInOneWorker"
+    last: "Finish | Begin"
     action: JobAction
 
 
-@dataclass(frozen=True)
-class Begin(Step):
-    job: Job
+def _can_travel(run: Run, options: Options) -> bool:
+    """Whether other processes can reach the data. A recipe or an adapter may bring arrays of its own."""
+    try:
+        return (options.recipe is None and isinstance(options.adapter, str | None)) or bool(
+            plan_json.dumps(run.planned.spec, run.planned.options)
+        )
+    except PlanError:
+        return False
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> Report | RemainingSteps:
-        shared = shared.of(self.job)
-        outcomes = shared.outcomes(self.job)
-        if self.job.may_be_done and (report := outcomes.unchanged(dry_run=shared.dry_run)):
+
+@dataclass(frozen=True)
+class Begin(JobStep):
+    job: Job
+    does_all: bool = False
+    """Whether it also writes and finishes, for a run that cannot travel."""
+
+    def run(self, shared: Options, memory: int, retry: bool) -> Report | RemainingSteps:
+        job, options = self.job, self.job.options_within(shared)
+        outcomes = Outcomes(job, options)
+        if job.may_be_done and (report := outcomes.unchanged()):
             return report
         with watch.noting() as seen:
-            planned = shared.plan(self.job)
-        execution = shared.execution(planned, memory)
-        if shared.dry_run:
-            return _forecast(planned, execution)
-        basis, tasks = outcomes.basis(seen), execution.begin()
-        run_state = execution.hand_over()
-        if run_state is None:
-            report = execution.finish({})
-            outcomes.save(basis, execution, report)
-            return report
-        action = run_state.verdict.action
-        try:
-            text = planned.to_json()
-        except PlanError:
-            whole = ConvertInOneWorker(self.job, nbytes=sum(task.nbytes for task in tasks))
-            return RemainingSteps([], whole, action)
-        spec, _ = unpack(planned)
-        writes = [
-            Write(
-                task.file, shard.job_json(spec, task), run_state.lease.for_file(task.file), nbytes=task.nbytes
-            )
-            for task in tasks
-        ]
-        return RemainingSteps(writes, Finish(self.job, text, run_state, basis, {}), action)
+            planned = plan([job.source], job.dest, options, nested=job.nested)
+        run = decided(_within(planned, memory))
+        if options.dry_run:
+            return forecast(run)
+        if not (run.is_done or self.does_all or _can_travel(run, options)):
+            whole = Begin(job, True, nbytes=sum(task.nbytes for task in run.tasks))
+            return RemainingSteps([], whole, run.decision.action)
+        basis, run = outcomes.basis(seen), begin(run)
+        if run.is_done or self.does_all:
+            return outcomes.saved(basis, finish(write_all(run, False)))
+        run = replace(run, planned=planned)
+        writes = [Write(task.file, pickle.dumps(run.writing(task)), nbytes=task.nbytes) for task in run.tasks]
+        return RemainingSteps(writes, Finish(job, pickle.dumps(run), basis, {}), run.decision.action)
 
 
 @dataclass(frozen=True)
-class Write(Step):
+class Write(JobStep):
     file: str
-    job: str
-    lease: Lease
+    pickled: bytes
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> Receipt:
-        return shard.run_job(
-            self.job,
-            self.lease,
-            **shared.storage,
-            retry=retry,
-            verify=shared.verify,
-            memory=memory,
-            shares_worker=3 * memory < shared.memory,
-        )
+    def run(self, shared: Options, memory: int, retry: bool) -> Receipt:
+        job: shard.ShardWrite = pickle.loads(self.pickled)
+        job.lease.ledger.folder.store.shares_worker = 3 * memory < shared.memory
+        if retry:
+            job.lease.ledger.clear_partial([self.file])
+        return shard.write(job.within(memory), Meter(0))
 
 
 @dataclass(frozen=True)
-class Finish(Step):
+class Finish(JobStep):
     job: Job
-    plan: str
-    run_state: RunState
+    pickled: bytes
     basis: Basis | None
     receipts: dict[str, Receipt]
 
-    def run(self, shared: Shared, memory: int, retry: bool) -> Report:
-        shared = shared.of(self.job)
-        execution = shared.execution(Plan.from_json(self.plan, **shared.storage), memory)
-        execution.take_over(self.run_state, retry=retry)
-        report = execution.finish(self.receipts)
-        if self.basis:
-            shared.outcomes(self.job).save(self.basis, execution, report)
-        return report
-
-
-@dataclass(frozen=True)
-class ConvertInOneWorker(Step):
-    """For a plan that cannot leave its process, as it holds a signed link or arrays that a recipe made."""
-
-    job: Job
-
-    def run(self, shared: Shared, memory: int, retry: bool) -> Report:
-        shared = shared.of(self.job)
-        spec, folder = unpack(_within(shared.plan(self.job), memory))
-        return run_here(
-            spec,
-            folder,
-            overwrite=shared.overwrite,
-            update=shared.update,
-            verify=shared.verify,
-            progress=False,
+    def run(self, shared: Options, memory: int, retry: bool) -> Report:
+        run: Run = pickle.loads(self.pickled)
+        if retry:
+            run.lease.ledger.clear_partial(run.found.stamps, run.lease.name)
+        run = finish(replace(run, planned=_within(run.planned, memory)).having_written(self.receipts))
+        return (
+            Outcomes(self.job, self.job.options_within(shared)).saved(self.basis, run)
+            if self.basis
+            else run.report()
         )
 
 
-def _forecast(planned: Plan, execution: Execution) -> Report:
-    """The job counts as planned whatever is at its destination, and even if that cannot be read."""
-    try:
-        report = execution.preview()
-    except PlanError as error:
-        report = execution.report("planned", [f"a run would be refused: {error}"])
-        report = dataclasses.replace(report, action="refuse", would_write=0, would_delete=[])
-    except Error as error:
-        report = execution.report("planned", [f"cannot look at the destination: {error}"])
-        report = dataclasses.replace(report, action=None)
-    return dataclasses.replace(report, bytes=planned.estimate.write_bytes)
-
-
 def run_batch(
-    pickled: bytes, batch: list[tuple[Step, bool]], reached: set[str]
+    pickled: bytes, batch: list[tuple[JobStep, bool]], reached: set[str]
 ) -> tuple[list[tuple[object, Effort]], set[str]]:
     """Run steps side by side in one worker's memory, so that they wait for the store together.
 
@@ -248,20 +157,21 @@ def run_batch(
     `reached` go both ways, so that a new worker also waits out an outage.
     """
     endpoints.reached |= reached
-    shared: Shared = pickle.loads(pickled)
+    shared: Options = pickle.loads(pickled)
     memories = shares(shared.memory, [step.memory for step, _ in batch])
 
-    def attempt(step: Step, retry: bool, memory: int) -> object:
+    def attempt(step: JobStep, retry: bool, memory: int) -> object:
         try:
             return step.run(shared, memory, retry)
         except Error as error:
-            return Failure(str(error), type_name(error), isinstance(error, Refusal))
+            doubts = error.notes if isinstance(error, DoubtError) else ()
+            return Failure(str(error), type_name(error), isinstance(error, Refusal), doubts)
         except Cancelled:
             raise
         except BaseException as error:  # a recipe may even call sys.exit
             return Failure(f"{type(error).__name__}: {redact(error)}", type_name(error))
 
-    def run(step: Step, retry: bool, memory: int) -> tuple[object, Effort]:
+    def run(step: JobStep, retry: bool, memory: int) -> tuple[object, Effort]:
         return measured(lambda: attempt(step, retry, memory))
 
     with Workers(len(batch)) as threads:

@@ -1,4 +1,4 @@
-"""ckptio convert"""
+"""ckptio convert and ckptio average"""
 
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -7,35 +7,24 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
-from ckptio._cli.conversion_options import DryRun, Overwrite, Update, with_plan_options
-from ckptio._model.sizes import counted, format_size
-
-# Scripts take the key error_type for the sign of a failure.
-_OF_BULK_RUNS = ("error_type", "work_seconds", "requests", "retries", "would_write", "would_delete")
+from ckptio._cli.conversion_options import with_options
+from ckptio._core.errors import ArgumentError, quote_list
+from ckptio._core.options import MODES
+from ckptio._core.sizes import counted, format_size
 
 
 def _print_other_files(outcome: "ckptio.Plan | ckptio.Report") -> None:
     if outcome.copied:
         output.line(f"carried over: {', '.join(outcome.copied)}")
-    for reason in dict.fromkeys(outcome.left_out.values()):
+    left_out = outcome.left_out
+    for reason in dict.fromkeys(left_out.values()):
         output.line(
-            f"left out ({reason}): {', '.join(n for n, why in outcome.left_out.items() if why == reason)}"
+            f"left out ({reason}): {', '.join(name for name, why in left_out.items() if why == reason)}"
         )
 
 
-def _print_plan(plan: "ckptio.Plan", as_json: bool) -> None:
+def _print_plan(plan: "ckptio.Plan") -> None:
     estimate = plan.estimate
-    for warning in plan.warnings:
-        if warning not in plan.doubts:
-            output.message("warning", warning)
-    if as_json:
-        tasks = [
-            {"file": t.file, "format": t.format, "nbytes": t.nbytes, "names": t.names} for t in plan.tasks
-        ]
-        names = "source", "dest", "copied", "left_out", "warnings", "doubts"
-        about = {name: getattr(plan, name) for name in names}
-        output.as_json(about | {"tasks": tasks, "estimate": estimate._asdict()})
-        return
     output.line(f"{plan.source} -> {plan.dest}")
     rows = ([task.file, f"{len(task.names):,}", format_size(task.nbytes)] for task in plan.tasks)
     output.table(["file", "tensors", "size"], rows, right=["tensors", "size"])
@@ -47,40 +36,72 @@ def _print_plan(plan: "ckptio.Plan", as_json: bool) -> None:
     )
 
 
-def carry_out(plan: "ckptio.Plan", *, dry_run: bool, overwrite: bool, update: bool, as_json: bool) -> None:
-    if dry_run:
-        _print_plan(plan, as_json)
-        output.doubts(plan.doubts)
-        return
-    report = plan.run(overwrite=overwrite, update=update)
-    if as_json:
-        output.as_json({name: value for name, value in asdict(report).items() if name not in _OF_BULK_RUNS})
-    elif report.status == "skipped":
+def _print_report(report: "ckptio.Report", plan: "ckptio.Plan") -> None:
+    if report.action == "keep" and report.status != "converted":
         output.line(f"nothing to do: {report.dest} is already converted")
+    elif report.status == "planned":
+        deleted = f", and {quote_list(report.would_delete)} to delete" if report.would_delete else ""
+        output.line(
+            f"would {report.action} it: {format_size(report.would_write or 0)} are left to write{deleted}"
+        )
     else:
         _print_other_files(report)
         shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")
         written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
         where = report.dest if report.dest in report.files else f"{report.dest}/"
         output.line(f"converted to {where}: {shards}, {written}")
-    output.doubts(report.doubts)
 
 
-@with_plan_options
+def _carry_out(source: str | list[str], dest: str, keywords: dict[str, Any], as_json: bool) -> None:
+    modes = {name: keywords.pop(name) for name in MODES}
+    plan = ckptio.plan(source, dest, **keywords)
+    if modes["dry_run"] and not as_json:  # It is shown even if the run would then be refused.
+        _print_plan(plan)
+    report = plan.run(**modes)
+    if not as_json:
+        _print_report(report, plan)
+    elif modes["dry_run"]:
+        tasks = [
+            {"file": t.file, "format": t.format, "nbytes": t.nbytes, "names": t.names} for t in plan.tasks
+        ]
+        output.as_json(asdict(report) | {"tasks": tasks, "estimate": plan.estimate._asdict()})
+    else:
+        output.as_json(asdict(report))
+
+
+@with_options
 def convert(
-    plan_options: dict[str, Any],
+    keywords: dict[str, Any],
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A file, a folder, an index or hf://owner/repo.")
     ],
     dest: Annotated[
         str, typer.Argument(metavar="DEST", help="A folder, or one file with a known extension.")
     ],
-    dry_run: DryRun = False,
-    overwrite: Overwrite = False,
-    update: Update = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
 ) -> None:
     """Convert a checkpoint, streaming. The same command resumes an interrupted run."""
-    plan = ckptio.plan(source, dest, **plan_options)
-    carry_out(plan, dry_run=dry_run, overwrite=overwrite, update=update, as_json=as_json)
+    _carry_out(source, dest, keywords, as_json)
+
+
+@with_options
+def average(
+    keywords: dict[str, Any],
+    places: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC SRC... DEST", help="Two or more checkpoints, and where to write."),
+    ],
+    weights: Annotated[
+        str | None, typer.Option(metavar="1,2,1", help="One for each source. They are normalised.")
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = 0,
+) -> None:
+    """Average checkpoints, streaming. The first one's config and other files are carried over."""
+    *sources, dest = places
+    if len(sources) < 2:
+        raise ArgumentError("give two or more sources, and then the destination")
+    _carry_out(
+        sources, dest, keywords | {"weights": None if weights is None else weights.split(",")}, as_json
+    )

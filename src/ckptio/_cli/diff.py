@@ -7,12 +7,6 @@ import typer
 import ckptio
 from ckptio._cli import options, output
 from ckptio._explore import summaries
-from ckptio._model.errors import ArgumentError
-
-
-def _check_tolerance(atol: float) -> None:
-    if not atol >= 0:
-        raise ArgumentError(f"it must be zero or more, not {atol}")
 
 
 def diff(
@@ -20,23 +14,21 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format and any store.")],
     atol: Annotated[
         float,
-        typer.Option(
-            metavar="X", callback=options.checked(_check_tolerance), help="Count values this close as equal."
-        ),
+        typer.Option(metavar="X", help="Count values this close as equal."),
     ] = 0.0,
     header_only: Annotated[
         bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
     cast: Annotated[str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")] = None,
-    memory: options.Memory = "512MiB",
+    memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    a_option: options.AOptions = None,
-    b_option: options.BOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    a_option: options.APairs = None,
+    b_option: options.BPairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
     left, right = (

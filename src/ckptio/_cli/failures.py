@@ -6,8 +6,9 @@ import sys
 import traceback
 
 import ckptio
-from ckptio._cli import output
-from ckptio._model.errors import NotFoundError, type_name
+from ckptio._cli import options, output
+from ckptio._core.errors import NotFoundError, type_name
+from ckptio._core.notes import codes_of
 
 
 def _hub_hint(error: ckptio.Error) -> str:
@@ -25,7 +26,8 @@ def _hub_hint(error: ckptio.Error) -> str:
 def as_ckptio_error(error: Exception) -> ckptio.Error:
     """Any exception as one of ours. Only one that looks like a bug has its traceback printed."""
     if isinstance(error, ckptio.Error):
-        error.args = (f"{error}{_hub_hint(error)}",)
+        flag = f"{options.flag_of(error.option)}: " if error.option else ""
+        error.args, error.option = (f"{flag}{error}{_hub_hint(error)}",), None
         return error
     if isinstance(error, MemoryError):
         return ckptio.LimitError(
@@ -43,8 +45,9 @@ def as_ckptio_error(error: Exception) -> ckptio.Error:
     return ckptio.Error(f"unexpected {type(error).__name__}, which is a bug in ckptio")
 
 
-def as_fields(error: ckptio.Error) -> dict[str, str]:
-    return {"error": str(error), "error_type": type_name(error)}
+def as_fields(error: ckptio.Error) -> dict[str, object]:
+    codes = {"codes": codes_of(error.notes)} if isinstance(error, ckptio.DoubtError) else {}
+    return {"error": str(error), "error_type": type_name(error), **codes}
 
 
 def print_json(error: ckptio.Error) -> None:

@@ -5,58 +5,57 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ckptio._checkpoint import catalog
-from ckptio._checkpoint.checkpoint import state_of
+from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output
-from ckptio._explore import tree
+from ckptio._core.sizes import counted, format_size
+from ckptio._explore import catalog, tree
 from ckptio._explore.overview import Overview, listing, parameters
-from ckptio._model.sizes import counted, format_size
 
 
 def ls(
-    url: options.Url,
-    globs: options.Globs = None,
+    url: options.UrlArgument,
+    globs: options.GlobArguments = None,
     as_tree: Annotated[
         bool, typer.Option("--tree", help="Show the modules as a tree, with repeated layers folded.")
     ] = False,
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """List a checkpoint's tensors, from its headers alone."""
     checkpoint = options.opened(url, globs, storage_option, limit, dequantize)
-    state = state_of(checkpoint)
+    model = model_of(checkpoint)
     if as_json:
         about = {
             "format": checkpoint.format,
-            "metadata": state.metadata.values,
+            "metadata": model.metadata.values,
             "skipped": checkpoint.skipped,
             "totals": {
                 "tensors": len(checkpoint),
-                "parameters": parameters(state),
+                "parameters": parameters(model),
                 "bytes": checkpoint.nbytes,
             },
         }
         modules = (
-            {"tree": msgspec.to_builtins(tree.rows(Overview(state).root), enc_hook=str)} if as_tree else {}
+            {"tree": msgspec.to_builtins(tree.rows(Overview(model).root), enc_hook=str)} if as_tree else {}
         )
-        output.as_json(about | {"tensors": [row._asdict() for row in catalog.rows(state.nodes)]} | modules)
+        output.as_json(about | {"tensors": [row._asdict() for row in catalog.rows(model.stored)]} | modules)
         return
     if as_tree:
-        print(*Overview(state).lines(), sep="\n")
+        print(*Overview(model).lines(), sep="\n")
         return
     rows = (
         [name, dtype, list(shape), format_size(nbytes), "" if alias_of is None else f"= {alias_of}"]
-        for name, dtype, shape, nbytes, _, alias_of in catalog.rows(state.nodes)
+        for name, dtype, shape, nbytes, _, alias_of in catalog.rows(model.stored)
     )
     output.table(["name", "dtype", "shape", "size", ""], rows, right=["size"])
     output.line()
     output.line(
         f"{checkpoint.format}: {counted(len(checkpoint), 'tensor')}, {format_size(checkpoint.nbytes)}"
     )
-    for line in listing("metadata", state.metadata.values):
+    for line in listing("metadata", model.metadata.values):
         output.line(line)
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

@@ -14,8 +14,7 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._cli import average, bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
-from ckptio._model.doubts import DoubtWarning
+from ckptio._cli import bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
 
 _COMMANDS = (
     ls.ls,
@@ -23,7 +22,7 @@ _COMMANDS = (
     stats.stats,
     diff.diff,
     convert.convert,
-    average.average,
+    convert.average,
     scan.scan,
     bulk.bulk,
     verify.verify,
@@ -77,12 +76,12 @@ def _run() -> None:
         raise
     finally:
         sys.stdout.flush()
+        output.print_doubts()
 
 
 def main() -> None:
     _start_quickly()
-    warnings.showwarning = lambda message, *where: output.message("warning", message)
-    warnings.simplefilter("ignore", DoubtWarning)  # each command prints those itself
+    warnings.showwarning = lambda message, *where: output.warning(message)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # A scheduler's polite stop cleans up as Ctrl-C does.

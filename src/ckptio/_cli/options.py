@@ -9,9 +9,13 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._model.errors import ArgumentError, error_prefix
-from ckptio._model.sizes import parse_size
-from ckptio._model.verbose import print_log
+from ckptio._core.errors import ArgumentError, blaming, error_prefix, quote
+from ckptio._core.sizes import parse_size
+from ckptio._core.verbose import print_log
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
 
 
 def checked(check: Callable[[Any], object]) -> Callable[..., Any]:
@@ -45,8 +49,12 @@ def _split(pair: str) -> tuple[str, str]:
     return key, value
 
 
-Url = Annotated[str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")]
-Globs = Annotated[list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")]
+UrlArgument = Annotated[
+    str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")
+]
+GlobArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dequantize = Annotated[
     bool, typer.Option("--dequantize", help="Look at a quantised repo as its dense model.")
@@ -58,7 +66,7 @@ Only = Annotated[
     ),
 ]
 Skip = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Not the repos that match.")]
-Memory = Annotated[str, size("The most memory to spend on tensor data.")]
+MemoryFlag = Annotated[str, size("The most memory to spend on tensor data.")]
 Verbose = Annotated[
     int,
     typer.Option(
@@ -79,19 +87,17 @@ def _pairs(*flags: str, help: str) -> Any:
     )
 
 
-StorageOptions = Annotated[
+StoragePairs = Annotated[
     list[str] | None,
     _pairs(
         "--storage-option", "-o", help="An fsspec option, such as anon=true or endpoint_url=URL. Repeatable."
     ),
 ]
-SourceOptions = Annotated[list[str] | None, _pairs("--source-option", help="The same, for the source alone.")]
-DestOptions = Annotated[
-    list[str] | None, _pairs("--dest-option", help="The same, for the destination alone.")
-]
-AOptions = Annotated[list[str] | None, _pairs("--a-option", help="The same, for A alone.")]
-BOptions = Annotated[list[str] | None, _pairs("--b-option", help="The same, for B alone.")]
-LimitOptions = Annotated[list[str] | None, _pairs("--limit", help="Change a limit, such as max_rank=64.")]
+SourcePairs = Annotated[list[str] | None, _pairs("--source-option", help="The same, for the source alone.")]
+DestPairs = Annotated[list[str] | None, _pairs("--dest-option", help="The same, for the destination alone.")]
+APairs = Annotated[list[str] | None, _pairs("--a-option", help="The same, for A alone.")]
+BPairs = Annotated[list[str] | None, _pairs("--b-option", help="The same, for B alone.")]
+LimitPairs = Annotated[list[str] | None, _pairs("--limit", help="Change a limit, such as max_rank=64.")]
 
 # A key or a token that happens to be all digits is still text.
 _TEXT_KEYS = ("key", "secret", "token", "password", "profile", "username", "revision")
@@ -142,8 +148,13 @@ def opened(
     cast: str | None = None,
 ) -> ckptio.Checkpoint:
     checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
-    if dequantize or cast:
-        from ckptio._edits.cast import as_converted
-
-        checkpoint = as_converted(checkpoint, dequantize, cast)
+    if dequantize:  # A cast then rounds only once.
+        checkpoint = checkpoint.dequantize("float32" if cast else None)
+    if cast:
+        if method := checkpoint.quantization:
+            raise ArgumentError(f"the model is quantised with {quote(method)}: add --dequantize to cast it")
+        with blaming(
+            "cast"
+        ):  # A conversion follows the config even where that lies beside a file named alone.
+            checkpoint = checkpoint.replace(config=checkpoint.config).cast(cast)
     return checkpoint.select(*globs) if globs else checkpoint

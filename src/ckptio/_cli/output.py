@@ -4,12 +4,14 @@ import json
 import sys
 from collections.abc import Container, Iterable, Sequence
 
+from ckptio._core.errors import printable
+from ckptio._core.notes import Note
 from ckptio._explore.columns import aligned
 from ckptio._explore.columns import number as number
-from ckptio._model.errors import printable
 
 # Standard output holds at most one document, so a late error must know of an earlier result.
 printed_json = False
+doubts: list[str] = []
 
 
 def line(text: str = "") -> None:
@@ -24,13 +26,21 @@ def about(source: str, text: str) -> str:
     return text if text.startswith(source) else f"{source}: {text}"
 
 
-def doubts(texts: Sequence[str]) -> None:
-    """They go last and apart, where they will be read."""
-    if texts:
-        sys.stdout.flush()
+def warning(text: Warning | str) -> None:
+    """Print a warning. A doubt that was allowed is held back for `print_doubts`."""
+    note = getattr(text, "note", None)
+    if isinstance(note, Note) and note.level == "doubt":
+        doubts.append(str(note))
+    else:
+        message("warning", text)
+
+
+def print_doubts() -> None:
+    """Print them last and apart, where they will be read."""
+    if doubts:
         print(file=sys.stderr)
-    for text in texts:
-        message("warning", f"in doubt: {text}")
+    while doubts:
+        message("warning", f"in doubt: {doubts.pop(0)}")
 
 
 def as_json(value: object) -> None:

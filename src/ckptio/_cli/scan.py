@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+import ckptio
 from ckptio._cli import options, output
+from ckptio._core.errors import quote_list
+from ckptio._core.sizes import counted, format_size
 from ckptio._explore.overview import short_count
-from ckptio._model.errors import error_prefix, quote_list
-from ckptio._model.sizes import counted, format_size
 
 Row = dict[str, Any]
 
@@ -79,23 +80,15 @@ def scan(
     ] = None,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """List every repo under a prefix, from listings and headers alone."""
-    from ckptio._bulk import inventory, rows
-    from ckptio._bulk.choice import Choice
-    from ckptio._storage.urls import locate
-
-    storage = options.storage(storage_option)
-    with error_prefix("--report"):
-        if location := locate(report, storage) if report else None:
-            rows.check_destination(location)
-    found, notes = inventory.inventory(prefix, storage, options.limits(limit), Choice(only or (), skip or ()))
-    for note in notes:
-        output.message("warning", note)
-    if location:
-        rows.save(found, location, inventory.COLUMNS)
+    storage, limits = options.storage(storage_option), options.limits(limit)
+    table = ckptio.scan(
+        prefix, only=only or (), skip=skip or (), report=report, storage_options=storage, limits=limits
+    )
+    found = table.to_pylist()
     if as_json:
         pickled = [row["source"] for row in found if row["pickles"]]
         output.as_json({"repos": found, "totals": _totals(found), "with_pickles": pickled})

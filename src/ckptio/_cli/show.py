@@ -9,11 +9,10 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._checkpoint.checkpoint import state_of
-from ckptio._checkpoint.dense import true_values
+from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output
-from ckptio._model.errors import ArgumentError, quote
-from ckptio._model.sizes import counted, format_size, parse_size
+from ckptio._core.errors import ArgumentError, quote
+from ckptio._core.sizes import counted, format_size, parse_size
 
 _MOST_PRINTED, _EDGE = 1000, 3
 # What one value takes on its way to becoming text.
@@ -76,7 +75,7 @@ def _printable(tensor: ckptio.Tensor) -> ckptio.Tensor:
 
 
 def show(
-    url: options.Url,
+    url: options.UrlArgument,
     wanted: Annotated[
         str, typer.Argument(metavar="NAME[INDEX]", help="A tensor, or part of one: 'embed.weight[0:4,:8]'.")
     ],
@@ -84,17 +83,17 @@ def show(
         bool, typer.Option("--all", help="Print every value of a large tensor, and not only its corners.")
     ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
-    memory: options.Memory = "512MiB",
+    memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """Print a tensor's values, reading only those."""
     import numpy as np
 
-    from ckptio._explore.values import has_values
+    from ckptio._explore.values import has_values, true_values
 
     checkpoint = options.opened(url, None, storage_option, limit, dequantize)
     name, index = _split(checkpoint, wanted)
@@ -103,7 +102,7 @@ def show(
     except KeyError as error:
         raise ArgumentError(error.args[0]) from None
     raw = raw or not has_values(stored.dtype)
-    true = true_values(state_of(stored))
+    true = true_values(model_of(stored))
     for note in true.notes.values() if not raw else ():
         output.message("warning", f"these are {note}")
     tensor = _indexed(stored if raw else stored.dequantize() if true.values else _printable(stored), index)

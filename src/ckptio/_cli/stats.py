@@ -3,25 +3,25 @@
 from typing import Annotated
 
 from ckptio._cli import options, output
+from ckptio._core.sizes import format_size
 from ckptio._explore import summaries
 from ckptio._explore.columns import position
-from ckptio._model.sizes import format_size
 
 _NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
 
 
 def stats(
-    url: options.Url,
-    globs: options.Globs = None,
+    url: options.UrlArgument,
+    globs: options.GlobArguments = None,
     sample: Annotated[
         str | None, options.size("Estimate from this much of each tensor, such as 1MiB.")
     ] = None,
-    memory: options.Memory = "512MiB",
+    memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
     checkpoint = options.opened(url, globs, storage_option, limit, dequantize)

@@ -10,14 +10,14 @@ from ckptio._cli import options, output
 
 
 def verify(
-    url: options.Url,
+    url: options.UrlArgument,
     deep: Annotated[
         bool, typer.Option("--deep", help="Also read the data, and check CRCs and receipts.")
     ] = False,
     as_json: options.Json = False,
     verbose: options.Verbose = 0,
-    storage_option: options.StorageOptions = None,
-    limit: options.LimitOptions = None,
+    storage_option: options.StoragePairs = None,
+    limit: options.LimitPairs = None,
 ) -> None:
     """Check that a checkpoint is whole. Exits with 1 if it is not."""
     result = ckptio.verify(
@@ -31,5 +31,5 @@ def verify(
         for note in result.unchecked:
             output.line(f"unchecked: {note}")
         output.line(f"{'ok' if result.ok else 'failed'}: {result.url}{'' if deep else ' (headers only)'}")
-        output.doubts(result.doubts)
+        output.doubts.extend(result.doubts)
     raise typer.Exit(0 if result.ok else 1)

@@ -1,1 +1,1 @@
-"""Plans, shard writing, receipts, recipes and bulk runs."""
+"""Plan a conversion, write it, resume it and verify it."""

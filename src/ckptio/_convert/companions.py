@@ -1,94 +1,80 @@
 """The files of an output that are not tensors: those that are carried over, and rewritten configs."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
-from ckptio._checkpoint.state import State
-from ckptio._convert.extras import literal
-from ckptio._convert.hashing import byte_range
-from ckptio._convert.spec import Extra, Family
+from ckptio._convert.target import Target
+from ckptio._core.errors import quote, quote_list
+from ckptio._core.nodes import byte_range
+from ckptio._core.notes import Note, noted
+from ckptio._core.sizes import format_size
 from ckptio._formats.registry import DEFAULT
-from ckptio._model.doubts import Doubt
-from ckptio._model.errors import quote_list
-from ckptio._repo import hazards, sidecars
-from ckptio._repo.config import naming_weights, rewritten
-from ckptio._repo.neighbours import Kinds
-from ckptio._repo.origin import ADAPTER_CONFIG, CONFIG, Model
-from ckptio._repo.soundness import other_weights_named
-from ckptio._storage.store import File, Location
+from ckptio._records.spec import Extra, Family, literal
+from ckptio._repo import hazards
+from ckptio._repo.companions import LeftOut, collect
+from ckptio._repo.config import WEIGHTS_KEY, naming_weights, rewritten
+from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, Role
+from ckptio._repo.model import Component, Model
+from ckptio._storage.store import Location
+
+_CODES = {Role.OTHER_JOB: "left-out-other-job", Role.UNREADABLE: "left-out-unreadable"}
 
 
 class Companions(NamedTuple):
     extras: list[Extra]
-    left_out: dict[str, str]
-    notes: list[str]
+    notes: list[Note]
     read: list[Location]
     """The source's files, which must not be written."""
 
 
-def _carried(state: State, own: sidecars.Sidecars) -> dict[str, File]:
-    """It adds to `own.left_out`."""
-    files = {path: file for borrowed in state.borrowed for path, file in borrowed.files.items()} | own.files
-    dropped = [path for path in files if path.rpartition("/")[2] in state.dropped_files]
-    files = {path: file for path, file in files.items() if path not in dropped}
-    files |= {path: file for each in state.borrowed if each.replaces for path, file in each.files.items()}
-    own.left_out.update({path: "no longer true of the weights" for path in dropped if path not in files})
-    return files
-
-
-def _doubts(left_out: Mapping[str, str]) -> list[str]:
-    doubts: list[str] = []
-    if unread := [file for file, reason in left_out.items() if reason == sidecars.UNREADABLE]:
-        doubts.append(Doubt(f"left out {quote_list(unread)}: {sidecars.UNREADABLE}"))
-    if large := [file for file, reason in left_out.items() if reason.startswith(sidecars.LARGE_WEIGHTS)]:
-        doubts.append(
-            Doubt(f"left out {quote_list(large)}, which the model may need: convert or copy them too")
+def _notes_on(left_out: Mapping[str, LeftOut]) -> Iterator[Note]:
+    for path, (role, size) in left_out.items():
+        yield noted(
+            _CODES.get(role, "left-out"), role.value + (f" ({format_size(size)})" if size else ""), [path]
         )
-    return doubts
-
-
-def _stored_config(state: State, model: Model | None, file: File | None) -> dict[str, Any] | None:
-    """What the config that is carried over holds."""
-    for borrowed in state.borrowed:
-        if file is not None and file is borrowed.files.get(CONFIG):
-            return borrowed.config
-    return model.config if model else None
+    if unread := [path for path, each in left_out.items() if each.role is Role.UNREADABLE]:
+        yield noted("unreadable-file", f"left out {quote_list(unread)} ({Role.UNREADABLE.value})", unread)
+    if large := [path for path, each in left_out.items() if each.role is Role.SIDE]:
+        text = f"left out {quote_list(large)}, which the model may need"
+        yield noted("weights-left-out", text, large, "convert or copy them too")
 
 
 def companions(
-    state: State,
-    folder: Location,
-    format: str,
-    outputs: Mapping[Family, Model | None],
-    kinds: Kinds,
-    nested: Collection[str],
+    model: Model, target: Target, outputs: Mapping[Family, Component], nested: Collection[str]
 ) -> Companions:
-    """`outputs` has the source of each output model."""
-    origin = state.origin if any(outputs.values()) else None
-    in_place = origin is not None and bool(folder.identities() & origin.folder.identities())
-    found = sidecars.Sidecars({}, {})
-    if origin and origin.is_repo and not in_place:
-        found = sidecars.collect(origin, folder, kinds, nested)
-    files = _carried(state, found)
+    """The other files to write beside the `outputs`, each of which comes with the component that it holds."""
+    repo = model.source if any(each.stored for each in outputs.values()) else None
+    in_place = repo is not None and bool(target.folder.identities() & repo.folder.identities())
+    own, left_out = (
+        collect(repo, target.folder, nested) if repo and repo.is_repo and not in_place else ({}, {})
+    )
+    files = model.files.applied_to(own)
+    left_out |= {path: LeftOut(Role.OUTDATED) for path in (*model.files.fallback, *own) if path not in files}
     extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
-    read, notes = [file.location for file in files.values()], _doubts(found.left_out)
-    notes += hazards.warnings_about(files)
-    for family, model in outputs.items():
-        name = model.config_name if model else CONFIG
-        name = ADAPTER_CONFIG if "peft_type" in (state.own_config or ()) else name
-        path = family.path(name)
-        is_kept = in_place or path in files
-        if state.own_config is None and not is_kept:
+    read, notes = [file.location for file in files.values()], [*_notes_on(left_out), *hazards.notes_on(files)]
+    for family, component in outputs.items():
+        config, stored = component.config, component.stored
+        is_adapter = "peft_type" in (config.given or ()) or (stored and stored.is_adapter)
+        path = family.path(ADAPTER_CONFIG if is_adapter else CONFIG)
+        if not (config.is_required or in_place or path in files):
             continue
-        is_edited = state.cast_to or state.is_dequantized
-        config = state.config_of(model) if is_edited else state.readable_config_of(model)
-        if model and model.listing is None and (doubt := other_weights_named(config, model)):
-            notes.append(Doubt(doubt))
+        value = config.value if config.edits else config.readable
+        named = (value or {}).get(WEIGHTS_KEY)
+        # Where a folder cannot be listed, the usual names are tried before the config is read.
+        if (
+            stored
+            and not stored.listing
+            and isinstance(named, str)
+            and named != stored.files[0].location.name
+        ):
+            text = f"the config's {WEIGHTS_KEY} says that transformers loads {quote(named)}"
+            notes.append(noted("config-mismatch", text, [named], "name that file instead"))
         if not in_place:  # there it goes on naming the source's weights, which stay
             entry = (family.index or family.files[0]).rpartition("/")[2]
-            config = naming_weights(config, entry if format == DEFAULT else None)
-        stored = _stored_config(state, model, files.get(path)) if is_kept and config is not None else None
-        if text := rewritten(config, stored):
-            extras[path] = literal(path, text)
-            read += [model.folder / name] if model else []
-    return Companions(list(extras.values()), found.left_out, notes, read)
+            value = naming_weights(value, entry if target.format == DEFAULT else None)
+        there = target.folder / path if in_place else files[path].location if path in files else None
+        is_same_file = value is not None and config.file and there and there.url == config.file.location.url
+        if text_of_config := rewritten(value, config.file.value if config.file and is_same_file else None):
+            extras[path] = literal(path, text_of_config)
+            read += [config.file.location] if config.file else []
+    return Companions(list(extras.values()), notes, read)

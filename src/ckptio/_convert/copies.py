@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptio._convert.hashing import byte_range
+from ckptio._core.nodes import Stored, byte_range
+from ckptio._core.sizes import MIB
 from ckptio._formats.base import Entry, Segment
-from ckptio._model.nodes import Stored
-from ckptio._model.sizes import MIB
 from ckptio._storage.store import LEAST_PART, MOST_PARTS, File, Store
 
 # A smaller copy saves less than the request costs.

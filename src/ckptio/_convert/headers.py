@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import msgspec
 
+from ckptio._core.errors import Error, LimitError, PlanError
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Entry, HeaderTooLarge, Metadata, Shard, Writer
-from ckptio._model.errors import Error, LimitError, PlanError
-from ckptio._model.limits import Limits
 
 # A header that is estimated below this passes every default limit, so it need not be built to be measured.
 _SURELY_FITS = 64_000_000
@@ -37,8 +37,10 @@ def _refusal(error: Error, writer: Writer, shard: Shard) -> Error:
 
 
 def _halved_to_fit(writer: Writer, shard: Shard, limits: Limits, may_cut: bool) -> Iterator[Sequence[Entry]]:
+    # A raised limit must not change where shards are cut, or it would make finished outputs stale.
+    usual = Limits(**{name: min(value, getattr(Limits, name)) for name, value in vars(limits).items()})
     try:
-        _check(writer, shard, limits)
+        _check(writer, shard, usual if may_cut and len(shard.entries) > 1 else limits)
     except (LimitError, HeaderTooLarge) as error:
         middle = len(shard.entries) // 2
         if not may_cut or not middle:

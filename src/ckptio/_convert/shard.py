@@ -1,50 +1,70 @@
 """Writing one file: its bytes, then its receipt."""
 
+import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import NamedTuple
 
 import xxhash
 from msgspec.structs import replace
 
-from ckptio._convert import hashing, plan_json, records, source_crcs
+from ckptio._convert import source_crcs
 from ckptio._convert.copies import Copy, size_of, with_copies
-from ckptio._convert.lease import Commit, Lease
-from ckptio._convert.read_back import read_back
-from ckptio._convert.records import Copied, Receipt
-from ckptio._convert.spec import Crc, Extra, PortableTask, Settings, Spec, Task, writer_for
+from ckptio._core.blobs import Memory
+from ckptio._core.errors import NotFoundError, StorageError, quote
+from ckptio._core.log import log
+from ckptio._core.nodes import Stored
+from ckptio._core.notes import Note, noted
+from ckptio._core.options import Options
+from ckptio._core.progress import Meter
+from ckptio._core.sizes import MIB
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
-from ckptio._model.blobs import Memory
-from ckptio._model.doubts import refuse_doubts
-from ckptio._model.errors import NotFoundError, quote
-from ckptio._model.log import log
-from ckptio._model.nodes import Stored
-from ckptio._model.sizes import MIB
-from ckptio._storage.store import HEAD_BYTES, CopyRefused, Expected, File, Info, Location, Sink
-from ckptio._storage.urls import Options, locate
+from ckptio._formats.registry import writer_for
+from ckptio._records import checksums
+from ckptio._records.lease import Commit, Lease
+from ckptio._records.ledger import Ledger
+from ckptio._records.records import Copied, Receipt, Stamp
+from ckptio._records.spec import Crc, Extra, Task
+from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, Info, Location, Sink
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.pipeline import stream
-from ckptio._stream.progress import Meter
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
 _Publish = Callable[[Commit, Receipt], Info]
 
 
+class ShardWrite(NamedTuple):
+    """One task of a run, with all that it takes to write it."""
+
+    task: Task
+    stamp: Stamp
+    crcs: Sequence[Crc]
+    lease: Lease
+    options: Options
+
+    def within(self, memory: int) -> "ShardWrite":
+        return self._replace(
+            options=dataclasses.replace(self.options, memory=min(memory, self.options.memory))
+        )
+
+
 def budget_of(task: Task, dest: Location, memory: int) -> Writing:
     return Writing.of(memory, remote=dest.store.remote, writer=writer_for(task.format).working_bytes)
 
 
-def segments_of(task: Task, dest: Location, settings: Settings) -> Sequence[Segment | Copy] | None:
-    """The file's layout, or None if its format has none ahead of the data."""
+def segments_of(task: Task, dest: Location, options: Options) -> Sequence[Segment | Copy]:
+    """The file's layout. If its format has none ahead of the data, only the tensors that it stores."""
     writer = writer_for(task.format)
-    if not isinstance(writer, LayoutWriter):
-        return None
+    if isinstance(writer, StreamWriter):
+        return writer.stored(task.shard)
+    assert isinstance(writer, LayoutWriter)
     segments = writer.layout(task.shard)
-    return with_copies(segments, dest.store) if settings.server_copy else segments
+    return with_copies(segments, dest.store) if options.server_copy else segments
 
 
 def _read(
@@ -62,20 +82,9 @@ def _read(
                 yield Piece(by_name[part.name], part.start * block, count, buffer[part.at : part.end])
 
 
-class _Nowhere(Sink):
-    def write(self, data: bytes | memoryview) -> None:
-        pass
-
-    def commit(self, expected: Expected | None = None) -> Info:
-        return Info(0, "")
-
-    def abort(self) -> None:
-        pass
-
-
-def _create(dest: Location, size: int, settings: Settings) -> Sink:
-    upload = Writing.of(settings.memory, remote=dest.store.remote).upload
-    return dest.store.create(dest.path, size=size, memory=upload, fsync=settings.fsync)
+def _create(dest: Location, size: int, options: Options) -> Sink:
+    upload = Writing.of(options.memory, remote=dest.store.remote).upload
+    return dest.store.create(dest.path, size=size, memory=upload, fsync=options.fsync)
 
 
 class _Output:
@@ -141,50 +150,50 @@ class _Output:
             else:
                 self.write(segment)
 
-    def commit(self, publish: _Publish, fingerprint: str, overflowed: set[str]) -> Receipt:
+    def commit(self, publish: _Publish, stamp: Stamp, overflowed: set[str]) -> Receipt:
         check_cancelled()
         receipt = Receipt(
-            fingerprint, self._size, "", self._hash.hexdigest(), self._copied, sorted(overflowed)
+            stamp.fingerprint,
+            self._size,
+            "",
+            self._hash.hexdigest(),
+            self._copied,
+            sorted(overflowed),
+            revisions=stamp.revisions,
+            sources=stamp.sources,
         )
         info = publish(self.sink.commit, receipt)
         self._committed = True
         return replace(receipt, stored_version=info.version)
 
 
-def overflow_doubts(names: Iterable[str]) -> list[str]:
-    return [
-        f"tensor {quote(name)} has finite values that overflowed in the cast: leave it as it is with --keep"
-        for name in names
-    ]
+def _overflow_note(name: str) -> Note:
+    return noted(
+        "cast-overflow", f"tensor {quote(name)} has finite values that overflowed in the cast", [name]
+    )
 
 
-def _attempt(
-    task: Task,
-    crcs: Sequence[Crc],
-    dest: Location,
-    settings: Settings,
-    meter: Meter,
-    supplier: Supplier | None,
-    publish: _Publish,
-    sink: Sink | None = None,
+def overflow_notes(receipts: Iterable[Receipt]) -> list[Note]:
+    return [_overflow_note(name) for name in sorted({name for each in receipts for name in each.overflowed})]
+
+
+def attempt(
+    job: ShardWrite, meter: Meter, supplier: Supplier | None, publish: _Publish, sink: Sink | None = None
 ) -> Receipt:
-    overflowed, writer = set[str](), writer_for(task.format)
-    seen, reading = source_crcs.watching(crcs), budget_of(task, dest, settings.memory).reading
+    """Compute the shard's bytes, pass them to the `sink` or else to a new file, and `publish` that."""
+    task, stamp, crcs, lease, options = job
+    dest, overflowed, writer = lease.ledger.folder / task.file, set[str](), writer_for(task.format)
+    seen, reading = source_crcs.watching(crcs), budget_of(task, dest, options.memory).reading
     supplier = supplier or partial(_read, overflowed, seen, reading)
-    segments = segments_of(task, dest, settings)
-    if segments is None:
-        assert isinstance(writer, StreamWriter)
-        entries, size = writer.stored(task.shard), task.nbytes
-    else:
-        entries, size = [each for each in segments if isinstance(each, Entry)], sum(map(size_of, segments))
+    segments = segments_of(task, dest, options)
+    entries = [each for each in segments if isinstance(each, Entry)]
     with (
-        closing(_Output(sink or _create(dest, size, settings), meter)) as output,
+        closing(_Output(sink or _create(dest, sum(map(size_of, segments)), options), meter)) as output,
         closing(supplier(entries)) as supplied,
     ):
         pieces = output.metered(supplied)
         try:
-            if segments is None:
-                assert isinstance(writer, StreamWriter)
+            if isinstance(writer, StreamWriter):
                 for data in writer.encode(task.shard, pieces):
                     output.write(data)
             else:
@@ -193,109 +202,78 @@ def _attempt(
             for _ in pieces:
                 pass
             shared = source_crcs.check(crcs, seen, reading)
-            refuse_doubts(overflow_doubts(sorted(overflowed)) if settings.strict else ())
-            return replace(
-                output.commit(publish, plan_json.fingerprint(task), overflowed), source_crcs=shared
-            )
+            options.refuse_doubts(map(_overflow_note, sorted(overflowed)))
+            return replace(output.commit(publish, stamp, overflowed), source_crcs=shared)
         except CopyRefused:
             output.take_back_progress()
             raise
 
 
-def write_shard(
-    task: Task,
-    crcs: Sequence[Crc],
-    folder: Location,
-    settings: Settings,
-    lease: Lease,
-    meter: Meter,
-    supplier: Supplier | None = None,
-) -> Receipt:
-    """Safe to repeat, since the same task gives the same bytes."""
-    dest = folder / task.file
-    attempt = partial(
-        _attempt, task, crcs, dest, settings, meter, supplier, partial(lease.commit, folder, task.file)
+def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Receipt:
+    """Write the shard, then its receipt. It is safe to repeat, since a task always gives the same bytes."""
+    file, lease = job.task.file, job.lease
+    dest, write_once = (
+        lease.ledger.folder / file,
+        partial(attempt, job, meter, supplier, partial(lease.commit, file)),
     )
     log.info("writing %s", dest.url)
-    with lease.naming_takeover(folder):
+    with lease.naming_takeover():
         try:
-            receipt = attempt()
+            receipt = write_once()
         except CopyRefused as refusal:
             log.info("the store does not copy parts of %s (%s): streaming it", dest.url, refusal)
             dest.store.copies = False
-            receipt = attempt()
+            receipt = write_once()
         except NotFoundError:
             # The last act of a run that we took over from can drop our parts, as any commit does on Azure.
             if supplier:
                 raise
-            lease.check(folder)
-            receipt = attempt()
+            lease.check()
+            receipt = write_once()
         with uncancellable():  # another shard's failure must not cost us this one
-            lease.confirm(folder, {task.file: receipt}, weights=True)
-            save = partial(records.save, records.receipt_location(dest), receipt, fsync=False)
-            lease.commit(folder, records.receipt_name(task.file), save)
+            lease.confirm({file: receipt}, weights=True)
+            lease.save_receipt(file, receipt)
+    if job.options.verify:
+        read_back(lease.ledger, file, receipt, job.options.memory)
     return receipt
 
 
-def expected_receipt(task: Task, crcs: Sequence[Crc], folder: Location, settings: Settings) -> Receipt:
-    """The receipt that writing the shard would give. Nothing is written."""
-    streamed = replace(settings, server_copy=False)
-    return _attempt(
-        task, crcs, folder / task.file, streamed, Meter(0), None, lambda commit, _: commit(None), _Nowhere()
-    )
-
-
 def _content(extra: Extra) -> Stored:
-    """A small file is fetched once, for planning, for its checksum and for writing."""
+    """The bytes of a small file. They are fetched once, for planning, for its checksum and for writing."""
     content, blob = extra.content, extra.content.blob
     if isinstance(blob, File) and 0 < blob.size <= HEAD_BYTES:
         return replace(content, blob=Memory(blob.head()))
     return content
 
 
-def expected_of_extra(extra: Extra, settings: Settings) -> Receipt:
-    """The receipt that writing it would give, but for the version."""
-    digest = hashing.digest([_content(extra)], settings.memory)
-    return Receipt(plan_json.fingerprint(extra), extra.content.nbytes, "", digest)
+def receipt_of_extra(extra: Extra, stamp: Stamp, options: Options) -> Receipt:
+    """The receipt that writing the file would give, but for the version."""
+    return Receipt(
+        stamp.fingerprint, extra.content.nbytes, "", checksums.digest([_content(extra)], options.memory)
+    )
 
 
-def write_extra(extra: Extra, folder: Location, settings: Settings, lease: Lease) -> Receipt:
-    entry = Entry(extra.file, _content(extra))
-    reading = Writing.of(settings.memory, remote=folder.store.remote).reading
+def write_extra(extra: Extra, stamp: Stamp, lease: Lease, options: Options) -> Receipt:
+    entry, dest = Entry(extra.file, _content(extra)), lease.ledger.folder / extra.file
+    reading = Writing.of(options.memory, remote=dest.store.remote).reading
     with (
-        lease.naming_takeover(folder),
-        closing(_Output(_create(folder / extra.file, entry.node.nbytes, settings), Meter(0))) as output,
+        lease.naming_takeover(),
+        closing(_Output(_create(dest, entry.node.nbytes, options), Meter(0))) as output,
         closing(_read(set(), None, reading, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
-        return output.commit(partial(lease.commit, folder, extra.file), plan_json.fingerprint(extra), set())
+        return output.commit(partial(lease.commit, extra.file), stamp, set())
 
 
-def job_json(spec: Spec, task: Task) -> str:
-    """For `run_job`, in any process."""
-    return plan_json.dumps(PortableTask(spec.folder, spec.settings, task, spec.crcs.get(task.file, ())))
-
-
-def run_job(
-    text: str,
-    lease: Lease,
-    source_options: Options | None,
-    dest_options: Options | None,
-    *,
-    retry: bool = False,
-    verify: bool = False,
-    memory: int | None = None,
-    shares_worker: bool = False,
-) -> Receipt:
-    """Write the shard that a `PortableTask` describes. `retry` clears what a killed attempt left."""
-    job = plan_json.loads(text, PortableTask, source_options)
-    folder = locate(job.folder, dest_options, job.settings.limits)
-    folder.store.shares_worker = shares_worker
-    if retry:
-        dest = folder / job.task.file
-        folder.store.clear_partial([dest.path], [records.receipt_location(dest).path])
-    settings = replace(job.settings, memory=min(memory or job.settings.memory, job.settings.memory))
-    receipt = write_shard(job.task, job.crcs, folder, settings, lease, Meter(0))
-    if verify:
-        read_back(folder / job.task.file, receipt, settings.memory)
-    return receipt
+def read_back(ledger: Ledger, file: str, receipt: Receipt, memory: int) -> None:
+    """Check a file that was just written. A wrong one is deleted, or a later run would take it for done."""
+    location = ledger.folder / file
+    found = list(checksums.mismatches(location.current(receipt.info), receipt, memory=memory))
+    if any(each.is_certain for each in found):
+        remedy = "Delete it, and run the command again"
+        with suppress(StorageError):
+            ledger.delete(file)
+            remedy = "It has been deleted: run the command again"
+        raise StorageError(f"{location.url} does not read back as it was written. {remedy}")
+    if found:
+        raise StorageError(f"cannot verify {location.url}: {found[0].text}")

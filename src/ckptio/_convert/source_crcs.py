@@ -3,15 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckptio._convert import hashing
-from ckptio._convert.records import Receipt
-from ckptio._convert.spec import Crc, Spec, Task
-from ckptio._model.blobs import Source
-from ckptio._model.errors import crc_failure, quote_list
-from ckptio._model.nodes import Stored, leaves, source_of
-from ckptio._model.sizes import MIB, format_size
+from ckptio._core.blobs import Source
+from ckptio._core.errors import crc_failure, quote_list
+from ckptio._core.nodes import Stored, byte_range, leaves, source_of
+from ckptio._core.notes import Note, noted
+from ckptio._core.sizes import MIB, format_size
+from ckptio._records import checksums
+from ckptio._records.records import Receipt
+from ckptio._records.spec import Crc, Spec, Task
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
-from ckptio._stream.crcs import Crcs, Run
+from ckptio._stream.crcs import CrcRun, Crcs
 
 # A slice of a tensor leaves the rest of its bytes unread. Reading more gaps than this costs too many
 # requests.
@@ -28,10 +29,10 @@ def crcs_by_shard(tasks: Sequence[Task]) -> dict[str, tuple[Crc, ...]]:
                     wanted[task.file, source].append(leaf)
     threads = HEADER_THREADS if any(source.remote for _, source in wanted) else 1
     found = parallel_map(lambda key: key[1].checksums_of(wanted[key]), wanted, threads)  # type: ignore[misc]
-    users = Counter(each.node for checksums in found for each in checksums) if len(tasks) > 1 else Counter()
+    users = Counter(each.node for listed in found for each in listed) if len(tasks) > 1 else Counter()
     crcs: defaultdict[str, list[Crc]] = defaultdict(list)
-    for (file, _), checksums in zip(wanted, found):
-        crcs[file] += (Crc(label, node, crc32, users[node] > 1) for label, node, crc32 in checksums)
+    for (file, _), listed in zip(wanted, found):
+        crcs[file] += (Crc(label, node, crc32, users[node] > 1) for label, node, crc32 in listed)
     return {file: tuple(each) for file, each in crcs.items() if each}
 
 
@@ -39,16 +40,16 @@ def watching(crcs: Sequence[Crc]) -> Crcs | None:
     return Crcs([crc.node for crc in crcs]) if crcs else None
 
 
-def _gaps(node: Stored, runs: Sequence[Run], seen: int) -> list[Stored]:
+def _gaps(node: Stored, runs: Sequence[CrcRun], seen: int) -> list[Stored]:
     """What is left to read, unless that is more than what has been read."""
     starts, stops = [0, *(run[1] for run in runs)], [*(run[0] for run in runs), node.nbytes]
-    gaps = [hashing.byte_range(node.blob, node.offset + a, b - a) for a, b in zip(starts, stops) if a < b]
+    gaps = [byte_range(node.blob, node.offset + a, b - a) for a, b in zip(starts, stops) if a < b]
     if not runs or node.nbytes - seen > max(MIB, seen):
         return []
     return gaps if len(gaps) <= _MOST_GAPS else [node]
 
 
-def _is_checked(crc: Crc, runs: Sequence[Run]) -> bool:
+def _is_checked(crc: Crc, runs: Sequence[CrcRun]) -> bool:
     if len(runs) != 1 or runs[0][:2] != (0, crc.node.shape[0]):
         return False
     if runs[0][2] != crc.crc32:
@@ -57,23 +58,23 @@ def _is_checked(crc: Crc, runs: Sequence[Run]) -> bool:
     return True
 
 
-def check(crcs: Sequence[Crc], seen: Crcs | None, memory: int) -> dict[int, list[Run]]:
+def check(crcs: Sequence[Crc], seen: Crcs | None, memory: int) -> dict[int, list[CrcRun]]:
     """Raises if a CRC fails. Returns what was seen of the bytes that other shards have the rest of."""
     if seen is None:
         return {}
     left = {n: runs for n, crc in enumerate(crcs) if not _is_checked(crc, runs := seen.runs(n))}
     own = [number for number in left if not crcs[number].is_shared]
     if gaps := [gap for number in own for gap in _gaps(crcs[number].node, left[number], seen.nbytes[number])]:
-        for _ in hashing.data_of(gaps, memory, seen):
+        for _ in checksums.data_of(gaps, memory, seen):
             pass
         for number in own:
             _is_checked(crcs[number], seen.runs(number))
     return {n: runs for n, runs in left.items() if crcs[n].is_shared and 0 < len(runs) <= _MOST_GAPS}
 
 
-def check_shared(spec: Spec, receipts: Mapping[str, Receipt]) -> None:
+def check_shared(spec: Spec, receipts: Mapping[str, Receipt], memory: int) -> None:
     """Put together what the shards saw, where several read from one storage."""
-    runs: defaultdict[Crc, list[Run]] = defaultdict(list)
+    runs: defaultdict[Crc, list[CrcRun]] = defaultdict(list)
     for file, receipt in receipts.items():
         crcs = spec.crcs.get(file, ())
         for number, seen in receipt.source_crcs.items():
@@ -83,18 +84,18 @@ def check_shared(spec: Spec, receipts: Mapping[str, Receipt]) -> None:
         for number, seen in enumerate(runs.values()):
             for run in sorted(seen):
                 together.add(number, run)
-        check(list(runs), together, spec.settings.memory)
+        check(list(runs), together, memory)
 
 
-def unchecked_copies(spec: Spec, receipts: Mapping[str, Receipt]) -> Iterator[str]:
+def unchecked_copies(spec: Spec, receipts: Mapping[str, Receipt]) -> Iterator[Note]:
     copies = [copy for file, receipt in receipts.items() if file in spec.crcs for copy in receipt.copied]
     checked = {
         source.url for file in spec.crcs if copies for c in spec.crcs[file] if (source := source_of(c.node))
     }
     if copies := [copy for copy in copies if copy.source in checked]:
         size, urls = sum(copy.length for copy in copies), sorted({copy.source for copy in copies})
-        yield (
-            f"the store copied {format_size(size)} of {quote_list(urls, 2)} by itself, so those bytes "
-            "were not "
-            "checked against the source's CRCs: --no-server-copy checks them"
+        text = (
+            f"the store copied {format_size(size)} of {quote_list(urls, 2)} by itself, so that was not "
+            "checked against the source's CRCs"
         )
+        yield noted("crcs-unchecked", text, urls, "--no-server-copy checks them")

@@ -1,21 +1,15 @@
-"""`ckptio.average`."""
+"""The weighted mean of several models."""
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import closing
-from dataclasses import replace
 from functools import partial, reduce
 
-from ckptio._checkpoint import casting, dense
-from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
-from ckptio._checkpoint.state import State
-from ckptio._model.errors import ArgumentError, PlanError, quote, quote_list
-from ckptio._model.nodes import Node
-from ckptio._model.sizes import MIB
-from ckptio._ops import arithmetic
+from ckptio._core.errors import ArgumentError, PlanError, quote, quote_list
+from ckptio._core.nodes import Node
+from ckptio._core.notes import noted
+from ckptio._ops import arithmetic, casting
 from ckptio._ops.table import as_arguments
-from ckptio._repo.opening import open
-from ckptio._storage.urls import Url
+from ckptio._repo.model import Model
 
 
 def checked_weights(weights: Iterable[float | str] | None, count: int) -> list[float]:
@@ -30,18 +24,21 @@ def checked_weights(weights: Iterable[float | str] | None, count: int) -> list[f
     return numbers
 
 
-def _check_alike(first: State, other: State, label: str) -> None:
-    if method := dense.method_of(other):
+def _check_alike(first: Model, other: Model, label: str) -> None:
+    if method := other.quantization:
         raise PlanError(f"{label} is quantised with {quote(method)}: add --dequantize to average its values")
     if other.skipped and other is not first:
         raise PlanError(f"{label} has tensors that cannot be read: {quote_list(list(other.skipped))}")
-    for how, names in ("lacks", first.nodes.keys() - other.nodes), ("adds", other.nodes.keys() - first.nodes):
+    for how, names in (
+        ("lacks", first.stored.keys() - other.stored),
+        ("adds", other.stored.keys() - first.stored),
+    ):
         if names:
             raise PlanError(f"{label} {how} {quote_list(sorted(names))}, and names must agree to average")
-    for name, node in other.nodes.items():
+    for name, node in other.stored.items():
         if node.dtype.kind == "quantized":
             raise PlanError(f"tensor {quote(name)} of {label} is {node.dtype}: add --dequantize")
-        wanted = first.nodes[name]
+        wanted = first.stored[name]
         if node.shape != wanted.shape or _is_averaged(node) != _is_averaged(wanted):
             raise PlanError(
                 f"tensor {quote(name)} is {node.dtype} {list(node.shape)} in {label}, and {wanted.dtype} "
@@ -71,53 +68,24 @@ def _mean(name: str, nodes: Sequence[Node], weights: Sequence[float]) -> Node:
     )
 
 
-def _digests(state: State, names: Sequence[str]) -> dict[str, int]:
-    import xxhash
-
-    running = {name: xxhash.xxh3_128() for name in names}
-    with closing(
-        state.with_nodes({name: state.nodes[name] for name in names}).stream(32 * MIB, 8 * MIB, 1)
-    ) as filled:
-        for parts, buffer in filled:
-            for part in parts:
-                running[part.name].update(buffer[part.at : part.end])
-    return {name: each.intdigest() for name, each in running.items()}
-
-
-def averaged(states: Sequence[State], weights: Sequence[float]) -> State:
-    """The first has the metadata, the config and the other files."""
-    first = states[0]
-    for number, state in enumerate(states, 1):
-        _check_alike(first, state, state.url or f"checkpoint {number}")
+def averaged(models: Sequence[Model], weights: Sequence[float]) -> Model:
+    """The mean, with the first model's metadata, config and other files."""
+    first = models[0]
+    for number, model in enumerate(models, 1):
+        _check_alike(first, model, model.url or f"checkpoint {number}")
     nodes = {
-        name: _mean(name, [state.nodes[name] for state in states], weights) if _is_averaged(node) else node
-        for name, node in first.nodes.items()
+        name: _mean(name, [model.stored[name] for model in models], weights) if _is_averaged(node) else node
+        for name, node in first.stored.items()
     }
-    result = replace(
-        first, nodes=nodes, stores=list(dict.fromkeys(s for each in states for s in each.stores))
-    )
+    result = first.with_tensors(nodes).drawing_on(*models[1:])
     # These are counters and indices, which are small, so it is cheap to compare them now.
     others = [name for name, node in nodes.items() if not _is_averaged(node)]
-    digests = [_digests(state, others) for state in states] if others else []
+    digests = (
+        [each.with_tensors({n: each.stored[n] for n in others}).digests() for each in models]
+        if others
+        else []
+    )
     if differing := [name for name in others if any(each[name] != digests[0][name] for each in digests)]:
         note = f"{quote_list(differing)} differ, but are not floats, so the first checkpoint's are kept"
-        return result.with_notes(note)
+        return result.with_notes(noted("average-keeps-first", note, differing))
     return result
-
-
-def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | None = None) -> Checkpoint:
-    """The weighted mean of checkpoints with the same names and shapes, lazily, in the first one's dtypes.
-
-    Args:
-        checkpoints: URLs or checkpoints. The config, the other files and all but floats come from the first.
-        weights: One number for each, which are normalised. By default they are equal.
-
-    >>> ckptio.average(["model", "tuned"])["embed.weight"][0].to_numpy()
-    array([0.5, 1.5, 2.5], dtype=float32)
-    """
-    if isinstance(checkpoints, str | Checkpoint):
-        raise ArgumentError("average takes a list of checkpoints or URLs")
-    given = list(checkpoints)
-    numbers = checked_weights(weights, len(given))
-    states = [state_of(each if isinstance(each, Checkpoint) else open(each)) for each in given]
-    return from_state(averaged(states, numbers))

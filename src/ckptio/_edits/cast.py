@@ -1,29 +1,16 @@
-"""`--cast` and `--dequantize`, and the casts that a recipe makes tensor by tensor."""
+"""Casting a whole model, and recognising that a recipe has done so tensor by tensor."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
-from ckptio._checkpoint import dense
-from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
-from ckptio._checkpoint.names import matching
-from ckptio._checkpoint.state import State
-from ckptio._model.dtypes import FLOAT32, DType, as_dtype
-from ckptio._model.errors import quote_list
-from ckptio._model.nodes import Map, Node, leaves
-from ckptio._quant.scheme import dtype_in
-
-
-def cast_with_notes(
-    checkpoint: Checkpoint, dtype: DType, keep: str | Iterable[str], notes: list[str]
-) -> Checkpoint:
-    precise = state_of(checkpoint).needing_float32(dtype)
-    result = checkpoint.cast(dtype, keep=[*matching(keep, checkpoint), *precise])
-    if packed := [name for name, node in state_of(result).nodes.items() if node.dtype.block > 1]:
-        notes.append(
-            f"the cast leaves the quantised tensors {quote_list(packed)} as they are: --dequantize includes "
-            "them"
-        )
-    return result
+from ckptio._core.dtypes import DType
+from ckptio._core.names import matching
+from ckptio._core.nodes import Map, Node, leaves
+from ckptio._ops import casting
+from ckptio._repo.config import with_dtype
+from ckptio._repo.float32 import float32_names
+from ckptio._repo.model import Model
 
 
 def _floats(nodes: Mapping[str, Node]) -> dict[str, Node]:
@@ -32,41 +19,28 @@ def _floats(nodes: Mapping[str, Node]) -> dict[str, Node]:
     }
 
 
-def implied_cast(before: Mapping[str, Node], after: State) -> DType | None:
-    """The type that a recipe gave the whole model, if it did what `Checkpoint.cast` would have done."""
-    floats, earlier = _floats(after.nodes), {node.dtype for node in _floats(before).values()}
-    is_quantizing = any(type(node) is Map and node.op == "quantize" for node in after.nodes.values())
-    for dtype in {node.dtype for node in floats.values()}:
-        if earlier <= {dtype}:
-            continue
-        spared = after.needing_float32(dtype)
+def declaring(model: Model, dtype: DType) -> Model:
+    """The same tensors, with configs that say that they are of this type."""
+    return replace(model, dtype=dtype).with_configs_edited(partial(with_dtype, dtype=str(dtype)))
+
+
+def cast(model: Model, dtype: DType, keep: str | Iterable[str] = (), *, may_read: bool = True) -> Model:
+    """The floating-point tensors as `dtype`, except those that `keep` matches or that need float32."""
+    kept = matching(keep, model.stored) | float32_names(model, dtype, may_read=may_read)
+    changed = {n: casting.cast(n, node, dtype) for n, node in _floats(model.stored).items() if n not in kept}
+    return declaring(model.with_tensors(model.stored | changed), dtype)
+
+
+def implied_cast(before: Mapping[str, Node], after: Model) -> DType | None:
+    """The type that a recipe gave the whole model, if it did what `cast` would have done."""
+    floats, earlier = _floats(after.stored), {node.dtype for node in _floats(before).values()}
+    if any(type(node) is Map and node.op == "quantize" for node in after.stored.values()):
+        return None
+    for dtype in {node.dtype for node in floats.values() if not earlier <= {node.dtype}}:
+        spared = float32_names(after, dtype)
         nodes = [node for name, node in floats.items() if name not in spared]
-        if any(node.dtype != dtype for node in nodes):
-            continue
         # Dropping the tensors of the other types is not a cast.
-        if any(leaf.dtype != dtype for node in nodes for leaf in leaves(node)) and not is_quantizing:
+        is_computed = any(leaf.dtype != dtype for node in nodes for leaf in leaves(node))
+        if is_computed and all(node.dtype == dtype for node in nodes):
             return dtype
     return None
-
-
-def dequantized_for_writing(checkpoint: Checkpoint, cast: DType | None) -> Checkpoint:
-    """`--dequantize`: in the model's own type, or in float32 for a cast to round once."""
-    state = state_of(checkpoint)
-    types: dict[str, DType] = {}
-    for model, nodes in state.components() if cast is None and dense.weights_in(state) else ():
-        others = Counter(node.dtype for node in nodes.values() if node.dtype in ("bfloat16", "float16"))
-        name = dtype_in(state.readable_config_of(model)) or max(
-            others, key=others.__getitem__, default=FLOAT32
-        )
-        types |= dict.fromkeys(nodes, as_dtype(name))
-    return from_state(dense.dequantized(state, lambda name: types.get(name, FLOAT32), FLOAT32))
-
-
-def as_converted(checkpoint: Checkpoint, dequantize: bool, cast: str | None) -> Checkpoint:
-    """The values that a conversion with these two options writes."""
-    dtype = None if cast is None else as_dtype(cast)
-    checkpoint = dequantized_for_writing(checkpoint, dtype) if dequantize else checkpoint
-    if dtype is not None:
-        checkpoint = cast_with_notes(checkpoint, dtype, (), [])
-        dense.check_cast(state_of(checkpoint), "add --dequantize")
-    return checkpoint

@@ -1,9 +1,8 @@
 """The two ways in which a repo stores a mixture's experts: a matrix for each, or stacked in one tensor."""
 
 from collections.abc import Container, Mapping
-from typing import Any
 
-from ckptio._model.nodes import Node
+from ckptio._core.nodes import Node
 from ckptio._ops import layout
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
@@ -24,9 +23,7 @@ def has_outputs_first(nodes: Mapping[str, Node], module: str) -> bool | None:
     return None
 
 
-def split_experts(
-    nodes: Mapping[str, Node], config: Mapping[str, Any], kept: Container[str]
-) -> tuple[dict[str, Node], list[str]]:
+def split_experts(nodes: Mapping[str, Node], kept: Container[str]) -> tuple[dict[str, Node], list[str]]:
     """The tensors with a matrix for each expert, as in quantised repos, and the stacks that are left."""
     result: dict[str, Node] = {}
     stacked = []

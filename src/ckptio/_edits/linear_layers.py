@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from ckptio._model.nodes import Node
+from ckptio._core.nodes import Node
 
 # What transformers' models call the `torch.nn.Linear` modules of a block. GPT-2's `c_attn` and its kin are
 # left out: they are stored the other way round, and no loader quantises them.

@@ -4,13 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
-from ckptio._checkpoint.dense import check_cast
-from ckptio._checkpoint.names import nearest
-from ckptio._checkpoint.tensor import Tensor, concat
+from ckptio._core.dtypes import FLOAT32, DType, as_dtype
+from ckptio._core.errors import PlanError, quote, quote_list
+from ckptio._core.names import nearest
+from ckptio._core.nodes import Node
+from ckptio._core.notes import Note, noted
+from ckptio._edits.cast import cast
+from ckptio._edits.dequantize import refuse_cast_codes
 from ckptio._formats.base import Metadata
-from ckptio._model.dtypes import DType, as_dtype
-from ckptio._model.errors import PlanError, quote, quote_list
+from ckptio._ops import casting, layout
+from ckptio._repo.model import Model
 
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 _GPT2_LAYER = {
@@ -34,12 +37,12 @@ _LLAMA_LAYER = {
 class _Repo:
     """The source, with errors that say what the recipe missed."""
 
-    def __init__(self, checkpoint: Checkpoint, config: dict[str, Any], prefix: str, notes: list[str]) -> None:
-        self.config, self.notes = config, notes
+    def __init__(self, model: Model, config: dict[str, Any], prefix: str) -> None:
+        self.config, self.notes = config, list[Note]()
         # Files saved from the bare model lack the prefix.
-        self.unused = {name.removeprefix(prefix): tensor for name, tensor in checkpoint.items()}
+        self.unused = {name.removeprefix(prefix): tensor for name, tensor in model.stored.items()}
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int) -> Node:
         if name not in self.unused:
             hint = nearest(name, self.unused) if self.unused else ""
             raise PlanError(f"the Mila recipe needs the tensor {quote(name)}{hint}")
@@ -50,7 +53,7 @@ class _Repo:
             )
         return tensor
 
-    def head(self, embedding: Tensor, *, tied: bool) -> Tensor:
+    def head(self, embedding: Node, *, tied: bool) -> Node:
         absent = "lm_head.weight" not in self.unused
         return embedding if tied and absent else self.take("lm_head.weight", *embedding.shape)
 
@@ -62,7 +65,10 @@ class _Repo:
 
     def note_unless(self, key: str, *usual: object) -> None:
         if self.config.get(key) not in (None, *usual):
-            self.notes.append(f"Mila has no setting for the config's {key} of {self.config[key]!r}")
+            self.leave_out(f"Mila has no setting for the config's {key} of {self.config[key]!r}")
+
+    def leave_out(self, text: str) -> None:
+        self.notes.append(noted("recipe-leaves-out", text))
 
 
 def _real(key: str, value: object) -> float:
@@ -71,7 +77,7 @@ def _real(key: str, value: object) -> float:
     return float(value)
 
 
-def _gpt2(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _gpt2(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
     vocabulary, positions, width, layers = map(repo.count, ("vocab_size", "n_positions", "n_embd", "n_layer"))
     tensors = {
         "lenc.wte": repo.take("wte.weight", vocabulary, width),
@@ -80,7 +86,9 @@ def _gpt2(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
     for layer in range(layers):
         for theirs, ours in _GPT2_LAYER.items():
             # GPT-2 stores its matrices as [in, out]. A norm's vector is its own transpose.
-            tensors[f"tf_layer_{layer}.{ours}.weight"] = repo.take(f"h.{layer}.{theirs}.weight").T
+            weight = repo.take(f"h.{layer}.{theirs}.weight")
+            turned = layout.transpose(weight, tuple(reversed(range(len(weight.shape)))))
+            tensors[f"tf_layer_{layer}.{ours}.weight"] = turned
             tensors[f"tf_layer_{layer}.{ours}.bias"] = repo.take(f"h.{layer}.{theirs}.bias")
     tensors |= {f"ln_final.{kind}": repo.take(f"ln_f.{kind}") for kind in ("weight", "bias")}
     tied = repo.config.get("tie_word_embeddings") is not False
@@ -107,11 +115,11 @@ def _rope_theta(repo: _Repo) -> float:
     rope = repo.config.get("rope_parameters") or repo.config.get("rope_scaling")
     rope = rope if isinstance(rope, dict) else {}
     if (scaling := rope.get("rope_type") or rope.get("type")) not in (None, "default"):
-        repo.notes.append(f"Mila has no setting for the config's {scaling!r} rope scaling, which is left out")
+        repo.leave_out(f"Mila has no setting for the config's {scaling!r} rope scaling, which is left out")
     return _real("rope_theta", rope.get("rope_theta", repo.config.get("rope_theta", 10000.0)))
 
 
-def _llama(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _llama(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
     if biases := [name for name in repo.unused if name.endswith("_proj.bias")]:
         raise PlanError(f"Mila's Llama has no biases, and this model has {quote_list(biases, 3)}")
     vocabulary, width, layers = map(repo.count, ("vocab_size", "hidden_size", "num_hidden_layers"))
@@ -127,8 +135,10 @@ def _llama(repo: _Repo) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 for name in theirs
             ]
             if len({part.dtype for part in parts}) > 1:
-                parts = [part.cast("float32") for part in parts]
-            tensors[f"tf_layer_{layer}.{ours}.weight"] = concat(parts) if len(parts) > 1 else parts[0]
+                parts = [casting.cast(ours, part, FLOAT32) for part in parts]
+            tensors[f"tf_layer_{layer}.{ours}.weight"] = (
+                layout.concat(parts, 0) if len(parts) > 1 else parts[0]
+            )
     tied = repo.config.get("tie_word_embeddings") is True
     tensors["rmsn_final.weight"] = repo.take("norm.weight")
     tensors["lm_head.weight"] = repo.head(tensors["temb.wte"], tied=tied)
@@ -165,10 +175,9 @@ def _repo_name(url: str) -> str:
     return re.split("/|--", re.sub(r"(@|/snapshots/)[0-9a-f]{40}$", "", url))[-1]
 
 
-def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Checkpoint:
-    """`cast` is the cast that will follow. Without one, the architecture's usual dtype is applied here."""
-    source = state_of(checkpoint)
-    if (config := source.config) is None:
+def to_mila(model: Model, later_cast: DType | None) -> Model:
+    """The model as Mila loads it. Unless a cast is to follow, it gets the architecture's usual dtype."""
+    if (config := model.config.value) is None:
         raise PlanError("the Mila recipe needs the model's config.json beside its weights")
     architecture = str(config.get("model_type"))
     if architecture not in _ARCHITECTURES:
@@ -176,19 +185,16 @@ def to_mila(checkpoint: Checkpoint, cast: DType | None, notes: list[str]) -> Che
         raise PlanError(
             f"the Mila recipe converts GPT-2 ('gpt2') and Llama ('llama'), and this config {found}"
         )
-    check_cast(state_of(checkpoint), "add --dequantize")
+    refuse_cast_codes(model, "add --dequantize")
     build, prefix, usual = _ARCHITECTURES[architecture]
-    repo, dtype = _Repo(checkpoint, config, prefix, notes), cast or as_dtype(usual)
+    repo, dtype = _Repo(model, config, prefix), later_cast or as_dtype(usual)
     tensors, settings = build(repo)
     if unused := [name for name in repo.unused if not _BUFFER.fullmatch(name)]:
-        notes.append(f"the Mila recipe has no place for {quote_list(unused)}, and leaves them out")
-    name = _repo_name(source.origin.folder.url) if source.origin else architecture
+        repo.leave_out(f"the Mila recipe has no place for {quote_list(unused)}, and leaves them out")
+    name = _repo_name(model.source.folder.url) if model.source else architecture
     name = name.replace(".", "_") if architecture == "llama" else name
     about = {"architecture": architecture, "model_name": name, "dtype": str(dtype)}
     # Labelled as Mila's own, it is written in this order, and into a safetensors file as `mila_config`.
     metadata = Metadata(about | settings, "mila")
-    bare = state_of(Checkpoint(tensors))
-    result = from_state(
-        replace(bare, own_metadata=metadata, own_config=source.own_config, origin=source.origin)
-    )
-    return result if cast else result.cast(dtype)
+    result = replace(model, stored=tensors, metadata=metadata).with_notes(*repo.notes)
+    return result if later_cast else cast(result, dtype)

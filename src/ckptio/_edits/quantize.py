@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from ckptio._checkpoint import casting, dense
-from ckptio._checkpoint.names import matching
-from ckptio._checkpoint.state import State
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import DTYPES, FLOAT32
+from ckptio._core.errors import ArgumentError, PlanError, quote, quote_list
+from ckptio._core.names import matching
+from ckptio._core.nodes import Map, Node, Stored
+from ckptio._core.notes import Note, noted
+from ckptio._core.sizes import counted
 from ckptio._edits import linear_layers
 from ckptio._edits.experts import split_experts
-from ckptio._model.blobs import Memory
-from ckptio._model.doubts import Doubt
-from ckptio._model.dtypes import DTYPES, FLOAT32
-from ckptio._model.errors import ArgumentError, PlanError, quote, quote_list
-from ckptio._model.nodes import Map, Node, Stored
-from ckptio._model.sizes import counted
+from ckptio._ops import casting
 from ckptio._ops.model_rows import ROUNDED, groups
+from ckptio._repo.float32 import float32_names
+from ckptio._repo.model import Model
 
 _MISFIT, _KEPT = "a shape that does not fit", "named by --keep"
 
@@ -46,7 +48,7 @@ def _block_fp8(spared: list[str]) -> dict[str, Any]:
     return {"quant_method": "fp8", **settings, "ignored_layers": spared, "modules_to_not_convert": spared}
 
 
-class _Scheme(NamedTuple):
+class _Quantizer(NamedTuple):
     bits: int
     """0 for float8."""
     block: tuple[int, int]
@@ -61,30 +63,32 @@ _FLOAT8 = {"type": "float", "num_bits": 8}
 _EACH_TOKEN = _FLOAT8 | {"strategy": "token", "symmetric": True, "dynamic": True}
 _CHANNEL, _GROUP = {"strategy": "channel"}, {"strategy": "group", "group_size": 128}
 SCHEMES = {
-    "fp8": _Scheme(0, (1, 0), 448, _compressed_tensors("float-quantized", _FLOAT8 | _CHANNEL, _EACH_TOKEN)),
-    "fp8-block": _Scheme(0, (128, 128), 448, _block_fp8, "weight_scale_inv"),
-    "int8": _Scheme(
+    "fp8": _Quantizer(
+        0, (1, 0), 448, _compressed_tensors("float-quantized", _FLOAT8 | _CHANNEL, _EACH_TOKEN)
+    ),
+    "fp8-block": _Quantizer(0, (128, 128), 448, _block_fp8, "weight_scale_inv"),
+    "int8": _Quantizer(
         8, (1, 0), 127.5, _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 8} | _CHANNEL)
     ),
-    "int4": _Scheme(
+    "int4": _Quantizer(
         4, (1, 128), 7.5, _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 4} | _GROUP)
     ),
 }
 
 
-def scheme_named(name: str) -> _Scheme:
+def scheme_named(name: str) -> _Quantizer:
     if name not in SCHEMES:
         raise ArgumentError(f"{name!r} is not a scheme that ckptio writes: choose from {', '.join(SCHEMES)}")
     return SCHEMES[name]
 
 
-def _fits(node: Node, scheme: _Scheme) -> bool:
+def _fits(node: Node, scheme: _Quantizer) -> bool:
     """transformers misreads a partial block."""
     is_whole = all(not size or not extent % size for extent, size in zip(node.shape, scheme.block))
     return is_whole and node.count > 0 and not node.shape[1] * scheme.bits % 32
 
 
-def _tensors(module: str, weight: Node, scheme: _Scheme) -> Iterator[tuple[str, Node]]:
+def _tensors(module: str, weight: Node, scheme: _Quantizer) -> Iterator[tuple[str, Node]]:
     """The scales follow the codes, so that both come from one pass over the weight."""
     weight = weight if weight.dtype in ROUNDED else casting.cast(module, weight, FLOAT32)
     (rows, columns), bits = weight.shape, scheme.bits
@@ -103,20 +107,20 @@ def _tensors(module: str, weight: Node, scheme: _Scheme) -> Iterator[tuple[str, 
         yield f"{module}.weight_shape", Stored(DTYPES["int64"], (2,), Memory(data), 0)
 
 
-def _spared(state: State, scheme: _Scheme, kept: set[str]) -> dict[str, str | None]:
+def _spared(model: Model, scheme: _Quantizer, kept: set[str]) -> dict[str, str | None]:
     """Each matrix, with the reason to leave it as it is, if any."""
-    roles, precise = dict(linear_layers.matrices(state.nodes)), state.needing_float32(DTYPES["float16"])
+    roles, precise = dict(linear_layers.matrices(model.stored)), float32_names(model, DTYPES["float16"])
     layers = [name for name, role in roles.items() if role is None]
     unknown = [
         n for n, role in roles.items() if role == linear_layers.UNKNOWN and linear_layers.is_in_block(n)
     ]
-    if sum(state.nodes[name].count for name in layers) <= sum(state.nodes[name].count for name in unknown):
+    if sum(model.stored[name].count for name in layers) <= sum(model.stored[name].count for name in unknown):
         example = f", such as {quote_list(unknown, 2)}," if unknown else ""
         raise PlanError(
             f"cannot tell from the names{example} which tensors are the weights of linear layers: ckptio "
             "quantises models that have transformers' usual names, such as 'layers.0.self_attn.q_proj.weight'"
         )
-    misfits = {linear_layers.fused_with(name) for name in layers if not _fits(state.nodes[name], scheme)}
+    misfits = {linear_layers.fused_with(name) for name in layers if not _fits(model.stored[name], scheme)}
     for name in layers:
         reasons = {_KEPT: name in kept, "needs float32": name in precise}
         reasons[_MISFIT] = linear_layers.fused_with(name) in misfits
@@ -124,7 +128,7 @@ def _spared(state: State, scheme: _Scheme, kept: set[str]) -> dict[str, str | No
     return roles
 
 
-def _notes(name: str, roles: Mapping[str, str | None], stacked: list[str]) -> Iterator[str]:
+def _notes(name: str, roles: Mapping[str, str | None], stacked: list[str]) -> Iterator[Note]:
     chosen = {linear_layers.fused_with(each) for each, role in roles.items() if role is None}
     by_role: dict[str, list[str]] = {}
     for each, role in roles.items():
@@ -132,26 +136,38 @@ def _notes(name: str, roles: Mapping[str, str | None], stacked: list[str]) -> It
             by_role.setdefault(role, []).append(each)
     if by_role:
         listed = "; ".join(f"{quote_list(names, 3)} ({role})" for role, names in by_role.items())
-        yield f"{name} spares {counted(sum(map(len, by_role.values())), 'weight')}: {listed}"
+        spared = [each for names in by_role.values() for each in names]
+        yield noted("quantize-spares", f"{name} spares {counted(len(spared), 'weight')}: {listed}", spared)
     if parted := [each for each in by_role.get(_KEPT, ()) if linear_layers.fused_with(each) in chosen]:
-        yield f"vLLM joins {quote_list(parted, 1)} with layers that are quantised, and needs all of them kept"
+        text = (
+            f"vLLM joins {quote_list(parted, 1)} with layers that are quantised, and needs all of them kept"
+        )
+        yield noted("fused-layers-parted", text, parted)
     if not chosen:
-        yield Doubt(f"no linear layer is left for {name} to quantise, so the model is as large as it was")
+        yield noted(
+            "nothing-quantized",
+            f"no linear layer is left for {name} to quantise, so the model is as large as it was",
+        )
     if stacked:
-        yield Doubt(f"{name} spares the experts {quote_list(stacked, 2)}, whose loaders want them stacked")
+        text = f"{name} spares the experts {quote_list(stacked, 2)}, whose loaders want them stacked"
+        yield noted("experts-not-quantized", text, stacked)
 
 
-def quantized(state: State, name: str, keep: str | Iterable[str]) -> State:
+def _with_scheme(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    return config | {"quantization_config": settings}
+
+
+def quantized(model: Model, name: str, keep: str | Iterable[str]) -> Model:
     scheme = scheme_named(name)
-    if len(state.components()) > 1 or (state.models and "" not in state.models):
+    if model.is_pipeline:
         raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
-    blocks = (node.dtype for node in state.nodes.values() if node.dtype.block > 1)
-    if method := dense.method_of(state) or next(blocks, None):
+    blocks = (node.dtype for node in model.stored.values() if node.dtype.block > 1)
+    if method := model.quantization or next(blocks, None):
         raise PlanError(f"the model is already quantised, with {quote(method)}: add --dequantize")
-    kept = matching(keep, state.nodes)
-    nodes, stacked = split_experts(state.nodes, state.config or {}, kept)
-    state = state.with_nodes(nodes)
-    roles, result = _spared(state, scheme, kept), dict[str, Node]()
+    kept = matching(keep, model.stored)
+    nodes, stacked = split_experts(model.stored, kept)
+    model = model.with_tensors(nodes)
+    roles, result = _spared(model, scheme, kept), dict[str, Node]()
     for each, node in nodes.items():
         is_chosen = each in roles and roles[each] is None
         result.update(_tensors(each.removesuffix(".weight"), node, scheme) if is_chosen else [(each, node)])
@@ -159,6 +175,6 @@ def quantized(state: State, name: str, keep: str | Iterable[str]) -> State:
     spared = [each.removesuffix(".weight") for each, role in roles.items() if role]
     spared += [each.rpartition(".")[0] for each in stacked]
     settings = scheme.config(list(dict.fromkeys([*spared, "lm_head"])))
-    config = (state.config or {}) | {"quantization_config": settings}
-    state = replace(state, nodes=result, own_config=config, cast_to=None, scales=())
-    return state.with_own_scales().with_notes(*_notes(name, roles, stacked))
+    config = model.config.edited(partial(_with_scheme, settings=settings), required=True)
+    model = replace(model, stored=result, dtype=None, scales=()).with_config(config)
+    return model.with_notes(*_notes(name, roles, stacked))

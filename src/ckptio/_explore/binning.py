@@ -1,4 +1,4 @@
-"""A tensor boiled down, in one streaming pass, to what a plot can show."""
+"""Boiling a model of one tensor down, in one streaming pass, to what a plot can show."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,23 +7,21 @@ from math import floor, frexp, inf, ldexp, prod, ulp
 
 import numpy as np
 
-from ckptio._checkpoint.checkpoint import state_of
-from ckptio._checkpoint.tensor import Tensor
+from ckptio._core.errors import ArgumentError, UnsupportedError, quote
+from ckptio._core.progress import metered
 from ckptio._explore.scan import Scan
 from ckptio._explore.values import has_values, reals
-from ckptio._model.errors import ArgumentError, UnsupportedError, quote
+from ckptio._repo.model import Model
 from ckptio._stream.buffers import Array
-from ckptio._stream.progress import metered
 
 
-def _strips(tensor: Tensor, memory: int | str) -> Iterator[Array]:
-    scan, state = Scan(memory), state_of(tensor)
-    (name,) = state.nodes
+def _strips(model: Model, memory: int | str) -> Iterator[Array]:
+    scan, ((name, tensor),) = Scan(memory), model.stored.items()
     if not has_values(tensor.dtype):
         raise UnsupportedError(f"tensor {quote(name)} is {tensor.dtype}, which ckptio cannot decode")
     if 0 in tensor.shape:
         raise ArgumentError(f"tensor {quote(name)} is empty, so there is nothing to plot")
-    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(state)) as windows:
+    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(model)) as windows:
         for (piece,) in windows:
             for strip in scan.strips(piece):
                 with np.errstate(invalid="ignore"):  # from signalling NaNs
@@ -71,9 +69,10 @@ class Histogram:
         return np.floor(values / self.width).astype(np.int64) - self.first
 
 
-def histogram(tensor: Tensor, most_bins: int, memory: int | str) -> Histogram:
+def histogram(model: Model, most_bins: int, memory: int | str) -> Histogram:
+    (tensor,) = model.stored.values()
     result = Histogram(most_bins, 1.0 if tensor.dtype.kind in ("bool", "int", "uint") else ulp(0))
-    for strip in _strips(tensor, memory):
+    for strip in _strips(model, memory):
         result.add(strip)
     return result
 
@@ -105,15 +104,16 @@ def _cuts(start: int, length: int, step: int) -> Array:
     return np.maximum(0, np.arange(-(start % step), length, step))
 
 
-def grid(tensor: Tensor, most_cells: int, memory: int | str) -> Grid:
+def grid(model: Model, most_cells: int, memory: int | str) -> Grid:
     """The values themselves if they fit, and otherwise each cell's root mean square."""
-    rows, columns = (tensor.shape[0], prod(tensor.shape[1:])) if tensor.ndim > 1 else (1, prod(tensor.shape))
+    (shape,) = (node.shape for node in model.stored.values())
+    rows, columns = (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
     down, across = (max(1, -(-extent // most_cells)) for extent in (rows, columns))
     sums, offset = np.zeros((-(-rows // down), -(-columns // across))), 0
     reduced, not_finite = down * across > 1, 0
     firsts: dict[bool, tuple[int, float]] = {}
     with np.errstate(all="ignore"):
-        for strip in _strips(tensor, memory):
+        for strip in _strips(model, memory):
             for row, column, block in _rectangles(strip * strip if reduced else strip, offset, columns):
                 block = np.add.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
                 block = np.add.reduceat(block, _cuts(row, block.shape[0], down), axis=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from ckptio._model.errors import printable
+from ckptio._core.errors import printable
 
 # One very long cell must not push every other row's columns off the screen.
 _WIDEST_COLUMN = 100

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from ckptio._checkpoint import cache
-from ckptio._checkpoint.state import State
+from ckptio._core.blobs import Blob, Encoded, Memory, Source
+from ckptio._core.dtypes import unit_dtype, unit_shape
+from ckptio._core.errors import LimitError, StorageError
+from ckptio._core.nodes import Deferred, Node, Stored, leaves
+from ckptio._core.sizes import format_size
 from ckptio._explore.values import exact
-from ckptio._model.blobs import Blob, Encoded, Memory, Source
-from ckptio._model.dtypes import unit_dtype, unit_shape
-from ckptio._model.errors import LimitError, StorageError
-from ckptio._model.nodes import Deferred, Node, Stored, leaves
-from ckptio._model.sizes import format_size
 from ckptio._ops import layout
 from ckptio._ops.views import lowest
+from ckptio._repo.model import Model
 from ckptio._storage.store import File
 from ckptio._storage.workers import Workers, parallel_map
+from ckptio._stream import pieces as cache
 from ckptio._stream.buffers import Array
 from ckptio._stream.loading import read_into
 
@@ -43,7 +43,7 @@ class Corners(NamedTuple):
     values: Array
 
 
-class _Range(NamedTuple):
+class _Extent(NamedTuple):
     source: Source
     start: int
     stop: int
@@ -77,7 +77,7 @@ def _extent(leaf: Stored) -> tuple[int, int]:
     return start, start + layout.span(shape, strides) * unit
 
 
-def _ranges(stored: Sequence[Stored], most: int) -> list[_Range]:
+def _ranges(stored: Sequence[Stored], most: int) -> list[_Extent]:
     """The fewest bytes that cover the leaves in `most` ranges, as far as their files allow.
 
     The usual planner would save bytes by spending any number of requests.
@@ -86,13 +86,13 @@ def _ranges(stored: Sequence[Stored], most: int) -> list[_Range]:
     for leaf in stored:
         if isinstance(leaf.blob, Source):
             by_source[leaf.blob].append(_extent(leaf))
-    ranges: list[_Range] = []
+    ranges: list[_Extent] = []
     for source, extents in by_source.items():
         for start, stop in sorted(extents):
             if ranges and ranges[-1].source is source and start <= ranges[-1].stop:
                 ranges[-1] = ranges[-1]._replace(stop=max(stop, ranges[-1].stop))
             else:
-                ranges.append(_Range(source, start, stop))
+                ranges.append(_Extent(source, start, stop))
     while len(ranges) > max(most, len(by_source)):
         pairs = enumerate(pairwise(ranges))
         _, at = min((b.start - a.stop, at) for at, (a, b) in pairs if a.source is b.source)
@@ -100,7 +100,7 @@ def _ranges(stored: Sequence[Stored], most: int) -> list[_Range]:
     return ranges
 
 
-def _in_memory(node: Node, ranges: list[_Range]) -> Node:
+def _in_memory(node: Node, ranges: list[_Extent]) -> Node:
     fetched = parallel_map(lambda each: Memory(each.source.read(each.start, each.stop - each.start)), ranges)
 
     def moved(leaf: Node) -> Node | None:
@@ -122,8 +122,8 @@ def _unlocated(node: Node) -> int:
 class Allowance:
     """What one display may still read. It counts from when it is made."""
 
-    def __init__(self, state: State) -> None:
-        self._stores = state.stores
+    def __init__(self, model: Model) -> None:
+        self._stores = model.stores
         self._before = self._traffic()
 
     def _traffic(self) -> tuple[int, int]:
@@ -134,7 +134,7 @@ class Allowance:
         return MOST_REQUESTS - requests, MOST_BYTES - nbytes
 
 
-def _affordable(node: Node, allowance: Allowance) -> list[_Range] | None:
+def _affordable(node: Node, allowance: Allowance) -> list[_Extent] | None:
     """Compressed data is read from its start, by its own decoder, so all of it counts."""
     stored = [leaf for leaf in leaves(node) if isinstance(leaf, Stored)]
     blobs: set[Blob] = {leaf.blob for leaf in stored}
@@ -148,15 +148,15 @@ def _affordable(node: Node, allowance: Allowance) -> list[_Range] | None:
     return None
 
 
-def _read(state: State, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
-    ((name, node),) = state.nodes.items()
+def _read(model: Model, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+    ((name, node),) = model.stored.items()
     node = layout.reshape(node, node.shape or (1,))
     for row_runs, column_runs in _choices(prod(node.shape[:-1]), node.shape[-1]):
         rows, columns = ([at for run in runs for at in run] for runs in (row_runs, column_runs))
         # Each tensor that is yet to be located takes a request for that, and another for its data.
         if 2 * _unlocated(picked := _picked(node, rows, column_runs)) > allowance.left()[0]:
             continue
-        picked = state.with_nodes({name: picked}).prepared()[name]
+        picked = model.with_tensors({name: picked}).prepared()[name]
         kept = pieces if cache.suits(picked) else None
         if (data := kept.get(picked) if kept else None) is None:
             if (ranges := _affordable(picked, allowance)) is None:
@@ -175,10 +175,10 @@ def _read(state: State, pieces: cache.Cache | None, allowance: Allowance) -> Cor
     )
 
 
-def corners(state: State, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
-    """`state` has one tensor, which has values and is in no block type."""
+def corners(model: Model, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+    """`model` has one tensor, which has values and is in no block type."""
     with Workers(1) as workers:
-        reading = workers.submit(_read, state, pieces, allowance)
+        reading = workers.submit(_read, model, pieces, allowance)
         if not wait([reading], _MOST_SECONDS).done:
             raise StorageError(f"the store did not send them within {_MOST_SECONDS} seconds")
         return reading.result()

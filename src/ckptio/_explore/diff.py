@@ -1,36 +1,25 @@
-"""`ckptio.diff`."""
+"""Comparing two models, tensor by tensor."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
-from ckptio._checkpoint.casting import dequantized
-from ckptio._checkpoint.catalog import as_table
-from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
-from ckptio._checkpoint.dense import true_values
-from ckptio._checkpoint.names import alignment
-from ckptio._checkpoint.state import State
-from ckptio._checkpoint.tensor import Tensor, as_tensor, label_of
+from ckptio._core.dtypes import FLOAT32
+from ckptio._core.errors import quote, quote_list, warn
+from ckptio._core.names import alignment
+from ckptio._core.nodes import Node
+from ckptio._core.progress import Progress, metered
+from ckptio._core.sizes import counted
+from ckptio._explore.catalog import as_table
 from ckptio._explore.distance import Difference, compare
 from ckptio._explore.marking import marked
 from ckptio._explore.scan import Scan, Units
-from ckptio._explore.values import has_values
-from ckptio._model.dtypes import FLOAT32
-from ckptio._model.errors import ArgumentError, quote, quote_list, warn
-from ckptio._model.nodes import Node
-from ckptio._model.sizes import counted
-from ckptio._repo.opening import open
-from ckptio._storage.urls import Url
-from ckptio._stream.progress import Progress, metered
-
-if TYPE_CHECKING:
-    import torch
-
-    from ckptio._stream.buffers import Array
+from ckptio._explore.values import has_values, true_values
+from ckptio._ops.casting import dequantized
+from ckptio._repo.model import Model
 
 SCHEMA = pa.schema(
     [
@@ -76,18 +65,18 @@ def _paired(a: Iterable[list[Units]], b: Iterable[list[Units]], window: int) -> 
         yield job
 
 
-def _measure(a: State, b: State, scan: Scan, atol: float, progress: Progress) -> dict[str, Difference]:
+def _measure(a: Model, b: Model, scan: Scan, atol: float, progress: Progress) -> dict[str, Difference]:
     pairs = {
-        name: (node, b.nodes[name])
-        for name, node in a.nodes.items()
-        if name in b.nodes and _comparable(node, b.nodes[name])
+        name: (node, b.stored[name])
+        for name, node in a.stored.items()
+        if name in b.stored and _comparable(node, b.stored[name])
     }
     # Names that are tied on both sides are read once.
     first = {pair: name for name, pair in reversed(pairs.items())}
     totals = {name: Difference() for name, pair in pairs.items() if first[pair] == name}
 
-    def elementwise(side: State) -> dict[str, Node]:
-        nodes = ((name, side.nodes[name]) for name in totals)
+    def elementwise(side: Model) -> dict[str, Node]:
+        nodes = ((name, side.stored[name]) for name in totals)
         return {n: dequantized(n, node, FLOAT32) if has_values(node.dtype) else node for n, node in nodes}
 
     def compared(job: PiecePairs) -> tuple[int, list[tuple[str, Difference]]]:
@@ -100,8 +89,8 @@ def _measure(a: State, b: State, scan: Scan, atol: float, progress: Progress) ->
     a_nodes, b_nodes = elementwise(a), elementwise(b)
     with (
         metered(progress, "diff", sum(n.nbytes for n in chain(a_nodes.values(), b_nodes.values()))) as meter,
-        closing(scan.read(a.with_nodes(a_nodes))) as a_windows,
-        closing(scan.read(b.with_nodes(b_nodes))) as b_windows,
+        closing(scan.read(a.with_tensors(a_nodes))) as a_windows,
+        closing(scan.read(b.with_tensors(b_nodes))) as b_windows,
         closing(scan.map(compared, _paired(a_windows, b_windows, scan.window))) as results,
     ):
         for nbytes, strips in results:
@@ -111,10 +100,10 @@ def _measure(a: State, b: State, scan: Scan, atol: float, progress: Progress) ->
     return {name: totals[first[pair]] for name, pair in pairs.items()}
 
 
-def _only_in(side: State, other: State, here: str, there: str) -> dict[str, tuple[Any, ...]]:
-    missing = {name: node for name, node in side.nodes.items() if name not in other.nodes}
+def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tuple[Any, ...]]:
+    missing = {name: node for name, node in side.stored.items() if name not in other.stored}
     shared = {
-        node: name for name, node in side.nodes.items() if missing and name in other.nodes and node.count
+        node: name for name, node in side.stored.items() if missing and name in other.stored and node.count
     }
 
     def note(name: str, node: Node) -> str | None:
@@ -143,76 +132,28 @@ def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[An
     return name, status, *measures, "; ".join(notes) or None
 
 
-def _alone_as(name: str, tensor: Tensor) -> Checkpoint:
-    state = state_of(tensor)
-    (node,) = state.nodes.values()
-    return from_state(state.with_nodes({name: node}))
-
-
-def _named(a: Any, b: Any) -> tuple[Any, Any]:
-    """Two tensors become two checkpoints of one tensor, under the first one's name."""
-    whole = [isinstance(side, str | os.PathLike | Mapping) for side in (a, b)]
-    if all(whole):
-        return a, b
-    if any(whole):
-        raise ArgumentError("diff compares two checkpoints or two tensors, and not one of each")
-    a, b = as_tensor(a, "a"), as_tensor(b, "b")
-    return _alone_as(label_of(a), a), _alone_as(label_of(a), b)
-
-
 def diff(
-    a: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
-    b: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
-    *,
-    data: bool = True,
-    atol: float = 0.0,
-    memory: int | str = "512MiB",
-    progress: Progress = None,
+    left: Model, right: Model, *, data: bool, atol: float, memory: int | str, progress: Progress
 ) -> pa.Table:
-    """Compare two checkpoints or two tensors, streaming: one row for each name in either.
-
-    `status` is equal, changed, only_a, only_b, shape or dtype. `max_abs`, `rel_l2` (relative to a) and
-    `cosine` are over the positions where both sides are finite.
-
-    Args:
-        a, b: Checkpoints, URLs or state dicts; or else lazy tensors, numpy arrays or torch tensors.
-        data: If False, compare only names, shapes and dtypes, and read no data.
-        atol: A tensor is equal if no two values are further apart than this. NaN equals NaN.
-        memory: The most tensor data to hold at a time.
-        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
-
-    >>> ckptio.diff("model", "tuned").select(["name", "status", "max_abs"]).to_pylist()[0]
-    {'name': 'embed.weight', 'status': 'changed', 'max_abs': 1.0}
-    """
-    if not atol >= 0:
-        raise ArgumentError(f"atol must be zero or more, not {atol}")
     scan = Scan(memory, streams=2)
-    with ExitStack() as stack:
-
-        def opened(side: Url | Mapping[str, Any]) -> Checkpoint:
-            if isinstance(side, Mapping):
-                return side if isinstance(side, Checkpoint) else Checkpoint(side)
-            return stack.enter_context(open(side))
-
-        left, right = (state_of(opened(side)) for side in _named(a, b))
-        readable = left.nodes.keys() | right.nodes.keys()
-        if unread := [name for name in left.skipped | right.skipped if name not in readable]:
-            warn(f"not compared, because they cannot be read: {quote_list(unread)}")
-        measured, notes = {}, {}
-        if data:
-            true = true_values(left), true_values(right)
-            sides = [side.with_nodes(side.nodes | each.values) for side, each in zip((left, right), true)]
-            measured, notes = (
-                _measure(sides[0], sides[1], scan, atol, progress),
-                true[1].notes | true[0].notes,
-            )
+    readable = left.stored.keys() | right.stored.keys()
+    if unread := [name for name in left.skipped | right.skipped if name not in readable]:
+        warn(f"not compared, because they cannot be read: {quote_list(unread)}")
+    measured, notes = {}, {}
+    if data:
+        true = true_values(left), true_values(right)
+        sides = [side.with_tensors(side.stored | each.values) for side, each in zip((left, right), true)]
+        measured, notes = (
+            _measure(sides[0], sides[1], scan, atol, progress),
+            true[1].notes | true[0].notes,
+        )
     only_a = _only_in(left, right, "a", "b")
     rows: Iterable[tuple[Any, ...]] = (
-        only_a.get(name) or _row(name, node, right.nodes[name], measured.get(name))
-        for name, node in left.nodes.items()
+        only_a.get(name) or _row(name, node, right.stored[name], measured.get(name))
+        for name, node in left.stored.items()
     )
     rows = chain(rows, _only_in(right, left, "b", "a").values())
     noted = ((*row[:-1], "; ".join(filter(None, [row[-1], notes.get(row[0])])) or None) for row in rows)
-    if advice := alignment(left.nodes, right.nodes, "a", "b"):
+    if advice := alignment(left.stored, right.stored, "a", "b"):
         warn(advice)
     return marked(as_table(noted if notes else rows, SCHEMA), "diff", header_only=not data)

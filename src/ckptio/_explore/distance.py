@@ -5,8 +5,8 @@ from math import inf, isfinite, sqrt
 
 import numpy as np
 
+from ckptio._core.dtypes import DType
 from ckptio._explore.values import dot, has_values, numbers
-from ckptio._model.dtypes import DType
 from ckptio._stream.buffers import Array
 
 

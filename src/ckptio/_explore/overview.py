@@ -3,19 +3,17 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ckptio._checkpoint.catalog import first_names
-from ckptio._checkpoint.dense import weights_in
-from ckptio._checkpoint.state import State
+from ckptio._core.dtypes import DType
+from ckptio._core.errors import Error, printable
+from ckptio._core.nodes import first_names
+from ckptio._core.sizes import counted, format_size
 from ckptio._explore import tree
-from ckptio._model.dtypes import DType
-from ckptio._model.errors import Error, printable
-from ckptio._model.sizes import counted, format_size
-from ckptio._quant.weights import Weight
+from ckptio._repo.model import Model
 
 _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
 _COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
@@ -65,61 +63,58 @@ def size(row: tree.TreeRow) -> str:
     return "tied" if row.tied else format_size(row.nbytes)
 
 
-def _adapter_facts(state: State) -> dict[str, str]:
-    is_adapter = any(model.is_adapter for model in state.models.values())
-    config = (state.config if is_adapter else state.own_config) or {}
+def _adapter_facts(model: Model) -> dict[str, str]:
+    stored = model.components[""].stored
+    config = (model.config.value if stored and stored.is_adapter else model.config.known) or {}
     keys = {"adapter": "peft_type", "rank": "r", "base": "base_model_name_or_path"}
     return {
         fact: brief(config[key]) for fact, key in keys.items() if config.get(key) and "peft_type" in config
     }
 
 
-def _hidden_parameters(state: State, weights: Mapping[str, Weight], ties: Container[str]) -> Counter[DType]:
-    """How many more of each type the dense model has than are stored. Packing hides some; scales are none."""
-    scales = {node for weight in weights.values() for node in (*weight.parts.values(), *weight.unused)}
-    more: Counter[DType] = Counter()
-    for name, node in state.nodes.items():
-        if name not in ties and (name in weights or node in scales):
-            more[node.dtype] += (weights[name].count if name in weights else 0) - node.count
-    return more
+def _dense_counts(model: Model) -> Counter[DType]:
+    """The dense model's parameters by their stored type. Tied ones count once, and scales not at all."""
+    ties, counts = first_names(model.stored), Counter[DType]()
+    for weight in model.weights.values():
+        counts[weight.stored.dtype] += 0 if weight.name in ties else weight.count
+    return +counts
 
 
-def parameters(state: State) -> int:
-    """Those of the dense model, with tied tensors counted once."""
-    ties = first_names(state.nodes)
-    count = sum(node.count for name, node in state.nodes.items() if name not in ties)
+def parameters(model: Model) -> int:
+    """The number of the dense model's parameters, with tied tensors counted once."""
     with suppress(Error):  # A damaged config leaves the count of what is stored.
-        count += _hidden_parameters(state, weights, ties).total() if (weights := weights_in(state)) else 0
-    return count
+        if model.quantized:
+            return _dense_counts(model).total()
+    return sum(node.count for node in set(model.stored.values()))
 
 
 class Overview:
-    """Tied tensors count once in every figure, apart from the number of tensors."""
+    """The facts and the tree that a view shows. Tied tensors count once, except in the number of tensors."""
 
-    def __init__(self, state: State) -> None:
-        self.title = short_url(state.url or "Checkpoint")
-        self.metadata, self.skipped = state.metadata.values, state.skipped
-        self.ties = first_names(state.nodes)
-        self.root = tree.fold(state.nodes, self.ties)
+    def __init__(self, model: Model) -> None:
+        self.title = short_url(model.url or "Checkpoint")
+        self.metadata, self.skipped = model.metadata.values, model.skipped
+        self.ties = first_names(model.stored)
+        self.root = tree.fold(model.stored, self.ties)
         self.dtypes: Counter[DType] = Counter()
         """The number of parameters of each."""
         self._count(self.root, 1)
-        self.facts = {"format": state.format} if state.format else {}
+        self.facts = {"format": model.format} if model.format else {}
         with suppress(Error):  # a closed checkpoint, or one whose config is damaged, still has a view
-            self.facts |= _adapter_facts(state)
-            if weights := weights_in(state):
-                self.facts["quantization"] = next(iter(weights.values())).method
-                self.dtypes += _hidden_parameters(state, weights, self.ties)
+            self.facts |= _adapter_facts(model)
+            if model.quantized:
+                self.facts["quantization"] = str(model.quantization)
+                self.dtypes = _dense_counts(model)
         self.parameters = self.dtypes.total()
-        self.config = state.known_config or {}
+        self.config = model.config.known or {}
         if named := architecture(self.config, self.metadata):
             self.facts = {"architecture": named} | self.facts
         self.facts |= {
             "size": format_size(self.root.nbytes),
             "parameters": short_count(self.parameters),
-            "tensors": f"{len(state.nodes):,}",
+            "tensors": f"{len(model.stored):,}",
         }
-        if (files := sum(len(model.files) for model in state.models.values())) > 1:
+        if (files := len(model.source.files) if model.source else 0) > 1:
             self.facts["files"] = f"{files:,}"
 
     def _count(self, entry: tree.TreeEntry, copies: int) -> None:

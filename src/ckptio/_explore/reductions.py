@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ckptio._checkpoint.casting import dequantized
-from ckptio._checkpoint.dense import true_values, weights_in
-from ckptio._checkpoint.state import State
+from ckptio._core.dtypes import FLOAT32, DType, numpy_dtype, unit_dtype
+from ckptio._core.errors import ArgumentError, UnsupportedError, quote, warn
+from ckptio._core.nodes import Node, Stored, leaves
+from ckptio._core.progress import metered
+from ckptio._core.sizes import MIB
 from ckptio._explore.accumulators import Accumulator, Axes, Partial, accumulator
 from ckptio._explore.scan import Scan
-from ckptio._explore.values import exact, has_values
-from ckptio._model.dtypes import FLOAT32, DType, numpy_dtype, unit_dtype
-from ckptio._model.errors import ArgumentError, UnsupportedError, quote, warn
-from ckptio._model.nodes import Node, Stored, leaves
-from ckptio._model.sizes import MIB
+from ckptio._explore.values import exact, has_values, true_values
 from ckptio._ops import layout
+from ckptio._ops.casting import dequantized
+from ckptio._repo.model import Model
 from ckptio._stream.buffers import Array, allocate
 from ckptio._stream.loading import read_into
-from ckptio._stream.progress import metered
 from ckptio._stream.strides import storage_order
 from ckptio._stream.windows import is_transposed
 
@@ -45,10 +44,10 @@ def _as_stored(node: Node) -> Axes:
     return tuple(range(len(node.shape)))
 
 
-def _boxes(scan: Scan, state: State) -> Iterator[tuple[Box, Array]]:
+def _boxes(scan: Scan, model: Model) -> Iterator[tuple[Box, Array]]:
     """The one tensor's units in row-major order, a strip at a time."""
-    (node,), offset = state.nodes.values(), 0
-    with closing(scan.read(state)) as windows:
+    (node,), offset = model.stored.values(), 0
+    with closing(scan.read(model)) as windows:
         for (piece,) in windows:
             for strip in scan.strips(piece):
                 units = piece.units[strip]
@@ -58,8 +57,8 @@ def _boxes(scan: Scan, state: State) -> Iterator[tuple[Box, Array]]:
                     units, offset = units[count:], offset + count
 
 
-def _accumulated(state: State, label: str, sums: Accumulator, axes: Axes) -> Partial:
-    (node,), scan = state.nodes.values(), Scan(_MEMORY)
+def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Partial:
+    (node,), scan = model.stored.values(), Scan(_MEMORY)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(node.shape)]
 
     def measured(job: tuple[Box, Array]) -> tuple[Box, Partial]:
@@ -69,7 +68,7 @@ def _accumulated(state: State, label: str, sums: Accumulator, axes: Axes) -> Par
     totals: Partial = ()
     with (
         metered(None if node.nbytes >= _LEAST_METERED else False, label, node.nbytes) as meter,
-        closing(scan.map(measured, _boxes(scan, state))) as results,
+        closing(scan.map(measured, _boxes(scan, model))) as results,
     ):
         for box, partial in results:
             totals = totals or tuple(np.empty(kept, each.dtype) for each in partial)
@@ -87,21 +86,21 @@ def _accumulated(state: State, label: str, sums: Accumulator, axes: Axes) -> Par
     return totals
 
 
-def _streamed(state: State, reduction: str, sums: Accumulator, axes: Axes, keepdims: bool) -> Array:
-    ((name, node),) = state.prepared().items()
+def _streamed(model: Model, reduction: str, sums: Accumulator, axes: Axes, keepdims: bool) -> Array:
+    ((name, node),) = model.prepared().items()
     shape = [1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a not in axes]
     count = prod(node.shape[axis] for axis in axes)
     node = layout.reshape(node, node.shape or (1,))
     order = _as_stored(node)
-    reading = state.with_nodes({name: layout.transpose(node, order)})
+    reading = model.with_tensors({name: layout.transpose(node, order)})
     with np.errstate(all="ignore"):
         totals = _accumulated(reading, reduction, sums, tuple(sorted(map(order.index, axes))))
         return sums.answer(totals, count).transpose(np.argsort(order)).reshape(shape)
 
 
-def _loaded(state: State) -> Array:
+def _loaded(model: Model) -> Array:
     """All of the values, with floats as float64."""
-    ((name, node),) = state.prepared().items()
+    ((name, node),) = model.prepared().items()
     units = np.empty(0, unit_dtype(node.dtype))
     if node.count:
         read_into(name, node, buffer := allocate(node.nbytes))
@@ -115,9 +114,9 @@ def _is_inexact(dtype: "np.dtype[Any]") -> bool:
     return dtype.kind in "fc" or "float" in dtype.name
 
 
-def _as_numpy_would(state: State, stored: DType, reduction: str, axis: Any, given: Mapping[str, Any]) -> Any:
+def _as_numpy_would(model: Model, stored: DType, reduction: str, axis: Any, given: Mapping[str, Any]) -> Any:
     """numpy's own meanings and result types, but without adding up in a narrow float."""
-    (node,), function = state.nodes.values(), getattr(np, reduction)
+    (node,), function = model.stored.values(), getattr(np, reduction)
     typed = {"dtype": given["dtype"]} if given.get("dtype") is not None else {}
     keywords = {key: value for key, value in given.items() if key not in ("dtype", "out")}
     # One value is enough for numpy to choose the result's type, and to refuse a bad axis in its own way.
@@ -129,11 +128,11 @@ def _as_numpy_would(state: State, stored: DType, reduction: str, axis: Any, give
         axes = normalize_axis_tuple(range(len(node.shape)) if axis is None else axis, len(node.shape))
         kind = "float" if typed or (out is not None and _is_inexact(out.dtype)) else node.dtype.kind
         sums = accumulator(reduction, kind, given.get("ddof", 0))
-        result = _streamed(state, reduction, sums, axes, given.get("keepdims", False))
+        result = _streamed(model, reduction, sums, axes, given.get("keepdims", False))
     elif rounds_each_value or node.dtype.kind not in ("float", "complex"):
-        return function(_loaded(state), axis, out=out, **typed, **keywords)
+        return function(_loaded(model), axis, out=out, **typed, **keywords)
     else:
-        result = np.asarray(function(_loaded(state), axis, **keywords))
+        result = np.asarray(function(_loaded(model), axis, **keywords))
     if out is None:
         return result.astype(dtype)[()]
     if out.shape != result.shape:
@@ -142,8 +141,8 @@ def _as_numpy_would(state: State, stored: DType, reduction: str, axis: Any, give
     return out
 
 
-def _of_nothing(state: State, reduction: str, axes: Axes, keywords: Mapping[str, Any]) -> Any:
-    ((name, node),), values = state.nodes.items(), _loaded(state)
+def _of_nothing(model: Model, reduction: str, axes: Axes, keywords: Mapping[str, Any]) -> Any:
+    ((name, node),), values = model.stored.items(), _loaded(model)
     if reduction in ("min", "max") and any(node.shape[axis] == 0 for axis in axes):
         raise ArgumentError(f"tensor {quote(name)} is empty, so it has no {reduction}")
     with warnings.catch_warnings(action="ignore"):  # The NaN says that there was nothing to average.
@@ -152,21 +151,21 @@ def _of_nothing(state: State, reduction: str, axes: Axes, keywords: Mapping[str,
         return getattr(np, reduction)(values, axes, **keywords)
 
 
-def reduce(state: State, reduction: str, axis: Any, keywords: Mapping[str, Any]) -> Any:
-    """`state` has one tensor. Only numpy's functions pass `out`, and they always do."""
-    ((name, node),) = state.nodes.items()
+def reduce(model: Model, reduction: str, axis: Any, keywords: Mapping[str, Any]) -> Any:
+    """`model` has one tensor. Only numpy's functions pass `out`, and they always do."""
+    ((name, node),) = model.stored.items()
     stored = node.dtype
     if not has_values(stored):
         raise UnsupportedError(f"tensor {quote(name)} is {stored}, which ckptio cannot decode")
     if "out" in keywords and reduction != "norm":
-        if weights_in(state):
+        if model.quantized:
             warn(f"numpy's {reduction} of {quote(name)} is of codes, not values: use weight.dequantize()")
-        as_stored = state.with_nodes({name: dequantized(name, node, FLOAT32)})
+        as_stored = model.with_tensors({name: dequantized(name, node, FLOAT32)})
         return _as_numpy_would(as_stored, stored, reduction, axis, keywords)
-    true = true_values(state)
+    true = true_values(model)
     for note in true.notes.values():
         warn(f"the {reduction} of {quote(name)} is of {note}")
-    state = state.with_nodes({name: (node := dequantized(name, true.values.get(name, node), FLOAT32))})
+    model = model.with_tensors({name: (node := dequantized(name, true.values.get(name, node), FLOAT32))})
     if unknown := keywords.keys() - {"keepdims", *(["ddof"] if reduction in ("std", "var") else [])}:
         raise TypeError(f"{reduction}() takes no argument {min(unknown)!r}")
     try:
@@ -174,9 +173,9 @@ def reduce(state: State, reduction: str, axis: Any, keywords: Mapping[str, Any])
     except ValueError as error:
         raise ArgumentError(f"tensor {quote(name)} has the shape {node.shape}: {error}") from None
     if not node.count:
-        return _of_nothing(state, reduction, axes, keywords)
+        return _of_nothing(model, reduction, axes, keywords)
     sums = accumulator(reduction, node.dtype.kind, keywords.get("ddof", 0))
-    result = _streamed(state, reduction, sums, axes, keywords.get("keepdims", False))
+    result = _streamed(model, reduction, sums, axes, keywords.get("keepdims", False))
     if sums.wrapped:
         warn(f"the sum of {quote(name)} does not fit {result.dtype}, and has wrapped around as numpy's does")
     return result[()]

@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ckptio._checkpoint.state import State
-from ckptio._model.dtypes import DType, unit_dtype
-from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import parse_size
+from ckptio._core.dtypes import DType, unit_dtype
+from ckptio._core.nodes import Node, Stored
+from ckptio._core.sizes import parse_size
 from ckptio._ops import layout
+from ckptio._repo.model import Model
 from ckptio._storage.workers import Workers
 from ckptio._stream.budget import Measuring
 from ckptio._stream.buffers import Array
@@ -36,9 +36,9 @@ class Scan:
     def __init__(self, memory: int | str, streams: int = 1) -> None:
         self._reading, self.window, self._strip, self._threads = Measuring.of(parse_size(memory), streams)
 
-    def read(self, state: State) -> Generator[list[Units], None, None]:
+    def read(self, model: Model) -> Generator[list[Units], None, None]:
         """The tensors in order, and a window at a time."""
-        with closing(state.stream(self._reading, self.window, 64)) as filled:
+        with closing(model.stream(self._reading, self.window, 64)) as filled:
             for parts, buffer in filled:
                 yield [
                     Units(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))

@@ -9,17 +9,16 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from ckptio._checkpoint.catalog import as_table, first_names
-from ckptio._checkpoint.dense import true_values
-from ckptio._checkpoint.state import State
+from ckptio._core.errors import quote_list, warn
+from ckptio._core.nodes import Node, first_names
+from ckptio._core.progress import Progress, metered
+from ckptio._core.sizes import parse_size
+from ckptio._explore.catalog import as_table
 from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Scan, Units, sampled
-from ckptio._explore.values import has_values, reals
-from ckptio._model.errors import quote_list, warn
-from ckptio._model.nodes import Node
-from ckptio._model.sizes import parse_size
-from ckptio._stream.progress import Progress, metered
+from ckptio._explore.values import has_values, reals, true_values
+from ckptio._repo.model import Model
 
 SCHEMA = pa.schema(
     [
@@ -63,14 +62,14 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
     return name, node.dtype, node.count, *spread, *totals, *of_all
 
 
-def stats(state: State, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
-    scan, nodes = Scan(memory), state.nodes
+def stats(model: Model, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
+    scan, nodes = Scan(memory), model.stored
     most = None if sample is None else parse_size(sample)
     first = first_names(nodes)
-    true = true_values(state)
+    true = true_values(model)
     wanted = {name: true.values.get(name, node) for name, node in nodes.items() if name not in first}
     if most is not None:
-        wanted = {name: sampled(node, most) for name, node in state.with_nodes(wanted).prepared().items()}
+        wanted = {name: sampled(node, most) for name, node in model.with_tensors(wanted).prepared().items()}
 
     def measured(pieces: list[Units]) -> tuple[int, list[tuple[str, Moments]]]:
         return sum(piece.units.nbytes for piece in pieces), [
@@ -84,7 +83,7 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
     hashes: dict[str, str] = {}
     with (
         metered(progress, "stats", sum(node.nbytes for node in wanted.values())) as meter,
-        closing(scan.read(state.with_nodes(wanted))) as windows,
+        closing(scan.read(model.with_tensors(wanted))) as windows,
         closing(scan.map(measured, _hashing(windows, hashes))) as results,
     ):
         for nbytes, strips in results:
@@ -98,7 +97,7 @@ def stats(state: State, sample: int | str | None, memory: int | str, progress: P
         if name in wanted and wanted[name].count == nodes[name].count
     }
     hashes = {name: digest for name, digest in hashes.items() if name not in codes}
-    with closing(scan.read(state.with_nodes(codes))) as windows:
+    with closing(scan.read(model.with_tensors(codes))) as windows:
         for _ in _hashing(windows, hashes):
             pass
     rows = (

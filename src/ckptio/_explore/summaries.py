@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptio._model.sizes import counted, format_size
+from ckptio._core.sizes import counted, format_size
 
 Rows = Sequence[Mapping[str, Any]]
 

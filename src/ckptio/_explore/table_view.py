@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ckptio._explore import html, summaries
+from ckptio._core import html
+from ckptio._core.errors import printable
+from ckptio._core.sizes import counted, format_size
+from ckptio._explore import summaries
 from ckptio._explore.columns import aligned, number, position
 from ckptio._explore.overview import brief, short_url
-from ckptio._model.errors import printable
-from ckptio._model.sizes import counted, format_size
 
 _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_NOTABLE = 30, 12, 4, 14
 _SUMMARISED = ("nans", "infs", "sampled", "status", "nbytes", "note")

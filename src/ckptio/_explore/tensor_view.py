@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ckptio._checkpoint.cache import Cache
-from ckptio._checkpoint.casting import dequantized
-from ckptio._checkpoint.catalog import rows as catalog_rows
-from ckptio._checkpoint.dense import true_values
-from ckptio._checkpoint.state import State
-from ckptio._explore import html
+from ckptio._core import html
+from ckptio._core.dtypes import FLOAT32, Shape
+from ckptio._core.errors import Error, UnsupportedError
+from ckptio._core.nodes import sources
+from ckptio._core.sizes import format_size
+from ckptio._explore.catalog import rows as catalog_rows
 from ckptio._explore.columns import position
 from ckptio._explore.corners import Allowance, Corners, corners
 from ckptio._explore.overview import short_url
-from ckptio._explore.values import has_values
-from ckptio._model.dtypes import FLOAT32, Shape
-from ckptio._model.errors import Error, UnsupportedError
-from ckptio._model.nodes import sources
-from ckptio._model.sizes import format_size
+from ckptio._explore.values import has_values, true_values
+from ckptio._ops.casting import dequantized
+from ckptio._repo.model import Model
+from ckptio._stream.pieces import Cache
 
 _VECTOR_WIDTH = 8
 # The colours of the heat map's two ends, faint enough to read through on a white and on a black page.
@@ -65,21 +64,21 @@ def _values(found: Corners, shape: Shape) -> str:
     return html.grid([top, *_with_gaps(found.rows, lines, [_label("⋮")] * len(top))])
 
 
-def _body(state: State, pieces: Cache | None) -> str:
-    ((name, stored),), allowance = state.nodes.items(), Allowance(state)
+def _body(model: Model, pieces: Cache | None) -> str:
+    ((name, stored),), allowance = model.stored.items(), Allowance(model)
     if not has_values(stored.dtype):
         raise UnsupportedError(f"ckptio cannot decode {stored.dtype}. Call .to_numpy(raw=True) for its bits")
-    true = true_values(state)
+    true = true_values(model)
     node = dequantized(name, true.values.get(name, stored), FLOAT32)
-    body = _values(corners(state.with_nodes({name: node}), pieces, allowance), node.shape)
+    body = _values(corners(model.with_tensors({name: node}), pieces, allowance), node.shape)
     if true.values:
         body += html.remark("These are the values with their scales, as .dequantize() gives them.")
     return body + "".join(html.note(f"These are {note}") for note in true.notes.values())
 
 
-def tensor_html(label: str, state: State, pieces: Cache | None) -> str:
-    """`state` has the one tensor."""
-    (row,) = catalog_rows(state.nodes)
+def tensor_html(label: str, model: Model, pieces: Cache | None) -> str:
+    """`model` has the one tensor."""
+    (row,) = catalog_rows(model.stored)
     facts = {
         "dtype": row.dtype,
         "shape": str(list(row.shape)),
@@ -87,10 +86,10 @@ def tensor_html(label: str, state: State, pieces: Cache | None) -> str:
         "size": format_size(row.nbytes),
     }
     try:
-        body = _body(state, pieces) if prod(row.shape) else ""
+        body = _body(model, pieces) if prod(row.shape) else ""
     except Error as error:
         body = html.note(f"The values are not shown: {error}")
     if row.file:
-        others = len(sources(list(state.nodes.values()))) - 1
+        others = len(sources(list(model.stored.values()))) - 1
         facts["file"] = short_url(row.file) + f" and {others:,} more" * (others > 0)
     return html.frame(label, facts, body)

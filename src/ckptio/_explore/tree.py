@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.nodes import Node
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.nodes import Node
 
 _DEEPEST = 16
 _NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,9})(?![0-9])(.*)", re.DOTALL)
@@ -52,7 +52,7 @@ def _ranges(numbers: list[str]) -> str:
     return ",".join(parts if len(parts) <= 6 else [*parts[:3], "…", parts[-1]])
 
 
-class _Folder:
+class _Folding:
     """Gives modules of the same structure the same number, so that each structure is folded once."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ def _lifted(entry: TreeEntry) -> list[TreeEntry]:
 
 
 def fold(nodes: Mapping[str, Node], tied: Container[str]) -> TreeEntry:
-    folder = _Folder()
+    folder = _Folding()
     root: dict[str, Any] = {}
     modules = {"": root}
 

@@ -1,13 +1,17 @@
 """Stored units as numbers to compute on."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numkong
 import numpy as np
 
-from ckptio._model.dtypes import FLOAT32, DType
+from ckptio._core.dtypes import FLOAT32, DType
+from ckptio._core.errors import PlanError
+from ckptio._core.nodes import Node
 from ckptio._ops import blocks
 from ckptio._ops.cast import cast
+from ckptio._repo.model import Model
 from ckptio._stream.buffers import Array
 
 
@@ -59,3 +63,20 @@ def dot(a: Array, b: Array) -> float:
     if a.dtype.kind == "c" or b.dtype.kind == "c":
         return dot(a.real, b.real) + dot(a.imag, b.imag)
     return float(np.einsum("i,i", a, b, dtype=np.float64))
+
+
+class TrueValues(NamedTuple):
+    values: dict[str, Node]
+    """Of the quantised weights that keep their name and shape."""
+    notes: dict[str, str]
+    """For the other tensors of codes."""
+
+
+def true_values(model: Model) -> TrueValues:
+    found = TrueValues({}, {})
+    for name, weight in model.quantized.items():
+        try:
+            found.values[name] = weight.in_place()
+        except PlanError as error:
+            found.notes[name] = f"{weight.method} codes, not values: {error}"
+    return found

@@ -5,7 +5,8 @@ from itertools import cycle, islice
 from math import floor
 from typing import Any
 
-from ckptio._explore import html, tree
+from ckptio._core import html
+from ckptio._explore import tree
 from ckptio._explore.overview import Overview, brief, detail, size
 
 _MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 20, 100, 120

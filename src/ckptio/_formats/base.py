@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from ckptio._model.blobs import Folder, Source
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, PlanError, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Checksum, Deferred, Node
+from ckptio._core.blobs import Folder, Source
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, PlanError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Checksum, Deferred, Node
+from ckptio._core.notes import Note
 
 UNREAD = "<a pickled value, which listing does not read>"
 """In `Metadata.values`, in place of a value that is kept among the data."""
@@ -51,7 +52,7 @@ class Contents:
     """Top-level keys that hold nested tensors, as opposed to being the first word of flat names."""
     data_files: Sequence[Source] = ()
     """Other files that the header names as holding its tensors."""
-    doubts: Sequence[str] = ()
+    notes: Sequence[Note] = ()
     """What the header says against taking these tensors for a whole model."""
 
 
@@ -113,6 +114,8 @@ class Writer(ABC):
     """Whether a shard's small tensors may move to its front, so that a store can copy the large ones."""
     working_bytes = 0
     """The memory that the writer itself needs, which is taken from the budget."""
+    revision = 1
+    """Raise it with a correction that changes the bytes, so that earlier outputs are checked."""
 
     @abstractmethod
     def check(self, entry: Entry) -> None:
@@ -133,9 +136,9 @@ class Writer(ABC):
         """The carried metadata, with what it says of the data brought up to date after a change."""
         return metadata
 
-    def doubts(self, metadata: Metadata) -> list[str]:
-        """Why a loader may not take a file that has this metadata."""
-        return []
+    def unloadable(self, metadata: Metadata) -> str | None:
+        """Why the format's own loader will not run a file that has this metadata, if so."""
+        return None
 
     def check_header(self, shard: Shard, limits: Limits) -> None:  # noqa: B027
         """Raise `LimitError` if the reader would refuse this shard's header. The planner then cuts it."""
@@ -240,9 +243,9 @@ class RankFormat(Format):
 
     is_pickled = True
     rank_pattern: str
-    """Matches the names of the files that hold one rank's share of a model."""
-    whole_name: str
-    """The one file of this trainer's that may hold a whole model."""
+    """Matches the names of the files that hold one rank's share of a model or of its optimizer."""
+    whole_name: str | None = None
+    """The one of those files that holds a whole model if it is alone, and then opens as a plain file."""
     signs: tuple[str, ...]
     """A folder that cannot be listed is tried only if it has one of these files."""
     pointer: str | None = None

@@ -3,10 +3,10 @@
 import struct
 from typing import Any
 
-from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError
-from ckptio._model.limits import Limits
-from ckptio._model.sizes import KIB
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError
+from ckptio._core.limits import Limits
+from ckptio._core.sizes import KIB
 
 _LEAST_READ_AHEAD = 4 * KIB
 

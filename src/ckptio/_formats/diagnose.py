@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from ckptio._model.blobs import Source
-from ckptio._model.errors import Error, FormatError, UnsupportedError
-from ckptio._model.sizes import format_size
+from ckptio._core.blobs import Source
+from ckptio._core.errors import Error, FormatError, UnsupportedError
+from ckptio._core.sizes import format_size
 
 _LFS_POINTER = re.compile(
     rb"\W{0,3}version https://git-lfs\.github\.com/spec/.*?\bsize (\d{1,20})", re.DOTALL
@@ -18,8 +18,10 @@ _UNREAD = {
 }
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
+UNREAD_EXTENSIONS = (".h5", ".keras", ".msgpack", ".ot", ".tflite", ".mlmodel", ".pb")
+"""Those of other frameworks' models, which ckptio does not read."""
 FOREIGN_WEIGHTS = re.compile(
-    r".+\.(onnx(_data|\.data)?|h5|keras|msgpack|ot|tflite|mlmodel|pb|distcp)(\.index\.json)?", re.I
+    rf".+({'|'.join(map(re.escape, UNREAD_EXTENSIONS))}|\.onnx(_data|\.data)?|\.distcp)(\.index\.json)?", re.I
 )
 """Matches the names of other frameworks' copies of the weights, which a converted repo leaves out."""
 

@@ -5,6 +5,12 @@ import re
 import struct
 from contextlib import suppress
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import DTYPES
+from ckptio._core.errors import FormatError, PlanError, UnsupportedError, quote
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
 from ckptio._formats.base import (
     Contents,
     Entry,
@@ -19,12 +25,6 @@ from ckptio._formats.base import (
     unwritable_dtype,
 )
 from ckptio._formats.cursor import HeaderCursor
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import DTYPES
-from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
 
 _MAGIC = b"ALIM"
 _HEADER = struct.Struct("<4sIII")
@@ -80,7 +80,7 @@ def _read_index(cursor: HeaderCursor, count: int, source: Source, limits: Limits
     return sorted(entries, key=lambda entry: entry[1].offset)
 
 
-class _Reader(Format):
+class Mila(Format):
     name = "mila"
     extensions = (".bin",)
     precedence = 1  # The same as PyTorch's, whose extension it shares.
@@ -121,7 +121,7 @@ def _is_safe(key: str, value: object) -> bool:
     return isinstance(value, bool | int | float)
 
 
-class _Writer(LayoutWriter):
+class MilaWriter(LayoutWriter):
     extension = ".bin"
     sharded = False
 
@@ -165,5 +165,5 @@ class _Writer(LayoutWriter):
         return [b"".join(header), *shard.entries]
 
 
-FORMAT = _Reader()
-FORMAT.writer = _Writer()
+FORMAT = Mila()
+FORMAT.writer = MilaWriter()

@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
+from ckptio._core.blobs import Blob, Source
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, UnsupportedError, quote
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, Format, checked_size, cut_short
 from ckptio._formats.numpy_types import BY_CODE, CODES, array_node
-from ckptio._model.blobs import Blob, Source
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, quote
-from ckptio._model.limits import Limits
 
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 65_536 + 12
@@ -19,7 +19,7 @@ _ORDER = re.compile(rb"""["']fortran_order["']\s*+:\s*+(True|False)""")
 _SHAPE = re.compile(rb"""["']shape["']\s*+:\s*+\(((?:\s*+\d{1,20}+L?\s*+(?:,|(?=\))))*+)\s*+\)""")
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     length: int
     dtype: DType | None
     code: str
@@ -67,7 +67,7 @@ def header_length(start: bytes) -> int:
     return length
 
 
-def parse_header(start: bytes) -> Header:
+def parse_header(start: bytes) -> NpyHeader:
     """`start` is as much of the header as the file has."""
     length = header_length(start)
     if len(start) < length:
@@ -77,7 +77,7 @@ def parse_header(start: bytes) -> Header:
         raise FormatError("the npy header is damaged: it does not give descr, fortran_order and shape")
     code = (descr[2] or b"").decode("latin-1")
     extents = tuple(map(int, re.findall(rb"\d+", shape[1])))
-    return Header(length, BY_CODE.get(code), code, extents, order[1] == b"True", descr[1] == b">")
+    return NpyHeader(length, BY_CODE.get(code), code, extents, order[1] == b"True", descr[1] == b">")
 
 
 def encode_header(dtype: DType, shape: Shape) -> bytes:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError, PlanError, error_prefix, quote
+from ckptio._core.limits import Limits
 from ckptio._formats import npy
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import (
@@ -20,9 +23,6 @@ from ckptio._formats.base import (
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member
 from ckptio._formats.zip_writer import LONGEST_NAME, Data, check_directory, data_of_next, encode_zip
-from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError, PlanError, error_prefix, quote
-from ckptio._model.limits import Limits
 
 _SUFFIX = ".npy"
 _LATER_ARRAY = re.compile(rb"PK\x03\x04.{26}[^\0]{1,255}?\.npy", re.DOTALL)

@@ -1,8 +1,8 @@
 """numpy's ways of describing an array, shared by npy files and pickles."""
 
-from ckptio._model.blobs import Blob
-from ckptio._model.dtypes import DTYPES, DType, Shape, in_numpy
-from ckptio._model.nodes import Node, Stored
+from ckptio._core.blobs import Blob
+from ckptio._core.dtypes import DTYPES, DType, Shape, in_numpy
+from ckptio._core.nodes import Node, Stored
 from ckptio._ops import layout
 
 _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}

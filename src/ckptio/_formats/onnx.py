@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from math import prod
 
+from ckptio._core.blobs import Encoded, Memory, Source
+from ckptio._core.dtypes import DTYPES, DType
+from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._formats.base import Contents, Format, Metadata, checked_size, cut_short
 from ckptio._formats.protobuf import BYTES, Field, Walker
-from ckptio._model.blobs import Encoded, Memory, Source
-from ckptio._model.dtypes import DTYPES, DType
-from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored
 
 # There is no magic number. A model opens with a small IR version, and then another of its fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")

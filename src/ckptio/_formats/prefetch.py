@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
-from ckptio._model.blobs import Source
+from ckptio._core.blobs import Source
 
 _offset = itemgetter(0)
 

@@ -6,11 +6,11 @@ The protobuf library parses a whole message in memory, and does not say where a 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError
+from ckptio._core.limits import Limits
+from ckptio._core.sizes import KIB, MIB
 from ckptio._formats.base import cut_short
-from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError
-from ckptio._model.limits import Limits
-from ckptio._model.sizes import KIB, MIB
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}

@@ -4,17 +4,17 @@ import re
 
 import msgspec
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import DTYPES
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._formats.base import UNREAD, Contents, Format, Metadata, checked_size
 from ckptio._formats.torch.archive import is_big_endian, places_of
 from ckptio._formats.torch.format import is_exported
 from ckptio._formats.torch.storages import Place, is_count
 from ckptio._formats.zip_reader import Archive, Member
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import DTYPES
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored
 from ckptio._ops import layout
 
 _CONFIG = re.compile(r"[^/]+/data/(weights|constants)/(?P<model>[^/]+)_\1_config\.json")

@@ -1,15 +1,16 @@
 """The known formats, each imported on first use, and detection by content."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
-from ckptio._formats.base import Contents, Format, RankFormat
+from ckptio._core.blobs import Source
+from ckptio._core.collector import collector_paused
+from ckptio._core.errors import ArgumentError, error_prefix, warn
+from ckptio._core.limits import Limits
+from ckptio._formats.base import Contents, Format, RankFormat, Writer
 from ckptio._formats.diagnose import explain
-from ckptio._model.blobs import Source
-from ckptio._model.collector import collector_paused
-from ckptio._model.errors import ArgumentError, error_prefix, warn
-from ckptio._model.limits import Limits
 
 # In order of detection. Each module has a `FORMAT`.
 _BUILT_IN = {
@@ -18,31 +19,20 @@ _BUILT_IN = {
     "npz": "npz",
     "torch": "torch.format",
     "gguf": "gguf.format",
-    "npy": "npy",
-    "dcp": "dcp",
     "parquet": "tabular.parquet",
     "arrow": "tabular.ipc",
+    "npy": "npy",
+    "dcp": "dcp.format",
+    "pt2": "pt2",
+    "onnx": "onnx",
+    "zero": "zero",
+    "fsdp": "fsdp",
 }
-# A plugin may have covered these before ckptio did. They are tried after the plugins, and give way to one
-# that has the same name.
-_AFTER_PLUGINS = {"pt2": "pt2", "onnx": "onnx", "zero": "zero", "fsdp": "fsdp"}
+WRITTEN = ("safetensors", "mila", "npz", "torch", "gguf", "parquet", "arrow")
+"""The built-in formats that have a writer. No plugin replaces these, so they need no search for plugins."""
 
 DEFAULT = "safetensors"
 """What a folder is written in, unless the caller chooses."""
-DESTINATIONS = {
-    ".safetensors": ("safetensors",),
-    ".pt": ("torch",),
-    ".pth": ("torch",),
-    ".bin": ("torch", "mila"),
-    ".gguf": ("gguf",),
-    ".npz": ("npz",),
-    ".parquet": ("parquet",),
-    ".arrow": ("arrow",),
-}
-"""The endings that make a destination one file, and the formats that each may mean.
-
-It is a closed list, which new formats do not join, so that a name which means a folder today always will.
-"""
 
 
 @cache
@@ -61,31 +51,30 @@ def plugins() -> dict[str, Format]:
     return found
 
 
-def _load(module: str) -> Format:
-    format: Format = import_module(f"ckptio._formats.{module}").FORMAT
+def named(name: str) -> Format:
+    """The format of that name. A plugin takes the place of a built-in reader with its name."""
+    if name not in WRITTEN and name in plugins():
+        return plugins()[name]
+    if name not in _BUILT_IN:
+        choices = ", ".join(each.name for each in every())
+        raise ArgumentError(f"{name!r} is not a format: choose from {choices}")
+    format: Format = import_module(f"ckptio._formats.{_BUILT_IN[name]}").FORMAT
     return format
 
 
-def named(name: str) -> Format:
-    if name in _BUILT_IN:
-        return _load(_BUILT_IN[name])
-    if name in plugins():
-        return plugins()[name]
-    if name in _AFTER_PLUGINS:
-        return _load(_AFTER_PLUGINS[name])
-    raise ArgumentError(f"{name!r} is not a format: choose from {', '.join(each.name for each in every())}")
-
-
-def built_in() -> Iterator[Format]:
-    """The formats that can be had without the slow search for plugins."""
-    return map(_load, _BUILT_IN.values())
+def writer_for(name: str) -> Writer:
+    problem = f"{name!r} is not a format"
+    with suppress(ArgumentError):
+        if writer := named(name).writer:
+            return writer
+        problem = f"ckptio reads {name} but does not write it"
+    raise ArgumentError(f"{problem}: choose from {', '.join(each.name for each in every() if each.writer)}")
 
 
 def every() -> Iterator[Format]:
-    """A caller that stops early is spared the import of the rest."""
-    yield from built_in()
-    yield from plugins().values()
-    yield from (_load(module) for name, module in _AFTER_PLUGINS.items() if name not in plugins())
+    """Every format, in order of detection. A caller that stops early is spared the import of the rest."""
+    yield from map(named, _BUILT_IN)
+    yield from (plugin for name, plugin in plugins().items() if name not in _BUILT_IN)
 
 
 def of_files() -> Iterator[Format]:

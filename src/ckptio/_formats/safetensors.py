@@ -6,6 +6,12 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import DTYPES, DType, Shape
+from ckptio._core.errors import FormatError, PlanError, UnsupportedError, quote
+from ckptio._core.json import check_items, parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
 from ckptio._formats.base import (
     Contents,
     Entry,
@@ -20,12 +26,6 @@ from ckptio._formats.base import (
     header_of,
     unwritable_dtype,
 )
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import DTYPES, DType, Shape
-from ckptio._model.errors import FormatError, PlanError, UnsupportedError, quote
-from ckptio._model.json import check_items, parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
 
 _CODES = {
     "bool": "BOOL",
@@ -50,17 +50,17 @@ _LONGEST_HEADER = 100_000_000
 _LONGEST_VALUE = 8_000_000
 
 
-class _Record(msgspec.Struct, gc=False):
+class _TensorRecord(msgspec.Struct, gc=False):
     dtype: str
     shape: Shape
     data_offsets: tuple[int, int]
 
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_record = msgspec.json.Decoder(_Record).decode
+_record = msgspec.json.Decoder(_TensorRecord).decode
 
 
-def _parse(header: bytes, limits: Limits) -> tuple[list[tuple[str, _Record]], Metadata]:
+def _parse(header: bytes, limits: Limits) -> tuple[list[tuple[str, _TensorRecord]], Metadata]:
     check_items(header, limits)
     name, records = None, []
     try:
@@ -75,7 +75,7 @@ def _parse(header: bytes, limits: Limits) -> tuple[list[tuple[str, _Record]], Me
     return records, Metadata({} if text == b"null" else parse_object(text, limits), "safetensors")
 
 
-def _describe(name: str, record: _Record, limits: Limits) -> tuple[DType, Shape, int]:
+def _describe(name: str, record: _TensorRecord, limits: Limits) -> tuple[DType, Shape, int]:
     dtype = _DTYPES.get(record.dtype)
     if dtype is None:
         raise UnsupportedError(f"tensor {quote(name)} has the unknown dtype {quote(record.dtype)}")
@@ -83,7 +83,7 @@ def _describe(name: str, record: _Record, limits: Limits) -> tuple[DType, Shape,
 
 
 def _place(
-    records: list[tuple[str, _Record]], source: Source, start: int, limits: Limits
+    records: list[tuple[str, _TensorRecord]], source: Source, start: int, limits: Limits
 ) -> tuple[dict[str, Node], int]:
     """The tensors in data order, and where the last one ends."""
     tensors: dict[str, Node] = {}
@@ -109,7 +109,7 @@ def _place(
     return tensors, start + end
 
 
-class _Reader(Format):
+class Safetensors(Format):
     name = "safetensors"
     extensions = (".safetensors",)
     precedence = 0
@@ -153,7 +153,7 @@ def _aligned(entries: Sequence[Entry]) -> Sequence[Entry]:
     return sorted(entries, key=lambda e: -_alignment(e.node.dtype) if e.node.nbytes % widest else -widest)
 
 
-class _Writer(LayoutWriter):
+class SafetensorsWriter(LayoutWriter):
     extension = ".safetensors"
     may_regroup = True
 
@@ -189,7 +189,7 @@ class _Writer(LayoutWriter):
         offset = 0
         for entry in entries:
             node = entry.node
-            fields[entry.name] = _Record(
+            fields[entry.name] = _TensorRecord(
                 _CODES[node.dtype], node.shape, (offset, offset := offset + node.nbytes)
             )
         header = msgspec.json.encode(fields)
@@ -202,5 +202,5 @@ class _Writer(LayoutWriter):
         return [len(header).to_bytes(8, "little") + header, *entries]
 
 
-FORMAT = _Reader()
-FORMAT.writer = _Writer()
+FORMAT = Safetensors()
+FORMAT.writer = SafetensorsWriter()

@@ -9,15 +9,15 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from ckptio._core.blobs import Blob, Encoded, Source
+from ckptio._core.dtypes import UINT8
+from ckptio._core.errors import FormatError, UnsupportedError, crc_failure, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Checksum, Stored, source_of
+from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
-from ckptio._model.blobs import Blob, Encoded, Source
-from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import FormatError, UnsupportedError, crc_failure, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Checksum, Stored, source_of
-from ckptio._model.sizes import KIB
 
 _TAIL_BYTES = 256 * KIB
 _DEFLATE_CEILING = 1032

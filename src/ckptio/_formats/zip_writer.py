@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
+from ckptio._core.limits import Limits
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Piece
 from ckptio._formats.zip_records import OVERFLOW
-from ckptio._model.limits import Limits
 
 Data = bytes | memoryview
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ckptio._model.blobs import Arguments
-from ckptio._model.dtypes import DTYPES, FLOAT32, DType, Shape
-from ckptio._model.errors import ArgumentError, UnsupportedError
-from ckptio._model.nodes import Map, Node, Tiled
+from ckptio._core.blobs import Arguments
+from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape
+from ckptio._core.errors import ArgumentError, UnsupportedError
+from ckptio._core.nodes import Map, Node, Tiled
 from ckptio._ops.layout import mapped, reshape
 from ckptio._ops.table import broadcast, numpy_result
 

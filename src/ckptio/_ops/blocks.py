@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._model.dtypes import DType
+from ckptio._core.dtypes import DType
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._model.dtypes import FLOAT32, DType, numpy_dtype
-from ckptio._model.errors import UnsupportedError
+from ckptio._core.dtypes import FLOAT32, DType, numpy_dtype
+from ckptio._core.errors import UnsupportedError
 
 Array = NDArray[Any]
 

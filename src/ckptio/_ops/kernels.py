@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._model.dtypes import DType
-from ckptio._model.nodes import Map
+from ckptio._core.dtypes import DType
+from ckptio._core.nodes import Map
 from ckptio._ops import cast as casts
 from ckptio._ops.cast import values
 from ckptio._ops.table import operands

@@ -1,7 +1,4 @@
-"""Slicing, transposing, reshaping and joining nodes. Each edit is pushed as far down as it can go.
-
-Fingerprints hash the nodes that come out, so an edit that a release could make must keep giving the same one.
-"""
+"""Slicing, transposing, reshaping and joining nodes. Each edit is pushed as far down as it can go."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from math import prod
@@ -9,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptio._model.blobs import Blob
-from ckptio._model.dtypes import DType, Shape, unit_shape
-from ckptio._model.errors import ArgumentError, UnsupportedError
-from ckptio._model.nodes import Map, Node, Stored, Tile, Tiled, View, children, walk, with_children
+from ckptio._core.blobs import Blob
+from ckptio._core.dtypes import DType, Shape, unit_shape
+from ckptio._core.errors import ArgumentError, UnsupportedError
+from ckptio._core.nodes import Map, Node, Stored, Tile, Tiled, View, children, walk, with_children
 from ckptio._ops.operation import Box
 from ckptio._ops.table import operation
 

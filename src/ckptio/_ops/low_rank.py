@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ckptio._model.nodes import Map
+from ckptio._core.nodes import Map
 from ckptio._ops.cast import Array
 from ckptio._ops.strips import narrow, strips, widen
 

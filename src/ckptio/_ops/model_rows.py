@@ -2,8 +2,8 @@
 
 from math import lcm
 
-from ckptio._model.dtypes import FLOAT32, UINT8, DType
-from ckptio._model.nodes import Map, Node
+from ckptio._core.dtypes import FLOAT32, UINT8, DType
+from ckptio._core.nodes import Map, Node
 from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes
 
 ROUNDED = ("float32", "bfloat16", "float16")
@@ -185,6 +185,8 @@ OPERATIONS = {
     "quantize": Operation(
         _accepts_quantize, _whole_block_rows, "quantizing.quantize", row_step=_block_rows, has_by_product=True
     ),
-    "low_rank": Operation(_accepts_low_rank, _rows_and_factors, "low_rank.update", rounds=True),
-    "row_norm": Operation(_accepts_row_norm, _whole_rows, "low_rank.row_norm"),
+    "low_rank": Operation(
+        _accepts_low_rank, _rows_and_factors, "low_rank.update", rounds=True, revision=lambda node: 2
+    ),
+    "row_norm": Operation(_accepts_row_norm, _whole_rows, "low_rank.row_norm", revision=lambda node: 2),
 }

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ckptio._model.dtypes import Shape
-from ckptio._model.nodes import Map
+from ckptio._core.dtypes import Shape
+from ckptio._core.nodes import Map
 
 Box = tuple[range, ...]
 """The positions that are picked along each axis."""
@@ -25,14 +25,16 @@ class Operation(NamedTuple):
     """A function of `_ops.kernels` or `module.function` in `_ops`, since listing must not import numpy."""
     elementwise: bool = False
     """Whether an element depends only on the inputs' elements at its place, so that axes can move freely."""
-    in_version_1: bool = False
-    """Whether a plan of that version can name it."""
+    from_file: bool = False
+    """Whether a file's header can ask for it, so that the limits on expansion apply to its result."""
     rounds: bool = False
     """Whether its kernel can round a float32 result to 16 bits itself, which saves a pass over memory."""
     row_step: Callable[[Map], int] = lambda node: 1
     """How many rows it computes together."""
     has_by_product: bool = False
     """Whether its last input is a small summary of whole rows of its first, as a quantiser's scales are."""
+    revision: Callable[[Map], int] = lambda node: 1
+    """Raise it for the nodes whose bytes a correction changes, so that earlier outputs are checked."""
 
 
 def broadcast_boxes(box: Box, shape: Shape, whole: Shape) -> Box:

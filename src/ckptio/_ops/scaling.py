@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ckptio._model.errors import FormatError
-from ckptio._model.nodes import Map
+from ckptio._core.errors import FormatError
+from ckptio._core.nodes import Map
 from ckptio._ops.cast import Array, values
 from ckptio._ops.strips import narrow, strips, widen
 

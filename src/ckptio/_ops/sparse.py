@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import FormatError
-from ckptio._model.nodes import Sparse
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import FormatError
+from ckptio._core.nodes import Sparse
 from ckptio._ops.cast import values
 
 Array = NDArray[Any]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckptio._model.dtypes import FLOAT32, DType
+from ckptio._core.dtypes import FLOAT32, DType
 from ckptio._ops.cast import Array, cast, narrow_flat, widen_flat
 
 # Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.

@@ -6,10 +6,10 @@ Slicing, planning reads, estimates and the check of a stored plan all ask this t
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckptio._model.blobs import Arguments
-from ckptio._model.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
-from ckptio._model.errors import UnsupportedError, quote
-from ckptio._model.nodes import Map, Node
+from ckptio._core.blobs import Arguments
+from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
+from ckptio._core.errors import UnsupportedError, quote
+from ckptio._core.nodes import Map, Node
 from ckptio._ops import model_rows
 from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes
 
@@ -62,6 +62,10 @@ def _same_shape(node: Map, count: int = 1) -> bool:
 
 def _accepts_cast(node: Map) -> bool:
     return _same_shape(node) and can_cast(node.inputs[0].dtype, node.dtype)
+
+
+def _cast_revision(node: Map) -> int:
+    return 2 if node.dtype == "float8_e8m0fnu" else 1  # Revision 1 made NaN of zero.
 
 
 def _accepts_byteswap(node: Map) -> bool:
@@ -134,13 +138,15 @@ _UFUNCS = (
     *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
 )
 OPERATIONS = {
-    "cast": Operation(_accepts_cast, _same_places, "cast", elementwise=True, in_version_1=True),
-    "byteswap": Operation(_accepts_byteswap, _same_places, "byteswap", elementwise=True, in_version_1=True),
+    "cast": Operation(
+        _accepts_cast, _same_places, "cast", elementwise=True, from_file=True, revision=_cast_revision
+    ),
+    "byteswap": Operation(_accepts_byteswap, _same_places, "byteswap", elementwise=True, from_file=True),
     # torch stores these two as flags on a tensor.
-    "neg": Operation(_accepts_sign, _same_places, "negate", elementwise=True, in_version_1=True),
-    "conj": Operation(_accepts_sign, _same_places, "negate", elementwise=True, in_version_1=True),
-    "affine": Operation(_accepts_affine, _same_places, "affine", elementwise=True, in_version_1=True),
-    "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", in_version_1=True),
+    "neg": Operation(_accepts_sign, _same_places, "negate", elementwise=True, from_file=True),
+    "conj": Operation(_accepts_sign, _same_places, "negate", elementwise=True, from_file=True),
+    "affine": Operation(_accepts_affine, _same_places, "affine", elementwise=True, from_file=True),
+    "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", from_file=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
     "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
     **model_rows.OPERATIONS,

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from math import prod
 
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, quote
-from ckptio._model.nodes import Node, Tile, Tiled
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, quote
+from ckptio._core.nodes import Node, Tile, Tiled
 
 
 def assemble(name: str, dtype: DType, shape: Shape, chunks: Iterable[Tile]) -> Node:

@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from ckptio._model.dtypes import Shape, unit_shape
-from ckptio._model.nodes import Node, Stored, Tile, Tiled, View
+from ckptio._core.dtypes import Shape, unit_shape
+from ckptio._core.nodes import Node, Stored, Tile, Tiled, View
 from ckptio._ops import layout
 from ckptio._ops.layout import restride, row_major, span, strides_of
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import quote
-from ckptio._model.nodes import Node, Stored
+from ckptio._core.dtypes import UINT8
+from ckptio._core.errors import quote
+from ckptio._core.nodes import Node, Stored
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.model_rows import ROUNDED, groups
 from ckptio._ops.table import as_arguments
@@ -19,22 +19,22 @@ STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbyt
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class _State(msgspec.Struct):
+class _QuantState(msgspec.Struct):
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(min_length=1, max_length=8)]
     blocksize: _Size
     nested_blocksize: _Size | None = None
     nested_offset: float = 0.0
 
 
-def _state(module: Module) -> _State:
+def _state(module: Module) -> _QuantState:
     suffix = next((name for name in STATES if name in module.tensors), STATES[0])
     try:
-        return msgspec.json.decode(module.read(module.need(suffix, ["uint8"])), type=_State)
+        return msgspec.json.decode(module.read(module.need(suffix, ["uint8"])), type=_QuantState)
     except (ValueError, RecursionError) as error:
         module.refuse(f"{quote(module.stem + suffix)} is damaged ({error})")
 
 
-def _largest_of_blocks(module: Module, state: _State, count: int) -> Node:
+def _largest_of_blocks(module: Module, state: _QuantState, count: int) -> Node:
     if state.nested_blocksize is None:
         return steps.floats(module.need("weight.absmax", ROUNDED, (count,)))
     book = module.need("weight.nested_quant_map", ["float32"], (256,))

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.nodes import Node
-from ckptio._model.patterns import fullmatch
+from ckptio._core.nodes import Node
+from ckptio._core.patterns import fullmatch
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.model_rows import groups
 from ckptio._quant import steps

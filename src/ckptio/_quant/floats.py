@@ -1,6 +1,6 @@
 """The layouts of FP8 and FP4 weights, outside compressed-tensors."""
 
-from ckptio._model.nodes import Node
+from ckptio._core.nodes import Node
 from ckptio._ops import arithmetic, layout
 from ckptio._quant import compressed_tensors, steps
 from ckptio._quant.module import FLOAT8, SCALES, Block, Module

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.nodes import Node
-from ckptio._model.patterns import fullmatch
+from ckptio._core.nodes import Node
+from ckptio._core.patterns import fullmatch
 from ckptio._ops import arithmetic, layout
 from ckptio._ops.model_rows import ROUNDED, groups
 from ckptio._ops.table import as_arguments

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import PlanError, quote
-from ckptio._model.nodes import Node
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.nodes import Node
 from ckptio._ops import layout
 from ckptio._ops.model_rows import groups
 from ckptio._quant import steps

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Sequence
 
-from ckptio._model.blobs import Memory
-from ckptio._model.dtypes import FLOAT32, UINT8, DType
-from ckptio._model.nodes import Map, Node, Stored
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import FLOAT32, UINT8, DType
+from ckptio._core.nodes import Map, Node, Stored
 from ckptio._ops import layout
 
 

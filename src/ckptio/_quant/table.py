@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ckptio._model.nodes import Node
+from ckptio._core.nodes import Node
 from ckptio._quant import bitsandbytes, compressed_tensors, floats, integers
 from ckptio._quant.module import FLOAT8, Module
 

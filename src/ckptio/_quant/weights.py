@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
-from ckptio._model.caching import cached_attribute
-from ckptio._model.dtypes import DTYPES
-from ckptio._model.errors import PlanError, quote, quote_list
-from ckptio._model.nodes import Node
+from ckptio._core.caching import cached_attribute
+from ckptio._core.dtypes import DTYPES
+from ckptio._core.errors import PlanError, quote, quote_list
+from ckptio._core.nodes import Node
 from ckptio._quant.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ Reader = Callable[[Mapping[str, Node]], Mapping[str, bytes]]
 
 
 @dataclass
-class Weight:
+class Quantized:
     """A tensor of codes, and how to get its values."""
 
     method: str
@@ -77,9 +77,11 @@ class Weight:
 
 
 class Scales(Protocol):
+    """Knows which tensors are codes, and where their scales are."""
+
     @property
-    def weights(self) -> Mapping[Node, Weight]:
-        """By their codes, which stay the same node under any name."""
+    def weights(self) -> Mapping[Node, Quantized]:
+        """The quantised weights by their codes, which stay the same node under any name."""
 
 
 def _refuse(message: str) -> NoReturn:
@@ -138,7 +140,7 @@ class ModelScales:
                 return layout, stem
         return None
 
-    def _known(self, name: str, layout: "Layout", stem: str, scheme: Scheme | None) -> Weight:
+    def _known(self, name: str, layout: "Layout", stem: str, scheme: Scheme | None) -> Quantized:
         from ckptio._quant.module import Module
 
         own = {
@@ -149,7 +151,7 @@ class ModelScales:
         module = Module(stem, name, own, scheme, self._fact)
         others = [last for last in self._siblings.get(stem, ()) if last not in own]
         odd = [stem + last for last in others if _COMPANION.search(last) and not UNUSED.fullmatch(last)]
-        return Weight(
+        return Quantized(
             scheme.method if scheme else layout.method,
             module.codes,
             partial(_odd_variant, module, odd) if odd else partial(layout.values, module),
@@ -160,7 +162,7 @@ class ModelScales:
             scheme is not None,
         )
 
-    def _unknown(self, name: str, scheme: Scheme | None) -> Weight | None:
+    def _unknown(self, name: str, scheme: Scheme | None) -> Quantized | None:
         """Codes that fit no layout. Without a config or a scale to say so, they are just small numbers."""
         stem, dot, last = name.rpartition(".")
         beside = [stem + dot + each for each in self._siblings[stem + dot] if each != last]
@@ -177,10 +179,10 @@ class ModelScales:
         method = scheme.method if scheme else "an unnamed method"
         problem = f"its scale is missing, or ckptio does not read this layout of {quote(method)}"
         build = partial(_refuse, f"cannot dequantize tensor {quote(name)}: {problem}")
-        return Weight(method, self._tensors[name], build, parts, is_described=scheme is not None)
+        return Quantized(method, self._tensors[name], build, parts, is_described=scheme is not None)
 
     @cached_attribute
-    def weights(self) -> dict[Node, Weight]:
+    def weights(self) -> dict[Node, Quantized]:
         if not (names := self._candidates()):
             return {}
         scheme, layouts = self._scheme(), {name: self._layout_of(name) for name in names}
@@ -201,10 +203,12 @@ class MovedScales:
         self._scales, self._old, self._new, self._move = tuple(scales), old, new, move
 
     @property
-    def weights(self) -> dict[Node, Weight]:
+    def weights(self) -> dict[Node, Quantized]:
         if (whole := weight_of(self._old, self._scales)) is None:
             return {}
-        return {self._new: Weight(whole.method, self._new, lambda: self._move(whole.in_place()), whole.parts)}
+        return {
+            self._new: Quantized(whole.method, self._new, lambda: self._move(whole.in_place()), whole.parts)
+        }
 
 
 class UnappliedScales(NamedTuple):
@@ -215,22 +219,22 @@ class UnappliedScales(NamedTuple):
     result: Node
 
     @property
-    def weights(self) -> dict[Node, Weight]:
+    def weights(self) -> dict[Node, Quantized]:
         if (weight := weight_of(self.codes, self.scales)) is None:
             return {}
         refuse = partial(_refuse, "it was computed without the scales, so start from weight.dequantize()")
         bits = 8 * self.result.dtype.unit_bytes
-        return {self.result: Weight(weight.method, self.result, refuse, weight.parts, bits=lambda: bits)}
+        return {self.result: Quantized(weight.method, self.result, refuse, weight.parts, bits=lambda: bits)}
 
 
-def _better(first: Weight | None, later: Weight) -> Weight:
+def _better(first: Quantized | None, later: Quantized) -> Quantized:
     """Tensors that were taken from a repo without its config still know what that said of the same parts."""
     if first is None:
         return later
     return later if not first.is_described and {*first.parts.values()} <= {*later.parts.values()} else first
 
 
-def weight_of(codes: Node, scales: Iterable[Scales]) -> Weight | None:
+def weight_of(codes: Node, scales: Iterable[Scales]) -> Quantized | None:
     found = None
     for each in scales:
         if weight := each.weights.get(codes):
@@ -238,12 +242,18 @@ def weight_of(codes: Node, scales: Iterable[Scales]) -> Weight | None:
     return found
 
 
-def all_weights(scales: Iterable[Scales]) -> dict[Node, Weight]:
-    found: dict[Node, Weight] = {}
+def all_weights(scales: Iterable[Scales]) -> dict[Node, Quantized]:
+    found: dict[Node, Quantized] = {}
     for each in scales:
         for codes, weight in each.weights.items():
             found[codes] = _better(found.get(codes), weight)
     return found
+
+
+def is_unused(name: str, node: Node, schemes: Iterable[Scheme]) -> bool:
+    """Whether this is a marker, or a scale of the KV cache. A learnt vector may have such a name."""
+    is_expected = any(node.count == 1 or each.settings.get("kv_cache_scheme") for each in schemes)
+    return name == "scaled_fp8" or (is_expected and UNUSED.fullmatch(name.rpartition(".")[2]) is not None)
 
 
 def stray_scales(tensors: Mapping[str, Node]) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""What the files in a model folder mean, and opening them."""
+"""Classify a folder, open the model in it, and hold that model as a value."""

@@ -3,22 +3,34 @@
 import math
 import re
 from collections.abc import Iterable
+from enum import Enum
 from functools import cache
 from typing import NamedTuple
 
 from ckptio._formats import registry
-from ckptio._formats.base import Format
-from ckptio._formats.diagnose import FOREIGN_WEIGHTS
+from ckptio._formats.base import Format, RankFormat
+from ckptio._formats.diagnose import FOREIGN_WEIGHTS, UNREAD_EXTENSIONS
 
-MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
-ADAPTER_STEM = "adapter_model"
-_USUAL_STEMS = (*MODEL_STEMS, ADAPTER_STEM)
+ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
+_USUAL_STEMS = ("model", "pytorch_model", DIFFUSERS_STEM, ADAPTER_STEM)
 # PEFT and diffusers load these under their own names, and never in shards.
 UNSHARDED_STEMS = (ADAPTER_STEM, "pytorch_lora_weights")
 NATIVE_STEM = "consolidated"
 """Mistral's and Meta's. It tells loaders that the tensors do not have transformers' names."""
 VARIANT_DTYPES = {".fp16": "float16", ".bf16": "bfloat16", ".fp32": "float32"}
-PIPELINE_INDEX = "model_index.json"
+CONFIG, ADAPTER_CONFIG, NATIVE_CONFIG = "config.json", "adapter_config.json", "params.json"
+FOLDER_INDEXES = PIPELINE_INDEX, MODULES = "model_index.json", "modules.json"
+"""They name the folders of a diffusers pipeline, and of a sentence-transformers model."""
+VOCABULARY_NAMES = frozenset(
+    """tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt
+    merges.txt tokenizer.model spiece.model sentencepiece.bpe.model""".split()  # noqa: SIM905
+)
+CHAT_TEMPLATE = "chat_template.jinja"
+LOADED_NAMES = VOCABULARY_NAMES | {
+    *(CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, CHAT_TEMPLATE),
+    *(f"{kind}_config.json" for kind in ("generation", "preprocessor", "processor", "scheduler")),
+}
+"""The files beside the weights that loaders look for."""
 STATE_FOLDER = ".ckptio"
 # Megatron keeps a run's arguments in this file, inside its distributed checkpoint.
 RUN_ARGUMENTS = "common.pt"
@@ -45,6 +57,25 @@ _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
 _OPTIMIZER_FOLDER = re.compile(r"optim(i[sz]er)?s?(_states?|_state_dict)?([_-]?\d+)?")
 _LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
+
+
+class Role(Enum):
+    """What a file or a folder is to the model beside it. The value is the reason to leave it out."""
+
+    COPY = "other weights, or another copy of them"
+    RIVAL = "another version or rank of the model"
+    """It has the same tensors under a name that does not say how it differs."""
+    PART = "a part of the model"
+    STRAY = "a shard that no index names"
+    """It has tensors that the model lacks, so it is not left from an earlier save."""
+    SIDE = "large weights of another model"
+    """The model may need them, so they are carried over unless they are large."""
+    LEFTOVER = "left over from training"
+    OTHER_JOB = "converted by another job"
+    UNREADABLE = "a broken link, or no permission to read it"
+    LARGE = "not a small file"
+    ODD = "not a plain file name"
+    OUTDATED = "no longer true of the weights"
 
 
 class WeightName(NamedTuple):
@@ -114,6 +145,10 @@ def parse(name: str) -> WeightName | None:
     return WeightName(base, variant, extension.lower(), role)
 
 
+def is_weights(path: str) -> bool:
+    return parse(path.rpartition("/")[2]) is not None
+
+
 def is_split(name: str) -> bool:
     """Whether a set of such files has no index, and is known by its names alone."""
     format = _format_of(name)
@@ -139,6 +174,28 @@ def _folder_patterns() -> list[re.Pattern[str]]:
 def marks_folder(name: str) -> bool:
     """Whether this file shows that its folder is one checkpoint."""
     return any(pattern.fullmatch(name) for pattern in _folder_patterns())
+
+
+def format_of_rank(name: str) -> RankFormat | None:
+    """The format in which this file is one rank's share of a model or of its optimizer."""
+    return next((each for each in registry.of_ranks() if re.fullmatch(each.rank_pattern, name)), None)
+
+
+def output_name(name: str, parsed: WeightName) -> str | None:
+    """The folder that a bulk run makes of a checkpoint that stands alone. None if it may be data."""
+    pattern = parsed.format.checkpoint_pattern
+    if pattern and (match := re.fullmatch(pattern, name, re.IGNORECASE)):
+        return match[1]
+    return None if parsed.may_be_data else parsed.stem + parsed.variant
+
+
+def is_config(name: str) -> bool:
+    return name in (CONFIG, NATIVE_CONFIG, PIPELINE_INDEX, MODULES) or name.endswith("_config.json")
+
+
+def is_companion(name: str) -> bool:
+    """Whether a conversion carries this file over whatever it holds."""
+    return not (name.startswith(".") or is_leftover(name) or parse(name) or is_foreign_weights(name))
 
 
 def set_name(shard: str) -> str:
@@ -178,6 +235,11 @@ def is_foreign_weights(name: str) -> bool:
     return FOREIGN_WEIGHTS.fullmatch(name) is not None
 
 
+def is_foreign_model(name: str) -> bool:
+    """Whether this is a whole model that bulk runs leave: an export, or one that ckptio does not read."""
+    return name.lower().endswith(UNREAD_EXTENSIONS) or is_export(name)
+
+
 def needs_no_weights(component: str, class_name: str) -> bool:
     """Whether a pipeline's component is of a kind that has only a config."""
     return _WEIGHTLESS.search(f"{component} {class_name}") is not None
@@ -189,7 +251,7 @@ def weights_among(names: Iterable[str]) -> dict[str, WeightName]:
 
 def conventional_names() -> list[str]:
     """What to try where a folder cannot be listed."""
-    files = [name for format in registry.built_in() for name in format.usual_names]
+    files = [name for format in registry.WRITTEN for name in registry.named(format).usual_names]
     return [name for file in files for name in (f"{file}.index.json", file)]
 
 

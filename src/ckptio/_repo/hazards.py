@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from ckptio._core.errors import quote_list
+from ckptio._core.notes import Note, noted
 from ckptio._formats.pickle import files as pickles
-from ckptio._model.errors import quote_list
 from ckptio._repo import filenames
 from ckptio._storage.store import File
 
@@ -22,8 +23,10 @@ def is_pickle(file: File) -> bool:
     return pickles.may_be_pickle(name) if filenames.is_leftover(name) else pickles.is_pickle(name, file)
 
 
-def warnings_about(carried: Mapping[str, File]) -> Iterator[str]:
+def notes_on(carried: Mapping[str, File]) -> Iterator[Note]:
     if pickled := [path for path, file in carried.items() if is_pickle(file)]:
-        yield f"carried over {quote_list(pickled)} unconverted: loading a pickle can run code"
+        text = f"carried over {quote_list(pickled)} unconverted: loading a pickle can run code"
+        yield noted("pickles-carried", text, pickled)
     if secrets := [path for path in carried if _SECRET.fullmatch(path.rpartition("/")[2])]:
-        yield f"carried over {quote_list(secrets)}, which may hold secrets: check before you publish it"
+        text = f"carried over {quote_list(secrets)}, which may hold secrets"
+        yield noted("secrets-carried", text, secrets, "check before you publish it")

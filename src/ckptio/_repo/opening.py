@@ -1,63 +1,237 @@
-"""`ckptio.open`."""
+"""From a location to the model there: a file, an index, a model's folder or a pipeline's."""
 
-import os
-import re
 from collections.abc import Set
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
 
-from ckptio._checkpoint.checkpoint import Checkpoint, from_state, state_of
+from ckptio._core.collector import collector_paused
+from ckptio._core.errors import (
+    AccessDeniedError,
+    Error,
+    FormatError,
+    NotFoundError,
+    error_prefix,
+    quote,
+    quote_list,
+)
+from ckptio._core.log import log
+from ckptio._core.nodes import sources
+from ckptio._core.notes import Note, noted
 from ckptio._formats import registry
-from ckptio._model.errors import NotFoundError, warn
-from ckptio._model.limits import Limits
-from ckptio._repo import filenames
-from ckptio._repo.reading import state_at
-from ckptio._storage.store import Location
-from ckptio._storage.urls import Options, Url, locate
+from ckptio._formats.base import Format, RankFormat
+from ckptio._formats.diagnose import explain, is_html
+from ckptio._repo import filenames, pipelines, runs, shards
+from ckptio._repo.classify import FolderMap, Kind, NoWeights, weights_in
+from ckptio._repo.config import WEIGHTS_KEY, Config, json_if_present
+from ckptio._repo.filenames import CONFIG, PIPELINE_INDEX
+from ckptio._repo.folder import StoredFolder
+from ckptio._repo.inputs import Input, WeightFiles
+from ckptio._repo.model import Component, Model
+from ckptio._storage.store import File, Listing, Location
 
 
-def open_at(location: Location, format: str | None = None, hidden: Set[str] = frozenset()) -> Checkpoint:
-    return from_state(state_at(location, format, hidden))
+def open_model(location: Location, format: str | None = None, hidden: Set[str] = frozenset()) -> Model:
+    """List the checkpoint from its headers. `hidden` has the paths of files to overlook."""
+    log.info("opening %s", location.url)
+    source, limits = open_input(StoredFolder(location, hidden), format), location.store.limits
+    if "" in source.weights:
+        contents = source.weights[""].contents
+    else:
+        contents = shards.merge(
+            [(f"{name}.", each.contents) for name, each in source.weights.items()], limits
+        )
+    components = {name: Component(Config(each.config_file), each) for name, each in source.weights.items()}
+    model = Model(
+        contents.tensors, limits, [location.store], {"": Component()} | components, contents.metadata
+    )
+    return replace(model, skipped=contents.skipped, source=source).with_scales_found()
 
 
-def _looks_like_a_repo(url: Url) -> bool:
-    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)", url) if isinstance(url, str) else None
-    return bool(match and not os.path.lexists(match[1]) and not filenames.parse(match[2]))
-
-
-def open(
-    url: Url,
-    *,
-    format: str | None = None,
-    storage_options: Options | None = None,
-    filesystem: Any = None,
-    limits: Limits | None = None,
-    cache: bool | Url | None = None,
-) -> Checkpoint:
-    """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read.
-
-    Args:
-        url: A path, or a URL such as `s3://bucket/model`, `https://…` or `hf://owner/repo`.
-        format: Read the files as this format. By default, their content decides.
-        storage_options: The credentials and settings of the store, as fsspec spells them.
-        filesystem: A ready fsspec filesystem, in place of `storage_options`.
-        limits: Caps on what a file or a server may ask of ckptio.
-        cache: True or a folder, to keep what is fetched on disk. By default, CKPTIO_CACHE decides.
-
-    >>> ckpt = ckptio.open("model")
-    >>> list(ckpt)
-    ['embed.weight', 'layers.0.q_proj.weight']
-    """
-    if format is not None:
-        registry.named(format)
-    location = locate(url, storage_options, limits, filesystem)
-    location.store.use_cache(cache)
+def open_input(folder: StoredFolder, format: str | None) -> Input:
+    """Open the place as a file or as a folder. The likelier comes first, which spares requests."""
+    location, file = folder.location, folder.location.file()
+    if not location.store.remote and location.store.is_folder(location.path):
+        return _open_folder(folder, format)
+    named_as_file = filenames.parse(location.name) or location.name.lower().endswith(".json")
+    if not named_as_file and folder.is_listed():
+        return _open_folder(folder, format)
+    failure: Error | None = None
     try:
-        checkpoint = open_at(location, format)
-    except NotFoundError as error:
-        if filesystem is None and _looks_like_a_repo(url):
-            raise NotFoundError(f"{error}. For a repo on the Hugging Face Hub, write hf://{url}") from None
-        raise
-    origin = state_of(checkpoint).origin
-    for note in origin.notes if origin else ():
-        warn(note)
-    return checkpoint
+        if is_html(file.head()):
+            failure = FormatError(f"{location.url}: {explain(file)}")
+    except (NotFoundError, AccessDeniedError) as error:
+        failure = error
+    if failure is None:
+        if location.name == PIPELINE_INDEX:
+            return _open_folder(StoredFolder(location.parent), format)
+        return Input(location, location.parent, {"": shards.open_file(file, format)}, shards.is_json(file))
+    if folder.is_listed():
+        return _open_folder(folder, format)
+    if named_as_file and (parts := _open_parts(location, format)):
+        return Input(location, location.parent, {"": parts}, False)
+    if named_as_file or folder.denial or folder.listing is not None:
+        raise failure if named_as_file else folder.denial or failure
+    try:
+        return _open_folder(folder, format)
+    except NoWeights as error:
+        raise folder.denial or type(failure)(f"{failure}. Nor is it a model's folder: {error}") from None
+
+
+def _open_parts(location: Location, format: str | None) -> WeightFiles | None:
+    """`x.gguf`, if there is no such file, means `x-00001-of-00002.gguf` and the rest of that set."""
+    folder = StoredFolder(location.parent)
+    if not filenames.is_split(location.name) or not folder.is_listed() or folder.listing is None:
+        return None
+    parts = {
+        name: info for name, info in folder.listing.files.items() if filenames.set_name(name) == location.name
+    }
+    folder.listing = Listing(parts)
+    return _offer_to_formats(folder, format)
+
+
+def _open_folder(folder: StoredFolder, format: str | None) -> Input:
+    location, found, notes = folder.location, folder.classify(format), list[Note]()
+    if found.kind is not Kind.PIPELINE:
+        weights = _open_weights(folder, found, format, notes)
+        listing = folder.listing if weights.folder == location else None
+        return Input(location, weights.folder, {"": weights}, True, notes, listing=listing)
+
+    def open_component(name: str, needs_weights: bool) -> WeightFiles | None:
+        inner = (below := folder / name).classify(format)
+        # An export in a tokenizer's folder is no part of the pipeline.
+        inner = (
+            inner
+            if needs_weights or not filenames.is_export(inner.entry or "")
+            else replace(inner, entry=None)
+        )
+        try:
+            return _open_weights(below, inner, format, notes)
+        except NoWeights:
+            if needs_weights:
+                raise
+            return None
+
+    weights_by_folder, names = pipelines.open_components(folder, found, open_component)
+    return Input(location, location, weights_by_folder, True, notes, names, folder.listing)
+
+
+def _open_weights(
+    folder: StoredFolder, found: FolderMap, format: str | None, notes: list[Note]
+) -> WeightFiles:
+    """The one model in a folder. `notes` gets a warning about other weights beside it."""
+    name = filenames.parse(found.entry or "")
+    usual = name if name and name.is_conventional else None
+    entry = _named_by_config(folder, usual, format)
+    if not (entry or usual) and (spread := _open_spread(folder, found, format)):
+        return spread
+    if (entry := entry or found.entry) is None:
+        if folder.listing is None:
+            example = registry.named(registry.DEFAULT).usual_names[0]
+            raise NoWeights(f"{folder.location.url} has none of the usual names, such as {example}")
+        raise found.error(folder.location.url, format)
+    weights = _open_whole_or_set((folder.location / entry).file(), found.listing, format)
+    weights.folder, weights.listing = folder.location, folder.listing
+    if folder.listing is not None and weights.name and (strays := _strays(weights, found.listing, format)):
+        text = f"{weights.files[0].url} does not cover these weight files beside it: {quote_list(strays)}"
+        notes.append(noted("weights-beside", text, strays))
+    return weights
+
+
+def _named_by_config(
+    folder: StoredFolder, usual: filenames.WeightName | None, format: str | None
+) -> str | None:
+    """The file that `transformers_weights` names. The config is read only if there may be such a file."""
+    files, extension = (
+        folder.listing.files if folder.listing else {},
+        registry.named(registry.DEFAULT).extensions[0],
+    )
+    others = weights_in((name for name in files if extension in name), format).values()
+    if CONFIG not in files or all(usual and each.family == usual.family for each in others):
+        return None
+    with suppress(FormatError):  # a damaged config is no reason not to list the weights
+        name = (json_if_present(folder.location / CONFIG) or {}).get(WEIGHTS_KEY)
+        if isinstance(name, str) and name in files and weights_in([name], format):
+            return name
+    return None
+
+
+def _open_whole_or_set(file: File, listing: Listing, format: str | None) -> WeightFiles:
+    """Open the entry, unless it is an index that was left where the model has since been saved whole."""
+    name = filenames.parse(file.location.name)
+    whole = filenames.shard_names(*name.family, 1)[0] if name and name.role == "index" else None
+    if whole is None or whole not in listing.files or whole in shards.shards_of(file):
+        return shards.open_file(file, format)
+    doubts = []
+    with suppress(shards.MissingShard):
+        indexed = shards.open_file(file, format)
+        config = Config(indexed.config_file).value
+        if config is None or "_class_name" in config:  # diffusers prefers the index
+            return indexed
+        text = (
+            f"{file.location.parent.url} has both {quote(whole)} and a set of shards. The first was taken, "
+            "as transformers takes it"
+        )
+        doubts.append(noted("ambiguous-source", text, [whole], "to convert the shards, name their index"))
+    weights = shards.open_file(file.sibling(whole), format)
+    weights.contents.notes = [*weights.contents.notes, *doubts]
+    return weights
+
+
+def _read_folder(format: Format, folder: StoredFolder) -> WeightFiles | None:
+    folder.found.clear()
+    with error_prefix(folder.location.url), collector_paused():
+        contents = format.read_folder(folder, folder.location.store.limits)
+    if contents is None:
+        return None
+    data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
+    return WeightFiles(
+        folder.location, list(dict.fromkeys([*folder.found, *data])), None, format.name, contents
+    )
+
+
+def _offer_to_formats(folder: StoredFolder, format: str | None) -> WeightFiles | None:
+    """The checkpoint that some format finds spread over the folder with no index."""
+    formats = (each for each in registry.of_files() if format in (None, each.name))
+    return next(filter(None, (_read_folder(each, folder) for each in formats)), None)
+
+
+def _open_spread(folder: StoredFolder, found: FolderMap, format: str | None) -> WeightFiles | None:
+    """The checkpoint that has no one file to open: a folder format's, or a trainer's ranks."""
+    offered = _offer_to_formats(folder, format)
+    return offered or (_open_ranks(folder, found.ranks, format) if found.ranks else None)
+
+
+def _open_ranks(folder: StoredFolder, trainer: RankFormat, format: str | None) -> WeightFiles | None:
+    """A step's ranks, or those of a run's last step."""
+    step, run, weights = folder, None, _read_folder(trainer, folder)
+    if weights is None and trainer.pointer and (name := runs.step_named_by(folder.find(trainer.pointer))):
+        step, run = folder / name, folder.location
+        weights = _read_folder(trainer, step)
+        if weights is None and (format or filenames.is_step_folder(name)):
+            raise NoWeights(
+                f"{(run / trainer.pointer).url} names the step {quote(name)}, which is missing or has no "
+                "ranks. Name another step's folder"
+            )
+    if weights:
+        weights.folder = runs.home_of(step.location, run, trainer)
+        if weights.folder is not step.location and step.listing:
+            left = runs.left_behind(weights, step.location, step.listing, trainer)
+            weights.contents.notes = [*weights.contents.notes, *left]
+    return weights
+
+
+def _strays(weights: WeightFiles, listing: Listing, format: str | None) -> list[str]:
+    """The other files of the model's format and variant. Copies in other formats and variants are usual."""
+    assert weights.name
+    kind, used = (
+        (weights.name.variant, weights.name.extension),
+        {file.location.name for file in weights.files},
+    )
+    others = weights_in(
+        (name for name in listing.files if kind[1] in name.lower() and name not in used), format
+    )
+    return sorted(
+        name
+        for name, each in others.items()
+        if (each.variant, each.extension) == kind and each.role != "index"
+    )

@@ -1,26 +1,17 @@
 """How a training run's folders hang together: the run's own, its steps', and the one with the config."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ckptio._formats import registry
+from ckptio._core.errors import AccessDeniedError, quote_list
+from ckptio._core.notes import Note, noted
 from ckptio._formats.base import RankFormat
-from ckptio._model.errors import AccessDeniedError, quote_list
 from ckptio._repo import filenames
-from ckptio._repo.origin import CONFIG, Model
+from ckptio._repo.filenames import CONFIG, format_of_rank
+from ckptio._repo.inputs import WeightFiles
 from ckptio._storage.store import File, Listing, Location, is_relative
 
 _LONGEST_POINTER = 1024
-
-
-def format_of_rank(name: str) -> RankFormat | None:
-    """The format in which this file is one rank's share of a model."""
-    return next((each for each in registry.of_ranks() if re.fullmatch(each.rank_pattern, name)), None)
-
-
-def is_pointer(name: str) -> bool:
-    return any(name == format.pointer for format in registry.of_ranks())
 
 
 def step_named_by(pointer: File | None) -> str | None:
@@ -52,9 +43,9 @@ def _has_weights(listing: Listing | None) -> bool:
     return bool(listing and filenames.weights_among(listing.files))
 
 
-def left_behind(model: Model, step: Location, listing: Listing, format: RankFormat) -> Iterator[str]:
+def left_behind(weights: WeightFiles, step: Location, listing: Listing, format: RankFormat) -> Iterator[Note]:
     """A doubt about other weights beside the ranks, for a model whose small files come from elsewhere."""
-    known = {format.whole_name, format.companions, *(file.location.name for file in model.files)}
+    known = {format.companions, *(file.location.name for file in weights.files)}
     others = [
         file
         for file, name in filenames.weights_among(listing.files).items()
@@ -65,7 +56,7 @@ def left_behind(model: Model, step: Location, listing: Listing, format: RankForm
             with suppress(AccessDeniedError):
                 others += [f"{name}/"] if _has_weights((step / name).list()) else []
     if others:
-        yield (
-            f"the weights in {quote_list(sorted(others))} lie beside the ranks and are not joined with them: "
-            "convert them too if the model needs them"
+        text = (
+            f"the weights in {quote_list(sorted(others))} lie beside the ranks and are not joined with them"
         )
+        yield noted("weights-left-out", text, others)

@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 
-from ckptio._formats import registry
-from ckptio._formats.base import Contents, Format, Metadata
-from ckptio._model.errors import (
+from ckptio._core.errors import (
     FormatError,
     NotFoundError,
     SourceChangedError,
@@ -12,9 +10,13 @@ from ckptio._model.errors import (
     quote,
     quote_list,
 )
-from ckptio._model.limits import Limits
+from ckptio._core.limits import Limits
+from ckptio._core.notes import noted
+from ckptio._formats import registry
+from ckptio._formats.base import Contents, Format, Metadata
 from ckptio._repo import filenames
-from ckptio._repo.origin import Model, read_json
+from ckptio._repo.config import read_json
+from ckptio._repo.inputs import WeightFiles
 from ckptio._storage.store import File
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
@@ -31,9 +33,9 @@ def is_json(file: File) -> bool:
     return looks_like or (file.path.lower().endswith(".json") and not explained)
 
 
-def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Contents]:
-    """Weights, or the set that an index names."""
-    location = file.location
+def open_file(file: File, format: str | None) -> WeightFiles:
+    """Open one file of weights, or the set that an index names."""
+    location, limits = file.location, file.limits
     if is_json(file):
         files, found, contents = _open_set(file, format, limits)
     else:
@@ -42,20 +44,18 @@ def open_file(file: File, format: str | None, limits: Limits) -> tuple[Model, Co
         contents = [single]
     files += [data for each in contents for data in each.data_files if isinstance(data, File)]
     whole = contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
-    model = Model.of(location.parent, [file, *files], filenames.parse(location.name), found.name, whole)
-    model.checksums, model.containers = [each.checksums for each in contents], contents[0].containers
-    return model, whole
+    return WeightFiles(location.parent, [file, *files], filenames.parse(location.name), found.name, whole)
 
 
-def shards_of(index: File, limits: Limits) -> list[str]:
-    return list(_weight_map(index, limits))
+def shards_of(index: File) -> list[str]:
+    return list(_weight_map(index))
 
 
-def _weight_map(index: File, limits: Limits) -> dict[str, set[str]]:
-    weight_map = read_json(index, limits).get("weight_map")
+def _weight_map(index: File) -> dict[str, set[str]]:
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise FormatError("this JSON file is not an index of shards: it has no weight_map with entries")
-    limits.check("max_tensors", len(weight_map), "the number of tensors")
+    index.limits.check("max_tensors", len(weight_map), "the number of tensors")
     names = defaultdict(set)
     for name, shard in weight_map.items():
         if not isinstance(shard, str):
@@ -66,7 +66,7 @@ def _weight_map(index: File, limits: Limits) -> dict[str, set[str]]:
 
 def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[File], Format, list[Contents]]:
     with error_prefix(index.url):
-        expected = _weight_map(index, limits)
+        expected = _weight_map(index)
         files = {shard: index.sibling(shard) for shard in expected}
 
     def read(shard: str) -> tuple[Format, Contents]:
@@ -83,17 +83,18 @@ def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[Fil
             raise FormatError(
                 f"{index.url} puts {quote_list(absent)} in the shard {quote_list([shard])}, which lacks them"
             )
-        contents.doubts = []  # a shard may say that it is only a part, but here is the whole
+        contents.notes = []  # a shard may say that it is only a part, but here is the whole
         for name in sorted(held - expected[shard]):
             contents.tensors.pop(name, None)
             contents.skipped.pop(name, None)
             if not any(name in names for names in expected.values()):
                 contents.skipped[name] = f"the shard {quote(shard)} holds it, but the index does not list it"
-            elif not contents.doubts:
-                contents.doubts = [
+            elif not contents.notes:
+                text = (
                     f"the shard {quote(shard)} holds a second {quote(name)}, which {index.url} puts "
                     "elsewhere. The index was followed, but transformers takes whichever it loads last"
-                ]
+                )
+                contents.notes = [noted("ambiguous-source", text, [name], "remove one of the two")]
         return found, contents
 
     results = parallel_map(read, expected, HEADER_THREADS if index.remote else 1)
@@ -104,7 +105,9 @@ def merge(parts: list[tuple[str, Contents]], limits: Limits) -> Contents:
     """Several files' contents, each under a prefix. The first to give a metadata key wins."""
     limits.check("max_tensors", sum(len(each.tensors) for _, each in parts), "the number of tensors")
     merged = Contents({}, Metadata({}, parts[0][1].metadata.format, {}))
-    merged.doubts = [doubt for _, each in parts for doubt in each.doubts]
+    merged.notes = [note for _, each in parts for note in each.notes]
+    merged.containers, listers = parts[0][1].containers, [each.checksums for _, each in parts]
+    merged.checksums = lambda: [checksum for listed in listers for checksum in listed()]
     for prefix, each in parts:
         merged.tensors.update(
             {prefix + name: node for name, node in each.tensors.items()} if prefix else each.tensors

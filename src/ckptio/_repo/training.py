@@ -1,7 +1,9 @@
 """The names that trainers give their own state, in a checkpoint beside the model."""
 
 import re
+from collections.abc import Iterable
 
+WRAPPERS = ("module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 OPTIMIZER = re.compile(r"(\w+_)?optim(i[sz]er)?s?(_?\d+|_[a-zA-Z]|_state\w*)?")
 _OTHER_STATE = re.compile(
     r"(\w+_)?(opt|sched(uler)?s?|scaler|rng|random|seed|sampler|dataloader|dataset|data_loader|callbacks?|loops"
@@ -15,3 +17,9 @@ _OTHER_STATE = re.compile(
 def is_training_state(key: str) -> bool:
     """Whether a model does without what is under this one level of a name."""
     return bool(OPTIMIZER.fullmatch(key) or _OTHER_STATE.fullmatch(key))
+
+
+def wrapper_of(names: Iterable[str]) -> str | None:
+    """The name of the wrapper that starts every one of the names, if there is one."""
+    tops = {name.partition(".")[0] if "." in name else "" for name in names}
+    return top if len(tops) == 1 and (top := tops.pop()) in WRAPPERS else None

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from ckptio._model.errors import ArgumentError, StorageError
-from ckptio._model.log import log
-from ckptio._model.process import PerProcess
-from ckptio._model.sizes import KIB, MIB
+from ckptio._core.errors import ArgumentError, StorageError
+from ckptio._core.log import log
+from ckptio._core.process import PerProcess
+from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.store import Info, after, first, scatter
 from ckptio._storage.workers import check_cancelled
 
@@ -34,7 +34,7 @@ _SMALLEST_ISLAND = 64 * KIB
 _ENTRY = re.compile(r"([0-9a-f]{32})-([0-9]{1,20})-([0-9]{1,20})-([0-9a-f]{32})(\.[0-9a-f]{8})?")
 
 
-class _Entry(NamedTuple):
+class _CachedRange(NamedTuple):
     start: int
     stop: int
     checksum: str
@@ -151,15 +151,15 @@ class DiskCache:
     def _region(self, identity: str, number: int) -> Path:
         return self._root / f"{_digest(identity)}-{number}"
 
-    def _entries(self, identity: str, key: str, start: int, stop: int) -> Iterator[_Entry]:
+    def _entries(self, identity: str, key: str, start: int, stop: int) -> Iterator[_CachedRange]:
         for number in range(start // _REGION_BYTES, (stop - 1) // _REGION_BYTES + 1):
             folder = self._region(identity, number)
             with suppress(OSError):
                 for match in filter(None, map(_ENTRY.fullmatch, os.listdir(folder))):
                     if match[1] == key and not match[5] and int(match[2]) < stop and int(match[3]) > start:
-                        yield _Entry(int(match[2]), int(match[3]), match[4], folder / match[0])
+                        yield _CachedRange(int(match[2]), int(match[3]), match[4], folder / match[0])
 
-    def _read(self, key: str, entry: _Entry) -> bytes | None:
+    def _read(self, key: str, entry: _CachedRange) -> bytes | None:
         check_cancelled()
         try:
             with entry.path.open("rb") as file:

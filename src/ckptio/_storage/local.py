@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
-from ckptio._model.process import PerProcess
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._core.process import PerProcess
+from ckptio._core.sizes import MIB
 from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store, after
 from ckptio._storage.workers import check_cancelled
 

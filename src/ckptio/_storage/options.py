@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.errors import ArgumentError
+from ckptio._core.errors import ArgumentError
 
 TEXT = (str,), "text"
 TABLE = (Mapping,), "a dict, which on the command line is NAME.KEY=VALUE"

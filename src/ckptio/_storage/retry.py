@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ckptio._model.errors import Error, StorageError, warn
-from ckptio._model.log import log
+from ckptio._core.errors import Error, StorageError, warn
+from ckptio._core.log import log
 from ckptio._storage import watch
 from ckptio._storage.store import Store
 from ckptio._storage.workers import pause

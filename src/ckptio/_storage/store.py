@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary, ref
 
-from ckptio._model.blobs import Source
-from ckptio._model.errors import (
+from ckptio._core.blobs import Source
+from ckptio._core.errors import (
     FormatError,
     NotFoundError,
     SourceChangedError,
@@ -19,15 +19,12 @@ from ckptio._model.errors import (
     UnsupportedError,
     quote,
 )
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node
-from ckptio._model.process import process_lock
-from ckptio._model.sizes import KIB, MIB
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Node
+from ckptio._core.process import process_lock
+from ckptio._core.sizes import KIB, MIB
 from ckptio._storage import watch
 from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
-
-if TYPE_CHECKING:
-    from ckptio._storage.tree import Tree
 
 HEAD_BYTES = 256 * KIB
 # Twice as many as are parsed at once. Older ones are let go, or a thousand shards would keep 256 MiB.
@@ -61,6 +58,14 @@ class Expected(NamedTuple):
 class Listing:
     files: dict[str, Info] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
+
+
+class KnownListings(Protocol):
+    """Listings that are at hand, and that spare a store its requests."""
+
+    def listing(self, folder: "Location") -> Listing | None: ...
+
+    def lacks(self, file: "Location") -> bool: ...
 
 
 class Sink(ABC):
@@ -97,7 +102,7 @@ class Store(ABC):
     """Whether the store is believed to assemble files from ranges of its own."""
     shares_worker = False
     """Whether so many files are written at once that each need not hide its own waiting."""
-    tree: "Tree | None" = None
+    tree: KnownListings | None = None
     """A listing that was made a moment ago. Only a store that writes nothing may go by it."""
 
     def __init__(self, limits: Limits) -> None:
@@ -297,7 +302,7 @@ class File(Source):
 
     def __init__(self, store: Store, path: str, pin: Info | None) -> None:
         self.store, self.path, self._pin = store, path, pin
-        self.url, self.remote = store.url(path), store.remote
+        self.url, self.remote, self.limits = store.url(path), store.remote, store.limits
         self._head: bytes | None = None
         self._head_lock = process_lock()
         self.located: dict[Deferred, Node] = {}
@@ -316,10 +321,6 @@ class File(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.store.file, (self.path, self._pin)
-
-    def released_identity(self) -> tuple[str, Info]:
-        """The URL and pin by which the first release knew this file, in the records that it wrote."""
-        return self.url, self.pin
 
     def __repr__(self) -> str:
         return f"File({self.url!r})"

@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
-from ckptio._model.errors import Error
-from ckptio._model.sizes import KIB, MIB, round_up
+from ckptio._core.errors import Error
+from ckptio._core.sizes import KIB, MIB, round_up
 from ckptio._storage.store import MOST_PARTS, Expected, Info, Sink, Store
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 

@@ -7,15 +7,15 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ckptio._model.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
-from ckptio._model.limits import Limits
+from ckptio._core.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
+from ckptio._core.limits import Limits
 from ckptio._storage.chains import is_protocol
 from ckptio._storage.local import LocalStore, with_slashes
 from ckptio._storage.redact import redact
 from ckptio._storage.store import Location
 
 Url = str | os.PathLike[str]
-Options = Mapping[str, Any]
+StorageOptions = Mapping[str, Any]
 
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(://|::)")
 # Each scheme's module, and the extra that it needs.
@@ -42,7 +42,7 @@ _HUB_PAGE = re.compile(
 
 
 def locate(
-    url: Url, options: Options | None = None, limits: Limits | None = None, filesystem: Any = None
+    url: Url, options: StorageOptions | None = None, limits: Limits | None = None, filesystem: Any = None
 ) -> Location:
     """Each call makes a new store, with its own pins and its own count of traffic."""
     text, options, limits = os.fspath(url), options or {}, limits or Limits()
@@ -98,7 +98,7 @@ def _is_taken_over(scheme: str) -> bool:
     return bool((registry[scheme].__module__ if scheme in registry else named).partition(".")[0] != stock)
 
 
-def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location | None:
+def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Location | None:
     """None if the store leaves this URL, with these options, to fsspec."""
     from fsspec.config import conf
 
@@ -115,7 +115,7 @@ def _own(scheme: str, url: str, options: Options, limits: Limits) -> Location | 
     return location
 
 
-def _hub_address(url: str, options: Options) -> str | None:
+def _hub_address(url: str, options: StorageOptions) -> str | None:
     """The hf:// form of a link to a repo, folder or file on the Hub's site."""
     if not url.startswith("http"):
         return None
@@ -130,7 +130,7 @@ def _hub_address(url: str, options: Options) -> str | None:
     return f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
 
 
-def _through_fsspec(url: str, options: Options, limits: Limits) -> Location:
+def _through_fsspec(url: str, options: StorageOptions, limits: Limits) -> Location:
     from ckptio._storage.generic.mounts import mount
 
     try:

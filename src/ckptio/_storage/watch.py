@@ -4,10 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ckptio._storage.store import Info, Listing, Location
+from typing import Any
 
 _thread = threading.local()
 
@@ -16,9 +13,10 @@ _thread = threading.local()
 class Seen:
     """Every answer that the stores gave about what they hold."""
 
-    listings: "list[tuple[Location, Listing | None]]" = field(default_factory=list)
-    files: "list[tuple[Location, Info | None]]" = field(default_factory=list)
-    """None stands for a file that is not there."""
+    listings: list[tuple[Any, Any]] = field(default_factory=list)
+    """Each folder's `Location` with its `Listing`, or with None if it cannot be listed."""
+    files: list[tuple[Any, Any]] = field(default_factory=list)
+    """Each file's `Location` with its `Info`, or with None if it is not there."""
     has_gaps: bool = False
     """Whether some question got an error for its answer."""
 

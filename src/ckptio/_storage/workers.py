@@ -11,9 +11,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from ckptio._model.errors import PlanError
-from ckptio._model.log import log
-from ckptio._model.process import PerProcess
+from ckptio._core.errors import PlanError
+from ckptio._core.log import log
+from ckptio._core.process import PerProcess
 from ckptio._storage import container, watch
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ckptio._model.dtypes import DType, Shape, in_numpy, numpy_dtype, unit_shape
-from ckptio._model.errors import UnsupportedError, quote
-from ckptio._model.nodes import Node
+from ckptio._core.dtypes import DType, Shape, in_numpy, numpy_dtype, unit_shape
+from ckptio._core.errors import UnsupportedError, quote
+from ckptio._core.nodes import Node
 from ckptio._stream.buffers import Array
 from ckptio._stream.loading import load
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptio._model.errors import ArgumentError, LimitError
-from ckptio._model.sizes import format_size
+from ckptio._core.errors import ArgumentError, LimitError
+from ckptio._core.sizes import format_size
 
 Array = NDArray[Any]
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
-from ckptio._model.blobs import Memory
-from ckptio._model.nodes import Map, Node, Stored
+from ckptio._core.blobs import Memory
+from ckptio._core.nodes import Map, Node, Stored
 from ckptio._ops.layout import narrow
 from ckptio._ops.table import by_product, row_step
 from ckptio._storage.workers import check_cancelled

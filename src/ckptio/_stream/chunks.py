@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 import pyarrow as pa
 
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.nodes import Node
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.nodes import Node
 from ckptio._stream import arrays
 from ckptio._stream.buffers import Array
 from ckptio._stream.schema import CHUNK_SCHEMA

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ckptio._model.blobs import Blob
-from ckptio._model.nodes import Stored
+from ckptio._core.blobs import Blob
+from ckptio._core.nodes import Stored
 
-Run = tuple[int, int, int]
+CrcRun = tuple[int, int, int]
 """A start and a stop within a range, and the CRC of the bytes between them."""
 # Runs are joined only late, since one that is read again could not be fitted into a longer one.
 _MOST_RUNS = 4096
@@ -20,7 +20,7 @@ class Crcs:
 
     def __init__(self, ranges: Sequence[Stored]) -> None:
         self._lock = threading.Lock()
-        self._runs: list[list[Run]] = [[] for _ in ranges]
+        self._runs: list[list[CrcRun]] = [[] for _ in ranges]
         self._room: dict[int, int] = {}
         self.nbytes = [0] * len(ranges)
         """How much of each has passed by, repeats included."""
@@ -39,7 +39,7 @@ class Crcs:
             low, high = max(start, offset), min(stop, end)
             self.add(number, (low - start, high - start, crc32(data[low - offset : high - offset])))
 
-    def add(self, number: int, run: Run) -> None:
+    def add(self, number: int, run: CrcRun) -> None:
         with self._lock:
             runs = self._runs[number]
             runs.append(run)
@@ -48,14 +48,14 @@ class Crcs:
                 runs[:] = joined(runs)
                 self._room[number] = max(_MOST_RUNS, 2 * len(runs))
 
-    def runs(self, number: int) -> list[Run]:
+    def runs(self, number: int) -> list[CrcRun]:
         runs = self._runs[number]
         return runs if len(runs) < 2 else list(joined(runs))
 
 
-def joined(runs: Iterable[Run]) -> Iterator[Run]:
+def joined(runs: Iterable[CrcRun]) -> Iterator[CrcRun]:
     """In order, with neighbours combined. Of runs that overlap, the one that starts first is used."""
-    last: Run | None = None
+    last: CrcRun | None = None
     for start, stop, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
         if last is None or start > last[1]:
             yield from [last] if last else []

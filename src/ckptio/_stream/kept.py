@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from ckptio._model.blobs import Memory
-from ckptio._model.errors import LimitError
-from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, leaves, walk
-from ckptio._model.sizes import MIB, format_size
+from ckptio._core.blobs import Memory
+from ckptio._core.errors import LimitError
+from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, leaves, walk
+from ckptio._core.sizes import MIB, format_size
 from ckptio._ops import layout, sparse
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream.budget import Computing

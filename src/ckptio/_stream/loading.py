@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from itertools import chain, islice, starmap
 
-from ckptio._model.batching import batched
-from ckptio._model.nodes import Node
-from ckptio._model.sizes import MIB
+from ckptio._core.batching import batched
+from ckptio._core.nodes import Node
+from ckptio._core.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer

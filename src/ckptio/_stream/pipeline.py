@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from ckptio._model.nodes import Node, Stored
+from ckptio._core.nodes import Node, Stored
 from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.budget import Computing, Streaming

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ckptio._model.blobs import Memory
-from ckptio._model.nodes import Node, Stored, leaves
-from ckptio._model.sizes import MIB
+from ckptio._core.blobs import Memory
+from ckptio._core.nodes import Node, Stored, leaves
+from ckptio._core.progress import Meter
+from ckptio._core.sizes import MIB
 from ckptio._ops import layout
 from ckptio._stream.buffers import address_of, writable_bytes
 from ckptio._stream.loading import read_all_into
 from ckptio._stream.pipeline import stream
-from ckptio._stream.progress import Meter
 
 _MEMORY, _WINDOW_BYTES = 512 * MIB, 16 * MIB
 

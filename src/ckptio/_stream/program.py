@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ckptio._model.blobs import Blob, Memory
-from ckptio._model.dtypes import unit_dtype, unit_shape
-from ckptio._model.errors import LimitError
-from ckptio._model.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
-from ckptio._model.sizes import format_size, round_up
+from ckptio._core.blobs import Blob, Memory
+from ckptio._core.dtypes import unit_dtype, unit_shape
+from ckptio._core.errors import LimitError
+from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
+from ckptio._core.sizes import format_size, round_up
 from ckptio._ops import layout, sparse
 from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.table import operation, row_step

@@ -6,8 +6,8 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from ckptio._model.blobs import Blob, Encoded, Memory, Source
-from ckptio._model.sizes import MIB, round_up
+from ckptio._core.blobs import Blob, Encoded, Memory, Source
+from ckptio._core.sizes import MIB, round_up
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.buffers import scratch
@@ -15,8 +15,8 @@ from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs
 
 # Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
-Target = memoryview | Callable[[memoryview], None]
-Read = tuple[int, int, Target]
+Landing = memoryview | Callable[[memoryview], None]
+Read = tuple[int, int, Landing]
 
 _DECODER_BYTES = 16 * MIB
 _MOST_IDLE_DECODERS = 8

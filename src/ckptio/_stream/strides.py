@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptio._model.dtypes import Shape, unit_shape
-from ckptio._model.nodes import Stored
+from ckptio._core.dtypes import Shape, unit_shape
+from ckptio._core.nodes import Stored
 from ckptio._ops.layout import span, strides_of
 from ckptio._ops.views import lowest
 from ckptio._stream import tuning

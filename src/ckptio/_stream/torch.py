@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ckptio._model.dtypes import DType, in_numpy, numpy_dtype, unit_dtype, unit_shape
-from ckptio._model.errors import UnsupportedError, quote
-from ckptio._model.nodes import Node
+from ckptio._core.dtypes import DType, in_numpy, numpy_dtype, unit_dtype, unit_shape
+from ckptio._core.errors import UnsupportedError, quote
+from ckptio._core.nodes import Node
 from ckptio._stream import tuning
 from ckptio._stream.budget import pinned_ring
 from ckptio._stream.loading import load

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ckptio._model.blobs import Blob, Source
-from ckptio._model.nodes import Node, sources
-from ckptio._model.sizes import KIB, MIB
+from ckptio._core.blobs import Blob, Source
+from ckptio._core.nodes import Node, sources
+from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.workers import CONNECTIONS, CORES
 
 # Below this many ranges, requests overlap so well that saving one is worth few bytes.

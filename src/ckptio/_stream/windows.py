@@ -6,8 +6,8 @@ from math import prod
 
 from msgspec import Struct
 
-from ckptio._model.dtypes import UINT8, unit_shape
-from ckptio._model.nodes import Node, Stored, View, walk
+from ckptio._core.dtypes import UINT8, unit_shape
+from ckptio._core.nodes import Node, Stored, View, walk
 from ckptio._ops.table import row_step
 from ckptio._stream.strides import is_permuted
 

@@ -13,10 +13,10 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from ckptio._model.blobs import Blob, Encoded
-from ckptio._model.dtypes import unit_dtype, unit_shape
-from ckptio._model.errors import error_prefix, quote
-from ckptio._model.nodes import Map, Node, Stored, Tiled
+from ckptio._core.blobs import Blob, Encoded
+from ckptio._core.dtypes import unit_dtype, unit_shape
+from ckptio._core.errors import error_prefix, quote
+from ckptio._core.nodes import Map, Node, Stored, Tiled
 from ckptio._ops.layout import flat_pieces, strides_of
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.views import lowest

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ckptio._model.errors import PlanError, quote
-from ckptio._model.patterns import fullmatch
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.patterns import fullmatch
 
 # The saved tensors already say what these chose, or they matter only in training.
 _IGNORED = """auto_mapping base_model_name_or_path bias eva_config exclude_modules inference_mode
@@ -18,7 +18,7 @@ _IGNORED = """auto_mapping base_model_name_or_path bias eva_config exclude_modul
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-class Settings(msgspec.Struct):
+class LoraConfig(msgspec.Struct):
     r: int = 8
     lora_alpha: float = 8
     peft_type: str = "LORA"
@@ -49,17 +49,17 @@ def _for_module(patterns: Mapping[str, float] | None, module: str, default: floa
     return next(fitting, default)
 
 
-def settings_of(config: Mapping[str, Any] | None) -> Settings:
+def settings_of(config: Mapping[str, Any] | None) -> LoraConfig:
     if config is None or "peft_type" not in config:
         raise PlanError("it has no adapter_config.json, which gives the scale of a PEFT adapter's update")
     if str(config["peft_type"]).upper() != "LORA":
         raise PlanError(f"its peft_type is {quote(str(config['peft_type']))}, and ckptio merges only LORA")
     for key, value in config.items():
         # PEFT adds methods often, each with a key that is empty unless it is used.
-        if value and key not in Settings.__struct_fields__ and key not in _IGNORED:
+        if value and key not in LoraConfig.__struct_fields__ and key not in _IGNORED:
             raise PlanError(f"its config sets {quote(key)}, which ckptio does not know how to merge")
     try:
-        settings = msgspec.convert(config, Settings)
+        settings = msgspec.convert(config, LoraConfig)
     except msgspec.ValidationError as error:
         raise PlanError(f"its config is damaged: {error}") from None
     if settings.init_lora_weights not in _PLAIN_STARTS:

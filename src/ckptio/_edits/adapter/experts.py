@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 
-from ckptio._edits.adapter.config import Settings
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.nodes import Node
+from ckptio._edits.adapter.config import LoraConfig
 from ckptio._edits.adapter.names import BaseNames
 from ckptio._edits.adapter.updates import updated
 from ckptio._edits.experts import DOWN, GATE_UP, has_outputs_first, matrix_of
-from ckptio._model.errors import PlanError, quote
-from ckptio._model.nodes import Node
 from ckptio._ops import layout
 
 _WRAPPER = ".base_layer"
 
 
-def parameter_of(module: str, settings: Settings) -> tuple[str, str] | None:
+def parameter_of(module: str, settings: LoraConfig) -> tuple[str, str] | None:
     """The experts' module and the parameter that these factors are for, whose name is not in theirs.
 
     PEFT wraps the module once for each parameter in turn, so the first is the most deeply nested.
@@ -36,7 +36,7 @@ def updated_experts(
     parameter: str,
     a: Node,
     b: Node,
-    settings: Settings,
+    settings: LoraConfig,
 ) -> Iterator[tuple[str, Node]]:
     rank, scale = settings.rank(f"{path}.{parameter}"), settings.scale(f"{path}.{parameter}")
     if len(a.shape) != 2 or b.shape[1:] != a.shape[:1] or rank < 1 or a.shape[0] % rank:

@@ -2,27 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ckptio._checkpoint import casting, dense
-from ckptio._checkpoint.names import nearest
-from ckptio._checkpoint.state import State
+from ckptio._core.errors import PlanError, error_prefix, quote, quote_list
+from ckptio._core.names import nearest
+from ckptio._core.nodes import Node
+from ckptio._core.notes import Note, noted
 from ckptio._edits import borrowing
 from ckptio._edits.adapter import experts, updates, vocabulary
-from ckptio._edits.adapter.config import Settings, settings_of
+from ckptio._edits.adapter.config import LoraConfig, settings_of
 from ckptio._edits.adapter.names import BaseNames, by_module
-from ckptio._model.errors import PlanError, error_prefix, quote, quote_list
-from ckptio._model.nodes import Node
-from ckptio._repo.origin import ADAPTER_CONFIG
-from ckptio._repo.reading import adapter_at, adapter_files
-from ckptio._storage.urls import Url, locate
+from ckptio._ops import casting
+from ckptio._repo.classify import weights_in
+from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM
+from ckptio._repo.model import Files, Model
+from ckptio._repo.opening import open_model
+from ckptio._storage.store import Location
 
 _FACTORS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
 
 
 class _Merge:
-    def __init__(self, base: Mapping[str, Node], config: Mapping[str, Any], settings: Settings) -> None:
-        self.nodes, self.config, self.notes = dict(base), dict(config), list[str]()
+    def __init__(self, base: Mapping[str, Node], config: Mapping[str, Any], settings: LoraConfig) -> None:
+        self.nodes, self.config, self.notes = dict(base), config, list[Note]()
+        self.changed_settings: dict[str, Any] = {}
         self.grown: int | None = None
         self._base, self._settings, self._tie = base, settings, vocabulary.tie_in(base, config)
         if self._tie:
@@ -126,7 +130,7 @@ class _Merge:
             }
             if short := [name for name, count in rows.items() if count != self.grown]:
                 raise PlanError(f"it grows the vocabulary to {self.grown:,}, but has no {quote_list(short)}")
-            self.config = vocabulary.with_setting(self.config, "vocab_size", self.grown)
+            self.changed_settings["vocab_size"] = self.grown
 
     def _finish_tie(self, embedding: str, head: str) -> None:
         changed = [name for name in (embedding, head) if self.nodes[name] != self._base[embedding]]
@@ -142,20 +146,38 @@ class _Merge:
             raise PlanError(
                 "it parts an encoder-decoder's head from its embedding, which its config cannot say"
             )
-        self.config = vocabulary.with_setting(self.config, "tie_word_embeddings", False)
-        self.notes.append(f"the adapter unties {quote(head)} from {quote(embedding)}, and the config says so")
+        self.changed_settings["tie_word_embeddings"] = False
+        text = f"the adapter unties {quote(head)} from {quote(embedding)}, and the config says so"
+        self.notes.append(noted("adapter-unties", text, [head]))
 
 
-def merged(base: State, adapter: Url | State) -> State:
-    if base.models and "" not in base.models:
+def _adapter_files(model: Model) -> list[str]:
+    """The names of an adapter's weights that lie beside this model, the likeliest first."""
+    stored = model.components[""].stored
+    names = weights_in(stored.listing.files if stored and stored.listing else (), None)
+    return [name for name, parsed in names.items() if parsed.stem == ADAPTER_STEM]
+
+
+def _open_adapter(location: Location) -> Model:
+    """Open the adapter, though its folder may hold a base model too."""
+    model = open_model(location)
+    stored, own = model.components[""].stored, _adapter_files(model)
+    return open_model(location / own[0]) if stored and own and not stored.is_adapter else model
+
+
+def merged(base: Model, adapter: Location | Model) -> Model:
+    if base.is_pipeline:
         raise PlanError("an adapter merges into one model: choose the pipeline's component with --subtree")
-    blocks = (node.dtype for node in base.nodes.values() if node.dtype.kind == "quantized")
-    if method := dense.method_of(base) or next(blocks, None):
+    blocks = (node.dtype for node in base.stored.values() if node.dtype.kind == "quantized")
+    if method := base.quantization or next(blocks, None):
         raise PlanError(f"the base is quantised with {quote(method)}: add --dequantize to merge an adapter")
-    own = adapter if isinstance(adapter, State) else adapter_at(locate(adapter, None, base.limits))
+    own = adapter if isinstance(adapter, Model) else _open_adapter(adapter)
     with error_prefix(f"the adapter {own.url or ''}".strip()):
-        merge, modules = _Merge(base.nodes, base.config or {}, settings_of(own.config)), by_module(own.nodes)
-        if own.skipped or not own.nodes:
+        merge, modules = (
+            _Merge(base.stored, base.config.value or {}, settings_of(own.config.value)),
+            by_module(own.stored),
+        )
+        if own.skipped or not own.stored:
             raise PlanError(
                 f"it has no tensors, or some that cannot be read: {quote_list(list(own.skipped))}"
             )
@@ -164,12 +186,10 @@ def merged(base: State, adapter: Url | State) -> State:
                 with error_prefix(f"module {quote(module)}"):
                     step(module, tensors)
         merge.finish()
-    result = replace(
-        base,
-        nodes=merge.nodes,
-        stores=list(dict.fromkeys([*base.stores, *own.stores])),
-        own_config=base.own_config if merge.config == (base.config or {}) else merge.config,
-        # An adapter that lay beside the base would be applied a second time.
-        dropped_files=base.dropped_files.union([ADAPTER_CONFIG, *adapter_files(base)]),
-    ).with_notes(*merge.notes)
-    return borrowing.with_tokenizer_of(result, own.origin) if merge.grown else result
+    # An adapter that lay beside the base would be applied a second time.
+    files = Files(dropped=frozenset([ADAPTER_CONFIG, *_adapter_files(base)])).after(base.files)
+    result = replace(base, stored=merge.nodes, files=files).drawing_on(own).with_notes(*merge.notes)
+    for key, value in merge.changed_settings.items():
+        edit = partial(vocabulary.with_setting, key=key, value=value)
+        result = result.with_config(result.config.edited(edit, required=True))
+    return borrowing.with_tokenizer_of(result, own.source) if merge.grown else result

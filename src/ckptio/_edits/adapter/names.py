@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from ckptio._model.errors import PlanError, quote
-from ckptio._model.nodes import Node
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.nodes import Node
 
 _PREFIX = "base_model.model."
 _ROLE = re.compile(

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from math import prod
 
-from ckptio._checkpoint import casting
-from ckptio._model.dtypes import FLOAT32
-from ckptio._model.errors import PlanError
-from ckptio._model.nodes import Map, Node
-from ckptio._ops import arithmetic, layout
+from ckptio._core.dtypes import FLOAT32
+from ckptio._core.errors import PlanError
+from ckptio._core.nodes import Map, Node
+from ckptio._ops import arithmetic, casting, layout
 from ckptio._ops.model_rows import ROUNDED
 from ckptio._ops.table import as_arguments
 

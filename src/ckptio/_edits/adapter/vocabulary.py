@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptio._model.nodes import Node
+from ckptio._core.nodes import Node
 from ckptio._quant.scheme import nested_configs
 
 _EMBEDDING = re.compile(

@@ -1,5 +1,1 @@
 """Folders that torch.distributed.checkpoint wrote, in which each rank saved its own chunks of a tensor."""
-
-from ckptio._formats.dcp.format import FORMAT
-
-__all__ = ["FORMAT"]

@@ -8,17 +8,17 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ckptio._core.blobs import Blob, Encoded, Source
+from ckptio._core.dtypes import UINT8
+from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Checksum, Deferred, Node, Stored, leaves
+from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import cut_short
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.storages import Place, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
-from ckptio._model.blobs import Blob, Encoded, Source
-from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Checksum, Deferred, Node, Stored, leaves
-from ckptio._model.sizes import KIB
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.decoders import decode
 

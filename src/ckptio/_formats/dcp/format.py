@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from ckptio._core.blobs import Folder, Source
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.torch.format import DCP_MODULE
-from ckptio._model.blobs import Folder, Source
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node
 
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _RANK_SAFETENSORS = re.compile(r"(sharded/)?shard-\d+-model-\d+-of-\d+\.safetensors")
@@ -15,7 +15,7 @@ _RANK_SAFETENSORS = re.compile(r"(sharded/)?shard-\d+-model-\d+-of-\d+\.safetens
 
 class DcpFormat(Format):
     name = "dcp"
-    folder_pattern = r"\.metadata|__\d+\.metadata|.+\.distcp"
+    folder_pattern = rf"\.metadata|{_RANK_METADATA.pattern}|.+\.distcp|{_RANK_SAFETENSORS.pattern}"
     subfolders = ("sharded",)
 
     def sniff(self, source: Source) -> bool:

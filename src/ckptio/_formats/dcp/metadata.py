@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Tile
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.dcp import chunks
 from ckptio._formats.pickle.machine import Machine
@@ -14,11 +19,6 @@ from ckptio._formats.torch.embedded import shape_of
 from ckptio._formats.torch.objects import mapping_entries
 from ckptio._formats.torch.storages import is_count, malformed
 from ckptio._formats.torch.text import valid
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Tile
 from ckptio._ops.tiling import assemble
 
 _MOST_FIELDS = 32
@@ -30,7 +30,7 @@ Range = tuple[Source, int, int, str]
 
 
 def read(sources: Sequence[Source], limits: Limits) -> Contents:
-    listing = _Listing(limits)
+    listing = _ChunkList(limits)
     for source in sources:
         with error_prefix(source.url):
             listing.add(source)
@@ -61,7 +61,7 @@ def _in_elements(dtype: DType, extents: Shape, *, scalar: int) -> Shape:
     return (*extents[:-1], (extents[-1] if extents else scalar) * dtype.block) if dtype.block > 1 else extents
 
 
-class _Listing:
+class _ChunkList:
     def __init__(self, limits: Limits) -> None:
         self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
         self.values: dict[str, Any] = {}

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from ckptio._core.blobs import Folder, Source
+from ckptio._core.errors import FormatError, error_prefix, quote
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Tile
 from ckptio._formats import safetensors
 from ckptio._formats.base import Contents, Metadata, checked_size
 from ckptio._formats.diagnose import explain
 from ckptio._formats.torch.storages import is_count
-from ckptio._model.blobs import Folder, Source
-from ckptio._model.errors import FormatError, error_prefix, quote
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Tile
 from ckptio._ops.tiling import assemble
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"

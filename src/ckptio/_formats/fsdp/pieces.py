@@ -3,6 +3,9 @@
 import re
 from typing import Any, NamedTuple
 
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, checked_size
 from ckptio._formats.pickle.values import Call, Global
 from ckptio._formats.torch.dtypes import BY_GLOBAL
@@ -11,9 +14,6 @@ from ckptio._formats.torch.objects import attributes_in
 from ckptio._formats.torch.ranks import RankFile, not_joined
 from ckptio._formats.torch.storages import Unreadable, malformed
 from ckptio._formats.torch.text import valid
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._model.nodes import Node
 
 _WRAPPER = "torch._utils._rebuild_wrapper_subclass"
 _MOST_FIELDS = 64
@@ -24,14 +24,14 @@ _PARALLEL_AXES = {
 }
 
 
-class Piece(NamedTuple):
+class RankPiece(NamedTuple):
     origin: Shape | None
     """None for a DTensor's, which follows from the size of the mesh, and so from all the ranks."""
     node: Node
     crc: int
 
 
-class Axis(NamedTuple):
+class MeshAxis(NamedTuple):
     """One dimension of a device mesh."""
 
     name: str
@@ -40,18 +40,18 @@ class Axis(NamedTuple):
     """The tensor's axis, if the placement is a `Shard`."""
 
 
-class Layout(NamedTuple):
+class Sharding(NamedTuple):
     """What all ranks say of a tensor."""
 
     kind: str
     dtype: DType
     shape: Shape
-    mesh: tuple[Axis, ...] = ()
+    mesh: tuple[MeshAxis, ...] = ()
 
 
 class Local(NamedTuple):
-    layout: Layout
-    pieces: list[Piece]
+    layout: Sharding
+    pieces: list[RankPiece]
     coordinate: Shape = ()
 
 
@@ -62,7 +62,7 @@ class Rank(NamedTuple):
     """What is not a tensor, or cannot be read."""
 
 
-def parallelism_of(axis: Axis) -> str | None:
+def parallelism_of(axis: MeshAxis) -> str | None:
     return next((kind for kind, names in _PARALLEL_AXES.items() if names.fullmatch(axis.name.lower())), None)
 
 
@@ -84,14 +84,14 @@ def _described(value: Any) -> tuple[str, Any, Any, Any] | None:
     return None
 
 
-def _piece(file: RankFile, name: str, value: Any, origin: Shape | None) -> Piece:
+def _piece(file: RankFile, name: str, value: Any, origin: Shape | None) -> RankPiece:
     if _described(value):
         raise not_joined("tensor", "a shard is itself distributed")
     node = file.tensor(name, value)
-    return Piece(origin, node, file.crc(node))
+    return RankPiece(origin, node, file.crc(node))
 
 
-def _axis(name: Any, placement: Any, rank: int) -> Axis:
+def _axis(name: Any, placement: Any, rank: int) -> MeshAxis:
     if type(placement) is not Call:
         raise malformed("placement")
     kind, cuts = valid(placement.name[-100:].rpartition(".")[2]), None
@@ -100,10 +100,10 @@ def _axis(name: Any, placement: Any, rank: int) -> Axis:
         if type(cuts) is not int or not -rank <= cuts < rank:
             raise malformed("placement")
         cuts %= rank
-    return Axis(valid(name[:100]) if type(name) is str else "", kind, cuts)
+    return MeshAxis(valid(name[:100]) if type(name) is str else "", kind, cuts)
 
 
-def _dtensor(file: RankFile, name: str, layout: Layout, state: Any) -> Local:
+def _dtensor(file: RankFile, name: str, layout: Sharding, state: Any) -> Local:
     fields = _fields(state)
     spec = _fields(fields.get("_spec"))
     mesh, placements = _fields(spec.get("mesh")), spec.get("placements", ())
@@ -121,7 +121,7 @@ def _dtensor(file: RankFile, name: str, layout: Layout, state: Any) -> Local:
     return Local(layout._replace(mesh=axes), [piece], coordinate)
 
 
-def _sharded_tensor(file: RankFile, name: str, layout: Layout, state: Any) -> Local:
+def _sharded_tensor(file: RankFile, name: str, layout: Sharding, state: Any) -> Local:
     if type(state) is not tuple or not state or type(state[0]) is not list:
         raise malformed("ShardedTensor")
     pieces = []
@@ -139,7 +139,7 @@ def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state
         raise malformed("dtype")
     if dtype not in BY_GLOBAL:
         raise Unreadable(f"its dtype, {quote(dtype)}, is unknown to ckptio")
-    layout = Layout(kind, BY_GLOBAL[dtype], shape_of(extents, file.limits))
+    layout = Sharding(kind, BY_GLOBAL[dtype], shape_of(extents, file.limits))
     checked_size(name, layout.dtype, layout.shape, file.limits)
     return (_dtensor if kind == "DTensor" else _sharded_tensor)(file, name, layout, state)
 
@@ -171,6 +171,6 @@ def rank_in(file: RankFile) -> Rank:
     rest = file.listed(others)
     rest.skipped |= skipped
     for name, node in rest.tensors.items():
-        whole = Piece((0,) * len(node.shape), node, file.crc(node))
-        found.setdefault(name, Local(Layout("tensor", node.dtype, node.shape), [whole]))
+        whole = RankPiece((0,) * len(node.shape), node, file.crc(node))
+        found.setdefault(name, Local(Sharding("tensor", node.dtype, node.shape), [whole]))
     return Rank(file.name, {name: found[name] for name in (*entries, *found) if name in found}, rest)

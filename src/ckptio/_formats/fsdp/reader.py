@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
 
+from ckptio._core.blobs import Folder
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Tile
+from ckptio._core.notes import noted
 from ckptio._formats.base import Contents, Metadata
-from ckptio._formats.fsdp.format import RANK_FILE, SETTINGS, rank_file
-from ckptio._formats.fsdp.pieces import Layout, Piece, Rank, parallelism_of, rank_in
+from ckptio._formats.fsdp.files import RANK_FILE, SETTINGS, rank_file
+from ckptio._formats.fsdp.pieces import Rank, RankPiece, Sharding, parallelism_of, rank_in
 from ckptio._formats.torch.ranks import Ranks, not_joined, of_different_runs
 from ckptio._formats.torch.storages import is_count
-from ckptio._model.blobs import Folder
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Tile
 from ckptio._ops.tiling import assemble
 
 _USUAL_WORLDS = (*range(1, 9), 12, *range(16, 65, 8), 96, 128, 256, 512, 1024)
@@ -37,10 +38,11 @@ def read(folder: Folder, limits: Limits) -> Contents | None:
     contents = Contents(tensors, Metadata(first.rest.metadata.values, "fsdp"), first.rest.skipped)
     contents.checksums = files.checksums
     if doubtful:
-        contents.doubts = [
+        text = (
             f"the ranks may hold different values for {quote_list([*doubtful])}, with no record of a split. "
             "Those of rank 0 were taken"
-        ]
+        )
+        contents.notes = [noted("ranks-differ", text, doubtful)]
     return contents
 
 
@@ -78,7 +80,7 @@ def _check_same_tensors(first: Rank, other: Rank) -> None:
             raise of_different_runs(first.file, other.file, f"the shape, dtype or placement of {quote(name)}")
 
 
-def _cut(name: str, layout: Layout, sizes: Shape) -> int | None:
+def _cut(name: str, layout: Sharding, sizes: Shape) -> int | None:
     """The one dimension of the mesh along which a DTensor is split, if any."""
     split = []
     for number, (axis, size) in enumerate(zip(layout.mesh, sizes)):
@@ -99,7 +101,7 @@ def _cut(name: str, layout: Layout, sizes: Shape) -> int | None:
     return split[0][0] if split else None
 
 
-def _placed(name: str, layout: Layout, ranks: Sequence[Rank]) -> Iterator[tuple[str, Piece]]:
+def _placed(name: str, layout: Sharding, ranks: Sequence[Rank]) -> Iterator[tuple[str, RankPiece]]:
     """A DTensor's pieces, which are cut as `torch.chunk` cuts: equal ones, a short one, and empty ones."""
     holders: dict[str, str] = {}
     coordinates = [rank.tensors[name].coordinate for rank in ranks]
@@ -133,7 +135,7 @@ def _whole(name: str, ranks: Sequence[Rank], doubtful: dict[str, None]) -> Node:
     """Of several copies of a piece, the lowest rank's is taken."""
     layout = ranks[0].tensors[name].layout
     pieces = ((rank.file, piece) for rank in ranks for piece in rank.tensors[name].pieces)
-    firsts: dict[str, tuple[str, Piece]] = {}
+    firsts: dict[str, tuple[str, RankPiece]] = {}
     for file, piece in _placed(name, layout, ranks) if layout.kind == "DTensor" else pieces:
         if not piece.node.count:
             continue

@@ -4,13 +4,13 @@ import struct
 from math import isfinite
 from typing import Any
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError, UnsupportedError
+from ckptio._core.limits import Limits
 from ckptio._formats.cursor import HeaderCursor
 from ckptio._formats.gguf.floats import SAME_WIDTH, spell_floats
 from ckptio._formats.gguf.spec import MAGIC, STRUCT_CODES, VALUE_TYPES
 from ckptio._formats.gguf.strings import to_text
-from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError, UnsupportedError
-from ckptio._model.limits import Limits
 
 # A generous guess at what a token takes, with its length, so that a vocabulary arrives in one request.
 _TOKEN_BYTES = 32
@@ -18,7 +18,7 @@ _TOKEN_BYTES = 32
 _ITEMS_IN_A_CONTAINER = 16
 
 
-class Header(HeaderCursor):
+class GgufHeader(HeaderCursor):
     """Starts just after the version."""
 
     _setting = "max_gguf_header_bytes"

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
+from ckptio._core.sizes import round_up
 from ckptio._formats.base import Contents, Metadata, checked_size, cut_short
 from ckptio._formats.gguf import spec
-from ckptio._formats.gguf.header import Header
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import round_up
+from ckptio._formats.gguf.header import GgufHeader
 from ckptio._ops import layout
 
 
@@ -22,7 +22,7 @@ class _Listed(NamedTuple):
 
 
 def read_file(source: Source, limits: Limits) -> Contents:
-    header = Header(source, limits)
+    header = GgufHeader(source, limits)
     tensor_count, key_count = header.unpack("QQ")
     limits.check("max_file_tensors", tensor_count, "the number of tensors")
     contents = Contents({}, _metadata(header, key_count))
@@ -63,7 +63,7 @@ def read_file(source: Source, limits: Limits) -> Contents:
     return contents
 
 
-def _metadata(header: Header, count: int) -> Metadata:
+def _metadata(header: GgufHeader, count: int) -> Metadata:
     values: dict[str, Any] = {}
     types = {}
     header.count_containers(count)
@@ -76,7 +76,7 @@ def _metadata(header: Header, count: int) -> Metadata:
     return Metadata(values, "gguf", types)
 
 
-def _tensor(header: Header, limits: Limits) -> _Listed:
+def _tensor(header: GgufHeader, limits: Limits) -> _Listed:
     name = header.name("a tensor's name")
     (rank,) = header.unpack("I")
     if rank > limits.max_rank:

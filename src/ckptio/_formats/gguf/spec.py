@@ -1,6 +1,6 @@
 """The constants of GGUF that reading and writing share."""
 
-from ckptio._model.dtypes import DTYPES
+from ckptio._core.dtypes import DTYPES
 
 MAGIC = b"GGUF"
 

@@ -2,12 +2,12 @@
 
 import re
 
+from ckptio._core.blobs import Folder
+from ckptio._core.errors import FormatError, error_prefix, quote, quote_list
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.reader import read_file
-from ckptio._model.blobs import Folder
-from ckptio._model.errors import FormatError, error_prefix, quote, quote_list
-from ckptio._model.limits import Limits
 
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _REMEDY = "Download all the parts again from one place"

@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
+from ckptio._core.sizes import MIB, round_up
 from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, header_of, unwritable_dtype
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.values import choose_type, fits, pack_string, pack_value
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import PlanError, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
-from ckptio._model.sizes import MIB, round_up
 
 # What ggml accepts.
 _MAX_RANK = 4
@@ -72,13 +72,13 @@ class GgufWriter(LayoutWriter):
             return metadata
         return replace(metadata, values=metadata.values | {_FILE_TYPE: _FILE_TYPES[commonest]})
 
-    def doubts(self, metadata: Metadata) -> list[str]:
+    def unloadable(self, metadata: Metadata) -> str | None:
         if metadata.values.get("general.architecture"):
-            return []
-        return [
+            return None
+        return (
             "the GGUF metadata has no general.architecture, so llama.cpp cannot load it. ckptio writes the "
-            "container and maps no architecture: for llama.cpp, use its convert_hf_to_gguf.py"
-        ]
+            "container and maps no architecture, which llama.cpp's convert_hf_to_gguf.py does"
+        )
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         known = metadata.types if metadata.format == "gguf" else {}

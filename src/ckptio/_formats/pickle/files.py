@@ -2,7 +2,7 @@
 
 import re
 
-from ckptio._model.blobs import Source
+from ckptio._core.blobs import Source
 
 _CERTAIN = re.compile(
     r".+\.(pkl|pickle|joblib|dill|pt|pth|ckpt|(pth?|ckpt)\.tar)|(__\d+)?\.metadata"

@@ -4,10 +4,10 @@ import re
 import struct
 from typing import Any, NamedTuple
 
+from ckptio._core.errors import FormatError, UnsupportedError
+from ckptio._core.limits import Limits
 from ckptio._formats.pickle import shortcut
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
-from ckptio._model.errors import FormatError, UnsupportedError
-from ckptio._model.limits import Limits
 
 # The most memory that each can leave behind. One wide character makes a whole text four bytes a letter.
 _OPCODE_BYTES, _SHORTCUT_BYTES, _BYTES_PER_BYTE = 72, 640, 4

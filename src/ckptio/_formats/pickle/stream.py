@@ -1,8 +1,8 @@
 """Pickles that lie in a file with nothing to say how long they are."""
 
+from ckptio._core.blobs import Source
 from ckptio._formats.cursor import HeaderCursor
 from ckptio._formats.pickle.machine import Loaded, Machine, Truncated
-from ckptio._model.blobs import Source
 
 
 class Stream(HeaderCursor):

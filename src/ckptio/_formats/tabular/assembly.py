@@ -5,12 +5,12 @@ from math import prod
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptio._core.dtypes import DTYPES, DType, Shape
+from ckptio._core.errors import FormatError, UnsupportedError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
 from ckptio._formats.base import checked_size
-from ckptio._formats.tabular.chunking import Row
-from ckptio._model.dtypes import DTYPES, DType, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
+from ckptio._formats.tabular.chunking import ChunkRow
 from ckptio._ops import layout
 
 
@@ -26,7 +26,7 @@ def checked_dtype(name: str, dtype_name: str, shape: Shape, limits: Limits) -> D
     return dtype
 
 
-class _Tensor(Struct, gc=False):
+class _PartialTensor(Struct, gc=False):
     dtype: DType
     shape: Shape
     pieces: dict[int, Stored]
@@ -35,10 +35,10 @@ class _Tensor(Struct, gc=False):
 class Assembly:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._tensors: dict[str, _Tensor] = {}
+        self._tensors: dict[str, _PartialTensor] = {}
         self._text_bytes = 0
 
-    def row(self, name: str | bytes, dtype: str | bytes, shape: Shape, offset: int, count: int) -> Row:
+    def row(self, name: str | bytes, dtype: str | bytes, shape: Shape, offset: int, count: int) -> ChunkRow:
         """A row's description, checked."""
         # A dictionary can repeat a long name at no cost to the file.
         self._text_bytes += len(name) + len(dtype)
@@ -54,13 +54,13 @@ class Assembly:
                 f"tensor {quote(label)}, of {kind} and shape {shape}, cannot have a row with offset "
                 f"{offset:,} and count {count:,}"
             )
-        return Row(label, kind, shape, offset, count, kind.nbytes((count,)))
+        return ChunkRow(label, kind, shape, offset, count, kind.nbytes((count,)))
 
-    def place(self, row: Row, data: Stored) -> None:
+    def place(self, row: ChunkRow, data: Stored) -> None:
         """Record a flat node as the row's data."""
         tensor = self._tensors.get(row.name)
         if tensor is None:
-            tensor = self._tensors[row.name] = _Tensor(row.dtype, row.shape, {})
+            tensor = self._tensors[row.name] = _PartialTensor(row.dtype, row.shape, {})
         elif tensor.dtype is not row.dtype or tensor.shape != row.shape:
             raise FormatError(
                 f"the rows named {quote(row.name)} disagree: {tensor.dtype} {tensor.shape} and {row.dtype} "
@@ -83,7 +83,7 @@ def _adjoin(first: Stored, second: Stored) -> bool:
     return first.blob is second.blob and first.offset + first.nbytes == second.offset
 
 
-def _joined(name: str, tensor: _Tensor) -> Node:
+def _joined(name: str, tensor: _PartialTensor) -> Node:
     pieces: list[Stored] = []
     gaps, covered, total = [], 0, prod(tensor.shape)
     for offset, piece in sorted(tensor.pieces.items()):

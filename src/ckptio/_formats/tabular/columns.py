@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from ckptio._core.errors import FormatError, quote_list
+from ckptio._core.limits import Limits
 from ckptio._formats.tabular.assembly import Assembly
-from ckptio._formats.tabular.chunking import Row
-from ckptio._model.errors import FormatError, quote_list
-from ckptio._model.limits import Limits
+from ckptio._formats.tabular.chunking import ChunkRow
 
 _CONTENTS = {
     "name": "text",
@@ -76,7 +76,7 @@ def _values(batch: Any, name: str, limits: Limits) -> Iterator[Any]:
         yield value
 
 
-def read_rows(batch: Any, assembly: Assembly, limits: Limits) -> list[Row]:
+def read_rows(batch: Any, assembly: Assembly, limits: Limits) -> list[ChunkRow]:
     # pyarrow's readers do not check offsets and indices, and a wrong one would crash the process.
     batch.validate(full=True)
     return [

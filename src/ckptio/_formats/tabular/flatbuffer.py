@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ckptio._model.errors import FormatError
+from ckptio._core.errors import FormatError
 from ckptio._stream.codecs import arrow_io
 
 

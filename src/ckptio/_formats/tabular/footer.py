@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
+from ckptio._core.sizes import KIB
 from ckptio._formats.base import Entry, Metadata
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly, checked_dtype
 from ckptio._formats.tabular.chunking import Framing, groups
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import KIB
 
 Keys = Mapping[bytes, bytes]
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ckptio._core.blobs import Source
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import Framing, Row
+from ckptio._formats.tabular.chunking import ChunkRow, Framing
 from ckptio._formats.tabular.ipc_footer import IpcFooter
 from ckptio._formats.tabular.writer import TableWriter
-from ckptio._model.blobs import Source
-from ckptio._model.limits import Limits
 from ckptio._stream.codecs.arrow_io import pyarrow_errors
 
 _MAGIC = b"ARROW1"
@@ -21,7 +21,7 @@ class IpcWriter(TableWriter):
     extension = ".arrow"
     magic, framing = _MAGIC, _FRAMING
 
-    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+    def footer_size(self, keys: int, groups: Iterable[list[ChunkRow]]) -> int:
         # The schema, the metadata, and a block of three numbers for each batch.
         return 700 + keys + sum(24 for _ in groups)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.columns import VIEWS, storage_type
 from ckptio._formats.tabular.flatbuffer import Table, damaged
-from ckptio._formats.tabular.ipc_footer import Block
+from ckptio._formats.tabular.ipc_footer import BatchBlock
 
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 _CODECS = {0: "lz4", 1: "zstd"}
@@ -34,10 +34,10 @@ class Column(NamedTuple):
     buffers: list[Buffer]
 
 
-class Batch:
+class IpcBatch:
     """A batch of rows, or a part of a dictionary."""
 
-    def __init__(self, file: Prefetched, block: Block, *, dictionary: bool = False) -> None:
+    def __init__(self, file: Prefetched, block: BatchBlock, *, dictionary: bool = False) -> None:
         data = memoryview(file.read(block.offset, block.header_bytes))
         # Before Arrow 0.15 there was no marker before the length.
         message = Table(data[8 if data[:4] == b"\xff" * 4 else 4 :])

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from ckptio._core.errors import UnsupportedError
 from ckptio._formats.tabular.flatbuffer import Table, damaged
 from ckptio._formats.tabular.footer import OUR_KEYS, Tail
-from ckptio._model.errors import UnsupportedError
 
 
-class Block(NamedTuple):
+class BatchBlock(NamedTuple):
     offset: int
     header_bytes: int
     body_bytes: int
@@ -26,7 +26,7 @@ class IpcFooter:
         values = {key: pair.text(1) for pair in schema.tables(2) for key in OUR_KEYS if pair.text(0) == key}
         self.keys = {key: bytes(value) for key, value in values.items()}
         self.dictionaries, self.batches = (
-            [Block(*block) for block in footer.structs(index, "QI4xQ")] for index in (2, 3)
+            [BatchBlock(*block) for block in footer.structs(index, "QI4xQ")] for index in (2, 3)
         )
         if any(block.end > tail.body_end for block in self.dictionaries + self.batches):
             raise damaged("a batch lies outside the file")

@@ -7,16 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from ckptio._core.blobs import Blob, Encoded
+from ckptio._core.errors import error_prefix, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import columns
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.flatbuffer import damaged
-from ckptio._formats.tabular.ipc_batch import Batch, Buffer, Column
+from ckptio._formats.tabular.ipc_batch import Buffer, Column, IpcBatch
 from ckptio._formats.tabular.ipc_footer import IpcFooter
-from ckptio._model.blobs import Blob, Encoded
-from ckptio._model.errors import error_prefix, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
 from ckptio._stream.codecs.arrow_io import decompress_stream, seekable_file
 from ckptio._stream.codecs.parquet import wrong_length
 
@@ -37,8 +37,8 @@ def scan(file: Prefetched, footer: IpcFooter, limits: Limits) -> dict[str, Node]
     columns.check_listing_size(sum(length for _, length in headers), limits)
     file.fetch(headers)
     types = schema.types
-    batches = [Batch(file, block).columns(types) for block in footer.batches]
-    dictionaries = [Batch(file, block, dictionary=True) for block in footer.dictionaries]
+    batches = [IpcBatch(file, block).columns(types) for block in footer.batches]
+    dictionaries = [IpcBatch(file, block, dictionary=True) for block in footer.dictionaries]
     limits.check("max_file_tensors", sum(batch[data].length for batch in batches), "the number of rows")
     limits.check("max_file_tensors", sum(part.rows for part in dictionaries), "a dictionary's length")
 

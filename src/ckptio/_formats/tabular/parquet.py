@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import UnsupportedError
+from ckptio._core.limits import Limits
+from ckptio._core.sizes import GIB
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import GROUP_BYTES, Framing, Row
+from ckptio._formats.tabular.chunking import GROUP_BYTES, ChunkRow, Framing
 from ckptio._formats.tabular.writer import TableWriter
-from ckptio._model.blobs import Source
-from ckptio._model.errors import UnsupportedError
-from ckptio._model.limits import Limits
-from ckptio._model.sizes import GIB
 from ckptio._stream.codecs.arrow_io import pyarrow_errors
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
@@ -26,7 +26,7 @@ class ParquetWriter(TableWriter):
     # pyarrow also holds a group as encoded values, and as a page.
     working_bytes = TableWriter.working_bytes + 2 * GROUP_BYTES
 
-    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+    def footer_size(self, keys: int, groups: Iterable[list[ChunkRow]]) -> int:
         # The metadata is there twice, once in base64. A group's statistics repeat its first and last names.
         longest = (max(len(row.name.encode()) for row in rows) for rows in groups)
         return 1200 + keys * 7 // 3 + sum(500 + 2 * min(name, _LONGEST_STATISTIC) for name in longest)

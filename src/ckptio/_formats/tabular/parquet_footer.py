@@ -5,10 +5,10 @@ pyarrow can tell these too, but its accessors for a column's metadata abort the 
 
 from msgspec import Struct, field
 
+from ckptio._core.errors import UnsupportedError
+from ckptio._core.limits import Limits
 from ckptio._formats.tabular.footer import OUR_KEYS, Tail
 from ckptio._formats.tabular.thrift import Count, read_struct
-from ckptio._model.errors import UnsupportedError
-from ckptio._model.limits import Limits
 from ckptio._stream.codecs.arrow_io import damaged
 
 
@@ -27,13 +27,13 @@ class ColumnChunk(Struct):
         return self.dictionary_offset if 0 < self.dictionary_offset < self.data_offset else self.data_offset
 
 
-class _ColumnChunk(Struct):
+class _ColumnRecord(Struct):
     file: bytes = field(name="1", default=b"")
     metadata: ColumnChunk | None = field(name="3", default=None)
 
 
 class _RowGroup(Struct):
-    columns: list[_ColumnChunk] = field(name="1")
+    columns: list[_ColumnRecord] = field(name="1")
     rows: Count = field(name="3")
 
 

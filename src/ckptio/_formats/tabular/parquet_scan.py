@@ -2,15 +2,15 @@
 
 import pyarrow.parquet as pq
 
+from ckptio._core.blobs import Encoded, Source
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Stored
+from ckptio._core.sizes import GIB
 from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly
-from ckptio._formats.tabular.chunking import Row
+from ckptio._formats.tabular.chunking import ChunkRow
 from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, check_schema, read_rows
 from ckptio._formats.tabular.parquet_footer import ColumnChunk, ParquetFooter
-from ckptio._model.blobs import Encoded, Source
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node, Stored
-from ckptio._model.sizes import GIB, MIB
 from ckptio._stream.codecs.arrow_io import damaged, seekable_file
 from ckptio._stream.codecs.parquet import column_arguments
 
@@ -51,7 +51,9 @@ def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, N
     return assembly.finish()
 
 
-def _data_blob(source: Source, chunk: ColumnChunk, nullable: int, rows: list[Row], limits: Limits) -> Encoded:
+def _data_blob(
+    source: Source, chunk: ColumnChunk, nullable: int, rows: list[ChunkRow], limits: Limits
+) -> Encoded:
     lengths = [row.nbytes for row in rows]
     if max(lengths) >> 31:
         raise damaged("Parquet file", "a row's count calls for more bytes than a Parquet value can have")
@@ -59,7 +61,5 @@ def _data_blob(source: Source, chunk: ColumnChunk, nullable: int, rows: list[Row
     surplus = chunk.decompressed_bytes - sum(lengths)
     if surplus > limits.max_expansion * chunk.length:
         limits.check("max_expanded_tensor_bytes", surplus, "the size of the data that no row calls for")
-    arguments = column_arguments(chunk.codec, nullable, lengths, limits)
-    # The first release gave each page of such a large column a blob of its own. See `RELOCATED_CODECS`.
-    codec = "parquet-column" if chunk.length > max(16, len(rows)) * MIB else "parquet"
-    return Encoded(source, chunk.offset, chunk.length, sum(lengths), codec, arguments)
+    arguments = column_arguments(chunk.codec, nullable, lengths)
+    return Encoded(source, chunk.offset, chunk.length, sum(lengths), "parquet", arguments)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from ckptio._model.limits import Limits
+from ckptio._core.limits import Limits
 from ckptio._stream.codecs.arrow_io import damaged
 
 T = TypeVar("T")
@@ -18,12 +18,12 @@ _MAX_DEPTH = 16
 def read_struct(data: memoryview, kind: type[T], limits: Limits) -> T:
     """The struct as a `kind`, whose fields are renamed to their Thrift ids."""
     try:
-        return msgspec.convert(_Reader(data, limits).struct(0), kind, builtin_types=(bytes,))
+        return msgspec.convert(_ThriftReader(data, limits).struct(0), kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
         raise damaged("Parquet file", f"its {kind.__name__} is not valid ({error})") from None
 
 
-class _Reader:
+class _ThriftReader:
     def __init__(self, data: memoryview, limits: Limits) -> None:
         self._data, self._position, self._limits, self._items = data, 0, limits, 0
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from ckptio._core.errors import PlanError, UnsupportedError, quote
+from ckptio._core.json import parse_object
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
 from ckptio._formats.tabular import footer
-from ckptio._formats.tabular.chunking import GROUP_BYTES, Framing, Row, groups
-from ckptio._model.errors import PlanError, UnsupportedError, quote
-from ckptio._model.json import parse_object
-from ckptio._model.limits import Limits
+from ckptio._formats.tabular.chunking import GROUP_BYTES, ChunkRow, Framing, groups
 
 
-class _Outbox:
+class _WrittenBytes:
     """What pyarrow writes to. Only what is taken from it is stored, so a failure stores no footer."""
 
     closed = False
@@ -34,7 +34,7 @@ class _Outbox:
         return held.getvalue()
 
 
-class _Feed:
+class _RowFeed:
     """The pieces' bytes, cut where the caller chooses."""
 
     def __init__(self, pieces: Iterator[Piece]) -> None:
@@ -56,7 +56,7 @@ def _integers(code: str, values: Iterable[int]) -> Any:
     return pa.py_buffer(array(code, values))
 
 
-def _batch(rows: list[Row], data: memoryview) -> Any:
+def _batch(rows: list[ChunkRow], data: memoryview) -> Any:
     """It is built from buffers because `pyarrow.array` imports pandas, which takes 50 MB."""
     import pyarrow as pa
 
@@ -98,7 +98,7 @@ class TableWriter(StreamWriter):
         """A pyarrow writer that puts `catalog` in the footer, and each batch as `framing` says."""
 
     @abstractmethod
-    def footer_size(self, keys: int, groups: Iterable[list[Row]]) -> int:
+    def footer_size(self, keys: int, groups: Iterable[list[ChunkRow]]) -> int:
         """Slightly more than the footer takes, apart from the catalog, with `keys` bytes of metadata."""
 
     def check_header(self, shard: Shard, limits: Limits) -> None:
@@ -124,7 +124,7 @@ class TableWriter(StreamWriter):
 
         from ckptio._stream.schema import CHUNK_SCHEMA
 
-        outbox, feed, ends = _Outbox(), _Feed(pieces), []
+        outbox, feed, ends = _WrittenBytes(), _RowFeed(pieces), []
         catalog = footer.catalog(shard.entries)
         buffer = memoryview(pa.allocate_buffer(GROUP_BYTES, pa.system_memory_pool())).cast("B")
         schema = CHUNK_SCHEMA.with_metadata(footer.metadata_keys(shard.metadata))
@@ -145,7 +145,7 @@ class TableWriter(StreamWriter):
         start = len(rest) - trailer - int.from_bytes(rest[-trailer : -len(self.magic)], "little")
         yield rest[:start] + footer.seal(catalog, ends) + rest[start:]
 
-    def _confirm(self, written: bytes, rows: list[Row], data: memoryview) -> None:
+    def _confirm(self, written: bytes, rows: list[ChunkRow], data: memoryview) -> None:
         """Readers go straight to these bytes, and pyarrow does not promise where it puts them."""
         for row, start in zip(rows, self.framing.starts(rows, len(written))):
             if start < 0 or not written.startswith(data[: row.nbytes], start):

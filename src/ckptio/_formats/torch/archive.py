@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 
+from ckptio._core.blobs import Source
+from ckptio._core.dtypes import UINT8
+from ckptio._core.errors import Error, FormatError, UnsupportedError, quote_list
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Deferred, Node, Stored
+from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Loaded, Machine
@@ -10,12 +16,6 @@ from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
 from ckptio._formats.zip_records import LOCAL, OVERFLOW
-from ckptio._model.blobs import Source
-from ckptio._model.dtypes import UINT8
-from ckptio._model.errors import Error, FormatError, UnsupportedError, quote_list
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Deferred, Node, Stored
-from ckptio._model.sizes import KIB
 
 _PICKLE = "data.pkl"
 _SMALL_RECORDS_BYTES = 16 * KIB

@@ -1,6 +1,6 @@
 """PyTorch's names for element types."""
 
-from ckptio._model.dtypes import DTYPES, UINT8, DType
+from ckptio._core.dtypes import DTYPES, UINT8, DType
 
 _CLASSES = {
     "Double": "float64",

@@ -3,17 +3,17 @@
 import struct
 from typing import Any
 
+from ckptio._core.blobs import Blob, Memory
+from ckptio._core.dtypes import DTYPES, DType, Shape
+from ckptio._core.errors import quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
 from ckptio._formats.base import checked_size
 from ckptio._formats.numpy_types import BY_CODE, array_node
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global
 from ckptio._formats.torch import storages
 from ckptio._formats.torch.storages import Unreadable, is_count, malformed
-from ckptio._model.blobs import Blob, Memory
-from ckptio._model.dtypes import DTYPES, DType, Shape
-from ckptio._model.errors import quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
 from ckptio._ops.layout import transpose
 
 _CORES = ("numpy.core", "numpy._core")

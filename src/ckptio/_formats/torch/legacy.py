@@ -1,13 +1,13 @@
 """The container before PyTorch 1.6: five pickles, then each storage behind its element count."""
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import UnsupportedError
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, cut_short
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.torch.storages import Place, Saved, malformed, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
-from ckptio._model.blobs import Source
-from ckptio._model.errors import UnsupportedError
-from ckptio._model.limits import Limits
 
 _VERSION = 1001
 _COUNT_BYTES = 8

@@ -1,12 +1,12 @@
 """No container: tensors or numpy arrays that `pickle.dump` saved, with their data inside the pickle."""
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import UnsupportedError
+from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.torch.walk import contents_of
-from ckptio._model.blobs import Source
-from ckptio._model.errors import UnsupportedError
-from ckptio._model.limits import Limits
 
 
 def read(source: Source, limits: Limits) -> Contents:

@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from ckptio._core.blobs import Folder, Source
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Checksum, Node, Stored
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain
 from ckptio._formats.pickle.values import Pairs
@@ -15,10 +19,6 @@ from ckptio._formats.torch.tensors import Tensors
 from ckptio._formats.torch.text import valid
 from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive
-from ckptio._model.blobs import Folder, Source
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Checksum, Node, Stored
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """The shapes that the parts of a sparse tensor must have. Their values are checked when they are read."""
 
+from ckptio._core.dtypes import Shape
+from ckptio._core.errors import quote
+from ckptio._core.nodes import Node, Sparse
 from ckptio._formats.torch.storages import Unreadable, malformed
-from ckptio._model.dtypes import Shape
-from ckptio._model.errors import quote
-from ckptio._model.nodes import Node, Sparse
 
 _LAYOUTS = {f"torch.sparse_{name}": name for name in ("coo", "csr", "csc", "bsr", "bsc")}
 

@@ -5,10 +5,10 @@ It memoises what Python's pickler would, so that the reader's shortcut knows it.
 
 from collections.abc import Mapping, Sequence
 
+from ckptio._core.dtypes import Shape, unit_shape
+from ckptio._core.nodes import Node
 from ckptio._formats.base import Entry
 from ckptio._formats.torch.dtypes import NAMES, STORAGE_CLASSES
-from ckptio._model.dtypes import Shape, unit_shape
-from ckptio._model.nodes import Node
 from ckptio._ops.layout import row_major
 
 

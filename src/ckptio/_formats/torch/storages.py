@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ckptio._core.blobs import Blob
+from ckptio._core.dtypes import DType
+from ckptio._core.errors import FormatError, UnsupportedError, quote
+from ckptio._core.nodes import Deferred
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Global
 from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
 from ckptio._formats.zip_reader import Member
-from ckptio._model.blobs import Blob
-from ckptio._model.dtypes import DType
-from ckptio._model.errors import FormatError, UnsupportedError, quote
-from ckptio._model.nodes import Deferred
 
 Place = tuple[Blob | Deferred, int, int]
 """What holds a storage, the offset at which it starts there, and its size in bytes."""

@@ -4,16 +4,16 @@ import struct
 import tarfile
 from typing import Any
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError, UnsupportedError
+from ckptio._core.limits import Limits
+from ckptio._core.sizes import round_up
 from ckptio._formats.base import Contents, cut_short
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import Stream
 from ckptio._formats.pickle.values import Call, Global, Persistent
 from ckptio._formats.torch.storages import Place, element_type, is_count, malformed
 from ckptio._formats.torch.walk import contents_of
-from ckptio._model.blobs import Source
-from ckptio._model.errors import FormatError, UnsupportedError
-from ckptio._model.limits import Limits
-from ckptio._model.sizes import round_up
 
 _MEMBERS = {"storages", "tensors", "pickle"}
 _MOST_HEADERS = 16  # four members, each perhaps behind an extended header

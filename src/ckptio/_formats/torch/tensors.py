@@ -6,6 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import DTYPES, FLOAT32, UINT8, DType, Shape
+from ckptio._core.errors import FormatError, quote
+from ckptio._core.nodes import Deferred, Map, Node, Stored
 from ckptio._formats.base import checked_size
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
@@ -14,10 +18,6 @@ from ckptio._formats.torch.dtypes import BY_GLOBAL, PACKED_STORAGES
 from ckptio._formats.torch.embedded import Embedded, shape_of
 from ckptio._formats.torch.sparse import sparse_node
 from ckptio._formats.torch.storages import Finder, Unreadable, malformed
-from ckptio._model.blobs import Memory
-from ckptio._model.dtypes import DTYPES, FLOAT32, UINT8, DType, Shape
-from ckptio._model.errors import FormatError, quote
-from ckptio._model.nodes import Deferred, Map, Node, Stored
 from ckptio._ops import layout
 
 _UTILS = "torch._utils._rebuild_"

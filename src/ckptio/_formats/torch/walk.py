@@ -3,14 +3,14 @@
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
+from ckptio._core.errors import LimitError
+from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
 from ckptio._formats.torch import embedded, objects, text
 from ckptio._formats.torch.storages import Finder, Unreadable, is_storage
 from ckptio._formats.torch.tensors import PLAIN, Tensors, is_tensor
-from ckptio._model.errors import LimitError
-from ckptio._model.nodes import Node
 
 _NOTHING: Any = object()
 """In place of the metadata of something that has none, such as a tensor."""
@@ -29,7 +29,7 @@ def contents_of(
     # The first walk only counts the tensors that it meets again, so that a pickle which doubles them at
     # each level is refused at once. Most pickles repeat no group of tensors, and need no second walk.
     for abridge in (True, False):
-        walk = _Walk(machine, builder, abridge)
+        walk = _PickleWalk(machine, builder, abridge)
         try:
             values = walk.visit(None, root)
             if type(constants) is tuple:  # named as TorchScript's code names them
@@ -62,7 +62,7 @@ class _Visited(NamedTuple):
     has_tensors: bool
 
 
-class _Walk:
+class _PickleWalk:
     def __init__(self, machine: Machine, builder: Tensors, abridge: bool) -> None:
         self.complete, self._abridge = True, abridge
         self.tensors: dict[str, Node] = {}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
 from ckptio._formats.base import (
     Entry,
     Metadata,
@@ -14,8 +16,6 @@ from ckptio._formats.base import (
 from ckptio._formats.torch.dtypes import NAMES
 from ckptio._formats.torch.state_dict import pickle_state_dict
 from ckptio._formats.zip_writer import Data, check_directory, data_of_next, encode_zip
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
 
 
 class TorchWriter(StreamWriter):

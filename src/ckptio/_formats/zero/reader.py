@@ -5,10 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from ckptio._core.blobs import Folder
+from ckptio._core.dtypes import FLOAT32
+from ckptio._core.errors import FormatError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
+from ckptio._core.notes import noted
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.torch.ranks import Ranks, not_joined, of_different_runs
 from ckptio._formats.zero import unflatten
-from ckptio._formats.zero.format import RANK_FILE, WHOLE_MODEL, model_file, optimizer_file
+from ckptio._formats.zero.files import RANK_FILE, WHOLE_MODEL, model_file, optimizer_file
 from ckptio._formats.zero.states import (
     ModelState,
     OptimizerState,
@@ -17,14 +23,9 @@ from ckptio._formats.zero.states import (
     optimizer_state_in,
     share_in,
 )
-from ckptio._model.blobs import Folder
-from ckptio._model.dtypes import FLOAT32
-from ckptio._model.errors import FormatError, quote
-from ckptio._model.limits import Limits
-from ckptio._model.nodes import Node
 from ckptio._ops import layout
 
-State = TypeVar("State", Share, OptimizerState)
+RankState = TypeVar("RankState", Share, OptimizerState)
 
 _PARALLEL_FILES = {
     "expert": re.compile(r"(expp_rank|(layer_\d+_)?expert)_\d+_mp_rank_\d+_\w+_states\.pt"),
@@ -78,7 +79,7 @@ def _optimizer_prefix(folder: Folder, is_stage_3: bool) -> str:
     )
 
 
-def _agreeing(first: State, others: Iterable[State]) -> Iterator[State]:
+def _agreeing(first: RankState, others: Iterable[RankState]) -> Iterator[RankState]:
     yield first
     for other in others:
         for what, mark in first.marks.items():
@@ -116,7 +117,6 @@ def _whole_model(
             tensors[name] = saved
     contents = Contents(tensors, Metadata(model.module.metadata.values, "zero"), skipped)
     if model.lacks_frozen:
-        contents.doubts = [
-            "the run was saved with exclude_frozen_parameters, so only the trained parameters are here"
-        ]
+        text = "the run was saved with exclude_frozen_parameters, so only the trained parameters are here"
+        contents.notes = [noted("partial-source", text, remedy="add the frozen ones with a recipe")]
     return contents

@@ -3,6 +3,9 @@
 import struct
 from typing import Any, NamedTuple
 
+from ckptio._core.dtypes import FLOAT32, Shape
+from ckptio._core.errors import FormatError, UnsupportedError, quote
+from ckptio._core.nodes import Node, Stored
 from ckptio._formats.base import Contents, checked_size
 from ckptio._formats.pickle.values import Call
 from ckptio._formats.torch.embedded import shape_of
@@ -11,9 +14,6 @@ from ckptio._formats.torch.ranks import RankFile, named_entries, not_joined
 from ckptio._formats.torch.storages import is_count, malformed
 from ckptio._formats.torch.tensors import is_tensor
 from ckptio._formats.torch.text import json_scalar, valid
-from ckptio._model.dtypes import FLOAT32, Shape
-from ckptio._model.errors import FormatError, UnsupportedError, quote
-from ckptio._model.nodes import Node, Stored
 from ckptio._ops import layout
 
 Marks = dict[str, object]

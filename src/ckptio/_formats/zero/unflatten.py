@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 
+from ckptio._core.dtypes import DType, Shape
+from ckptio._core.errors import FormatError, quote
+from ckptio._core.nodes import Node, Tiled
 from ckptio._formats.zero.states import OptimizerState, Share
-from ckptio._model.dtypes import DType, Shape
-from ckptio._model.errors import FormatError, quote
-from ckptio._model.nodes import Node, Tiled
 from ckptio._ops import layout
 
 Groups = Sequence[dict[str, Shape]]

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from fsspec.config import conf
 
-from ckptio._model.errors import ArgumentError, StorageError
-from ckptio._model.process import PerProcess, process_lock
+from ckptio._core.errors import ArgumentError, StorageError
+from ckptio._core.process import PerProcess, process_lock
 from ckptio._storage.redact import redact
 
 

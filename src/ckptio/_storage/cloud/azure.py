@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptio._model.errors import ArgumentError, NotFoundError
-from ckptio._model.limits import Limits
-from ckptio._model.log import log
+from ckptio._core.errors import ArgumentError, NotFoundError
+from ckptio._core.limits import Limits
+from ckptio._core.log import log
 from ckptio._storage.cloud import azure_api
 from ckptio._storage.cloud.azure_account import AzureAccount, check_options
 from ckptio._storage.cloud.azure_upload import AzureUpload
@@ -17,7 +17,7 @@ from ckptio._storage.cloud.store import (
     CloudStore,
     Page,
     Request,
-    Stored,
+    StoredObject,
     bucket_and_key,
     escape,
     flatten,
@@ -52,13 +52,13 @@ class AzureStore(CloudStore):
     def new_file(self, path: str, pin: Info | None) -> File:
         return AzureFile(self, path, pin)
 
-    def describe(self, path: str) -> Stored:
-        def parse(reply: Reply) -> Stored:
+    def describe(self, path: str) -> StoredObject:
+        def parse(reply: Reply) -> StoredObject:
             headers = reply.headers
             if azure_api.marks_folder(headers.items()):
                 raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
             info = Info(int(headers["content-length"]), azure_api.version(headers["etag"]))
-            return Stored(info, headers.get(azure_api.METADATA + WRITER_KEY, ""), info.version)
+            return StoredObject(info, headers.get(azure_api.METADATA + WRITER_KEY, ""), info.version)
 
         return self.call("read", path, Request("HEAD", self.resource(path)), parse)
 
@@ -83,9 +83,6 @@ class AzureFile(CloudFile):
 
     def _validator_of(self, reply: Reply) -> str:
         return azure_api.version(reply.headers.get("etag", ""))
-
-    def released_identity(self) -> tuple[str, Info]:
-        return _plain_url(self.path), self.pin
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:

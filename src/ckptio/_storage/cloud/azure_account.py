@@ -13,8 +13,8 @@ from azure.core.pipeline import PipelineContext, PipelineRequest
 from azure.core.rest import HttpRequest
 from fsspec.asyn import get_loop, sync
 
-from ckptio._model.errors import ArgumentError
-from ckptio._model.process import process_lock
+from ckptio._core.errors import ArgumentError
+from ckptio._core.process import process_lock
 from ckptio._storage.cloud.accounts import Account
 from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import SWITCH, TEXT, checked

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError, printable
+from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Conflict

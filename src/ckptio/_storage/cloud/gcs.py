@@ -1,12 +1,11 @@
 """Google Cloud Storage."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from ckptio._model.errors import ArgumentError, NotFoundError, StorageError
-from ckptio._model.limits import Limits
-from ckptio._model.log import log
+from ckptio._core.errors import ArgumentError, StorageError
+from ckptio._core.limits import Limits
+from ckptio._core.log import log
 from ckptio._storage.cloud import gcs_api
 from ckptio._storage.cloud.errors import Reason
 from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_own_client
@@ -16,7 +15,7 @@ from ckptio._storage.cloud.store import (
     CloudStore,
     Page,
     Request,
-    Stored,
+    StoredObject,
     bucket_and_key,
     escape,
     flatten,
@@ -37,7 +36,7 @@ class GcsStore(CloudStore):
     def new_file(self, path: str, pin: Info | None) -> File:
         return GcsFile(self, path, pin)
 
-    def describe(self, path: str) -> Stored:
+    def describe(self, path: str) -> StoredObject:
         return self.call("read", path, Request("GET", self.resource(path)), gcs_api.parse_object)
 
     def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
@@ -52,12 +51,10 @@ class GcsStore(CloudStore):
 
 
 class GcsFile(CloudFile):
-    """Its version is the generation. The first release took the ETag, which changes with the metadata too."""
-
-    _etag = ""
+    """Its version is the generation. A stored plan may hold the ETag, which changes with the metadata too."""
 
     def _generation(self) -> str:
-        if self._validator and not self._validator.isdecimal():  # the pin comes from a plan of that release
+        if self._validator and not self._validator.isdecimal():  # the pin comes from such a plan
             stored = self.store.describe(self.path)
             if stored.etag != self.pin.version:
                 raise self.changed()
@@ -79,14 +76,6 @@ class GcsFile(CloudFile):
 
     def _validator_of(self, reply: Reply) -> str:
         return reply.headers.get("x-goog-generation", "")
-
-    def released_identity(self) -> tuple[str, Info]:
-        pin = self.pin
-        if pin.version.isdecimal() and not self._etag:
-            with suppress(NotFoundError):
-                stored = self.store.describe(self.path)
-                self._etag = stored.etag if stored.info == pin else ""
-        return self.url, Info(pin.size, self._etag or pin.version)
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:

@@ -9,7 +9,7 @@ from gcsfs.core import GCSFileSystem
 from google.auth.credentials import Credentials
 from google.auth.exceptions import TransportError
 
-from ckptio._model.errors import ArgumentError
+from ckptio._core.errors import ArgumentError
 from ckptio._storage.cloud.accounts import Account
 from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import TABLE, TEXT, checked

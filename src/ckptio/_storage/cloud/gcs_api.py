@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptio._storage.cloud.errors import Reason
-from ckptio._storage.cloud.store import WRITER_KEY, Page, Stored, bucket_and_key, escape
+from ckptio._storage.cloud.store import WRITER_KEY, Page, StoredObject, bucket_and_key, escape
 from ckptio._storage.store import Info
 from ckptio._storage.web.reply import Reply
 
@@ -34,10 +34,10 @@ def objects_in(path: str) -> str:
     return f"storage/v1/b/{escape(bucket_and_key(path)[0])}/o"
 
 
-def parse_object(reply: Reply) -> Stored:
+def parse_object(reply: Reply) -> StoredObject:
     # The API gives its numbers as text, which only the lax mode reads.
     found = msgspec.json.decode(reply.body, type=_Object, strict=False)
-    return Stored(found.info, (found.metadata or {}).get(WRITER_KEY) or "", found.etag)
+    return StoredObject(found.info, (found.metadata or {}).get(WRITER_KEY) or "", found.etag)
 
 
 def parse_page(reply: Reply) -> Page:

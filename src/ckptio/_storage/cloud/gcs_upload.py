@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import google_crc32c
 import msgspec
 
-from ckptio._model.errors import StorageError
-from ckptio._model.log import log
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import StorageError
+from ckptio._core.log import log
+from ckptio._core.sizes import MIB
 from ckptio._storage.cloud.gcs_api import objects_in, parse_object
 from ckptio._storage.cloud.store import WRITER_KEY, CloudStore, Request, bucket_and_key
 from ckptio._storage.cloud.upload import CloudUpload
@@ -25,7 +25,7 @@ _MOST_SOURCES = 32
 _CONTENT_TYPE = "application/octet-stream"
 
 
-class _Piece(NamedTuple):
+class _TemporaryObject(NamedTuple):
     path: str
     generation: str
 
@@ -45,12 +45,12 @@ def _condition(expected: Expected | None) -> dict[str, str]:
     return {"ifGenerationMatch": expected.info.version if expected.info else "0"}
 
 
-class GcsUpload(CloudUpload[_Piece]):
+class GcsUpload(CloudUpload[_TemporaryObject]):
     def __init__(self, store: CloudStore, path: str, size: int, memory: int) -> None:
         super().__init__(store, path, size, memory)
         self._prefix = store.partial_path(path).removesuffix(PARTIAL_SUFFIX)
         self._temporary: list[str] = []
-        self._sources: list[_Piece] = []
+        self._sources: list[_TemporaryObject] = []
         """What the last request composes. It is kept for another commit, as it has used up the parts."""
 
     def _new_temporary(self, label: str) -> str:
@@ -77,7 +77,7 @@ class GcsUpload(CloudUpload[_Piece]):
         finally:
             body.pieces.clear()  # an error's traceback must not hold the data
 
-    def _compose(self, path: str, pieces: list[_Piece], expected: Expected | None) -> str:
+    def _compose(self, path: str, pieces: list[_TemporaryObject], expected: Expected | None) -> str:
         sources = [{"name": bucket_and_key(each.path)[1], "generation": each.generation} for each in pieces]
         # Sources that are deleted this way are not kept, and billed, under the bucket's soft delete policy.
         wanted = {"sourceObjects": sources, "destination": self._metadata(), "deleteSourceObjects": True}
@@ -88,16 +88,16 @@ class GcsUpload(CloudUpload[_Piece]):
     def _put(self, body: Body, expected: Expected | None) -> str:
         return self._insert(self._path, body, expected)
 
-    def _send_part(self, number: int, body: Body) -> _Piece:
+    def _send_part(self, number: int, body: Body) -> _TemporaryObject:
         path = self._new_temporary(str(number))
         # The condition keeps a try that arrives late from replacing the generation that we note.
-        return _Piece(path, self._insert(path, body, Expected(None)))
+        return _TemporaryObject(path, self._insert(path, body, Expected(None)))
 
-    def _merge(self, pieces: list[_Piece]) -> _Piece:
+    def _merge(self, pieces: list[_TemporaryObject]) -> _TemporaryObject:
         path = self._new_temporary(pieces[0].path[len(self._prefix) + 1 : -len(PARTIAL_SUFFIX)] + "m")
-        return _Piece(path, self._compose(path, pieces, Expected(None)))
+        return _TemporaryObject(path, self._compose(path, pieces, Expected(None)))
 
-    def _complete(self, parts: list[_Piece], expected: Expected | None) -> str:
+    def _complete(self, parts: list[_TemporaryObject], expected: Expected | None) -> str:
         self._sources = self._sources or parts
         while (count := len(self._sources)) > _MOST_SOURCES:
             groups = [self._sources[at : at + _MOST_SOURCES] for at in range(0, count, _MOST_SOURCES)]

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
-from ckptio._model.errors import NotFoundError, StorageError
-from ckptio._model.limits import Limits
-from ckptio._model.process import PerProcess
+from ckptio._core.errors import NotFoundError, StorageError
+from ckptio._core.limits import Limits
+from ckptio._core.process import PerProcess
 from ckptio._storage.cloud.accounts import Account, connect
 from ckptio._storage.cloud.errors import CredentialsError, Reason, not_authorized, refusal
 from ckptio._storage.retry import FEW, Fault, Retry
@@ -39,7 +39,7 @@ class Request:
     body: Body | None = None
 
 
-class Stored(NamedTuple):
+class StoredObject(NamedTuple):
     info: Info
     writer: str
     etag: str
@@ -88,7 +88,7 @@ class CloudStore(WebStore):
         """Where the API has this object."""
 
     @abstractmethod
-    def describe(self, path: str) -> Stored:
+    def describe(self, path: str) -> StoredObject:
         """What is there now, by one request that reads no data."""
 
     @abstractmethod

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptio._model.errors import AccessDeniedError, NotFoundError
-from ckptio._model.log import log
-from ckptio._storage.cloud.store import CloudStore, Request, Stored
+from ckptio._core.errors import AccessDeniedError, NotFoundError
+from ckptio._core.log import log
+from ckptio._storage.cloud.store import CloudStore, Request, StoredObject
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.upload import P, Upload
 from ckptio._storage.web.reply import Reply
@@ -23,7 +23,7 @@ class CloudUpload(Upload[P]):
     def _start(self) -> None:
         pass
 
-    def _stored(self, path: str) -> Stored | None:
+    def _stored(self, path: str) -> StoredObject | None:
         with suppress(NotFoundError):
             return self._store.describe(path)
         return None

@@ -16,9 +16,9 @@ from fsspec.core import get_compression
 from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
-from ckptio._model.errors import FormatError
-from ckptio._model.limits import Limits
-from ckptio._model.process import PerProcess, process_lock
+from ckptio._core.errors import FormatError
+from ckptio._core.limits import Limits
+from ckptio._core.process import PerProcess, process_lock
 from ckptio._storage.generic.spool import STEP, Spool
 from ckptio._storage.generic.store import FsspecFile, FsspecStore, translate_errors
 from ckptio._storage.store import HEAD_BYTES, File, Info
@@ -31,7 +31,7 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ENCRYPTED = 1
 
 
-class _Reader(io.RawIOBase):
+class _RangeFile(io.RawIOBase):
     """A file object over positioned reads, for the libraries that want one."""
 
     def __init__(self, read: _Read, size: int) -> None:
@@ -63,7 +63,7 @@ def _read_file(file: File, offset: int, buffers: Sequence[memoryview]) -> int:
 
 
 def _stream(file: File, buffer_size: int) -> IO[bytes]:
-    return io.BufferedReader(_Reader(partial(_read_file, file), file.size), buffer_size)
+    return io.BufferedReader(_RangeFile(partial(_read_file, file), file.size), buffer_size)
 
 
 def _shifted(read: _Read, start: int) -> _Read:
@@ -77,7 +77,7 @@ class _Zip:
     def filesystem(self) -> Any:
         return ZipFileSystem(_stream(self._archive, HEAD_BYTES))
 
-    def reader(self, member: "Member") -> _Read | None:
+    def reader(self, member: "ArchivedFile") -> _Read | None:
         store, path = member.store, member.path
         details = store.describe(path)
         if details["compress_type"] != zipfile.ZIP_STORED or details["flag_bits"] & _ZIP_ENCRYPTED:
@@ -103,9 +103,9 @@ class _Tar:
     def filesystem(self) -> Any:
         # The unpacked size is unknown, and tarfile does not ask for it.
         size = 1 << 62 if self._compression else self._archive.size
-        return TarFileSystem(io.BufferedReader(_Reader(self._read, size), HEAD_BYTES))
+        return TarFileSystem(io.BufferedReader(_RangeFile(self._read, size), HEAD_BYTES))
 
-    def reader(self, member: "Member") -> _Read | None:
+    def reader(self, member: "ArchivedFile") -> _Read | None:
         """None for links and sparse files, whose bytes only tarfile can find."""
         with suppress(KeyError):
             entry = member.store.fs.tar.getmember(member.path)
@@ -114,7 +114,7 @@ class _Tar:
         return None
 
 
-class Member(FsspecFile):
+class ArchivedFile(FsspecFile):
     """Its pin is checked once, against the archive's index. Each read then checks the archive's own pin."""
 
     store: "ArchiveStore"
@@ -167,7 +167,7 @@ class ArchiveStore(FsspecStore):
             return self._index()
 
     def new_file(self, path: str, pin: Info | None) -> File:
-        return Member(self, path, pin)
+        return ArchivedFile(self, path, pin)
 
     def close(self) -> None:
         super().close()

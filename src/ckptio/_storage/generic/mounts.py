@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
-from ckptio._model.limits import Limits
+from ckptio._core.limits import Limits
 from ckptio._storage.chains import links_of
 from ckptio._storage.generic.archives import ArchiveStore
 from ckptio._storage.generic.store import GenericStore

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
-from ckptio._model.errors import StorageError
-from ckptio._model.log import log
-from ckptio._model.process import PerProcess, process_lock
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import StorageError
+from ckptio._core.log import log
+from ckptio._core.process import PerProcess, process_lock
+from ckptio._core.sizes import MIB
 from ckptio._storage.store import scatter
 from ckptio._storage.workers import check_cancelled
 
 STEP = 4 * MIB
 
 
-class _Copy:
+class _Unpacked:
     """The first `length` bytes of the stream. Only the process that made it may extend it."""
 
     def __init__(self, open_stream: Callable[[], IO[bytes]], url: str) -> None:
@@ -80,15 +80,15 @@ class Spool:
 
     def __init__(self, open_stream: Callable[[], IO[bytes]], url: str) -> None:
         # A forked child finds its parent's copy here, and makes its own only to read beyond that.
-        copies: list[_Copy] = []
+        copies: list[_Unpacked] = []
 
-        def new_copy() -> _Copy:
-            copies.append(_Copy(open_stream, url))
+        def new_copy() -> _Unpacked:
+            copies.append(_Unpacked(open_stream, url))
             return copies[-1]
 
         self._copies, self._own, self._lock = copies, PerProcess(new_copy), process_lock()
 
-    def _reach(self, end: int) -> _Copy:
+    def _reach(self, end: int) -> _Unpacked:
         if copy := next((each for each in self._copies if each.length >= end), None):
             return copy
         with self._lock():

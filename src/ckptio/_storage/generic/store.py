@@ -1,7 +1,6 @@
 """Any fsspec filesystem, through its own calls, with a length and a version check on every read."""
 
 import os
-import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -10,12 +9,12 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
-from ckptio._model.limits import Limits
+from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
+from ckptio._core.limits import Limits
 from ckptio._storage.chains import Chain
 from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic.instances import Instances, innermost, protocols_of, turn_at
-from ckptio._storage.generic.versions import Details, describe, forget_listings, pin_of, released_pin_of
+from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
 from ckptio._storage.store import (
@@ -66,7 +65,7 @@ class FsspecFile(File):
             details = self.store.describe(self.path)
         except NotFoundError:
             raise self.store.gone(self) from None
-        if self.pin not in (pin_of(details), released_pin_of(details)):
+        if not has_pin(details, self.pin):
             raise self.changed()
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
@@ -89,13 +88,6 @@ class FsspecFile(File):
         if len(data) != length:
             raise StorageError(f"cannot read {self.url}: asked for {length:,} bytes and got {len(data):,}")
         scatter(data, buffers)
-
-    def released_identity(self) -> tuple[str, Info]:
-        pin = self.pin
-        with suppress(NotFoundError):
-            details = self.store.describe(self.path)
-            pin = released_pin_of(details) if pin_of(details) == pin else pin
-        return self.store.released_url(self.path), pin
 
 
 class FsspecStore(Store):
@@ -132,17 +124,6 @@ class FsspecStore(Store):
             # Where the root has no secret, what looks like one is part of a file's name.
             self._urls[path] = url if self.portable else redact(url)
         return self._urls[path]
-
-    def released_url(self, path: str) -> str:
-        """As the first release spelled it, which could lose the host and anything before an "@"."""
-        if self._chain.is_plain:
-            url = self.fs.unstrip_protocol(path)
-        else:
-            links = self._typed.split("::")
-            at = next((i for i, link in enumerate(links) if "://" in link), 0)
-            links[at] = links[at].rstrip("/").removesuffix(self._root.lstrip("/")) + path.lstrip("/")
-            url = "::".join(links)
-        return redact(re.sub(r"(?<=://)[^/\s]*@", "", url))
 
     def gone(self, file: File) -> Error:
         return file.changed("was deleted")

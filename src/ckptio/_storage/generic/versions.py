@@ -12,7 +12,7 @@ from ckptio._storage.store import Info
 
 Details = dict[str, Any]
 
-_RELEASED_KEYS = (
+_OLD_PLAN_KEYS = (
     "ETag",
     "etag",
     "generation",
@@ -24,7 +24,7 @@ _RELEASED_KEYS = (
     "created",
 )
 # The generation comes first, since GCS changes the ETag with the metadata too. FTP's time is "modify".
-_KEYS = ("generation", *_RELEASED_KEYS, "modify", "modificationTime")
+_KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime")
 
 
 def _info(details: Details, keys: tuple[str, ...]) -> Info:
@@ -39,9 +39,9 @@ def pin_of(details: Details) -> Info:
     return _info(details, _KEYS)
 
 
-def released_pin_of(details: Details) -> Info:
-    """The pin that the first release wrote in its plans and records."""
-    return _info(details, _RELEASED_KEYS)
+def has_pin(details: Details, pin: Info) -> bool:
+    """Whether the file is still that version. A stored plan may name it by another of the keys."""
+    return pin in (pin_of(details), _info(details, _OLD_PLAN_KEYS))
 
 
 def forget_listings(fs: Any, path: str) -> None:

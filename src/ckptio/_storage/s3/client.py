@@ -9,9 +9,9 @@ from typing import Any
 
 from botocore.awsrequest import AWSResponse
 
-from ckptio._model.errors import Error, NotFoundError
-from ckptio._model.log import log
-from ckptio._model.process import PerProcess
+from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.log import log
+from ckptio._core.process import PerProcess
 from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.s3.errors import translate
 from ckptio._storage.s3.session import connect, sender

@@ -2,7 +2,7 @@
 
 from botocore import exceptions
 
-from ckptio._model.errors import AccessDeniedError, Error, NotFoundError, StorageError, printable
+from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Conflict

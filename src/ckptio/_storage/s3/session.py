@@ -13,8 +13,8 @@ from botocore.credentials import CredentialResolver, RefreshableCredentials
 from botocore.session import Session
 from botocore.utils import parse_timestamp
 
-from ckptio._model.errors import ArgumentError, StorageError
-from ckptio._model.process import PerProcess, process_lock
+from ckptio._core.errors import ArgumentError, StorageError
+from ckptio._core.process import PerProcess, process_lock
 from ckptio._storage.options import SWITCH, TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.web.route import Route

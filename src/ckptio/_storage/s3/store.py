@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ckptio._model.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
-from ckptio._model.limits import Limits
+from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
+from ckptio._core.limits import Limits
 from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.s3.client import Client, is_directory_bucket, split, target

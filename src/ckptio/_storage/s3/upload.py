@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
-from ckptio._model.errors import AccessDeniedError, NotFoundError, StorageError
-from ckptio._model.log import log
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._core.log import log
+from ckptio._core.sizes import MIB
 from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
 from ckptio._storage.s3.errors import RejectedError
 from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location, Store
@@ -19,7 +19,7 @@ _COPY_PART = 256 * MIB
 _READ_BACK_BYTES = 8 * MIB
 
 
-class _Part(NamedTuple):
+class _UploadedPart(NamedTuple):
     entry: dict[str, Any]
     """For CompleteMultipartUpload."""
     size: int
@@ -53,7 +53,7 @@ def _crc32_of(file: File, offset: int, length: int) -> int:
     return value
 
 
-class S3Upload(Upload[_Part]):
+class S3Upload(Upload[_UploadedPart]):
     def __init__(self, store: Store, client: Client, path: str, size: int, memory: int) -> None:
         super().__init__(store, path, size, memory)
         self._client, self._location = client, Location(store, path)
@@ -129,10 +129,10 @@ class S3Upload(Upload[_Part]):
         self._id = ""
         self._id = self._call("create_multipart_upload")["UploadId"]
 
-    def _send_part(self, number: int, body: Body) -> _Part:
+    def _send_part(self, number: int, body: Body) -> _UploadedPart:
         crc32 = body.crc32()
         reply = self._write("upload_part", None, crc32, Body=body, UploadId=self._id, PartNumber=number)
-        return _Part(self._part_entry(number, reply), body.size, crc32)
+        return _UploadedPart(self._part_entry(number, reply), body.size, crc32)
 
     def expect(self, length: int) -> None:
         # Equal parts, so that the last one before the copy is not too small.
@@ -148,7 +148,7 @@ class S3Upload(Upload[_Part]):
             start, stop = (offset + length * edge // count for edge in (index, index + 1))
             self._submit(self._copy_part, source, start, stop)
 
-    def _copy_part(self, number: int, source: File, start: int, stop: int) -> _Part:
+    def _copy_part(self, number: int, source: File, start: int, stop: int) -> _UploadedPart:
         try:
             reply = self._call(
                 "upload_part_copy",
@@ -163,7 +163,7 @@ class S3Upload(Upload[_Part]):
             raise CopyRefused(error) from None
         if "ETag" not in reply.get("CopyPartResult", {}):
             raise CopyRefused("it took the copy for an upload")
-        return _Part(self._part_entry(number, reply["CopyPartResult"]), stop - start, (source, start))
+        return _UploadedPart(self._part_entry(number, reply["CopyPartResult"]), stop - start, (source, start))
 
     def _check_copies(self) -> None:
         """Stores that imitate S3 may ignore the version or the range of a copy."""
@@ -179,7 +179,7 @@ class S3Upload(Upload[_Part]):
             if stored != self._size:
                 raise CopyRefused("it copied other ranges than were asked for")
 
-    def _completed_version(self, parts: list[_Part]) -> str | None:
+    def _completed_version(self, parts: list[_UploadedPart]) -> str | None:
         """The version of the stored file, if it is the one that these parts make. ETags cannot say that."""
         info = self._location.stat()
         if info is None or info.size != self._size:
@@ -194,7 +194,7 @@ class S3Upload(Upload[_Part]):
         threads = max(1, self._memory // (3 * _READ_BACK_BYTES))
         return info.version if all(parallel_map(is_stored, range(len(parts)), threads)) else None
 
-    def _complete(self, parts: list[_Part], expected: Expected | None) -> str:
+    def _complete(self, parts: list[_UploadedPart], expected: Expected | None) -> str:
         listed = {"Parts": [part.entry for part in parts]}
         try:
             if self._copied_from:

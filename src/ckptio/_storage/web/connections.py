@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import pycurl
 
-from ckptio._model.process import PerProcess
-from ckptio._storage.web.route import Settings
+from ckptio._core.process import PerProcess
+from ckptio._storage.web.route import CurlOptions
 
 _MOST_IDLE = 256
 # libcurl needs the GIL for each 16 KiB, and a busy thread keeps it for a switch interval, usually 5 ms.
@@ -57,7 +57,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def connection(origin: str, settings: Settings) -> Iterator[pycurl.Curl]:
+def connection(origin: str, settings: CurlOptions) -> Iterator[pycurl.Curl]:
     """A handle for one request, with these settings."""
     pool, key = _pool(), (origin, settings)
     handle = pool.take(key)

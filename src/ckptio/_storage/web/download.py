@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ckptio._model.errors import StorageError, warn
+from ckptio._core.errors import StorageError, warn
 from ckptio._storage.local import read_exactly
 from ckptio._storage.store import HEAD_BYTES
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urljoin
 import msgspec
 from huggingface_hub import constants, get_token
 
-from ckptio._model.errors import (
+from ckptio._core.errors import (
     AccessDeniedError,
     ArgumentError,
     Error,
@@ -19,8 +19,8 @@ from ckptio._model.errors import (
     printable,
     warn,
 )
-from ckptio._model.limits import Limits
-from ckptio._model.process import process_lock
+from ckptio._core.limits import Limits
+from ckptio._core.process import process_lock
 from ckptio._storage.local import LocalStore
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
@@ -56,7 +56,7 @@ class _Revision(msgspec.Struct):
     siblings: list[_Sibling] = []
 
 
-class _TreeEntry(msgspec.Struct):
+class _HubEntry(msgspec.Struct):
     type: str
     path: str
     size: int | None = None
@@ -202,7 +202,7 @@ class HubStore(Site):
             if address in asked:
                 raise StorageError(f"cannot list {self.url('')}: the Hub's pages lead in a loop")
             asked.add(address)
-            page, address = self._ask(address, list[_TreeEntry])
+            page, address = self._ask(address, list[_HubEntry])
             sizes |= {each.path: each.size for each in page if each.type == "file"}
         return sizes
 

@@ -5,8 +5,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from ckptio._model.errors import Error, NotFoundError
-from ckptio._model.process import process_lock
+from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.process import process_lock
 from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import FEW, Fault, Retry
 from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
@@ -101,12 +101,12 @@ class WebFile(File):
 
     def _fetch(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         """`length` passes the end of the file only for the head."""
-        read = _Read(self, offset, buffers, length)
+        read = _RangedRead(self, offset, buffers, length)
         read.retry.run(read.attempt)
 
     def look_up(self) -> Info:
         if self._pin is None:
-            read = _Read(self, 0, [memoryview(bytearray(1))], 1)
+            read = _RangedRead(self, 0, [memoryview(bytearray(1))], 1)
             read.retry.run(read.attempt)
         return self.pin
 
@@ -153,7 +153,7 @@ class WebFile(File):
         self._download = download
 
 
-class _Read:
+class _RangedRead:
     """One range of a file, over as many requests as it takes."""
 
     def __init__(self, file: WebFile, offset: int, buffers: Sequence[memoryview], length: int) -> None:

@@ -9,11 +9,11 @@ from urllib.request import getproxies, proxy_bypass
 import certifi
 import pycurl
 
-from ckptio._model.errors import StorageError
+from ckptio._core.errors import StorageError
 
 Certificate = str | tuple[str, str]
 """One file with the certificate and its key, or the two apart."""
-Settings = tuple[tuple[int, object], ...]
+CurlOptions = tuple[tuple[int, object], ...]
 """libcurl's options, with their values."""
 
 
@@ -52,7 +52,7 @@ class Route:
         found = {} if proxy_bypass(host) else getproxies()
         return found.get(scheme) or (found.get("all", "") if self.obeys_all_proxy else "")
 
-    def settings(self, origin: str) -> Settings:
+    def settings(self, origin: str) -> CurlOptions:
         scheme, host = urlsplit(origin)[:2]
         proxy = self._proxy(scheme, host)
         # Empty values keep libcurl from reading the variables again, by rules of its own.

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from ckptio._model.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, StorageError
-from ckptio._model.limits import Limits
-from ckptio._model.log import log
+from ckptio._core.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, StorageError
+from ckptio._core.limits import Limits
+from ckptio._core.log import log
 from ckptio._storage.options import TABLE, VERIFY, checked
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import File, Info, Location

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from urllib.parse import urljoin, urlsplit
 
-from ckptio._model.limits import Limits
+from ckptio._core.limits import Limits
 from ckptio._storage.disk_cache import DiskCache, cache_for
 from ckptio._storage.retry import Fault
 from ckptio._storage.store import Store

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from ckptio._model.sizes import KIB
+from ckptio._core.sizes import KIB
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Store
 from ckptio._storage.web.reply import Receiver, Reply

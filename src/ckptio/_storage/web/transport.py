@@ -8,14 +8,14 @@ from urllib.parse import quote, urlsplit
 
 import pycurl
 
-from ckptio._model.sizes import KIB
+from ckptio._core.sizes import KIB
 from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import FEW, Fault
 from ckptio._storage.store import Store
 from ckptio._storage.web.connections import connection
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
-from ckptio._storage.web.route import Route, Settings
+from ckptio._storage.web.route import CurlOptions, Route
 from ckptio._storage.web.transfer import Transfer, Unwanted
 
 # A connection that moves less than this in `Limits.stall_seconds` has stalled.
@@ -23,7 +23,7 @@ LEAST_PROGRESS = 4 * KIB
 # pycurl has no name for this option of libcurl, and takes its number.
 _SUPPRESS_CONNECT_HEADERS = 265
 
-_COMMON: Settings = (
+_COMMON: CurlOptions = (
     # A redirect must not lead to file:// or to any other of libcurl's protocols.
     (pycurl.PROTOCOLS, pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS),
     # Each connection carries one large body at a time, which HTTP/2's flow control would only slow.
@@ -93,7 +93,7 @@ def _fault(error: pycurl.error, origin: str, reply: Reply) -> Fault:
 class Transport:
     def __init__(self, store: Store, route: Route) -> None:
         self._store, self._route = store, route
-        self._settings: dict[str, Settings] = {}
+        self._settings: dict[str, CurlOptions] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another machine has proxies and certificates of its own."""

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from io import SEEK_END, SEEK_SET, RawIOBase
 from typing import Any
 
-from ckptio._model.errors import FormatError, LimitError, UnsupportedError, printable
-from ckptio._model.sizes import MIB
+from ckptio._core.errors import FormatError, LimitError, UnsupportedError, printable
+from ckptio._core.sizes import MIB
 
 
 def damaged(subject: str, cause: object) -> FormatError:

@@ -3,14 +3,14 @@
 import zlib
 from collections.abc import Callable, Iterator
 
-from ckptio._model.blobs import Encoded
-from ckptio._model.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._model.sizes import MIB
+from ckptio._core.blobs import Encoded
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
+from ckptio._core.sizes import MIB
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.parquet import decode_column
 
-RELOCATED_CODECS = frozenset({"parquet-column"})
-"""Codecs whose bytes the first release described with other blobs, so that its fingerprints differ."""
+REVISIONS: dict[str, int] = {}
+"""The revision of each decoder whose output has been corrected. All others have 1."""
 
 
 def encoded_pieces(blob: Encoded) -> Iterator[bytes]:
@@ -52,7 +52,6 @@ _DECODERS: dict[str, Callable[[Encoded], Iterator[bytes | memoryview]]] = {
     "varint": _varints,
     "arrow": arrow_buffer,
     "parquet": decode_column,
-    "parquet-column": decode_column,
 }
 
 

@@ -6,10 +6,9 @@ what a footer describes, so it is given a footer in which those pages are the fi
 
 from collections.abc import Iterator, Sequence
 
-from ckptio._model.blobs import Arguments, Encoded
-from ckptio._model.errors import FormatError, UnsupportedError
-from ckptio._model.limits import Limits
-from ckptio._model.sizes import MIB
+from ckptio._core.blobs import Arguments, Encoded
+from ckptio._core.errors import FormatError, UnsupportedError
+from ckptio._core.sizes import MIB
 from ckptio._stream.codecs.arrow_io import pyarrow_errors, seekable_file
 
 # A blob's name for each codec, and Parquet's number for it.
@@ -26,15 +25,14 @@ def wrong_length(found: int | None, expected: int) -> FormatError:
     )
 
 
-def column_arguments(codec_number: int, nullable: int, lengths: Sequence[int], limits: Limits) -> Arguments:
-    """A blob's arguments. Fingerprints cover them, so they cannot change, although the last is not used."""
+def column_arguments(codec_number: int, nullable: int, lengths: Sequence[int]) -> Arguments:
+    """The arguments of a blob for `decode_column`."""
     codec = next((name for name, number in _CODEC_NUMBERS.items() if number == codec_number), None)
     if codec is None:
         raise UnsupportedError(
             "ckptio does not read this Parquet codec. Rewrite the file with zstd or snappy"
         )
-    bounds = limits.max_expanded_tensor_bytes, limits.max_expansion, limits.max_file_tensors
-    return codec, nullable, ",".join(map(str, lengths)), *bounds
+    return codec, nullable, ",".join(map(str, lengths))
 
 
 def decode_column(blob: Encoded) -> Iterator[memoryview]:
@@ -42,11 +40,11 @@ def decode_column(blob: Encoded) -> Iterator[memoryview]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    codec, nullable, text, most_bytes, ratio, _ = blob.args
+    codec, nullable, text = blob.args
     lengths = list(map(int, str(text).split(",")))
-    if blob.size > int(ratio) * blob.length:
+    if blob.size > blob.source.limits.max_expansion * blob.length:
         what = "the decompressed size of a Parquet column, which may be a single page,"
-        Limits(max_expanded_tensor_bytes=int(most_bytes)).check("max_expanded_tensor_bytes", blob.size, what)
+        blob.source.limits.check("max_expanded_tensor_bytes", blob.size, what)
     expected = iter(lengths)
     with pyarrow_errors("Parquet file"):
         footer = _footer(blob, _CODEC_NUMBERS[str(codec)], int(nullable), len(lengths))

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ckptio._model.blobs import Encoded
-from ckptio._model.errors import FormatError
-from ckptio._model.sizes import KIB, MIB
+from ckptio._core.blobs import Encoded
+from ckptio._core.errors import FormatError
+from ckptio._core.sizes import KIB, MIB
 
 _LONGEST = 10
 # Decoding takes several 8-byte temporaries for each byte, so it goes a little at a time.

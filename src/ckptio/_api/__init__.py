@@ -1,0 +1,1 @@
+"""The public classes and functions, as wrappers of a Model and of the packages below."""

@@ -1,0 +1,523 @@
+"""A checkpoint: an immutable mapping of names to lazy tensors."""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from ckptio._api.tensor import Tensor, as_tensor
+from ckptio._core.dtypes import as_dtype, in_numpy
+from ckptio._core.errors import ArgumentError, quote
+from ckptio._core.json import parse_object, strict
+from ckptio._core.limits import Limits
+from ckptio._core.names import missing
+from ckptio._core.nodes import Node, first_names
+from ckptio._core.notes import warn_of
+from ckptio._core.options import float_dtype
+from ckptio._core.sizes import counted, format_size, parse_size
+from ckptio._edits import naming
+from ckptio._formats.base import Metadata
+from ckptio._ops import casting
+from ckptio._quant.weights import CODE_DTYPES
+from ckptio._repo.config import Config
+from ckptio._repo.model import NO_METADATA, Model
+from ckptio._repo.prepare import stores_of
+from ckptio._storage.urls import Url, locate
+from ckptio._stream import pieces as cache
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+
+    from ckptio._core.progress import Progress
+    from ckptio._explore.overview import Overview
+    from ckptio._integrations.torch_modules import Unmatched
+    from ckptio._stream.buffers import Array
+    from ckptio._stream.chunks import Chunk
+
+T = TypeVar("T")
+Size = int | str
+Globs = str | Iterable[str]
+
+_PRINTED_ROWS = 80
+
+
+class Traffic(NamedTuple):
+    """What has been read since the checkpoint was opened."""
+
+    requests: int
+    bytes: int
+
+
+def _copy_json(value: Any) -> Any:
+    """`copy.deepcopy` takes several times as long over a tokenizer's vocabulary."""
+    if isinstance(value, dict):
+        return {key: _copy_json(each) for key, each in value.items()}
+    return list(map(_copy_json, value)) if isinstance(value, list) else value
+
+
+def _checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Unlike metadata, real configs hold Infinity."""
+    try:
+        return parse_object(json.dumps(dict(config)), Limits(), finite=False)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"a config must be a JSON-compatible mapping: {error}") from None
+
+
+def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
+    if not all(isinstance(name, str) for name in tensors):
+        raise TypeError("the names of tensors must be strings")
+    given = [as_tensor(value, name) for name, value in tensors.items()]
+    nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
+    limits = next((tensor._limits for tensor in given if tensor._limits != Limits()), Limits())
+    scales = tuple(dict.fromkeys(each for tensor in given for each in tensor._scales))
+    return Model(nodes, limits, stores_of(list(nodes.values())), scales=scales)
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
+
+    Args:
+        tensors: Lazy tensors, numpy arrays and torch tensors on the CPU, by name. A state dict will do.
+        metadata: Values to store beside the tensors, which JSON must be able to hold.
+        config: What is to be written as config.json.
+
+    >>> ckptio.Checkpoint({"w": np.zeros((2, 3), "float32")}, metadata={"epoch": 7})
+    <Checkpoint: 1 tensor, 24 B>
+
+    In the examples of its methods, `ckpt` is `ckptio.open("model")`.
+    """
+
+    def __init__(
+        self,
+        tensors: "Mapping[str, Tensor | Array | torch.Tensor]",
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._cache = cache.Cache()
+        model = replace(
+            _model_from(tensors), metadata=NO_METADATA if metadata is None else Metadata(strict(metadata))
+        )
+        self._hold(
+            model.with_config(Config() if config is None else Config().replaced(_checked_config(config)))
+        )
+
+    def _hold(self, model: Model) -> None:
+        self._model, self._nodes = model, model.stored
+        self._tensors: dict[str, Tensor] = {}
+        self._seen: Overview | None = None
+        # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
+        self._metadata_copy: dict[str, Any] | None = None
+        self._config_copy: dict[str, Any] | None = None
+
+    def _snapshot(self) -> Model:
+        """The model, with the changes that the user has made to `metadata` and `config` so far."""
+        model = self._model
+        if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
+            model = model.with_metadata(_copy_json(self._metadata_copy))
+        if self._config_copy is not None and self._config_copy != model.config.value:
+            model = model.with_config(model.config.replaced(_checked_config(self._config_copy)))
+        return model
+
+    def _with(self, model: Model) -> Self:
+        derived = copy.copy(self)
+        derived._hold(model)
+        return derived
+
+    def replace(
+        self,
+        tensors: "Mapping[str, Tensor | Array | torch.Tensor] | None" = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The same repo, with each of `tensors`, `metadata` and `config` that is given replaced whole.
+
+        >>> doubled = ckpt.replace({**ckpt, "embed.weight": ckpt["embed.weight"] * 2})
+        >>> doubled.config == ckpt.config
+        True
+        """
+        model = self._snapshot()
+        if tensors is not None:
+            new = _model_from(tensors)
+            model = replace(
+                model.drawing_on(new),
+                stored=new.stored,
+                limits=new.limits if model.limits == Limits() else model.limits,
+                skipped={name: reason for name, reason in model.skipped.items() if name not in new.stored},
+                scales=tuple(dict.fromkeys([*new.scales, *model.scales])),
+            )
+        if metadata is not None:
+            model = model.with_metadata(strict(metadata))
+        if config is not None:
+            return self._with(model.with_config(model.config.replaced(_checked_config(config))))
+        return self._with(model if tensors is None else model.with_scales_found())
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._nodes:
+            if name in self._model.skipped:
+                raise KeyError(f"tensor {quote(name)} was skipped: {self._model.skipped[name]}")
+            raise KeyError(missing(str(name), self._nodes))
+        if name not in self._tensors:
+            node, model = self._nodes[name], self._model
+            scales = self._snapshot().scales if node.dtype in CODE_DTYPES else ()
+            self._tensors[name] = Tensor(node, name, model.limits, self._cache, scales)
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The tensor called `name`, or `default` if there is none.
+
+        >>> ckpt.get("lm_head.weight", ckpt["embed.weight"]).shape
+        (4, 3)
+        """
+        return self[name] if name in self._nodes else default
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._nodes)
+
+    def __repr__(self) -> str:
+        where = f" {self.format} {quote(self.url)}" if self.url else ""
+        return f"<Checkpoint{where}: {counted(len(self), 'tensor')}, {format_size(self.nbytes)}>"
+
+    def _overview(self) -> "Overview":
+        from ckptio._explore.overview import Overview
+
+        # A notebook asks for both the text and the HTML.
+        model = self._snapshot()
+        if (
+            not self._seen
+            or self._metadata_copy is not None
+            or self._seen.config != (model.config.known or {})
+        ):
+            self._seen = Overview(model)
+        return self._seen
+
+    def __str__(self) -> str:
+        return "\n".join(self._overview().lines(_PRINTED_ROWS))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self) if printer.indentation else str(self))
+
+    def _repr_html_(self) -> str:
+        from ckptio._explore.view import checkpoint_html
+
+        return checkpoint_html(self._overview())
+
+    @property
+    def url(self) -> str | None:
+        """Where it was opened, without credentials."""
+        return self._model.url
+
+    @property
+    def format(self) -> str | None:
+        return self._model.format
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Changing this dict changes this checkpoint, and what is derived from it afterwards."""
+        if self._metadata_copy is None:
+            self._metadata_copy = _copy_json(self._model.metadata.values)
+        return self._metadata_copy
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Why each thing that looks like a tensor, but cannot be read, is left out."""
+        return dict(self._model.skipped)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(node.nbytes for node in self._nodes.values())
+
+    @property
+    def max_tensor_nbytes(self) -> int:
+        return max((node.nbytes for node in self._nodes.values()), default=0)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The config that was set, or else the config.json beside the weights, read on first use."""
+        if self._config_copy is None:
+            self._config_copy = _copy_json(self._model.config.value)
+        return self._config_copy
+
+    @property
+    def quantization(self) -> str | None:
+        """The scheme, such as "fp8" or "gptq", if weights are stored as codes with separate scales."""
+        return self._snapshot().quantization
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(
+            sum(store.requests for store in self._model.stores),
+            sum(store.bytes for store in self._model.stores),
+        )
+
+    @property
+    def closed(self) -> bool:
+        return any(store.closed for store in self._model.stores)
+
+    def close(self) -> None:
+        """Stop all read-ahead, here and in what was derived from the same files. Arrays stay valid.
+
+        >>> ckpt.close()
+        >>> ckpt.closed
+        True
+        """
+        for store in self._model.stores:
+            store.close()
+        self._cache.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def table(self) -> "pa.Table":
+        """The catalog: one row a tensor, from the headers alone.
+
+        >>> ckpt.table()["shape"].to_pylist()
+        [[4, 3], [128, 128]]
+        """
+        from ckptio._explore.marking import marked
+
+        return marked(self._catalog(), "catalog")
+
+    def _catalog(self) -> "pa.Table":
+        from ckptio._explore.catalog import as_table, rows
+        from ckptio._stream.schema import CATALOG_SCHEMA
+
+        return as_table(rows(self._nodes), CATALOG_SCHEMA)
+
+    def stats(
+        self, *, sample: Size | None = None, memory: Size = "512MiB", progress: "Progress" = None
+    ) -> "pa.Table":
+        """One row a tensor, from one streaming pass. Moments are over the finite values, in float64.
+
+        Args:
+            sample: Estimate a larger tensor from this many of its bytes. Its row then says `sampled`.
+            memory: The most tensor data to hold at a time.
+            progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+        >>> ckpt.stats().select(["name", "max", "nans"]).to_pylist()[0]
+        {'name': 'embed.weight', 'max': 11.0, 'nans': 0}
+        """
+        from ckptio._explore.stats import stats
+
+        return stats(self._snapshot(), sample, memory, progress)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._catalog().__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_schema__(self) -> object:
+        from ckptio._stream.schema import CATALOG_SCHEMA
+
+        return CATALOG_SCHEMA.__arrow_c_schema__()
+
+    def select(self, *globs: str, exclude: Globs = ()) -> Self:
+        """The tensors that match any of the `globs` (all, if there is none), and none in `exclude`.
+
+        >>> list(ckpt.select("*.weight", exclude="layers.*"))
+        ['embed.weight']
+        """
+        return self._with(naming.selected(self._snapshot(), globs, exclude))
+
+    def subtree(self, prefix: str) -> Self:
+        """The tensors of the module called `prefix`, without it. "auto" finds a training checkpoint's model.
+
+        >>> list(ckpt.subtree("layers.0"))
+        ['q_proj.weight']
+        """
+        from ckptio._edits.subtree import subtree
+
+        below = subtree(whole := self._snapshot(), prefix)
+        warn_of(note for note in below.notes[len(whole.notes) :] if note.level == "doubt")
+        return self._with(below)
+
+    def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str], /) -> Self:
+        """New names. `mapping_or_function` is a function of the old name, or a mapping of those that change.
+
+        >>> list(ckpt.rename(lambda name: f"model.{name}"))
+        ['model.embed.weight', 'model.layers.0.q_proj.weight']
+        """
+        if not (isinstance(mapping_or_function, Mapping) or callable(mapping_or_function)):
+            raise TypeError(f"rename takes a dict or a function, not a {type(mapping_or_function).__name__}")
+        return self._with(naming.renamed(self._snapshot(), mapping_or_function))
+
+    def cast(self, dtype: Any, *, keep: Globs = ()) -> Self:
+        """The floating-point tensors as `dtype`, except those that the globs in `keep` match or need float32.
+
+        >>> [tensor.dtype for tensor in ckpt.cast("bfloat16", keep="embed.*").values()]
+        [float32, bfloat16]
+        """
+        from ckptio._edits.cast import cast
+
+        source = self._model.source
+        # No request looks for a config beside a remote file that was named alone.
+        may_read = not source or source.is_repo or not source.folder.store.remote
+        return self._with(cast(self._snapshot(), float_dtype(dtype), keep, may_read=may_read))
+
+    def dequantize(self, dtype: Any = "float32") -> Self:
+        """The dense model: each quantised weight's values as `dtype`, with no scales and no scheme.
+
+        With None, the values have the model's own type, as `--dequantize` gives them.
+
+        >>> ckpt.quantize("int4").dequantize("bfloat16")["layers.0.q_proj.weight"]
+        <Tensor 'layers.0.q_proj.weight' bfloat16 [128, 128] 32.8 kB>
+        """
+        from ckptio._edits.dequantize import dequantized
+
+        return self._with(dequantized(self._snapshot(), None if dtype is None else as_dtype(dtype)))
+
+    def quantize(self, scheme: str, *, keep: Globs = ()) -> Self:
+        """The linear layers as codes and scales, lazily.
+
+        Args:
+            scheme: "fp8", "fp8-block", "int8" or "int4".
+            keep: Globs of the weights to leave as they are.
+
+        >>> list(ckpt.quantize("fp8").subtree("layers.0.q_proj"))
+        ['weight', 'weight_scale']
+        """
+        from ckptio._edits.quantize import quantized
+
+        return self._with(quantized(self._snapshot(), scheme, keep))
+
+    def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
+        """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.
+
+        >>> ckptio.diff(ckpt, ckpt.merge_adapter("lora"))["status"].to_pylist()
+        ['equal', 'changed']
+        """
+        from ckptio._edits.adapter.merge import merged
+
+        other = (
+            adapter._snapshot()
+            if isinstance(adapter, Checkpoint)
+            else locate(adapter, None, self._model.limits)
+        )
+        return self._with(merged(self._snapshot(), other))
+
+    def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
+        """Every tensor in order, in pieces of at most `chunk_size`, within `memory`.
+
+        >>> [chunk.count for chunk in ckpt.select("layers.*").chunks(chunk_size="32KiB")]
+        [8192, 8192]
+        """
+        from ckptio._stream.chunks import as_chunks
+
+        filled = self._model.stream(parse_size(memory), parse_size(chunk_size), 64)
+        return (chunk for parts, buffer in filled for chunk in as_chunks(parts, buffer))
+
+    def batches(
+        self, *, batch_size: Size = "16MiB", memory: Size = "512MiB", values: Any = None
+    ) -> "pa.RecordBatchReader":
+        """Every tensor in order, as Arrow batches with a row for each chunk.
+
+        Args:
+            batch_size: The most tensor data in a batch.
+            memory: The most tensor data to hold at a time.
+            values: A dtype, to get a list column of such numbers in place of the bytes in `data`.
+
+        >>> ckpt.batches(values="float32").read_all().column_names
+        ['name', 'dtype', 'shape', 'offset', 'count', 'values']
+        """
+        import pyarrow as pa
+
+        from ckptio._explore.values import true_values
+        from ckptio._stream.chunks import as_batch, values_schema
+        from ckptio._stream.schema import CHUNK_SCHEMA
+
+        source, schema = self._model, CHUNK_SCHEMA
+        if values is not None:
+            dtype = as_dtype(values)
+            if not in_numpy(dtype) or dtype.kind not in ("int", "uint", "float"):
+                raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
+            nodes = source.stored | true_values(self._snapshot()).values
+            plain = {name: casting.dequantized(name, node, dtype) for name, node in nodes.items()}
+            source = source.with_tensors(
+                {name: casting.cast(name, node, dtype) for name, node in plain.items()}
+            )
+            schema = values_schema(dtype)
+        filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
+        return pa.RecordBatchReader.from_batches(
+            schema, (as_batch(*each, schema, self._nodes) for each in filled)
+        )
+
+    def _load_once(self, load: Callable[[Mapping[str, Node]], dict[str, T]]) -> dict[str, T]:
+        """Tied names share one result, as they do in torch."""
+        nodes = self._model.prepared()
+        first = first_names(nodes)
+        loaded = load({name: node for name, node in nodes.items() if name not in first} if first else nodes)
+        return {name: loaded[first.get(name, name)] for name in nodes}
+
+    def to_numpy(self) -> "dict[str, Array]":
+        """Read every tensor into a new array. Tied names share one.
+
+        >>> ckpt.to_numpy()["embed.weight"][1]
+        array([3., 4., 5.], dtype=float32)
+        """
+        from ckptio._stream.arrays import to_numpy
+
+        return self._load_once(to_numpy)
+
+    def to_torch(self, device: Any = "cpu", *, memory: Size = "512MiB") -> "dict[str, torch.Tensor]":
+        """Read a state dict onto `device`. `memory` bounds the host memory on the way to a CUDA device.
+
+        >>> ckpt.to_torch()["embed.weight"][1]
+        tensor([3., 4., 5.])
+        """
+        from ckptio._stream.torch import to_torch
+
+        return self._load_once(lambda nodes: to_torch(nodes, device, parse_size(memory)))
+
+    def load_into(self, module: "torch.nn.Module", *, strict: bool = True) -> "Unmatched":
+        """Read the tensors straight into a torch module's own memory, cast to its dtypes.
+
+        Names and shapes are checked before anything changes. Tied parameters stay tied, and those on the meta
+        device get memory on the CPU.
+
+        Args:
+            module: A `torch.nn.Module`.
+            strict: Refuse names that only one side has. Otherwise they are returned.
+
+        >>> import torch
+        >>> embedding = torch.nn.Embedding(4, 3, device="meta")
+        >>> ckpt.subtree("embed").load_into(embedding)
+        Unmatched(missing_keys=[], unexpected_keys=[])
+        >>> embedding.weight[1].tolist()
+        [3.0, 4.0, 5.0]
+        """
+        from ckptio._integrations.torch_modules import load_into
+
+        return load_into(self._snapshot(), module, strict)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # `load_state_dict` asks for this first, which is the one chance to say what to call instead.
+            if name == "_metadata":
+                raise ArgumentError(
+                    "a Checkpoint is lazy, and not a state dict: call ckpt.load_into(module), or "
+                    "module.load_state_dict(ckpt.to_torch())"
+                )
+            return object.__getattribute__(self, name)
+
+
+def model_of(value: Checkpoint | Tensor) -> Model:
+    """The model that a checkpoint wraps. A tensor counts as a checkpoint of one."""
+    return value._alone() if isinstance(value, Tensor) else value._snapshot()
+
+
+def from_model(model: Model) -> Checkpoint:
+    return Checkpoint({})._with(model)

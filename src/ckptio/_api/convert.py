@@ -1,0 +1,105 @@
+"""`ckptio.plan`, `ckptio.convert` and `ckptio.write`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptio._api.checkpoint import Checkpoint, model_of
+from ckptio._api.options import parsed, takes_options
+from ckptio._api.plan import Plan
+from ckptio._convert import planner
+from ckptio._core.errors import blaming
+from ckptio._core.json import strict
+from ckptio._core.notes import warn_of
+from ckptio._core.options import MODES, OPTIONS
+from ckptio._core.progress import Progress
+from ckptio._edits.average import checked_weights
+from ckptio._formats.base import Metadata
+from ckptio._records.report import Report
+from ckptio._repo.metadata import without_hashes
+from ckptio._storage.urls import Url
+
+Sources = Url | Checkpoint | Sequence[Url | Checkpoint]
+_PLAN_OPTIONS = tuple(name for name in OPTIONS if name not in MODES)
+_WRITE_OPTIONS = (
+    *("to", "max_shard_size", "allow", "strict", "overwrite", "verify", "dry_run"),
+    *("memory", "fsync", "limits", "dest_options"),
+)
+
+
+@takes_options(_PLAN_OPTIONS)
+def plan(source: Sources, dest: Url, *, weights: Iterable[float | str] | None = None, **options: Any) -> Plan:
+    """Plan a conversion from headers alone. The plan shows any doubts, which stop only its run.
+
+    Args:
+        source: A URL or a checkpoint. A list of them is averaged, each after the edits before `cast`.
+        dest: One file if it ends in the extension of a format, such as .safetensors, and otherwise a folder.
+        weights: For an average, one number for each source.
+
+    >>> plan = ckptio.plan("model", "out", cast="bfloat16")
+    >>> [(task.file, task.nbytes) for task in plan.tasks]
+    [('model.safetensors', 32792)]
+    """
+    given = source if isinstance(source, list | tuple) else [source]
+    with blaming("weights"):
+        numbers = checked_weights(weights, len(given))
+    sources: list[Any] = [model_of(each) if isinstance(each, Checkpoint) else each for each in given]
+    return Plan(planner.plan(sources, dest, parsed(options, _PLAN_OPTIONS), weights=numbers))
+
+
+@takes_options()
+def convert(
+    source: Sources,
+    dest: Url,
+    *,
+    weights: Iterable[float] | None = None,
+    progress: Progress = None,
+    **options: Any,
+) -> Report:
+    """Convert a checkpoint or a repo, or resume doing so. It is `plan`, and then `Plan.run`.
+
+    Args:
+        source, dest, weights: As for `plan`.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> ckptio.convert("model", "out", cast="bfloat16").status
+    'converted'
+    >>> ckptio.open("out")["embed.weight"].dtype
+    bfloat16
+    """
+    modes = {name: options.pop(name) for name in MODES if name in options}
+    return plan(source, dest, weights=weights, **options).run(progress=progress, **modes)
+
+
+@takes_options(_WRITE_OPTIONS)
+def write(
+    batches: Any,
+    dest: Url,
+    *,
+    catalog: Any,
+    metadata: Mapping[str, Any] | None = None,
+    progress: Progress = None,
+    **options: Any,
+) -> Report:
+    """Write a stream of chunks as a checkpoint.
+
+    Args:
+        batches: An Arrow stream, record batches or `Chunk` objects, in the order of the catalog.
+        dest: A file or a folder, as for `convert`.
+        catalog: A `Checkpoint`, or a table with the columns name, dtype and shape.
+        metadata: What to store beside the tensors. By default, that of a `Checkpoint` given as the catalog.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> ckpt = ckptio.open("model")
+    >>> ckptio.write(ckpt.batches(), "out.npz", catalog=ckpt).status
+    'converted'
+    """
+    from ckptio._convert import feed
+
+    source = model_of(catalog if isinstance(catalog, Checkpoint) else Checkpoint({}))
+    stored = (
+        without_hashes(source.metadata, source.metadata) if metadata is None else Metadata(strict(metadata))
+    )
+    table = catalog.table() if isinstance(catalog, Checkpoint) else catalog
+    report = feed.write(batches, dest, table, stored, source, parsed(options, _WRITE_OPTIONS), progress)
+    warn_of(report.notes)
+    return report

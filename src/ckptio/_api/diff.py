@@ -1,0 +1,69 @@
+"""`ckptio.diff`."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from ckptio._api.checkpoint import Checkpoint, model_of
+from ckptio._api.opening import open
+from ckptio._api.tensor import Tensor, as_tensor, label_of
+from ckptio._core.errors import ArgumentError, blaming
+from ckptio._core.progress import Progress
+from ckptio._explore import diff as comparing
+from ckptio._repo.model import Model
+from ckptio._storage.urls import Url
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckptio._stream.buffers import Array
+
+
+def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
+    """Both sides as models. Two tensors each become a model of one, under the first one's name."""
+    whole = [isinstance(side, str | os.PathLike | Mapping) for side in (a, b)]
+    if all(whole):
+        sides = [side if isinstance(side, Mapping) else stack.enter_context(open(side)) for side in (a, b)]
+        return [model_of(side if isinstance(side, Checkpoint) else Checkpoint(side)) for side in sides]
+    if any(whole):
+        raise ArgumentError("diff compares two checkpoints or two tensors, and not one of each")
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    return [
+        model.with_tensors({label_of(a): node})
+        for model in map(model_of, (a, b))
+        for node in model.stored.values()
+    ]
+
+
+def diff(
+    a: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
+    b: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
+    *,
+    data: bool = True,
+    atol: float = 0.0,
+    memory: int | str = "512MiB",
+    progress: Progress = None,
+) -> pa.Table:
+    """Compare two checkpoints or two tensors, streaming: one row for each name in either.
+
+    `status` is equal, changed, only_a, only_b, shape or dtype. `max_abs`, `rel_l2` (relative to a) and
+    `cosine` are over the positions where both sides are finite.
+
+    Args:
+        a, b: Checkpoints, URLs or state dicts; or else lazy tensors, numpy arrays or torch tensors.
+        data: If False, compare only names, shapes and dtypes, and read no data.
+        atol: A tensor is equal if no two values are further apart than this. NaN equals NaN.
+        memory: The most tensor data to hold at a time.
+        progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+
+    >>> ckptio.diff("model", "tuned").select(["name", "status", "max_abs"]).to_pylist()[0]
+    {'name': 'embed.weight', 'status': 'changed', 'max_abs': 1.0}
+    """
+    if not atol >= 0:
+        with blaming("atol"):
+            raise ArgumentError(f"atol must be zero or more, not {atol}")
+    with ExitStack() as stack:
+        return comparing.diff(*_models(a, b, stack), data=data, atol=atol, memory=memory, progress=progress)

@@ -1,0 +1,78 @@
+"""`ckptio.open` and `ckptio.average`."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ckptio._api.checkpoint import Checkpoint, from_model, model_of
+from ckptio._core.errors import ArgumentError, NotFoundError
+from ckptio._core.limits import Limits
+from ckptio._core.notes import warn_of
+from ckptio._formats import registry
+from ckptio._repo import filenames
+from ckptio._repo.opening import open_model
+from ckptio._storage.urls import StorageOptions, Url, locate
+
+
+def _looks_like_a_repo(url: Url) -> bool:
+    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)", url) if isinstance(url, str) else None
+    return bool(match and not os.path.lexists(match[1]) and not filenames.parse(match[2]))
+
+
+def open(
+    url: Url,
+    *,
+    format: str | None = None,
+    storage_options: StorageOptions | None = None,
+    filesystem: Any = None,
+    limits: Limits | None = None,
+    cache: bool | Url | None = None,
+) -> Checkpoint:
+    """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read.
+
+    Args:
+        url: A path, or a URL such as `s3://bucket/model`, `https://…` or `hf://owner/repo`.
+        format: Read the files as this format. By default, their content decides.
+        storage_options: The credentials and settings of the store, as fsspec spells them.
+        filesystem: A ready fsspec filesystem, in place of `storage_options`.
+        limits: Caps on what a file or a server may ask of ckptio.
+        cache: True or a folder, to keep what is fetched on disk. By default, CKPTIO_CACHE decides.
+
+    >>> ckpt = ckptio.open("model")
+    >>> list(ckpt)
+    ['embed.weight', 'layers.0.q_proj.weight']
+    """
+    if format is not None:
+        registry.named(format)
+    location = locate(url, storage_options, limits, filesystem)
+    location.store.use_cache(cache)
+    try:
+        model = open_model(location, format)
+    except NotFoundError as error:
+        if filesystem is None and _looks_like_a_repo(url):
+            raise NotFoundError(f"{error}. For a repo on the Hugging Face Hub, write hf://{url}") from None
+        raise
+    warn_of(model.source.notes if model.source else ())
+    return from_model(model)
+
+
+def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | None = None) -> Checkpoint:
+    """The weighted mean of checkpoints with the same names and shapes, lazily, in the first one's dtypes.
+
+    Args:
+        checkpoints: URLs or checkpoints. The config, the other files and all but floats come from the first.
+        weights: One number for each, which are normalised. By default they are equal.
+
+    >>> ckptio.average(["model", "tuned"])["embed.weight"][0].to_numpy()
+    array([0.5, 1.5, 2.5], dtype=float32)
+    """
+    from ckptio._edits.average import averaged, checked_weights
+
+    if isinstance(checkpoints, str | Checkpoint):
+        raise ArgumentError("average takes a list of checkpoints or URLs")
+    given = list(checkpoints)
+    numbers = checked_weights(weights, len(given))
+    return from_model(
+        averaged([model_of(e if isinstance(e, Checkpoint) else open(e)) for e in given], numbers)
+    )

@@ -1,0 +1,144 @@
+"""Running a list of jobs on an engine, and keeping count of them."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import cloudpickle
+
+from ckptio._bulk.driver import Driver
+from ckptio._bulk.engine import Engine, default_workers
+from ckptio._bulk.jobs import Job, with_absolute_places
+from ckptio._bulk.mirror import Mirror
+from ckptio._bulk.outcomes import Outcomes, Trees
+from ckptio._bulk.processes import Processes, check_platform
+from ckptio._bulk.result import BulkReport, unmatched_everywhere
+from ckptio._bulk.steps import measured
+from ckptio._convert.planner import check_options
+from ckptio._core.errors import ArgumentError, blaming, error_prefix, type_name
+from ckptio._core.notes import warn_of
+from ckptio._core.options import Options
+from ckptio._core.progress import Progress, metered
+from ckptio._records import rows
+from ckptio._records.report import Report
+from ckptio._storage.redact import redact
+from ckptio._storage.store import Location
+from ckptio._storage.workers import CONNECTIONS, parallel_map
+
+# Reports come out, and an interruption loses at most this many.
+_JOBS_CHECKED_AT_ONCE = 1024
+_INTERRUPTED = "the run was interrupted: the same command goes on from here"
+
+
+def engine_named(name: str, workers: int | None, memory: int, address: str | None) -> Callable[[], Engine]:
+    with blaming("workers"):
+        if workers is not None and not workers >= 1:
+            raise ArgumentError(f"workers is a count of 1 or more, not {workers}")
+    with blaming("engine"):
+        if name not in ("local", "ray"):
+            raise ArgumentError(f"the engine is 'local' or 'ray', not {name!r}")
+    if name == "ray":
+        from ckptio._bulk.cluster import Cluster
+
+        return partial(Cluster, workers, memory, address)
+    if address:
+        raise ArgumentError("--address names a Ray cluster: give --engine ray (engine='ray') too")
+    check_platform()
+    return partial(Processes, workers or default_workers(memory))
+
+
+class Batch:
+    """Jobs that share options and workers. Making one refuses the settings that would fail every job."""
+
+    def __init__(self, options: Options, workers: int | None, engine: str, address: str | None) -> None:
+        self._start = engine_named(engine, workers, options.memory, address)
+        self.options = with_absolute_places(options)
+        try:
+            self._pickled = cloudpickle.dumps(self.options)
+        except Exception as error:
+            raise ArgumentError(f"the options cannot be sent to the workers: {error}") from None
+
+    def check(self, jobs: list[Job]) -> None:
+        """Refuse any job's own options that do not go with the run's."""
+        for job in (job for job in jobs if job.options):
+            with error_prefix(f"the job for {job.shown['source']}"):
+                if job.options.get("update") and not (self.options.update or self.options.overwrite):
+                    raise ArgumentError("a job may not widen what the run can do: give --update for the run")
+                check_options(job.options_within(self.options))
+
+    def _unchanged(self, job: Job, trees: Trees) -> tuple[Job, Report | None]:
+        def look() -> tuple[bool, Report | None]:
+            outcomes = Outcomes(job, job.options_within(self.options), trees)
+            return outcomes.may_exist(), outcomes.unchanged()
+
+        (may_exist, report), effort = measured(look)
+        if report:
+            return job, replace(job.ended(report), seconds=effort.work_seconds, **effort._asdict())
+        return job._replace(may_be_done=may_exist), None
+
+    def _sift(self, jobs: list[Job], trees: Trees, left: list[Job]) -> Iterator[tuple[Job, Report]]:
+        """Report the jobs that the listings of both prefixes show to be done, and put the rest in `left`."""
+        for start in range(0, len(jobs), _JOBS_CHECKED_AT_ONCE):
+            some, threads = jobs[start : start + _JOBS_CHECKED_AT_ONCE], CONNECTIONS if any(trees) else 1
+            looked = parallel_map(partial(self._unchanged, trees=trees), some, threads)
+            left += [job for job, report in looked if report is None]
+            yield from ((job, report) for job, report in looked if report)
+
+    def reports(
+        self, jobs: list[Job], progress: Progress, trees: Trees | None = None
+    ) -> Generator[tuple[Job, Report], None, None]:
+        """Run the jobs, and yield each with its report as it ends."""
+        yield from ((job, job.ended(job.failed(job.problem, "PlanError"))) for job in jobs if job.problem)
+        left = [job for job in jobs if not job.problem]
+        if trees is not None:
+            sound, left = left, []
+            yield from self._sift(sound, trees, left)
+        if not left:
+            return
+        engine = self._start()
+        try:
+            with metered(False if self.options.dry_run else progress, "converting", 0) as meter:
+                yield from Driver(left, engine, self._pickled, self.options.memory, meter).reports()
+        finally:
+            engine.cancel()
+
+    def run(
+        self,
+        found: Mirror,
+        report: Location | None,
+        progress: Progress,
+        on_change: Callable[[BulkReport], object],
+    ) -> BulkReport:
+        """Run all the jobs, and save the report. If the run stops early, the rest count as failed."""
+        self.check(found.jobs)
+        warn_of(note for note in found.notes if note.level != "doubt")
+        result = BulkReport(len(found.jobs), [], found.passed_over, found.orphans, found.notes, found.errors)
+        unfinished = Counter(job.given for job in found.jobs)
+        try:
+            on_change(result)
+            with closing(self.reports(found.jobs, progress, found.trees)) as reports:
+                for job, ended in reports:
+                    unfinished[job.given] -= 1
+                    result.jobs.append(ended)
+                    on_change(result)
+        except BaseException as error:
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            if not (is_interrupt or result.jobs):  # A run that could not start spares the last report.
+                raise
+            cause = (
+                (_INTERRUPTED, "Interrupted")
+                if is_interrupt
+                else (f"the run stopped: {redact(error)}", type_name(error))
+            )
+            for job in found.jobs:
+                unfinished[job.given] -= 1
+                result.jobs += [job.ended(job.failed(*cause))] if unfinished[job.given] >= 0 else []
+            raise
+        finally:
+            if report and len(result.jobs) == result.total:
+                rows.save(result.rows, report)
+        result.notes += (unmatched := list(unmatched_everywhere(result.jobs)))
+        warn_of(unmatched)
+        return result

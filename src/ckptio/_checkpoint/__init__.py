@@ -1,1 +1,0 @@
-"""Finding and opening checkpoints; Checkpoint and Tensor."""

@@ -1,0 +1,100 @@
+"""What names, dtypes and shapes show of tensors that are not the model that they were."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from ckptio._core.dtypes import FLOAT32, DType
+from ckptio._core.errors import quote, quote_list
+from ckptio._core.nodes import Map, Node, Stored, Tiled, View
+from ckptio._core.notes import Note, noted
+from ckptio._core.sizes import counted
+from ckptio._formats import registry
+from ckptio._ops.casting import uncast
+from ckptio._repo import filenames, float32
+from ckptio._repo.model import Component, Model
+from ckptio._repo.training import wrapper_of
+
+_PARAMETER = re.compile(r"(^|[._])(weight|bias)$")
+# Loaders make these anew, in their own type.
+_NOT_LOADED = re.compile(r"(inv_freq|masked_bias|attn\.bias|attention\.bias)$")
+
+
+def empty_parameters(model: Model) -> Iterator[Note]:
+    if empty := [
+        name for name, node in model.stored.items() if node.shape == (0,) and _PARAMETER.search(name)
+    ]:
+        text = (
+            f"{counted(len(empty), 'parameter')} with no values ({quote_list(empty, 3)}), as ZeRO-3 "
+            "saves them when they are not gathered"
+        )
+        yield noted("empty-parameters", text, empty)
+
+
+def misnamed_variant(variant: str, nodes: Iterable[Node]) -> Iterator[Note]:
+    counts = Counter[str]()
+    for node in nodes if variant in filenames.VARIANT_DTYPES else ():
+        counts[node.dtype] += node.count if node.dtype.kind == "float" else 0
+    # Tensors that must stay float32 may outweigh the rest, as in T5.
+    if counts.total() and not counts[filenames.VARIANT_DTYPES[variant]]:
+        text = (
+            f"the files are named as the variant {quote(variant[1:])}, but hold {counts.most_common(1)[0][0]}"
+        )
+        yield noted("variant-misnamed", text)
+
+
+def _rounded(component: Component, nodes: Mapping[str, Node]) -> list[str]:
+    """The float32 tensors that a cast rounds, if most of the model was in 16 bits already."""
+    before = {name: uncast(node) for name, node in nodes.items()}
+    writer = registry.named(component.stored.format).writer if component.stored else None
+    names = [
+        name
+        for name, node in before.items()
+        if node is not nodes[name] and node.dtype is FLOAT32 and isinstance(node, Stored | View | Tiled)
+    ]
+    halves = sum(node.count for node in before.values() if node.dtype.unit_bytes == 2) if names else 0
+    if halves <= sum(
+        node.count for node in before.values() if node.dtype is FLOAT32 and type(node) is not Map
+    ):
+        return []
+    # Where a format has all its vectors in float32, that says nothing about the model.
+    return [
+        name
+        for name in names
+        if nodes[name].count > 1
+        and not _NOT_LOADED.search(name)
+        and not (writer and writer.needs_float32(name, nodes[name].shape))
+    ]
+
+
+def _cast_notes(model: Model, dtype: DType) -> Iterator[Note]:
+    precise = float32.float32_names(model, dtype)
+    floats = (
+        name for name, node in model.stored.items() if node.dtype.kind == "float" and node.dtype is not dtype
+    )
+    if kept := [name for name in floats if name in precise]:
+        text = f"the cast keeps {counted(len(kept), 'tensor')} that must be in float32: {quote_list(kept)}"
+        yield noted("cast-keeps-float32", text, kept)
+    if packed := [name for name, node in model.stored.items() if node.dtype.block > 1]:
+        text = f"the cast leaves the quantised tensors {quote_list(packed)} as they are"
+        yield noted("cast-keeps-quantized", text, packed, "--dequantize includes them")
+    for prefix, component, nodes in model.parts() if dtype.unit_bytes == 2 else ():
+        if not float32.is_in_table(component.config.readable) and (rounded := _rounded(component, nodes)):
+            names = [prefix + name for name in rounded]
+            text = f"the cast rounds {quote_list(names)}, which this 16-bit model may need in float32"
+            yield noted("cast-rounds-float32", text, names)
+
+
+def tensor_notes(model: Model) -> Iterator[Note]:
+    """The notes on the tensors that a conversion is about to write."""
+    yield from _cast_notes(model, model.dtype) if model.dtype else ()
+    yield from empty_parameters(model)
+    present = set(model.stored.values()) if model.quantized else set()
+    if bare := [
+        n for n, each in model.quantized.items() if not (each.parts and present >= {*each.parts.values()})
+    ]:
+        yield noted(
+            "codes-without-scales", f"{quote_list(bare)} would be quantised codes without their scales", bare
+        )
+    if wrapper := wrapper_of(model.stored):
+        yield noted("wrapper-prefix", f"every name starts with '{wrapper}.', which no loader expects")

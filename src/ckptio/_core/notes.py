@@ -1,0 +1,140 @@
+"""Notes: what ckptio has to say of a model or a conversion, each with a stable code.
+
+docs/notes.md has a row for each code, and a test keeps the two tables alike.
+"""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ckptio._core.errors import PlanError
+
+Level = Literal["info", "warning", "doubt"]
+_MOST_SPELLED = 5
+
+
+class Code(NamedTuple):
+    level: Level
+    remedy: str = ""
+    guards_output: bool = False
+    """Whether the doubt protects an existing output, and so is allowed only by name and for a whole run."""
+
+
+CODES = {
+    "ambiguous-source": Code("doubt", "name the file that you mean"),
+    "cast-overflow": Code("doubt", "leave it as it is with --keep"),
+    "cast-rounds-float32": Code("doubt", "spare them with --keep"),
+    "codes-without-scales": Code("doubt", "keep those too, or --dequantize"),
+    "config-mismatch": Code("doubt", "take the files from the repo that the model was made from"),
+    "config-not-written": Code("doubt", "end it with '/'"),
+    "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),
+    "experts-not-quantized": Code("doubt", "use a tool that knows this architecture"),
+    "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
+    "no-architecture": Code("doubt", "for llama.cpp, use that"),
+    "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
+    "nothing-quantized": Code("doubt", "choose a scheme that fits its shapes"),
+    "partial-source": Code("doubt", "name the folder or the index of the whole model"),
+    "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
+    "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
+    "subtree-unsure": Code("doubt", "name the model with --subtree PREFIX"),
+    "tokenizer-missing": Code("doubt", "save the run's tokenizer beside the adapter"),
+    "uncoded": Code("doubt"),
+    "unindexed-shard": Code("doubt", "list them in the index"),
+    "unreadable-file": Code("doubt", "mend or delete them"),
+    "variant-misnamed": Code("doubt", "rename the source's files, or cast to the variant's type"),
+    "weights-left-out": Code("doubt", "convert them too"),
+    "wrapper-prefix": Code("doubt", "strip it with --subtree auto"),
+    **dict.fromkeys(
+        """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
+        config-left-out crcs-unchecked extension-differs fused-layers-parted glob-unmatched keep-unmatched
+        metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
+        quantize-spares recipe-leaves-out secrets-carried shard-size-ignored skipped-tensors subtree-chosen
+        ties-dropped ties-kept tiny-memory unknown-key weights-beside""".split(),  # noqa: SIM905
+        Code("warning"),
+    ),
+    **dict.fromkeys(("left-out", "left-out-other-job", "left-out-unreadable"), Code("info")),
+}
+
+
+@dataclass(frozen=True)
+class Note:
+    """One thing to know of a model or a conversion. Programs test its code, and people read `str(note)`.
+
+    Args:
+        code: A stable name for its kind, such as "cast-overflow".
+        level: "info", "warning", or "doubt", which stops a conversion unless its code is allowed.
+        subjects: The tensors or files that it is about.
+        text: What is the matter.
+        remedy: What to do about it, if anything.
+
+    >>> (note,) = ckptio.plan("model", "out.safetensors", max_shard_size="1kB").notes
+    >>> note.code, note.level, note.remedy
+    ('shard-size-ignored', 'warning', "end it with '/'")
+    """
+
+    code: str
+    level: Level
+    subjects: tuple[str, ...]
+    text: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text}: {self.remedy}" if self.remedy else self.text
+
+
+class DoubtError(PlanError):
+    """The result may be wrong, so nothing that loads was written. `notes` has the doubts.
+
+    >>> wrapped = ckptio.open("model").rename(lambda name: f"module.{name}")
+    >>> ckptio.convert(wrapped, "out")
+    Traceback (most recent call last):
+    DoubtError: every name starts with 'module.', ... --allow wrapper-prefix
+    """
+
+    notes: Sequence[Note] = ()
+
+
+def noted(code: str, text: str, subjects: Iterable[str] = (), remedy: str | None = None) -> Note:
+    """A note with its code's level, and by default its code's remedy."""
+    level, usual, _ = CODES[code]
+    return Note(code, level, tuple(subjects), text, usual if remedy is None else remedy)
+
+
+def doubt_error(doubts: Sequence[Note]) -> DoubtError:
+    spelled = [str(doubt) for doubt in doubts[:_MOST_SPELLED]]
+    spelled += [f"and {len(doubts) - _MOST_SPELLED:,} more"] if len(doubts) > _MOST_SPELLED else []
+    flags = " ".join(f"--allow {code}" for code in codes_of(doubts))
+    error = DoubtError(f"{'; '.join(spelled)}. To go on regardless, give allow= in Python, or {flags}")
+    error.notes = list(doubts)
+    return error
+
+
+def in_order(notes: Iterable[Note]) -> list[Note]:
+    """Each note once, with the doubts last."""
+    return sorted(dict.fromkeys(notes), key=lambda note: note.level == "doubt")
+
+
+def codes_of(notes: Iterable[Note]) -> list[str]:
+    return list(dict.fromkeys(note.code for note in notes))
+
+
+def warnings_of(notes: Iterable[Note]) -> list[str]:
+    return [str(note) for note in notes if note.level != "info"]
+
+
+def doubts_of(notes: Iterable[Note]) -> list[str]:
+    return [str(note) for note in notes if note.level == "doubt"]
+
+
+def left_out_of(notes: Iterable[Note]) -> dict[str, str]:
+    """The reason for each file of the source that is not carried over."""
+    return {path: note.text for note in notes if note.code.startswith("left-out") for path in note.subjects}
+
+
+def warn_of(notes: Iterable[Note]) -> None:
+    """Raise a Python warning for each note above the level "info". Each has the note as its `note`."""
+    for note in notes:
+        if note.level != "info":
+            vars(warning := UserWarning(str(note)))["note"] = note
+            warnings.warn(warning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Hand a model to another library."""

@@ -1,1 +1,0 @@
-"""Pure data: dtypes, layout nodes, limits and errors."""

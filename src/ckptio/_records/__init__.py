@@ -1,0 +1,1 @@
+"""What ckptio stores: plans, claims, receipts, outcomes and reports."""

@@ -1,0 +1,118 @@
+"""What a conversion leaves under `.ckptio/`: a claim, each shard's receipt, and a bulk job's outcome."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ckptio._core.notes import Note
+from ckptio._storage.store import Info
+
+VERSION = 2
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Record(Struct, kw_only=True):
+    version: int = VERSION
+
+
+class Stamp(Struct, frozen=True):
+    """What identifies the work that makes one file."""
+
+    fingerprint: str
+    """A hash of the layout, and of the sources' URLs and versions."""
+    revisions: dict[str, int]
+    """Those above 1, of the operations, the decoders and the writer that it uses."""
+    sources: str
+    """A hash of the sources' versions alone."""
+
+
+class Copied(Struct):
+    """Bytes that the store copied by itself, and that we therefore never saw."""
+
+    at: Count
+    length: Count
+    source: str
+    source_size: Count
+    source_version: str
+    source_offset: Count
+
+
+class Receipt(Record):
+    """What was written to one file, and by which work."""
+
+    fingerprint: str
+    size: int
+    stored_version: str
+    xxh3: str
+    """XXH3-128 of the file, leaving out the `copied` ranges."""
+    copied: list[Copied] = []
+    overflowed: list[str] = []
+    source_crcs: dict[int, list[tuple[Count, Count, Count]]] = {}
+    """The runs that it read of bytes which it shares with other shards, by their place in `Spec.crcs`."""
+    revisions: dict[str, int] = {}
+    sources: str = ""
+    """Empty if that is not known."""
+
+    def __post_init__(self) -> None:
+        edges = [*(edge for copy in self.copied for edge in (copy.at, copy.at + copy.length)), self.size]
+        if edges != sorted(edges):
+            raise ValueError("the copied ranges are out of order")
+
+    @property
+    def info(self) -> Info:
+        return Info(self.size, self.stored_version)
+
+    def has_version_of(self, file: Info) -> bool:
+        """Whether the file is the one that was written, known without reading it."""
+        return bool(file.version) and self.info == file
+
+    def is_of(self, stamp: Stamp) -> bool:
+        return (self.fingerprint, self.revisions) == (stamp.fingerprint, stamp.revisions)
+
+
+class Claim(Record):
+    """Written before any output, so that a later run can tell our unfinished files from a stranger's."""
+
+    files: dict[str, str]
+    """The fingerprint of each file, by its path from the destination's folder."""
+    format: str
+    beside_source: bool = False
+    finished: bool = False
+    receipts: dict[str, Receipt] = {}
+    """All of them, once it is finished."""
+    superseded: dict[str, Receipt] = {}
+    """The files of earlier runs that are still there, and that `receipts` does not cover."""
+    run: str = ""
+    """A random name of the one run that may write these files."""
+    whole_folder: bool = False
+    """Whether the folder is to hold this model alone."""
+    source: str = ""
+    """A hash of its URL, which tells an earlier output under another name from a neighbour."""
+    pending: dict[str, Receipt] = {}
+    """Until it is finished, what the small files will hold. They get no receipts of their own."""
+
+
+class Dependency(Struct, frozen=True, array_like=True):
+    """A listing or a file's version that a plan depends on, with a hash of what it was."""
+
+    root: Literal["source", "dest", "adapter", "files_from"]
+    at: Literal["folder", "files", "file"]
+    """A folder's whole listing, only the files in it, or one file's size and version."""
+    path: str
+    """From the root. It may start by going up."""
+    answer: str
+
+
+class Outcome(Record):
+    """What a bulk job came to. That stands for as long as the request and the dependencies are the same."""
+
+    request: str
+    """A hash of the job, its options and ckptio's own code."""
+    dependencies: list[Dependency]
+    mode: str
+    """Empty, unless the outcome would be another with or without update or overwrite."""
+    files: list[str]
+    size: int
+    copied: list[str]
+    notes: list[Note]

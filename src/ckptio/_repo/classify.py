@@ -1,0 +1,250 @@
+"""What kind of folder this is, from the names in it. Every command asks here."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ckptio._core.caching import cached_attribute
+from ckptio._core.errors import FormatError, quote_list
+from ckptio._formats import registry
+from ckptio._formats.base import RankFormat
+from ckptio._formats.diagnose import folder_hint
+from ckptio._formats.pickle.files import may_be_pickle
+from ckptio._repo import filenames
+from ckptio._repo.filenames import CONFIG, MODULES, PIPELINE_INDEX, WeightName
+from ckptio._repo.steps import Step, steps_among
+from ckptio._storage.store import Listing
+
+Below = Callable[[str], Listing]
+"""Lists a subfolder, by its name."""
+
+
+class NoWeights(FormatError):
+    pass
+
+
+class Kind(Enum):
+    MODEL = auto()
+    """One model or adapter: a file, a set of shards, or the ranks of one step."""
+    PIPELINE = auto()
+    """An index names the folders that hold its weights."""
+    RUN = auto()
+    """A file names the folder of the last step."""
+    LOOSE = auto()
+    """Checkpoints that each stand alone, such as a run's steps."""
+    AMBIGUOUS = auto()
+    """A config, and several checkpoints of which any may be its model."""
+    INCOMPLETE = auto()
+    """Shards without their index."""
+    UNSUPPORTED = auto()
+    """A config, and only an export or another framework's weights."""
+    NONE = auto()
+    """No checkpoint. A lone file that may be data or an export still opens."""
+
+
+def _is_wanted(extension: str, format: str | None) -> bool:
+    return format is None or extension.lower() in registry.named(format).extensions
+
+
+def weights_in(names: Iterable[str], format: str | None) -> dict[str, WeightName]:
+    """The weights among `names` that the format may have, in order of precedence."""
+    found = sorted(filenames.weights_among(names).items(), key=lambda item: item[1].precedence())
+    return {name: parsed for name, parsed in found if _is_wanted(parsed.extension, format)}
+
+
+def names_in(listing: Listing, below: Below) -> list[str]:
+    """A folder's files, with those of the subfolders that some format reads."""
+    wanted = [name for name in listing.folders if any(name in each.subfolders for each in registry.every())]
+    return sorted([*listing.files, *(f"{name}/{file}" for name in wanted for file in below(name).files)])
+
+
+@dataclass(frozen=True)
+class FolderMap:
+    kind: Kind
+    listing: Listing
+    entry: str | None = None
+    """The file to open, if names settle that."""
+    ranks: RankFormat | None = None
+    """The trainer whose ranks lie here, or in a run's step."""
+    is_standard: bool = False
+    """Whether a loader or a format gives its weights these names, so they are a model wherever they lie."""
+
+    @property
+    def is_described(self) -> bool:
+        """Whether it has a config. A repo with one answers for all that lies below it."""
+        return any(map(filenames.is_config, self.listing.files))
+
+    @cached_attribute
+    def checkpoints(self) -> dict[str, str]:
+        """The files that could each be converted alone, with the name for each one's output."""
+        found = {}
+        for name, parsed in filenames.weights_among(self.listing.files).items():
+            # A split model with no index opens by the name that it would have whole.
+            if parsed.role == "shard" and filenames.is_split(name) and not parsed.is_conventional:
+                name, parsed = filenames.set_name(name), parsed._replace(role="whole")
+            is_rank = bool(self.ranks and filenames.format_of_rank(name))
+            is_own = (
+                parsed.is_conventional or is_rank or (self.is_standard and name == filenames.RUN_ARGUMENTS)
+            )
+            if not is_own and parsed.role != "shard" and (output := filenames.output_name(name, parsed)):
+                found[name] = output
+        return dict(sorted(found.items()))
+
+    @property
+    def loose(self) -> dict[str, str]:
+        """Those of the `checkpoints` that are not the folder's own model."""
+        return {} if self.kind is Kind.MODEL and not self.is_standard else self.checkpoints
+
+    @property
+    def not_checkpoints(self) -> list[str]:
+        """The files that may be weights, but that bulk runs leave: data, exports and other frameworks'."""
+        whole = [
+            name for name, each in filenames.weights_among(self.listing.files).items() if each.role == "whole"
+        ]
+        others = [
+            name
+            for name in self.listing.files
+            if filenames.is_foreign_weights(name) or filenames.is_export(name)
+        ]
+        return [name for name in (*whole, *others) if name not in self.checkpoints]
+
+    @cached_attribute
+    def steps(self) -> dict[str, Step]:
+        """A run's steps among the subfolders and the checkpoints, by the names of their outputs."""
+        return steps_among([*self.listing.folders, *self.checkpoints.values()])
+
+    def error(self, url: str, format: str | None) -> FormatError:
+        """Why no model opens here."""
+        files, folders = self.listing.files, self.listing.folders
+        if self.kind is Kind.INCOMPLETE:
+            shard, parsed = next(iter(_unindexed(weights_in(files, format)).items()))
+            return FormatError(
+                f"{url} has shards, such as {quote_list([shard])}, but not their index, "
+                f"{quote_list([filenames.index_name(*parsed.family)])}: a download or a conversion did not "
+                "finish. Run it again, or name one shard to open it alone"
+            )
+        if choices := _candidates(weights_in(files, format)):
+            return FormatError(
+                f"{url} holds several checkpoints ({quote_list(sorted(choices))}): name the one that you mean"
+            )
+        message = f"{url} is a folder with no weights{f' in {format}' if format else ''}"
+        if visible := sorted(name for name in folders if not name.startswith(".")):
+            message += f"; its folders are {quote_list(visible)} (ckptio scan lists the repos under a prefix)"
+        if programs := sorted(filter(filenames.is_export, files)):
+            message += f"; it has the exported models {quote_list(programs)}: name the one that you mean"
+        elif foreign := sorted(filter(filenames.is_foreign_weights, files)):
+            message += f"; ckptio does not read the format of {quote_list(foreign)}"
+        return NoWeights(message + folder_hint(files, folders))
+
+
+def affects_classification(name: str) -> bool:
+    """Whether `classify` or a scan needs this name from a listing."""
+    if (
+        filenames.is_config(name)
+        or name in filenames.LOADED_NAMES
+        or may_be_pickle(name)
+        or filenames.parse(name)
+    ):
+        return True
+    is_pointer = any(name == each.pointer for each in registry.of_ranks())
+    return (
+        is_pointer
+        or filenames.is_foreign_weights(name)
+        or filenames.is_export(name)
+        or filenames.marks_folder(name)
+    )
+
+
+def _unindexed(weights: dict[str, WeightName]) -> dict[str, WeightName]:
+    indexed = {parsed.family for parsed in weights.values() if parsed.role == "index"}
+    shards = {name: each for name, each in sorted(weights.items()) if each.role == "shard"}
+    return {
+        name: each
+        for name, each in shards.items()
+        if each.family not in indexed and not filenames.is_split(name)
+    }
+
+
+def _candidates(weights: dict[str, WeightName]) -> dict[str, str]:
+    """Each file or split set that may be the folder's model, with its stem. Data counts only if it is all."""
+    entries = {name: parsed for name, parsed in weights.items() if parsed.role != "shard"}
+    sets = {
+        filenames.set_name(n): p.stem
+        for n, p in weights.items()
+        if n not in entries and filenames.is_split(n)
+    }
+    likely = {name: parsed.stem for name, parsed in entries.items() if not parsed.may_be_data} | sets
+    return likely or {name: parsed.stem for name, parsed in entries.items()}
+
+
+def _only_model(listing: Listing, weights: dict[str, WeightName], format: str | None) -> str | None:
+    """The file of the folder's one model, which may be there in several formats."""
+    if candidates := _candidates(weights):
+        first = next(iter(candidates))
+        return first if len(set(candidates.values())) == 1 and first in listing.files else None
+    programs = [
+        n for n in listing.files if filenames.is_export(n) and _is_wanted(os.path.splitext(n)[1], format)
+    ]
+    return (
+        programs[0]
+        if len(programs) == 1 and not any(map(filenames.is_step_folder, listing.folders))
+        else None
+    )
+
+
+def _ranks(weights: dict[str, WeightName], listing: Listing) -> RankFormat | None:
+    """The trainer whose ranks must be joined. A file that holds a whole model, and is alone, need not be."""
+    format = next(filter(None, map(filenames.format_of_rank, weights)), None)
+    shares = [name for name in listing.files if filenames.format_of_rank(name)] if format else []
+    return format if format and shares != [format.whole_name] else None
+
+
+def _kind_by_checkpoints(found: FolderMap) -> Kind:
+    """The kind of a folder whose checkpoints have names of their own."""
+    names, files = found.checkpoints, found.listing.files
+    has_steps = not found.steps.keys().isdisjoint(names.values())
+    if len(set(names.values())) > 1:
+        # A GGUF file holds its own config.
+        stand_alone = has_steps or all(map(filenames.is_split, names))
+        return Kind.AMBIGUOUS if found.is_described and not stand_alone else Kind.LOOSE
+    if found.is_described or not filenames.LOADED_NAMES.isdisjoint(files):
+        return Kind.MODEL
+    # A note in a folder of folders is about them all, and a run's first step will not stay alone.
+    is_leaf = all(name.startswith(".") for name in found.listing.folders)
+    return Kind.MODEL if is_leaf and not has_steps and any(map(filenames.is_companion, files)) else Kind.LOOSE
+
+
+def classify(listing: Listing, below: Below, format: str | None = None) -> FolderMap:
+    """What the folder with this `listing` holds. With a `format`, only that one's weights count."""
+    files = listing.files
+    if PIPELINE_INDEX in files:
+        return FolderMap(Kind.PIPELINE, listing, PIPELINE_INDEX, is_standard=True)
+    # These come first, since they are the commonest and need the import of no other format.
+    for name, parsed in weights_in(filter(filenames.has_usual_stem, files), format).items():
+        if parsed.is_conventional and parsed.role != "shard":
+            return FolderMap(Kind.MODEL, listing, name, is_standard=True)
+    if format and isinstance(chosen := registry.named(format), RankFormat):
+        return FolderMap(Kind.MODEL, listing, ranks=chosen, is_standard=True)
+    weights = weights_in(files, format)
+    entry, unindexed = _only_model(listing, weights, format), _unindexed(weights).values()
+    if ranks := None if format else _ranks(weights, listing):
+        return FolderMap(Kind.MODEL, listing, ranks=ranks, is_standard=True)
+    is_split = any(each.is_conventional and filenames.is_split(name) for name, each in weights.items())
+    if is_split or any(map(filenames.marks_folder, names_in(listing, below))):
+        return FolderMap(Kind.MODEL, listing, entry, is_standard=True)
+    found = FolderMap(Kind.NONE, listing, entry)
+    if unindexed:
+        # Whatever lies beside the shards of a usual model is not that model.
+        is_other = found.checkpoints and not any(each.is_conventional for each in unindexed)
+        return FolderMap(Kind.INCOMPLETE, listing, entry if is_other else None, is_standard=True)
+    if found.checkpoints:
+        return FolderMap(_kind_by_checkpoints(found), listing, entry)
+    if MODULES in files and listing.folders:
+        return FolderMap(Kind.PIPELINE, listing, MODULES, is_standard=True)
+    for ranks in () if format else registry.of_ranks():
+        if ranks.pointer in files:
+            return FolderMap(Kind.RUN, listing, entry, ranks)
+    if CONFIG in files and any(map(filenames.is_foreign_weights, files)):
+        return FolderMap(Kind.UNSUPPORTED, listing, entry)
+    return found

@@ -1,0 +1,241 @@
+"""A model as a value: its weights, config and other files. An edit returns a new one."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckptio._core.caching import cached_attribute
+from ckptio._core.dtypes import FLOAT32, DType
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
+from ckptio._core.notes import Note
+from ckptio._core.sizes import MIB
+from ckptio._formats.base import Metadata
+from ckptio._ops.casting import dequantized
+from ckptio._quant.scheme import FILES, Scheme, scheme_in
+from ckptio._quant.weights import ModelScales, Quantized, Scales, all_weights, is_unused
+from ckptio._repo.config import Config, Json
+from ckptio._repo.inputs import Input, WeightFiles
+from ckptio._repo.prepare import prepare
+from ckptio._storage.store import File, Store
+
+if TYPE_CHECKING:
+    from ckptio._stream.pipeline import Filled
+
+NO_METADATA = Metadata()
+"""Stands where nobody set any, which lets a recipe's result inherit its source's."""
+
+
+class Weight(NamedTuple):
+    """One weight of the dense model, and how it is stored."""
+
+    name: str
+    """That of the stored tensor. Packed codes have another name than their weight."""
+    stored: Node
+    quantized: Quantized | None
+    """Its scheme and its scales, if the stored tensor is codes with scales of their own."""
+
+    @property
+    def values(self) -> Node:
+        """It raises for codes that ckptio cannot read."""
+        return self.quantized.values if self.quantized else dequantized(self.name, self.stored, FLOAT32)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return (self.quantized or self.stored).count
+
+
+@dataclass(frozen=True)
+class Component:
+    """A part of a model that has a config of its own."""
+
+    config: Config = field(default_factory=Config)
+    stored: WeightFiles | None = None
+
+    def scheme(self, files: "Files") -> Scheme | None:
+        """How the config, or a file beside it that is still among the `files`, says that it is quantised."""
+        if scheme := scheme_in(self.config.readable):
+            return scheme
+        return self.stored.scheme_beside if self.stored and files.dropped.isdisjoint(FILES) else None
+
+
+@dataclass(frozen=True)
+class Files:
+    """How a model's other files differ from those of the repo that it was opened from."""
+
+    fallback: Mapping[str, File] = field(default_factory=dict)
+    """Files of another repo, for the paths that the model's own lacks."""
+    replacing: Mapping[str, File] = field(default_factory=dict)
+    dropped: frozenset[str] = frozenset()
+    """The names of the files that an edit has made false."""
+
+    def after(self, base: "Files") -> "Files":
+        """Both sets of changes, with these made last."""
+        return Files(
+            {**base.fallback, **self.fallback},
+            {**base.replacing, **self.replacing},
+            base.dropped | self.dropped,
+        )
+
+    def applied_to(self, own: Mapping[str, File]) -> dict[str, File]:
+        every = {**self.fallback, **own}
+        kept = {path: file for path, file in every.items() if path.rpartition("/")[2] not in self.dropped}
+        return {**kept, **self.replacing}
+
+
+def _read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:
+    from ckptio._stream.loading import load
+
+    with closing(load(prepare(nodes, limits))) as filled:
+        return {part.name: bytes(buffer[part.at : part.end]) for parts, buffer in filled for part in parts}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Models share the dicts in here, so nothing may change them or hand them to a user."""
+
+    stored: dict[str, Node]
+    """The tensors as a conversion would write them. `weights` is the dense model that they stand for."""
+    limits: Limits
+    stores: list[Store]
+    components: Mapping[str, Component] = field(default_factory=lambda: {"": Component()})
+    """The whole model's under "", and a pipeline's by their folders, which start their tensors' names."""
+    metadata: Metadata = NO_METADATA
+    files: Files = field(default_factory=Files)
+    skipped: dict[str, str] = field(default_factory=dict)
+    source: Input | None = None
+    """Where it was opened. Its URL and its other files are the model's."""
+    other_inputs: tuple[Input, ...] = ()
+    """What else went into it, such as an adapter or the later sources of an average."""
+    scales: tuple[Scales, ...] = ()
+    """What knows the scales of tensors that are codes, even once those are left out or renamed."""
+    dtype: DType | None = None
+    """The type that a cast gave the whole model."""
+    notes: tuple[Note, ...] = ()
+    """What the edits so far have to tell whoever writes the result."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @property
+    def url(self) -> str | None:
+        return self.source.location.url if self.source else None
+
+    @property
+    def format(self) -> str | None:
+        return next(iter(self.source.weights.values())).format if self.source else None
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (self.source, *self.other_inputs) if self.source else self.other_inputs
+
+    @property
+    def config(self) -> Config:
+        return self.components[""].config
+
+    @property
+    def is_pipeline(self) -> bool:
+        return len(self.components) > 1
+
+    def parts(self) -> Iterator[tuple[str, Component, Mapping[str, Node]]]:
+        """Each component that has tensors, with the prefix of their names, and the tensors without it."""
+        found: dict[str, dict[str, Node]] = {} if self.is_pipeline else {"": self.stored}
+        for name, node in self.stored.items() if self.is_pipeline else ():
+            folder, dot, rest = name.partition(".")
+            folder, rest = (folder, rest) if folder and dot and folder in self.components else ("", name)
+            found.setdefault(folder, {})[rest] = node
+        return ((folder and f"{folder}.", self.components[folder], each) for folder, each in found.items())
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [scheme for _, component, _ in self.parts() if (scheme := component.scheme(self.files))]
+
+    @cached_attribute
+    def quantized(self) -> dict[str, Quantized]:
+        """The tensors that are codes with scales of their own, by their stored names."""
+        known = all_weights(self.scales)
+        return {name: known[node] for name, node in self.stored.items() if node in known} if known else {}
+
+    @property
+    def quantization(self) -> str | None:
+        return next((each.method for each in self.schemes or self.quantized.values()), None)
+
+    @cached_attribute
+    def weights(self) -> dict[str, Weight]:
+        """The dense model by its own names, from headers alone. Scales are no weights."""
+        known, schemes = all_weights(self.scales).values(), self.schemes
+        spent = {node for each in known for node in (*each.parts.values(), *each.unused)}
+        weights: dict[str, Weight] = {}
+        for name, node in self.stored.items():
+            if quantized := self.quantized.get(name):
+                dense = quantized.dense_name(name)
+                if dense in weights or (dense != name and dense in self.stored):
+                    raise PlanError(f"cannot dequantize tensor {quote(name)}: there is a {quote(dense)} too")
+                weights[dense] = Weight(name, node, quantized)
+            elif not (known or schemes) or not (node in spent or is_unused(name, node, schemes)):
+                weights[name] = Weight(name, node, None)
+        return weights
+
+    def with_tensors(self, stored: dict[str, Node]) -> "Model":
+        """The same model with other tensors, which must draw on the same files."""
+        return replace(self, stored=stored)
+
+    def with_notes(self, *notes: Note) -> "Model":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def with_metadata(self, values: dict[str, Any]) -> "Model":
+        """Other metadata. Keys keep their stored types, such as GGUF's uint32."""
+        return replace(self, metadata=Metadata(values, self.metadata.format, self.metadata.types))
+
+    def with_config(self, config: Config) -> "Model":
+        """Another config for the whole model. It may pair codes with scales anew."""
+        whole = replace(self.components[""], config=config)
+        return replace(self, components={**self.components, "": whole}).with_scales_found()
+
+    def with_configs_edited(self, edit: Callable[[Json], Json]) -> "Model":
+        edited = {name: replace(c, config=c.config.edited(edit)) for name, c in self.components.items()}
+        return replace(self, components=edited)
+
+    def with_scales_found(self) -> "Model":
+        """The same model, which now also knows the scales among its present tensors."""
+        read = partial(_read_whole, self.limits)
+        found = [
+            ModelScales(nodes, partial(each.scheme, self.files), read) for _, each, nodes in self.parts()
+        ]
+        return replace(self, scales=(*found, *self.scales))
+
+    def drawing_on(self, *others: "Model") -> "Model":
+        """The same model, answering for the files and the notes of `others` that went into it."""
+        inputs = {id(each): each for model in (self, *others) for each in model.inputs}
+        return replace(
+            self,
+            stores=list(dict.fromkeys(store for model in (self, *others) for store in model.stores)),
+            other_inputs=tuple(each for each in inputs.values() if each is not self.source),
+            notes=tuple(dict.fromkeys(note for model in (self, *others) for note in model.notes)),
+        )
+
+    def prepared(self) -> Mapping[str, Node]:
+        return prepare(self.stored, self.limits)
+
+    def stream(self, memory: int, size: int, align: int) -> "Generator[Filled, None, None]":
+        from ckptio._stream.pipeline import stream
+
+        with closing(stream(self.prepared(), memory, size, align=align)) as filled:
+            for each in filled:
+                for store in self.stores:
+                    store.check_open()
+                yield each
+
+    def digests(self) -> dict[str, str]:
+        """A hash of each tensor's bytes, from one pass."""
+        import xxhash
+
+        running = {name: xxhash.xxh3_128() for name in self.stored}
+        with closing(self.stream(64 * MIB, 8 * MIB, 1)) as filled:
+            for parts, buffer in filled:
+                for part in parts:
+                    running[part.name].update(buffer[part.at : part.end])
+        return {name: each.hexdigest() for name, each in running.items()}

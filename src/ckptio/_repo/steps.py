@@ -1,0 +1,41 @@
+"""Telling a training run's steps from their names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_WORDS = r"checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?s?|epochs?|ep|ba|batch|updates?|tokens?"
+# A number after a word for counting, or one that is padded so that the names sort.
+_COUNTER = re.compile(rf"(?<![a-z])(?:{_WORDS})[-_=]?(\d{{1,30}})|(?<![\d.])(0\d{{4,29}})(?!\d)", re.I)
+_METRIC = re.compile(r"(loss|acc(uracy)?|f1|auc|map|ppl|wer|bleu|score|val)\w*[-_=]?\d+\.\d+", re.I)
+_SHARD = re.compile(r"\d-of-\d")
+_BARE = re.compile(r"(?:model[-_])?(\d{1,30})")
+
+
+class Step(NamedTuple):
+    series: str
+    """Its name without what changes from step to step. Only the steps of one series can be compared."""
+    numbers: tuple[int, ...]
+
+
+def steps_among(names: Iterable[str]) -> dict[str, Step]:
+    """The steps among the names in one folder, which have no extensions.
+
+    Runs and models are numbered too, as in `runs/7` and `llama-13`. So a number that nothing marks as a step
+    is one only if it is the whole name, and most of those beside it are round.
+    """
+    steps: dict[str, Step] = {}
+    bare: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for name in names:
+        plain = _METRIC.sub(r"\1", name)
+        numbers = tuple(int(counted or padded) for counted, padded in _COUNTER.findall(plain))
+        if numbers and not _SHARD.search(name):
+            steps[name] = Step(_COUNTER.sub(lambda match: match[0].rstrip("0123456789"), plain), numbers)
+        elif match := _BARE.fullmatch(name):
+            bare[name[: match.start(1)]][name] = int(match[1])
+    for series, found in bare.items():
+        is_padded = any(step.series == series for step in steps.values())
+        if is_padded or 2 * sum(number % 50 == 0 for number in found.values()) > len(found):
+            steps |= {name: Step(series, (number,)) for name, number in found.items()}
+    return steps

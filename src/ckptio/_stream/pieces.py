@@ -1,0 +1,60 @@
+"""Small pieces of remote tensors, kept so that asking again costs no request."""
+
+from collections import OrderedDict
+from typing import Any
+
+from ckptio._core.blobs import Memory
+from ckptio._core.nodes import Node, Stored, leaves, sources
+from ckptio._core.process import process_lock
+from ckptio._core.sizes import KIB, MIB
+from ckptio._storage.store import File
+
+_LARGEST_PIECE, _CAPACITY = MIB, 32 * MIB
+
+
+def suits(node: Node) -> bool:
+    """Not if the caller's own arrays are part of it, since those can change; nor once it is closed."""
+    if node.nbytes > _LARGEST_PIECE:
+        return False
+    files = [file for file in sources([node]) if isinstance(file, File)]
+    return (
+        any(file.remote for file in files)
+        and not any(file.store.closed for file in files)
+        and not any(isinstance(leaf, Stored) and isinstance(leaf.blob, Memory) for leaf in leaves(node))
+    )
+
+
+def _cost(node: Node) -> int:
+    """The key takes memory too, and a list of rows has a leaf for each."""
+    return node.nbytes + KIB * (1 + sum(1 for _ in leaves(node)))
+
+
+class Cache:
+    """Shared by a checkpoint and all that is derived from it. The least recently used piece goes first."""
+
+    def __init__(self) -> None:
+        self._pieces: OrderedDict[Node, bytes] = OrderedDict()
+        self._held = 0
+        self._lock = process_lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, ()
+
+    def get(self, node: Node) -> bytes | None:
+        with self._lock():
+            if node in self._pieces:
+                self._pieces.move_to_end(node)
+            return self._pieces.get(node)
+
+    def put(self, node: Node, data: bytes) -> None:
+        with self._lock():
+            if node not in self._pieces:
+                self._pieces[node] = data
+                self._held += _cost(node)
+            while self._held > _CAPACITY:
+                self._held -= _cost(self._pieces.popitem(last=False)[0])
+
+    def clear(self) -> None:
+        with self._lock():
+            self._pieces.clear()
+            self._held = 0
