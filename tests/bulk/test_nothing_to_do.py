@@ -34,7 +34,7 @@ def run(monkeypatch):
         result = steps.Begin(*vetted([(source, dest)])).run(shared, memory, False)
         if isinstance(result, steps.RemainingSteps):
             for write in result.writes:
-                result.last.receipts[write.file] = write.run(shared, memory, False)
+                result.last.shards[write.file] = write.run(shared, memory, False)
             result = result.last.run(shared, memory, False)
         return result, bool(plans)
 

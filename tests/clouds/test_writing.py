@@ -9,6 +9,7 @@ from safetensors.numpy import load, save
 import ckptio
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
+from support.updates import HOW, assert_update_fails_harmlessly
 from support.values import assert_same, random_arrays
 
 pytestmark = pytest.mark.heavy
@@ -42,6 +43,15 @@ def test_convert_rerun_overwrite_and_verify(cloud):
     ]
     assert_same(load(cloud.get("out/model.safetensors")), ARRAYS)
     assert ckptio.verify(cloud.url("out"), deep=True, storage_options=cloud.options).ok
+
+
+@HOW
+def test_a_failed_update_leaves_the_old_model(cloud, tmp_path, how):
+    def stored():
+        return {name: cloud.get(name) for name in cloud.names()}
+
+    options = {"update": True, "max_shard_size": 1, "dest_options": cloud.options}
+    assert_update_fails_harmlessly(tmp_path, cloud.url("out"), stored, how, **options)
 
 
 def test_a_shard_of_real_parts(cloud):

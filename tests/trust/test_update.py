@@ -159,6 +159,7 @@ def test_lost_weights_and_folders_that_were_carried_over_go(source, out):
 def test_an_interrupted_update_goes_on(source, out, changes_again):
     options = {"max_shard_size": 1, "memory": "1MiB"}
     ckptio.convert(source, out, **options)
+    before = files_in(out)
     retrain(source)
     (source / "README.md").write_text("newer")
     (source / "chat_template.jinja").unlink()
@@ -169,7 +170,7 @@ def test_an_interrupted_update_goes_on(source, out, changes_again):
 
     with pytest.raises(KeyboardInterrupt):
         ckptio.convert(source, out, update=True, progress=stop, **options)
-    assert not (out / "model.safetensors.index.json").exists()
+    assert files_in(out) == before and ckptio.verify(out, deep=True).ok
     if changes_again:
         retrain(source, 2)
     ckptio.convert(source, out, update=True, **options)

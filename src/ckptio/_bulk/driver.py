@@ -113,7 +113,8 @@ class Driver:
     def _enqueue(self, owner: _Open, step: JobStep) -> None:
         log.debug("%s: queued the step %s", owner, _label(step))
         owner.steps += 1
-        self._queue.append(_Queued(owner, step))
+        # A job's new shards take room beside its old ones until it is finished.
+        (self._queue.appendleft if isinstance(step, Finish) else self._queue.append)(_Queued(owner, step))
 
     def _take(self, most: int) -> list[_Queued]:
         """The steps from the head of the queue that one worker can run at once."""
@@ -158,9 +159,9 @@ class Driver:
             owner.last, owner.action = result.last, result.action
             for write in result.writes:
                 self._enqueue(owner, write)
-        else:
+        elif result is not None:
             assert isinstance(step, Write) and isinstance(owner.last, Finish)
-            owner.last.receipts[step.file] = result
+            owner.last.shards[step.file] = result
             owner.written += result.size
         if not owner.steps:
             self._move_on(owner)
@@ -187,6 +188,11 @@ class Driver:
                 "%s: %s", owner, "finishing" if isinstance(owner.last, Finish) else "writing in one worker"
             )
             self._enqueue(owner, owner.last)
+            owner.last = None
+            return
+        if isinstance(owner.last, Finish) and owner.action == "update":
+            self._enqueue(owner, replace(owner.last, has_failed=True))
+            owner.last = None
             return
         self._open -= 1
         report, seconds = owner.report, time.monotonic() - owner.start

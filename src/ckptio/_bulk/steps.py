@@ -14,14 +14,13 @@ from ckptio._bulk.jobs import Job
 from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
 from ckptio._convert.planner import Planned, plan
-from ckptio._convert.run import Run, begin, decided, finish, forecast, write_all
+from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
 from ckptio._core.errors import Error, PlanError, type_name
 from ckptio._core.notes import DoubtError, Note
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._records import plan_json
 from ckptio._records.lease import Refusal
-from ckptio._records.records import Receipt
 from ckptio._records.report import JobAction, Report
 from ckptio._storage import endpoints, watch
 from ckptio._storage.redact import redact
@@ -67,8 +66,13 @@ class JobStep:
     def memory(self) -> int:
         return bulk_step_memory(self.nbytes)
 
-    def run(self, shared: Options, memory: int, retry: bool) -> "Report | RemainingSteps | Receipt":
+    def run(self, shared: Options, memory: int, retry: bool) -> "Report | RemainingSteps | ShardDone | None":
         raise NotImplementedError
+
+
+class ShardDone(NamedTuple):
+    size: int
+    pickled: bytes
 
 
 class RemainingSteps(NamedTuple):
@@ -121,12 +125,13 @@ class Write(JobStep):
     file: str
     pickled: bytes
 
-    def run(self, shared: Options, memory: int, retry: bool) -> Receipt:
+    def run(self, shared: Options, memory: int, retry: bool) -> ShardDone:
         job: shard.ShardWrite = pickle.loads(self.pickled)
         job.lease.ledger.folder.store.shares_worker = 3 * memory < shared.memory
         if retry:
             job.lease.ledger.clear_partial([self.file])
-        return shard.write(job.within(memory), Meter(0))
+        written = shard.write(job.within(memory), Meter(0))
+        return ShardDone(written.receipt.size, pickle.dumps(written))
 
 
 @dataclass(frozen=True)
@@ -134,13 +139,20 @@ class Finish(JobStep):
     job: Job
     pickled: bytes
     basis: Basis | None
-    receipts: dict[str, Receipt]
+    shards: dict[str, ShardDone]
+    has_failed: bool = False
+    """Whether a shard failed, so that all there is to do is to leave an earlier output as it was."""
 
-    def run(self, shared: Options, memory: int, retry: bool) -> Report:
+    def run(self, shared: Options, memory: int, retry: bool) -> Report | None:
         run: Run = pickle.loads(self.pickled)
+        if self.has_failed:
+            abandon(run)
+            return None
+        written = {file: pickle.loads(each.pickled) for file, each in self.shards.items()}
+        run = replace(run, planned=_within(run.planned, memory)).having_written(written)
         if retry:
-            run.lease.ledger.clear_partial(run.found.stamps, run.lease.name)
-        run = finish(replace(run, planned=_within(run.planned, memory)).having_written(self.receipts))
+            run.lease.ledger.clear_partial(run.found.stamps.keys() - run.staged.keys(), run.lease.name)
+        run = finish(run)
         return (
             Outcomes(self.job, self.job.options_within(shared)).saved(self.basis, run)
             if self.basis

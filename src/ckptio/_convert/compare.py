@@ -35,6 +35,9 @@ class _Comparing(Sink):
     def copy(self, source: File, offset: int, length: int) -> None:
         self._head = self._head[:0]
 
+    def stage(self) -> None:
+        pass
+
     def commit(self, expected: Expected | None = None) -> Info:
         return self._stored.pin
 
@@ -57,7 +60,7 @@ def receipt_if_held(
         options = replace(options, server_copy=bool(known and known.copied), strict=False)
         job = shard.ShardWrite(work, stamp, spec.crcs.get(work.file, ()), Lease(ledger, "", ""), options)
         with suppress(_Differs):
-            expected = shard.attempt(job, Meter(0), None, lambda commit, _: commit(None), _Comparing(stored))
+            expected = shard.attempt(job, Meter(0), None, lambda sink, _: sink.commit(), _Comparing(stored))
     if expected and known and expected.copied == known.copied:
         return expected if expected.xxh3 == known.xxh3 else None
     return expected if expected and not expected.copied and checksums.matches(stored, expected) else None

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -23,8 +23,8 @@ from ckptio._records.records import Claim, Receipt
 from ckptio._records.report import Report
 from ckptio._records.spec import Extra, Task
 from ckptio._repo import filenames
-from ckptio._storage.store import Info
-from ckptio._storage.workers import parallel_map
+from ckptio._storage.store import Info, Sink
+from ckptio._storage.workers import parallel_map, uncancellable
 from ckptio._stream.budget import shards_at_once
 
 
@@ -39,6 +39,10 @@ class Run:
     receipts: Mapping[str, Receipt]
     """Of the output's files that are right so far."""
     claim_version: Info | None = None
+    is_streamed: bool = False
+    """Whether the data comes from the caller."""
+    staged: Mapping[str, Sink] = field(default_factory=dict)
+    """The shards among the `receipts` that are not yet on show."""
     written: int = 0
 
     @property
@@ -52,15 +56,24 @@ class Run:
         claim = self.found.claim
         return self.decision.action == "keep" and claim is not None and claim.finished and self.found.resumes
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether there is an earlier output, which must stand until every new shard has been written."""
+        return self.decision.action == "update"
+
     def writing(self, task: Task) -> shard.ShardWrite:
         """All that the writer of one shard needs."""
         spec, _, options = self.planned
         stamp, crcs = self.found.stamps[task.file], spec.crcs.get(task.file, ())
-        return shard.ShardWrite(task, stamp, crcs, self.lease.for_file(task.file), options)
+        return shard.ShardWrite(task, stamp, crcs, self.lease.for_file(task.file), options, self.is_staged)
 
-    def having_written(self, receipts: Mapping[str, Receipt]) -> "Run":
-        size = sum(receipt.size for receipt in receipts.values())
-        return replace(self, receipts={**self.receipts, **receipts}, written=self.written + size)
+    def having_written(self, files: Mapping[str, shard.Written]) -> "Run":
+        return replace(
+            self,
+            receipts={**self.receipts, **{file: each.receipt for file, each in files.items()}},
+            staged={**self.staged, **{file: each.staged for file, each in files.items() if each.staged}},
+            written=self.written + sum(each.receipt.size for each in files.values()),
+        )
 
     def report(self, **fields: Any) -> Report:
         spec, ledger, _ = self.planned
@@ -82,7 +95,7 @@ def decided(planned: Planned, *, is_streamed: bool = False) -> Run:
     found = inspect(planned, is_streamed=is_streamed)
     decision = decide(planned.spec, found, planned.options)
     lease = Lease(planned.ledger, planned.spec.claim_name, os.urandom(16).hex())
-    return Run(planned, found, decision, lease, decision.done, found.claim_version)
+    return Run(planned, found, decision, lease, decision.done, found.claim_version, is_streamed)
 
 
 def forecast(run: Run) -> Report:
@@ -126,7 +139,11 @@ def _claimed(run: Run, *, finished: bool) -> Run:
 
 def _withdrawn(run: Run) -> list[str]:
     """The files to delete first, so that nothing presents a mixture of old and new shards as one model."""
-    spec, present, pending = run.planned.spec, run.found.present, {task.file for task in run.tasks}
+    spec, present, pending = (
+        run.planned.spec,
+        run.found.present,
+        {task.file for task in run.tasks}.union(run.staged),
+    )
     marks = list(filenames.FOLDER_INDEXES) if spec.is_pipeline and pending else []
     for family in spec.families:
         if family.count > 1 and pending.intersection(family.files):
@@ -149,10 +166,10 @@ def _with_extras(run: Run, extras: Iterable[Extra]) -> Run:
         run.lease.confirm(written, weights=False)
     for file, receipt in written.items() if options.verify else ():
         shard.read_back(run.lease.ledger, file, receipt, options.memory)
-    return run.having_written(written)
+    return run.having_written({file: shard.Written(receipt) for file, receipt in written.items()})
 
 
-def begin(run: Run, *, is_streamed: bool = False) -> Run:
+def begin(run: Run) -> Run:
     """Claim the destination, and make it ready for the shards."""
     spec, ledger, options = run.planned
     if run.is_done:
@@ -163,15 +180,14 @@ def begin(run: Run, *, is_streamed: bool = False) -> Run:
         return run
     claim, run = run.found.claim, _claimed(run, finished=False)
     has_rivals = spec.has_whole_folder and run.lease.revoke_others()
-    if has_rivals or (claim and (is_streamed or not run.found.resumes)):
+    if has_rivals or (claim and (run.is_streamed or not run.found.resumes)):
         # The run that had the destination until now may have written more since we looked.
         try:
             decision = decide(
-                spec, found := inspect(run.planned, is_streamed=is_streamed, again=run.found), options
+                spec, found := inspect(run.planned, is_streamed=run.is_streamed, again=run.found), options
             )
         except PlanError:
-            if claim:
-                run.lease.save(claim, run.claim_version, fsync=options.fsync)
+            run.lease.give_back(claim)
             raise
         run = replace(run, found=found, decision=decision, receipts=decision.done)
     stamps, present, findings = run.found.stamps, run.found.present, run.found.findings
@@ -187,17 +203,45 @@ def begin(run: Run, *, is_streamed: bool = False) -> Run:
     for file in (task.file for task in spec.tasks if task.file in findings):
         if not findings[file].is_recorded:
             ledger.save_receipt(file, run.receipts[file])
-        elif is_streamed and findings[file].state is not FileState.REDO:
+        elif run.is_streamed and findings[file].state is not FileState.REDO and not run.is_staged:
             ledger.forget(file)  # Its receipt would pass it off as this run's own.
-    for file in (withdrawn := _withdrawn(run)):
-        lease.delete(file)
-    run = replace(
-        run, lease=lease, receipts={f: each for f, each in run.receipts.items() if f not in withdrawn}
-    )
-    # With no index to go last, the weights are the sign that all is there. But old weights keep their
-    # own config for as long as they last.
-    replaces_weights = run.decision.deleted or any(task.file in present for task in run.tasks)
-    return run if spec.has_index or replaces_weights else _with_extras(run, spec.small_files)
+    run = replace(run, lease=lease)
+    # With no index to go last, the weights are the sign that all is there.
+    return run if spec.has_index or run.is_staged else _with_extras(run, spec.small_files)
+
+
+def abandon(run: Run) -> None:
+    """Leave the earlier output as it was, claim and all, after a staged run has failed before its switch."""
+    with suppress(Error), uncancellable():
+        if run.is_staged:
+            run.lease.check()
+            run.lease.ledger.clear_partial(run.found.stamps)
+            run.lease.give_back(run.found.claim)
+
+
+def _switched(run: Run) -> Run:
+    """Put the staged shards in the place of the old ones."""
+    (spec, ledger, _), withdrawn = run.planned, _withdrawn(run)
+    tasks = [task for task in spec.tasks if task.file in run.staged]
+
+    def commit(task: Task) -> Receipt:
+        receipt, staged = run.receipts[task.file], run.staged[task.file]
+        return shard.commit_staged(run.writing(task), receipt, staged, may_redo=not run.is_streamed)
+
+    try:
+        for file in withdrawn:
+            run.lease.delete(file)
+        # Old weights keep their own config for as long as they last.
+        if not (spec.has_index or run.decision.deleted or run.staged.keys() & run.found.present.keys()):
+            run = _with_extras(run, spec.small_files)
+        committed = dict(zip((task.file for task in tasks), map_files(run.planned, commit, tasks)))
+    except BaseException:
+        with suppress(Error), uncancellable():
+            run.lease.check()
+            ledger.clear_partial(run.staged)
+        raise
+    receipts = {file: each for file, each in run.receipts.items() if file not in withdrawn}
+    return replace(run, receipts=receipts | committed, staged={})
 
 
 def _publishing_order(extra: Extra) -> int:
@@ -212,11 +256,18 @@ def finish(run: Run) -> Run:
         return run
     (spec, ledger, options), deleted, claim = run.planned, run.decision.deleted, run.found.claim
     log.info("publishing %s", spec.dest)
-    source_crcs.check_shared(spec, run.receipts, options.memory)
-    if options.verify and not (claim and claim.finished):  # That run may not have lived to read these back.
-        for file in run.decision.done.keys() & run.receipts.keys():
-            shard.read_back(ledger, file, run.receipts[file], options.memory)
+    try:
+        source_crcs.check_shared(spec, run.receipts, options.memory)
+        if options.verify and not (
+            claim and claim.finished
+        ):  # That run may not have lived to read these back.
+            for file, receipt in run.decision.done.items():
+                shard.read_back(ledger, file, receipt, options.memory)
+    except BaseException:
+        abandon(run)
+        raise
     run = replace(run, claim_version=run.lease.check())
+    run = _switched(run) if run.staged else run
     # An old index goes before its shards, so that it never names a missing one.
     map_files(run.planned, run.lease.delete, [file for file in deleted if file.endswith(".json")])
     if not spec.has_index:  # the new weights are already on show, so their config cannot wait
@@ -237,24 +288,27 @@ def write_all(
     )
     label = "writing" if supplier_for else "converting"
 
-    def write(task: Task, meter: Meter) -> Receipt:
+    def write(task: Task, meter: Meter) -> shard.Written:
         return shard.write(
             run.writing(task).within(memory), meter, supplier_for(task) if supplier_for else None
         )
 
-    with metered(progress if tasks else False, label, sum(task.nbytes for task in tasks)) as meter:
-        receipts = parallel_map(lambda task: write(task, meter), tasks, threads)
-    return run.having_written({task.file: receipt for task, receipt in zip(tasks, receipts)})
+    try:
+        with metered(progress if tasks else False, label, sum(task.nbytes for task in tasks)) as meter:
+            written = parallel_map(lambda task: write(task, meter), tasks, threads)
+    except BaseException:
+        abandon(run)
+        raise
+    return run.having_written({task.file: each for task, each in zip(tasks, written)})
 
 
 def run_here(
     planned: Planned, progress: Progress, supplier_for: Callable[[Task], shard.Supplier] | None = None
 ) -> Report:
     """Take every step after planning, in this process. A bulk run spreads the same steps over its workers."""
-    start, is_streamed = time.monotonic(), supplier_for is not None
-    run = decided(planned, is_streamed=is_streamed)
+    start, run = time.monotonic(), decided(planned, is_streamed=supplier_for is not None)
     if planned.options.dry_run:
         report = forecast(run)
     else:
-        report = finish(write_all(begin(run, is_streamed=is_streamed), progress, supplier_for)).report()
+        report = finish(write_all(begin(run), progress, supplier_for)).report()
     return replace(report, seconds=time.monotonic() - start)

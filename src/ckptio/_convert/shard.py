@@ -22,7 +22,7 @@ from ckptio._core.sizes import MIB
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
 from ckptio._formats.registry import writer_for
 from ckptio._records import checksums
-from ckptio._records.lease import Commit, Lease
+from ckptio._records.lease import Lease
 from ckptio._records.ledger import Ledger
 from ckptio._records.records import Copied, Receipt, Stamp
 from ckptio._records.spec import Crc, Extra, Task
@@ -35,7 +35,7 @@ from ckptio._stream.pipeline import stream
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
-_Publish = Callable[[Commit, Receipt], Info]
+_Publish = Callable[[Sink, Receipt], Info]
 
 
 class ShardWrite(NamedTuple):
@@ -46,11 +46,19 @@ class ShardWrite(NamedTuple):
     crcs: Sequence[Crc]
     lease: Lease
     options: Options
+    is_staged: bool = False
+    """Whether the shard is to stay unseen until `commit_staged`, so that the old model stands until then."""
 
     def within(self, memory: int) -> "ShardWrite":
         return self._replace(
             options=dataclasses.replace(self.options, memory=min(memory, self.options.memory))
         )
+
+
+class Written(NamedTuple):
+    receipt: Receipt
+    staged: Sink | None = None
+    """What publishes the shard, if that is yet to be done."""
 
 
 def budget_of(task: Task, dest: Location, memory: int) -> Writing:
@@ -162,7 +170,7 @@ class _Output:
             revisions=stamp.revisions,
             sources=stamp.sources,
         )
-        info = publish(self.sink.commit, receipt)
+        info = publish(self.sink, receipt)
         self._committed = True
         return replace(receipt, stored_version=info.version)
 
@@ -181,7 +189,7 @@ def attempt(
     job: ShardWrite, meter: Meter, supplier: Supplier | None, publish: _Publish, sink: Sink | None = None
 ) -> Receipt:
     """Compute the shard's bytes, pass them to the `sink` or else to a new file, and `publish` that."""
-    task, stamp, crcs, lease, options = job
+    task, stamp, crcs, lease, options, _ = job
     dest, overflowed, writer = lease.ledger.folder / task.file, set[str](), writer_for(task.format)
     seen, reading = source_crcs.watching(crcs), budget_of(task, dest, options.memory).reading
     supplier = supplier or partial(_read, overflowed, seen, reading)
@@ -209,33 +217,55 @@ def attempt(
             raise
 
 
-def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Receipt:
+def _record(job: ShardWrite, receipt: Receipt) -> Receipt:
+    """Save the receipt of a shard that was just committed, and read the shard back if that is asked for."""
+    with job.lease.naming_takeover(), uncancellable():  # another shard's failure must not cost us this one
+        job.lease.confirm({job.task.file: receipt}, weights=True)
+        job.lease.save_receipt(job.task.file, receipt)
+    if job.options.verify:
+        read_back(job.lease.ledger, job.task.file, receipt, job.options.memory)
+    return receipt
+
+
+def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Written:
     """Write the shard, then its receipt. It is safe to repeat, since a task always gives the same bytes."""
-    file, lease = job.task.file, job.lease
-    dest, write_once = (
-        lease.ledger.folder / file,
-        partial(attempt, job, meter, supplier, partial(lease.commit, file)),
-    )
+    dest, staged = job.lease.ledger.folder / job.task.file, list[Sink]()
+
+    def publish(sink: Sink, receipt: Receipt) -> Info:
+        if not job.is_staged:
+            return job.lease.commit(job.task.file, sink.commit, receipt)
+        sink.stage()
+        staged.append(sink)
+        return receipt.info
+
     log.info("writing %s", dest.url)
-    with lease.naming_takeover():
+    with job.lease.naming_takeover():
         try:
-            receipt = write_once()
+            receipt = attempt(job, meter, supplier, publish)
         except CopyRefused as refusal:
             log.info("the store does not copy parts of %s (%s): streaming it", dest.url, refusal)
             dest.store.copies = False
-            receipt = write_once()
+            receipt = attempt(job, meter, supplier, publish)
         except NotFoundError:
             # The last act of a run that we took over from can drop our parts, as any commit does on Azure.
             if supplier:
                 raise
-            lease.check()
-            receipt = write_once()
-        with uncancellable():  # another shard's failure must not cost us this one
-            lease.confirm({file: receipt}, weights=True)
-            lease.save_receipt(file, receipt)
-    if job.options.verify:
-        read_back(lease.ledger, file, receipt, job.options.memory)
-    return receipt
+            job.lease.check()
+            receipt = attempt(job, meter, supplier, publish)
+    return Written(receipt, *staged) if staged else Written(_record(job, receipt))
+
+
+def commit_staged(job: ShardWrite, receipt: Receipt, staged: Sink, *, may_redo: bool) -> Receipt:
+    """Publish a staged shard. If the store has lost it, or only now refuses its copies, write it again."""
+    try:
+        with job.lease.naming_takeover():
+            info = job.lease.commit(job.task.file, staged.commit, receipt)
+    except (NotFoundError, CopyRefused):
+        if not may_redo:
+            raise
+        job.lease.ledger.clear_partial([job.task.file])
+        return write(job._replace(is_staged=False), Meter(0)).receipt
+    return _record(job, replace(receipt, stored_version=info.version))
 
 
 def _content(extra: Extra) -> Stored:
@@ -262,7 +292,7 @@ def write_extra(extra: Extra, stamp: Stamp, lease: Lease, options: Options) -> R
         closing(_read(set(), None, reading, [entry])) as pieces,
     ):
         output.lay_out([entry], pieces)
-        return output.commit(partial(lease.commit, extra.file), stamp, set())
+        return output.commit(lambda sink, new: lease.commit(extra.file, sink.commit, new), stamp, set())
 
 
 def read_back(ledger: Ledger, file: str, receipt: Receipt, memory: int) -> None:

@@ -80,6 +80,14 @@ class Lease:
                 raise self._taken() from None
             raise
 
+    def give_back(self, claim: Claim | None) -> None:
+        """Put back the claim that this run found, or raise if another run has taken over."""
+        version = self.check()
+        if claim:
+            self.save(claim, version)
+        else:
+            self.ledger.folder.store.delete(self.ledger.claim_location(self.name).path)
+
     def revoke_others(self) -> bool:
         """Stop the runs that write another format to the whole folder. False if there never was one."""
         rivals = False

@@ -1,5 +1,6 @@
 """The local disk."""
 
+import io
 import os
 import stat
 import sys
@@ -157,6 +158,7 @@ class LocalSink(Sink):
     def __init__(self, path: str, partial: str, size: int, fsync: bool) -> None:
         self._path, self._partial, self._size, self._fsync = path, partial, size, fsync
         self._written = self._flushing = 0
+        self._is_staged = False
         with _explained("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = open(partial, "xb")  # noqa: SIM115
@@ -174,19 +176,24 @@ class LocalSink(Sink):
             os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
         self._flushing = self._written
 
-    def _close(self) -> None:
-        self._file.flush()
-        if self._written < self._size:
-            self._file.truncate()  # gives back the blocks that were not needed
-        if self._fsync:
-            os.fsync(self._file.fileno())
-        self._file.close()
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_file": io.BytesIO()}
+
+    def stage(self) -> None:
+        if not self._is_staged:
+            with _explained("write", self._path):
+                self._file.flush()
+                if self._written < self._size:
+                    self._file.truncate()  # gives back the blocks that were not needed
+                if self._fsync:
+                    os.fsync(self._file.fileno())
+                self._file.close()
+            self._is_staged = True
 
     def commit(self, expected: Expected | None = None) -> Info:
         folder = os.path.dirname(self._path)
+        self.stage()
         with _explained("write", self._path):
-            if not self._file.closed:
-                self._close()
             with _locked(folder):
                 found = _info(os.stat(self._path)) if os.path.exists(self._path) else None
                 if expected and expected.info != found:

@@ -84,6 +84,10 @@ class Sink(ABC):
         raise CopyRefused
 
     @abstractmethod
+    def stage(self) -> None:
+        """Store all the data, still unseen. The sink then pickles, and its commit is short and sends none."""
+
+    @abstractmethod
     def commit(self, expected: Expected | None = None) -> Info:
         """Publish the file, or raise `Conflict`. Where it can, the store tests and changes in one step."""
 

@@ -78,6 +78,7 @@ class Upload(Sink, Generic[P]):
         self._pending: list[memoryview | bytearray] = []
         self._pending_bytes = self._size = 0
         self._parts: list[Future[P]] = []
+        self._sent: list[P] = []
         self._in_flight: deque[Future[P]] = deque()
         self._workers = Workers(CONNECTIONS)
 
@@ -136,17 +137,26 @@ class Upload(Sink, Generic[P]):
             while len(self._in_flight) > max(1, min(CONNECTIONS, self._memory // self._part - 1)):
                 self._in_flight.popleft().result()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parts": [], "_in_flight": deque(), "_workers": None}
+
+    def stage(self) -> None:
+        """Send the data as parts, even if there is only one: an unfinished upload is seen by nobody."""
+        if not self._sent:
+            self._send_pending()
+            self._sent = gather(self._parts)
+            self._workers.close()
+
     def commit(self, expected: Expected | None = None) -> Info:
-        if not self._parts:
+        if not (self._parts or self._sent):
             version = self._put(body := Body(self._pending), expected)
             body.pieces.clear()
             return Info(self._size, version)
-        self._send_pending()
-        parts = gather(self._parts)
-        self._workers.close()
-        return Info(self._size, self._complete(parts, expected))
+        self.stage()
+        return Info(self._size, self._complete(self._sent, expected))
 
     def abort(self) -> None:
-        self._workers.close()
+        if not self._sent:
+            self._workers.close()
         with suppress(Error), uncancellable():
             self._discard()

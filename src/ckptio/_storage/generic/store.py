@@ -1,5 +1,6 @@
 """Any fsspec filesystem, through its own calls, with a length and a version check on every read."""
 
+import io
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -170,10 +171,14 @@ class GenericSink(Sink):
         with self._store.turn, translate_errors("write", self._url):
             self._file.write(data)
 
-    def commit(self, expected: Expected | None = None) -> Info:
-        fs = self._store.fs
+    def stage(self) -> None:
         with self._store.turn, translate_errors("write", self._url):
             self._file.close()
+        self._file = io.BytesIO()  # An fsspec file that was written does not pickle.
+
+    def commit(self, expected: Expected | None = None) -> Info:
+        fs = self._store.fs
+        self.stage()
         # fsspec has no conditional move, so this leaves a moment for another writer.
         if expected and expected.info != Location(self._store, self._path).stat():
             raise Conflict

@@ -179,6 +179,15 @@ class S3Upload(Upload[_UploadedPart]):
             if stored != self._size:
                 raise CopyRefused("it copied other ranges than were asked for")
 
+    def stage(self) -> None:
+        is_new = not self._sent
+        super().stage()
+        try:
+            if is_new and self._copied_from:
+                self._check_copies()
+        except StorageError as error:
+            raise CopyRefused(error) from None
+
     def _completed_version(self, parts: list[_UploadedPart]) -> str | None:
         """The version of the stored file, if it is the one that these parts make. ETags cannot say that."""
         info = self._location.stat()
@@ -197,8 +206,6 @@ class S3Upload(Upload[_UploadedPart]):
     def _complete(self, parts: list[_UploadedPart], expected: Expected | None) -> str:
         listed = {"Parts": [part.entry for part in parts]}
         try:
-            if self._copied_from:
-                self._check_copies()
             reply = self._write(
                 "complete_multipart_upload", expected, UploadId=self._id, MultipartUpload=listed
             )
