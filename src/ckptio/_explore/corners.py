@@ -119,7 +119,7 @@ def _unlocated(node: Node) -> int:
     )
 
 
-class Allowance:
+class ReadAllowance:
     """What one display may still read. It counts from when it is made."""
 
     def __init__(self, model: Model) -> None:
@@ -134,7 +134,7 @@ class Allowance:
         return MOST_REQUESTS - requests, MOST_BYTES - nbytes
 
 
-def _affordable(node: Node, allowance: Allowance) -> list[_Extent] | None:
+def _affordable(node: Node, allowance: ReadAllowance) -> list[_Extent] | None:
     """Compressed data is read from its start, by its own decoder, so all of it counts."""
     stored = [leaf for leaf in leaves(node) if isinstance(leaf, Stored)]
     blobs: set[Blob] = {leaf.blob for leaf in stored}
@@ -148,7 +148,7 @@ def _affordable(node: Node, allowance: Allowance) -> list[_Extent] | None:
     return None
 
 
-def _read(model: Model, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+def _read(model: Model, pieces: cache.Cache | None, allowance: ReadAllowance) -> Corners:
     ((name, node),) = model.stored.items()
     node = layout.reshape(node, node.shape or (1,))
     for row_runs, column_runs in _choices(prod(node.shape[:-1]), node.shape[-1]):
@@ -175,7 +175,7 @@ def _read(model: Model, pieces: cache.Cache | None, allowance: Allowance) -> Cor
     )
 
 
-def corners(model: Model, pieces: cache.Cache | None, allowance: Allowance) -> Corners:
+def corners(model: Model, pieces: cache.Cache | None, allowance: ReadAllowance) -> Corners:
     """`model` has one tensor, which has values and is in no block type."""
     with Workers(1) as workers:
         reading = workers.submit(_read, model, pieces, allowance)

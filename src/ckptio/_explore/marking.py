@@ -24,7 +24,7 @@ def marked(table: pa.Table, kind: Literal["catalog", "stats", "diff", "scan"], *
     return table.replace_schema_metadata({**(table.schema.metadata or {}), _KEY: mark})
 
 
-def _shown(table: pa.Table) -> table_view.Shown | None:
+def _shown(table: pa.Table) -> table_view.DisplayTable | None:
     """A table may have been edited since it was marked, or have come from a stranger's file."""
     try:
         return table_view.shown(table, json.loads((table.schema.metadata or {})[_KEY]))

@@ -14,7 +14,7 @@ from ckptio._core.sizes import parse_size
 from ckptio._ops import layout
 from ckptio._repo.model import Model
 from ckptio._storage.workers import Workers
-from ckptio._stream.budget import Measuring
+from ckptio._stream.budget import MeasuringBudget
 from ckptio._stream.buffers import Array
 from ckptio._stream.strides import storage_order
 
@@ -34,7 +34,9 @@ class Units(NamedTuple):
 
 class Scan:
     def __init__(self, memory: int | str, streams: int = 1) -> None:
-        self._reading, self.window, self._strip, self._threads = Measuring.of(parse_size(memory), streams)
+        self._reading, self.window, self._strip, self._threads = MeasuringBudget.of(
+            parse_size(memory), streams
+        )
 
     def read(self, model: Model) -> Generator[list[Units], None, None]:
         """The tensors in order, and a window at a time."""

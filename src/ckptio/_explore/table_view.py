@@ -30,7 +30,7 @@ class Cell(NamedTuple):
     alarming: bool = False
 
 
-class Shown(NamedTuple):
+class DisplayTable(NamedTuple):
     summary: list[str]
     header: list[str]
     numeric: set[str]
@@ -89,7 +89,7 @@ def _text(column: str, row: Row, mark: Row) -> str:
     return brief(str(value))
 
 
-def shown(table: pa.Table, mark: Row) -> Shown:
+def shown(table: pa.Table, mark: Row) -> DisplayTable:
     brief_rows = table.select([name for name in table.column_names if name in _SUMMARISED]).to_pylist()
     brief_rows = brief_rows or [{}] * len(table)
     positions = _positions(brief_rows)
@@ -108,10 +108,10 @@ def shown(table: pa.Table, mark: Row) -> Shown:
         rows += [at - before - 1] if at > before + 1 else []
         rows.append([Cell(_text(name, row, mark), _is_alarming(name, row[name])) for name in header])
     numeric = {f.name for f in table.schema if pa.types.is_floating(f.type) or pa.types.is_integer(f.type)}
-    return Shown(_summary(brief_rows, mark), header, numeric, rows)
+    return DisplayTable(_summary(brief_rows, mark), header, numeric, rows)
 
 
-def as_html(table: Shown) -> str:
+def as_html(table: DisplayTable) -> str:
     def cells(row: list[Cell] | int) -> list[str]:
         if isinstance(row, int):
             return [html.cell(f"… {counted(row, 'more row')}", html.DIM)]
@@ -131,7 +131,7 @@ def as_html(table: Shown) -> str:
     return html.frame(table.summary[0], {}, body)
 
 
-def as_lines(table: Shown) -> Iterator[str]:
+def as_lines(table: DisplayTable) -> Iterator[str]:
     yield from map(printable, table.summary)
     rows = (
         [f"… {counted(row, 'more row')}", *[""] * len(table.header)]

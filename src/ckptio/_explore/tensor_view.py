@@ -13,7 +13,7 @@ from ckptio._core.nodes import sources
 from ckptio._core.sizes import format_size
 from ckptio._explore.catalog import rows as catalog_rows
 from ckptio._explore.columns import position
-from ckptio._explore.corners import Allowance, Corners, corners
+from ckptio._explore.corners import Corners, ReadAllowance, corners
 from ckptio._explore.overview import short_url
 from ckptio._explore.values import has_values, true_values
 from ckptio._ops.casting import dequantized
@@ -65,7 +65,7 @@ def _values(found: Corners, shape: Shape) -> str:
 
 
 def _body(model: Model, pieces: Cache | None) -> str:
-    ((name, stored),), allowance = model.stored.items(), Allowance(model)
+    ((name, stored),), allowance = model.stored.items(), ReadAllowance(model)
     if not has_values(stored.dtype):
         raise UnsupportedError(f"ckptio cannot decode {stored.dtype}. Call .to_numpy(raw=True) for its bits")
     true = true_values(model)

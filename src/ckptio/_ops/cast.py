@@ -35,7 +35,7 @@ def values(units: Array, dtype: DType) -> Array:
     return units.view(numeric)
 
 
-def widen_flat(units: Array, dtype: DType, out: Array) -> None:
+def upcast_flat(units: Array, dtype: DType, out: Array) -> None:
     """Fill the float32 array `out`."""
     if dtype in _SIMD_WIDENED:
         import numkong
@@ -49,8 +49,8 @@ def widen_flat(units: Array, dtype: DType, out: Array) -> None:
         np.copyto(out, values(units, dtype), casting="unsafe")
 
 
-def _narrow_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
-    """`narrow_flat`, for the 16-bit types."""
+def _downcast_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
+    """`downcast_flat`, for the 16-bit types."""
     import numkong
 
     name: Any = str(dtype)
@@ -70,7 +70,7 @@ def _narrow_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
     return overflow
 
 
-def _narrow_to_exponent(wide: Array, out: Array) -> bool:
+def _downcast_to_exponent(wide: Array, out: Array) -> bool:
     """As torch does: the sign is dropped, zero becomes the least value, and halves round up."""
     bits = wide.view(np.uint32) & 0x7FFFFFFF
     # Only between the two least values does a half round down.
@@ -84,12 +84,12 @@ def simd_cast(wide: Any, out: Array, name: Any) -> None:
     numkong.astype(wide, name, out=numkong.from_pointer(out.ctypes.data, out.shape, name, owner=out))
 
 
-def narrow_flat(wide: Array, out: Array, dtype: DType, step: int = _STRIP) -> bool:
+def downcast_flat(wide: Array, out: Array, dtype: DType, step: int = _STRIP) -> bool:
     """Fill `out` with the units of a smaller float type. True if a finite value overflowed."""
     if dtype in _SIMD:
-        return _narrow_simd(wide, out, dtype, step)
+        return _downcast_simd(wide, out, dtype, step)
     if dtype == "float8_e8m0fnu":
-        return _narrow_to_exponent(wide, out)
+        return _downcast_to_exponent(wide, out)
     name, largest, scale = _FLOAT8[dtype]
     low, high = wide.min(), wide.max()
     ordinary = -largest <= low and high <= largest  # False too if there is a NaN
@@ -115,12 +115,12 @@ def _cast_strip(units: Array, source: DType, out: Array, dtype: DType) -> bool:
         return _cast_exact(units, source, out, dtype)
     else:
         wide = out.view(np.float32) if dtype is FLOAT32 else np.empty(len(units), np.float32)
-        widen_flat(units, source, wide)
+        upcast_flat(units, source, wide)
     overflow = source == "float64" and bool((np.isinf(wide) & np.isfinite(units.view(np.float64))).any())
     if dtype == "float64":
         out.view(np.float64)[...] = wide
     elif dtype is not FLOAT32:
-        overflow |= narrow_flat(wide, out, dtype)
+        overflow |= downcast_flat(wide, out, dtype)
     return overflow
 
 

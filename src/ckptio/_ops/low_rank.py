@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptio._core.nodes import Map
 from ckptio._ops.cast import Array
-from ckptio._ops.strips import narrow, strips, widen
+from ckptio._ops.strips import downcast, strips, upcast
 
 
 def _fixed_point(factor: Array, rank_axis: int) -> Array:
@@ -38,11 +38,11 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
             if not is_exact:
                 delta *= scale
             if node.args[1]:
-                overflow |= narrow(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
-                widen(rounded, dtype, delta)
+                overflow |= downcast(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
+                upcast(rounded, dtype, delta)
             wide = np.empty(delta.shape, np.float32) if wide is None else wide[: len(delta)]
-            np.add(widen(weight[part], dtype, wide), delta, out=wide)
-            overflow |= narrow(wide, out[part], node.dtype)
+            np.add(upcast(weight[part], dtype, wide), delta, out=wide)
+            overflow |= downcast(wide, out[part], node.dtype)
     return overflow
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.nodes import Map
 from ckptio._ops.cast import Array, simd_cast
-from ckptio._ops.strips import narrow, strips, widen
+from ckptio._ops.strips import downcast, strips, upcast
 
 _LARGEST_FLOAT8 = 448
 
@@ -21,11 +21,11 @@ def block_scale(node: Map, out: Array, units: Array) -> None:
             magnitudes = magnitudes.reshape(-1, rows, units.shape[1]).max(1)
         blocks = magnitudes.reshape(len(magnitudes), out.shape[1], -1)
         largest[part.start // rows : part.stop // rows] = blocks.max(2)
-    wide = widen(largest, node.inputs[0].dtype, np.empty(out.shape, np.float32))
+    wide = upcast(largest, node.inputs[0].dtype, np.empty(out.shape, np.float32))
     if not np.isfinite(wide).all():
         raise UnsupportedError("it has a NaN or an infinity, which cannot be quantised: spare it with --keep")
     with np.errstate(all="ignore"):
-        narrow(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
+        downcast(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
     # A scale that rounds to zero becomes the least number of its type.
     np.maximum(out, 1, out=out)
 
@@ -45,13 +45,13 @@ def _packed(wide: Array, bits: int) -> Array:
 def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
     """The quotient stays in float32, so that each code is the nearest one for the scale as it is stored."""
     (weight, scale), bits = node.inputs, int(node.args[0])
-    scales = widen(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
+    scales = upcast(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
     rows = len(units) // len(scales)
     # Only a scale that has lost precision, by being tiny, can leave a quotient far out of range.
     clips = scales.min() < (2.0**-14 if scale.dtype == "float16" else 2.0**-126)
     codes = out if out.flags.c_contiguous else np.empty_like(out, order="C")
     for part, wide in strips(*units.shape):
-        widen(units[part], weight.dtype, wide)
+        upcast(units[part], weight.dtype, wide)
         first, last = part.start // rows, (part.start + len(wide) - 1) // rows
         if first == last:  # numpy is quickest along whole rows
             wide /= scales[first].repeat(wide.shape[1] // scales.shape[1])

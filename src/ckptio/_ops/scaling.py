@@ -5,7 +5,7 @@ import numpy as np
 from ckptio._core.errors import FormatError
 from ckptio._core.nodes import Map
 from ckptio._ops.cast import Array, values
-from ckptio._ops.strips import narrow, strips, widen
+from ckptio._ops.strips import downcast, strips, upcast
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -67,12 +67,12 @@ def scale(node: Map, out: Array, codes: Array, *given: Array) -> bool:
     whole = columns // size
     with np.errstate(all="ignore"):
         for part, wide in strips(len(rows), columns):
-            widen(codes[part], node.inputs[0].dtype, wide)
+            upcast(codes[part], node.inputs[0].dtype, wide)
             full, rest = wide[:, : whole * size].reshape(len(wide), whole, size), wide[:, whole * size :]
             for function, factor in reversed(list(zip((np.multiply, np.subtract), factors))):
                 function(full, factor[part, :whole, None], out=full)
                 function(rest, factor[part, -1:], out=rest)
-            overflow |= narrow(wide, rows[part], node.dtype)
+            overflow |= downcast(wide, rows[part], node.dtype)
     if result is not out:
         out[...] = result
     return overflow

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
-from ckptio._ops.cast import Array, cast, narrow_flat, widen_flat
+from ckptio._ops.cast import Array, cast, downcast_flat, upcast_flat
 
 # Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.
 _STRIP = 1 << 19
@@ -23,17 +23,17 @@ def _is_plain(*arrays: Array) -> bool:
     return all(each.flags.c_contiguous and each.flags.aligned for each in arrays)
 
 
-def widen(units: Array, dtype: DType, out: Array) -> Array:
+def upcast(units: Array, dtype: DType, out: Array) -> Array:
     """A strip is in the cache already, so it goes in one call where it can."""
     if _is_plain(units, out):
-        widen_flat(units.reshape(-1), dtype, out.reshape(-1))
+        upcast_flat(units.reshape(-1), dtype, out.reshape(-1))
     else:
         cast(units, dtype, out.view(np.uint32), FLOAT32)
     return out
 
 
-def narrow(wide: Array, out: Array, dtype: DType) -> bool:
+def downcast(wide: Array, out: Array, dtype: DType) -> bool:
     """True if a finite value was too large for `dtype`."""
     if dtype is not FLOAT32 and _is_plain(wide, out):
-        return narrow_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
+        return downcast_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
     return cast(wide.view(np.uint32), FLOAT32, out, dtype)

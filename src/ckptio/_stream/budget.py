@@ -15,7 +15,7 @@ _LEAST_SHARD_MEMORY = 128 * MIB
 _MEASURING_BYTES = 64
 
 
-class Computing(NamedTuple):
+class ComputingBudget(NamedTuple):
     """For computed tensors, whose inputs need memory of their own."""
 
     slab: int
@@ -24,13 +24,13 @@ class Computing(NamedTuple):
     """The intermediate results that it holds at a time."""
     pending: int
     """The inputs of all tasks that are planned and not finished."""
-    kept: int
+    shared: int
     """The small inputs of a tensor that all its slabs need, such as an adapter's matrices."""
     most: int
     """Work that cannot be cut to this size is refused."""
 
     @classmethod
-    def of(cls, memory: int) -> "Computing":
+    def of(cls, memory: int) -> "ComputingBudget":
         # A tiny budget sets the size of the windows, but is no reason to refuse what any machine can do.
         return cls(
             max(64 * KIB, memory // 4),
@@ -41,11 +41,11 @@ class Computing(NamedTuple):
         )
 
 
-LOADING = Computing.of(512 * MIB)._replace(most=GIB << 20)
+LOADING = ComputingBudget.of(512 * MIB)._replace(most=GIB << 20)
 """For reading whole tensors, where the caller has set no bound."""
 
 
-class Streaming(NamedTuple):
+class StreamingBudget(NamedTuple):
     """The consumer holds one window while others are read."""
 
     window: int
@@ -55,7 +55,7 @@ class Streaming(NamedTuple):
     threads: int
 
     @classmethod
-    def of(cls, memory: int, wanted_window: int, tuned: Tuning) -> "Streaming":
+    def of(cls, memory: int, wanted_window: int, tuned: Tuning) -> "StreamingBudget":
         window = max(1, min(wanted_window, memory // 4))
         ahead = min(memory - window, max(tuned.ahead, 2 * window))
         # Each thread may hold scratch memory of its own.
@@ -85,7 +85,7 @@ def shards_at_once(memory: int, shards: int, *, remote: bool) -> tuple[int, int]
     return count, memory // count
 
 
-class Measuring(NamedTuple):
+class MeasuringBudget(NamedTuple):
     """For statistics, in eighths: three to read, two being measured, two of scratch, one to spare."""
 
     reading: int
@@ -95,7 +95,7 @@ class Measuring(NamedTuple):
     threads: int
 
     @classmethod
-    def of(cls, memory: int, streams: int) -> "Measuring":
+    def of(cls, memory: int, streams: int) -> "MeasuringBudget":
         each = memory // streams
         window = max(1, min(WINDOW_BYTES, each // 16))
         strip = max(256, min(1 << 17, each // 4 // _MEASURING_BYTES))

@@ -10,8 +10,8 @@ from ckptio._core.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer
+from ckptio._stream.read_planner import Session, unit_count
 from ckptio._stream.windows import Part, Window, pack
-from ckptio._stream.work import Session, unit_count
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ckptio._core.nodes import Node, Stored
 from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
-from ckptio._stream.budget import Computing, Streaming
+from ckptio._stream.budget import ComputingBudget, StreamingBudget
 from ckptio._stream.buffers import address_of, allocate, scratch
-from ckptio._stream.by_products import makers
+from ckptio._stream.cached_scales import followed_by_scales
 from ckptio._stream.crcs import Crcs
+from ckptio._stream.read_planner import ReadPlanner, Session
 from ckptio._stream.reads import ReadTask
 from ckptio._stream.windows import Part, Window, pack
-from ckptio._stream.work import Session, Work
 
 Allocator = Callable[[int], memoryview]
 Filled = tuple[list[Part], memoryview]
@@ -72,11 +72,11 @@ def window_buffer(window: Window, allocator: Allocator = allocate) -> memoryview
 
 
 def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> Iterator[ReadTask]:
-    work = Work(session)
+    planner = ReadPlanner(session)
     for window, buffer in windows:
         for part in window.reads():
-            yield from work.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
-    yield from work.flush()
+            yield from planner.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
+    yield from planner.flush()
 
 
 def fill(
@@ -125,8 +125,8 @@ def fill(
 
 
 def _session(tensors: Mapping[str, Node], memory: int) -> Session:
-    budget = Computing.of(memory)
-    return Session(budget=budget, makers=makers(tensors.values(), budget.kept))
+    budget = ComputingBudget.of(memory)
+    return Session(budget=budget, followed_by_scales=followed_by_scales(tensors.values(), budget.shared))
 
 
 def stream(
@@ -140,7 +140,7 @@ def stream(
     crcs: Crcs | None = None,
 ) -> Generator[Filled, None, None]:
     """The tensors, in order, in windows of about `size` bytes. An overflow adds its tensor's name."""
-    budget = Streaming.of(memory, size, tuning.for_nodes(list(tensors.values())))
+    budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = _session(tensors, memory)
     session.overflowed, session.crcs = set() if overflowed is None else overflowed, crcs
     windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
@@ -150,7 +150,7 @@ def stream(
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:
     """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
-    budget, session = Streaming.of(memory, size, tuning.LOCAL), _session(tensors, memory)
+    budget, session = StreamingBudget.of(memory, size, tuning.LOCAL), _session(tensors, memory)
     fetched = reads = 0
     for window in pack(tensors.items(), budget.window, wide=budget.wide_window):
         for task in tasks_to_fill([(window, scratch(window.nbytes))], session):

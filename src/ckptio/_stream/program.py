@@ -91,7 +91,7 @@ def _in_memory(node: Stored) -> Array:
     return strided_view(units, shape, strides, -low)
 
 
-class Load(NamedTuple):
+class Footprint(NamedTuple):
     memory: int
     cost: int
     """The work, in bytes read or computed."""
@@ -133,11 +133,11 @@ class Program:
                 made[step] = with_children(step, inputs) if self._forms[step] is step else inputs[0]
         return made[self.node]
 
-    def reading(self) -> Load:
+    def reading(self) -> Footprint:
         spans = [Spans(each) for each in self.stored]
         held = sum(each.nbytes for each in self.stored) + RANGE_BYTES * sum(each.count for each in spans)
         # A large result from small inputs is cut too, so that several threads share the work.
-        return Load(
+        return Footprint(
             max(held, self.node.nbytes // 4), sum(each.cost for each in spans) + self.node.nbytes // 4
         )
 
@@ -154,7 +154,7 @@ class Program:
             return span(step.shape, strides_of(step)) * step.dtype.unit_bytes if dense else 0
         return step.nbytes if step is not self.node else 0
 
-    def computing(self) -> Load:
+    def computing(self) -> Footprint:
         held = most = cost = 0
         for step, freed in self._freed_after().items():
             # A product also holds its operands and its result in float64.
@@ -163,7 +163,7 @@ class Program:
             held += self._temporary_bytes(step)
             most, cost = max(most, held + extra), cost + self._temporary_bytes(step) + extra
             held -= sum(map(self._temporary_bytes, freed))
-        return Load(most, cost)
+        return Footprint(most, cost)
 
     def run(self, out: Array | None = None) -> tuple[Array, bool]:
         """The units, and whether a value overflowed. Every input must be in memory."""
@@ -207,7 +207,7 @@ def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node
 
 
 def cut(
-    node: Node, out: Array, measure: Callable[[Program], Load], wanted: int, most: int
+    node: Node, out: Array, measure: Callable[[Program], Footprint], wanted: int, most: int
 ) -> Iterator[tuple[Program, Array]]:
     """Parts that each need about `wanted` bytes of memory; or up to `most`, if cutting would repeat work."""
     if node.shape and node.shape[-1] % node.dtype.block:

@@ -15,8 +15,8 @@ from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs
 
 # Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
-Landing = memoryview | Callable[[memoryview], None]
-Read = tuple[int, int, Landing]
+Destination = memoryview | Callable[[memoryview], None]
+Read = tuple[int, int, Destination]
 
 _DECODER_BYTES = 16 * MIB
 _MOST_IDLE_DECODERS = 8
@@ -96,7 +96,7 @@ def _copy(memory: Memory, run: list[Read]) -> None:
             target(memory.data[offset : offset + length])
 
 
-class Decoding:
+class Decoder:
     """One decoder, kept across tasks. They take turns in the order they were planned, to read forward."""
 
     def __init__(self, blob: Encoded, crcs: Crcs | None) -> None:
@@ -153,7 +153,7 @@ class Decoding:
 def tasks_for(
     blob: Blob,
     reads: list[Read],
-    decodings: dict[Encoded, Decoding],
+    decoders: dict[Encoded, Decoder],
     long_read: int,
     blobs: int,
     crcs: Crcs | None,
@@ -161,12 +161,12 @@ def tasks_for(
     """`blobs` is how many are being read together, each of which keeps its decoder."""
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
-        decoding = decodings.pop(blob, None) or Decoding(blob, crcs)
+        decoder = decoders.pop(blob, None) or Decoder(blob, crcs)
         if reads[-1][0] + reads[-1][1] < blob.size:
-            decodings[blob] = decoding
-            if len(decodings) > _MOST_IDLE_DECODERS + blobs:
-                del decodings[next(iter(decodings))]
-        yield decoding.task(reads)
+            decoders[blob] = decoder
+            if len(decoders) > _MOST_IDLE_DECODERS + blobs:
+                del decoders[next(iter(decoders))]
+        yield decoder.task(reads)
         return
     for run in _merge(reads, blob, long_read):
         if isinstance(blob, Memory):

@@ -16,7 +16,7 @@ from ckptio._stream.pipeline import fill
 from ckptio._stream.windows import Window, pack
 
 
-class Link(Protocol):
+class DeviceLink(Protocol):
     """Asynchronous copies to a device. Its tensors are flat bytes."""
 
     def pinned(self, nbytes: int) -> Any: ...
@@ -52,7 +52,7 @@ class CudaLink:
         return self._stream.record_event()
 
 
-def through_ring(tensors: Mapping[str, Node], link: Link, memory: int) -> dict[str, Any]:
+def through_ring(tensors: Mapping[str, Node], link: DeviceLink, memory: int) -> dict[str, Any]:
     """Each tensor's bytes on the device. A slot is read into again only after its copies have ended."""
     tuned = tuning.for_nodes(list(tensors.values()))
     size, count = pinned_ring(memory, sum(node.nbytes for node in tensors.values()), tuned)

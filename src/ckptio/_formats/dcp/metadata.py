@@ -12,7 +12,7 @@ from ckptio._core.nodes import Deferred, Tile
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.dcp import chunks
 from ckptio._formats.pickle.machine import Machine
-from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Pairs
 from ckptio._formats.torch.dtypes import BY_GLOBAL
 from ckptio._formats.torch.embedded import shape_of
@@ -73,7 +73,7 @@ class _ChunkList:
         self._unspent = 0
 
     def add(self, source: Source) -> None:
-        loaded = Stream(source, self._machine).pickle()
+        loaded = PickleStream(source, self._machine).pickle()
         fields, self._unspent = _fields(loaded.value), loaded.length
         # Offsets are keyed as text, because a file can choose integers whose hashes collide.
         ranges: dict[tuple[str, str], Range] = {}

@@ -49,7 +49,7 @@ class Sharding(NamedTuple):
     mesh: tuple[MeshAxis, ...] = ()
 
 
-class Local(NamedTuple):
+class LocalTensor(NamedTuple):
     layout: Sharding
     pieces: list[RankPiece]
     coordinate: Shape = ()
@@ -57,7 +57,7 @@ class Local(NamedTuple):
 
 class Rank(NamedTuple):
     file: str
-    tensors: dict[str, Local]
+    tensors: dict[str, LocalTensor]
     rest: Contents
     """What is not a tensor, or cannot be read."""
 
@@ -103,7 +103,7 @@ def _axis(name: Any, placement: Any, rank: int) -> MeshAxis:
     return MeshAxis(valid(name[:100]) if type(name) is str else "", kind, cuts)
 
 
-def _dtensor(file: RankFile, name: str, layout: Sharding, state: Any) -> Local:
+def _dtensor(file: RankFile, name: str, layout: Sharding, state: Any) -> LocalTensor:
     fields = _fields(state)
     spec = _fields(fields.get("_spec"))
     mesh, placements = _fields(spec.get("mesh")), spec.get("placements", ())
@@ -118,10 +118,10 @@ def _dtensor(file: RankFile, name: str, layout: Sharding, state: Any) -> Local:
         raise malformed("device mesh")
     axes = tuple(_axis(each, placement, len(layout.shape)) for each, placement in zip(names, placements))
     piece = _piece(file, name, fields.get("_local_tensor"), None)
-    return Local(layout._replace(mesh=axes), [piece], coordinate)
+    return LocalTensor(layout._replace(mesh=axes), [piece], coordinate)
 
 
-def _sharded_tensor(file: RankFile, name: str, layout: Sharding, state: Any) -> Local:
+def _sharded_tensor(file: RankFile, name: str, layout: Sharding, state: Any) -> LocalTensor:
     if type(state) is not tuple or not state or type(state[0]) is not list:
         raise malformed("ShardedTensor")
     pieces = []
@@ -131,10 +131,10 @@ def _sharded_tensor(file: RankFile, name: str, layout: Sharding, state: Any) -> 
         pieces.append(piece := _piece(file, name, shard.get("tensor"), origin))
         if piece.node.shape != sizes and (piece.node.count or 0 not in sizes):
             raise FormatError(f"a shard has shape {piece.node.shape}, but its record says {sizes}")
-    return Local(layout, pieces)
+    return LocalTensor(layout, pieces)
 
 
-def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state: Any) -> Local:
+def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state: Any) -> LocalTensor:
     if type(dtype) is not Global:
         raise malformed("dtype")
     if dtype not in BY_GLOBAL:
@@ -148,7 +148,7 @@ def rank_in(file: RankFile) -> Rank:
     entries = file.entries(file.root, "state dict")
     if not entries:
         raise FormatError("it is not a state dict, or is an empty one")
-    found: dict[str, Local] = {}
+    found: dict[str, LocalTensor] = {}
     others: dict[str, Any] = {}
     skipped, pieces = {}, 0
     for name, value in entries.items():
@@ -172,5 +172,5 @@ def rank_in(file: RankFile) -> Rank:
     rest.skipped |= skipped
     for name, node in rest.tensors.items():
         whole = RankPiece((0,) * len(node.shape), node, file.crc(node))
-        found.setdefault(name, Local(Sharding("tensor", node.dtype, node.shape), [whole]))
+        found.setdefault(name, LocalTensor(Sharding("tensor", node.dtype, node.shape), [whole]))
     return Rank(file.name, {name: found[name] for name in (*entries, *found) if name in found}, rest)

@@ -5,7 +5,7 @@ from ckptio._formats.cursor import HeaderCursor
 from ckptio._formats.pickle.machine import Loaded, Machine, Truncated
 
 
-class Stream(HeaderCursor):
+class PickleStream(HeaderCursor):
     _setting, _subject = "max_pickle_bytes", "the size of the pickle"
 
     def __init__(self, source: Source, machine: Machine, position: int = 0, stop: int | None = None) -> None:

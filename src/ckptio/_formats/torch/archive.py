@@ -11,7 +11,7 @@ from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Loaded, Machine
-from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
@@ -175,7 +175,7 @@ def _cut_short(source: Source, machine: Machine) -> FormatError | None:
     start = records.data_start(head)
     if start is None or not records.local_name(head).endswith(_PICKLE.encode()):
         return None
-    stream = Stream(source, machine, start)
+    stream = PickleStream(source, machine, start)
     try:
         sizes = sizes_by_key([reference.id for reference in stream.pickle().references])
     except Error:

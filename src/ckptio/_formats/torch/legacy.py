@@ -5,7 +5,7 @@ from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, cut_short
 from ckptio._formats.pickle.machine import Machine
-from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.storages import Place, Saved, malformed, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 
@@ -20,7 +20,7 @@ def read(source: Source, limits: Limits) -> Contents:
 
 def load(source: Source, limits: Limits) -> Saved:
     machine = Machine(limits)
-    stream = Stream(source, machine)
+    stream = PickleStream(source, machine)
     _magic, version, _system = (stream.pickle().value for _ in range(3))
     if version != _VERSION:
         raise UnsupportedError(f"this legacy PyTorch file is damaged, or is not of version {_VERSION}")

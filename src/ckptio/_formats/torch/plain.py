@@ -5,14 +5,14 @@ from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Machine
-from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.walk import contents_of
 
 
 def read(source: Source, limits: Limits) -> Contents:
     limits.check("max_pickle_bytes", source.size, "the size of the pickle")
     machine = Machine(limits)
-    stream = Stream(source, machine)
+    stream = PickleStream(source, machine)
     root = stream.pickle().value
     if rest := source.size - stream.position:
         raise UnsupportedError(

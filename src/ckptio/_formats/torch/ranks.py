@@ -15,7 +15,7 @@ from ckptio._formats.torch import archive, legacy
 from ckptio._formats.torch.format import container
 from ckptio._formats.torch.objects import mapping_entries
 from ckptio._formats.torch.storages import Place, malformed
-from ckptio._formats.torch.tensors import Tensors
+from ckptio._formats.torch.tensors import TensorBuilder
 from ckptio._formats.torch.text import valid
 from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive
@@ -54,7 +54,7 @@ class RankFile:
         self.name, self.source, self.limits = name, source, limits
         self._saved = saved = load(source, limits)
         self.root = saved.root
-        self.builder = Tensors(saved.machine, self._find, big_endian=saved.big_endian)
+        self.builder = TensorBuilder(saved.machine, self._find, big_endian=saved.big_endian)
         self.used: set[str] = set()
         """The zip members that hold the tensors that were asked for."""
         self._crcs = {saved.places[key]: member.crc32 for key, member in saved.members.items()}

@@ -10,7 +10,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.sizes import round_up
 from ckptio._formats.base import Contents, cut_short
 from ckptio._formats.pickle.machine import Machine
-from ckptio._formats.pickle.stream import Stream
+from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Persistent
 from ckptio._formats.torch.storages import Place, element_type, is_count, malformed
 from ckptio._formats.torch.walk import contents_of
@@ -23,7 +23,7 @@ Identity = tuple[Any, ...]
 
 def read(source: Source, limits: Limits) -> Contents:
     machine = Machine(limits)
-    streams = {name: Stream(source, machine, *bounds) for name, bounds in _members(source).items()}
+    streams = {name: PickleStream(source, machine, *bounds) for name, bounds in _members(source).items()}
     places: dict[str, Place] = {}
     storages = _storages(streams["storages"], source, places, limits)
     tensors = _tensors(streams["tensors"], storages, limits)
@@ -68,7 +68,7 @@ def _key(value: Any) -> str:
     return value
 
 
-def _rows(stream: Stream, limits: Limits) -> range:
+def _rows(stream: PickleStream, limits: Limits) -> range:
     count = stream.pickle().value
     if not is_count(count):
         raise malformed("table")
@@ -77,7 +77,7 @@ def _rows(stream: Stream, limits: Limits) -> range:
 
 
 def _storages(
-    stream: Stream, source: Source, places: dict[str, Place], limits: Limits
+    stream: PickleStream, source: Source, places: dict[str, Place], limits: Limits
 ) -> dict[str, Identity]:
     """The persistent id of each storage. Those with data of their own are added to `places`."""
     found: dict[str, Identity] = {}
@@ -103,7 +103,7 @@ def _storages(
     return found
 
 
-def _tensors(stream: Stream, storages: dict[str, Identity], limits: Limits) -> dict[str, Call]:
+def _tensors(stream: PickleStream, storages: dict[str, Identity], limits: Limits) -> dict[str, Call]:
     found = {}
     for _ in _rows(stream, limits):
         match stream.pickle().value:

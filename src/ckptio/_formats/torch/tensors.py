@@ -59,7 +59,7 @@ def _dtype(name: Any) -> DType:
     return BY_GLOBAL[name]
 
 
-class Tensors:
+class TensorBuilder:
     """Builds the nodes of one pickle. Caches go by id, and so keep their inputs alive."""
 
     def __init__(self, machine: Machine, find: Finder, *, big_endian: bool = False) -> None:
@@ -220,13 +220,13 @@ class Tensors:
         return layout.mapped(node, "cast", dtype)
 
 
-_BUILDERS: dict[str, Callable[[Tensors, str, tuple[Any, ...]], Node]] = {
-    "qtensor": Tensors._quantized,
-    "sparse_tensor": Tensors._sparse,
-    "sparse_csr_tensor": Tensors._sparse,
-    "device_tensor_from_numpy": Tensors._from_device,
-    "device_tensor_from_cpu_tensor": Tensors._from_device,
-    "xla_tensor": Tensors._from_device,
+_BUILDERS: dict[str, Callable[[TensorBuilder, str, tuple[Any, ...]], Node]] = {
+    "qtensor": TensorBuilder._quantized,
+    "sparse_tensor": TensorBuilder._sparse,
+    "sparse_csr_tensor": TensorBuilder._sparse,
+    "device_tensor_from_numpy": TensorBuilder._from_device,
+    "device_tensor_from_cpu_tensor": TensorBuilder._from_device,
+    "xla_tensor": TensorBuilder._from_device,
 }
 _WITHOUT_DATA = {
     "meta_tensor_no_storage": "a meta tensor, which has a shape but no data",

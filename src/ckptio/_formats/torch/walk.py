@@ -10,7 +10,7 @@ from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
 from ckptio._formats.torch import embedded, objects, text
 from ckptio._formats.torch.storages import Finder, Unreadable, is_storage
-from ckptio._formats.torch.tensors import PLAIN, Tensors, is_tensor
+from ckptio._formats.torch.tensors import PLAIN, TensorBuilder, is_tensor
 
 _NOTHING: Any = object()
 """In place of the metadata of something that has none, such as a tensor."""
@@ -25,7 +25,7 @@ Path = str | None
 def contents_of(
     root: Any, machine: Machine, find: Finder, *, big_endian: bool = False, constants: Any = None
 ) -> Contents:
-    builder = Tensors(machine, find, big_endian=big_endian)
+    builder = TensorBuilder(machine, find, big_endian=big_endian)
     # The first walk only counts the tensors that it meets again, so that a pickle which doubles them at
     # each level is refused at once. Most pickles repeat no group of tensors, and need no second walk.
     for abridge in (True, False):
@@ -63,7 +63,7 @@ class _Visited(NamedTuple):
 
 
 class _PickleWalk:
-    def __init__(self, machine: Machine, builder: Tensors, abridge: bool) -> None:
+    def __init__(self, machine: Machine, builder: TensorBuilder, abridge: bool) -> None:
         self.complete, self._abridge = True, abridge
         self.tensors: dict[str, Node] = {}
         self.skipped: dict[str, str] = {}

@@ -22,13 +22,13 @@ from ckptio._ops.table import operation, row_step
 from ckptio._ops.views import lowest
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream import tuning
-from ckptio._stream.budget import LOADING, Computing
+from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.buffers import Array
-from ckptio._stream.by_products import ByProduct
+from ckptio._stream.cached_scales import CachedScales
 from ckptio._stream.crcs import Crcs
-from ckptio._stream.kept import Kept
 from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, empty, equivalent, tile_of
-from ckptio._stream.reads import Decoding, Read, ReadTask, tasks_for
+from ckptio._stream.reads import Decoder, Read, ReadTask, tasks_for
+from ckptio._stream.shared_inputs import SharedInputs
 from ckptio._stream.strides import Spans, strided_view
 
 Kernels = tuple[Map, ...]
@@ -43,15 +43,15 @@ class Session:
 
     long_read: int = 0
     """Lets reads straight into their buffers be this long, if that is longer than usual."""
-    budget: Computing = LOADING
+    budget: ComputingBudget = LOADING
     overflowed: set[str] = field(default_factory=set)
     crcs: Crcs | None = None
-    decodings: dict[Encoded, Decoding] = field(default_factory=dict)
-    kept: Kept | None = None
+    decoders: dict[Encoded, Decoder] = field(default_factory=dict)
+    shared: SharedInputs | None = None
     """For the tensor that is being planned, which may span many windows."""
-    makers: Set[Node] = frozenset()
+    followed_by_scales: Set[Node] = frozenset()
     """The tensors whose by-product is the next one."""
-    by_product: ByProduct | None = None
+    scales: CachedScales | None = None
 
 
 def unit_count(node: Node) -> int:
@@ -73,9 +73,9 @@ def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Arr
         units = result
 
 
-def _compute(session: Session, name: str, kept: Kept, node: Node, out: Array) -> None:
+def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out: Array) -> None:
     """`node` has all its inputs in memory."""
-    kept.wait()
+    shared.wait()
     with error_prefix(f"tensor {quote(name)}"):
         for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
             check_cancelled()
@@ -83,12 +83,12 @@ def _compute(session: Session, name: str, kept: Kept, node: Node, out: Array) ->
                 session.overflowed.add(name)
 
 
-def _finish(name: str, kept: Kept) -> None:
+def _finish(name: str, shared: SharedInputs) -> None:
     with error_prefix(f"tensor {quote(name)}"):
-        kept.finish()
+        shared.finish()
 
 
-class _Afterwards:
+class _Countdown:
     """Has the last of some tasks to end make the calls, so that no thread waits for the others."""
 
     def __init__(self, count: int, calls: list[Callable[[], None]]) -> None:
@@ -104,7 +104,7 @@ class _Afterwards:
             call()
 
 
-class Work:
+class ReadPlanner:
     """Collects what some buffers need, so that neighbouring reads can merge."""
 
     def __init__(self, session: Session) -> None:
@@ -134,14 +134,14 @@ class Work:
             task
             for blob, reads in self._reads.items()
             for task in tasks_for(
-                blob, reads, session.decodings, session.long_read, len(self._reads), session.crcs
+                blob, reads, session.decoders, session.long_read, len(self._reads), session.crcs
             )
         ]
         self._clear()
         if calls:
             tasks = tasks or [ReadTask(lambda: None, 0)]
-            afterwards = _Afterwards(len(tasks), calls)
-            tasks = [task._replace(run=partial(afterwards.run, task.run)) for task in tasks]
+            countdown = _Countdown(len(tasks), calls)
+            tasks = [task._replace(run=partial(countdown.run, task.run)) for task in tasks]
             tasks[-1] = tasks[-1]._replace(scratch=tasks[-1].scratch + session.budget.strip)
         if tasks:
             tasks[-1] = tasks[-1]._replace(held=held)
@@ -150,53 +150,55 @@ class Work:
     def _add_tensor(self, name: str, node: Node, start: int, stop: int, out: Array) -> Iterator[ReadTask]:
         session = self._session
         with error_prefix(f"tensor {quote(name)}"):
-            made = session.by_product
-            if made and made.planned == made.maker.shape[0] and made.node == node:
-                self._computations.append(partial(made.copy, start, out))
+            scales = session.scales
+            if scales and scales.planned == scales.codes.shape[0] and scales.node == node:
+                self._computations.append(partial(scales.copy, start, out))
                 return
-            kept = session.kept
-            if kept is None or kept.original is not node:
-                kept = session.kept = Kept(node, session.budget)
-                if kept.node is not node:
-                    for each, buffer in kept.buffers.items():
+            shared = session.shared
+            if shared is None or shared.original is not node:
+                shared = session.shared = SharedInputs(node, session.budget)
+                if shared.node is not node:
+                    for each, buffer in shared.buffers.items():
                         self._add_input(name, each, buffer)
-                    self._computations.append(partial(_finish, name, kept))
-            if made := self._by_product(node, kept, start, stop):
-                yield from self._add_rows(name, kept, made, out.reshape(-1, node.shape[1]))
+                    self._computations.append(partial(_finish, name, shared))
+            if scales := self._cached_scales(node, shared, start, stop):
+                yield from self._add_rows(name, shared, scales, out.reshape(-1, node.shape[1]))
                 return
             at = 0
-            for piece in flat_pieces(kept.node, start, stop):
+            for piece in flat_pieces(shared.node, start, stop):
                 part = out[at : (at := at + unit_count(piece))].reshape(unit_shape(piece.dtype, piece.shape))
-                yield from (self._add_piece if kept.node is node else self._add_slabs)(
-                    name, kept, piece, part
+                yield from (self._add_piece if shared.node is node else self._add_slabs)(
+                    name, shared, piece, part
                 )
 
-    def _by_product(self, node: Node, kept: Kept, start: int, stop: int) -> ByProduct | None:
+    def _cached_scales(self, node: Node, shared: SharedInputs, start: int, stop: int) -> CachedScales | None:
         """None unless the tensor has come in whole groups of rows so far. It is then read a second time."""
         session = self._session
-        if node not in session.makers or not isinstance(kept.node, Map):
+        if node not in session.followed_by_scales or not isinstance(shared.node, Map):
             return None
         if not start:
-            session.by_product = ByProduct(kept.node, node)
-        made, row = session.by_product, node.shape[1]
-        is_next = made and made.maker is kept.node and start == made.planned * row
-        return made if is_next and not stop % (row * row_step(node)) else None
+            session.scales = CachedScales(shared.node, node)
+        scales, row = session.scales, node.shape[1]
+        is_next = scales and scales.codes is shared.node and start == scales.planned * row
+        return scales if is_next and not stop % (row * row_step(node)) else None
 
-    def _add_rows(self, name: str, kept: Kept, made: ByProduct, out: Array) -> Iterator[ReadTask]:
-        session, first, step = self._session, made.planned, row_step(made.maker)
-        size = min(session.budget.slab, tuning.for_nodes([made.maker]).slab)
-        for rows, summary, values in made.slabs(first, first + len(out), size):
+    def _add_rows(
+        self, name: str, shared: SharedInputs, scales: CachedScales, out: Array
+    ) -> Iterator[ReadTask]:
+        session, first, step = self._session, scales.planned, row_step(scales.codes)
+        size = min(session.budget.slab, tuning.for_nodes([scales.codes]).slab)
+        for rows, summary, values in scales.slabs(first, first + len(out), size):
             programs = Program(summary), Program(values)
             yield from self._add_inputs(name, [*programs[0].stored, *programs[1].stored], size, 0)
             outs = (
-                made.units[rows.start // step : rows.stop // step],
+                scales.units[rows.start // step : rows.stop // step],
                 out[rows.start - first : rows.stop - first],
             )
             for program, part in zip(programs, outs):
                 self._computations.append(
-                    partial(_compute, session, name, kept, program.over(self._inputs), part)
+                    partial(_compute, session, name, shared, program.over(self._inputs), part)
                 )
-            self._computations.append(partial(made.note_computed, rows))
+            self._computations.append(partial(scales.note_computed, rows))
 
     def _add_inputs(self, name: str, inputs: Sequence[Stored], size: int, least: int) -> Iterator[ReadTask]:
         """Have one computation's inputs read into `_inputs`, after a flush if they would pass `size`."""
@@ -209,7 +211,7 @@ class Work:
             if each not in self._inputs:
                 self._add_input(name, each, self._inputs.setdefault(each, empty(each)))
 
-    def _add_piece(self, name: str, kept: Kept, piece: Node, out: Array) -> Iterator[ReadTask]:
+    def _add_piece(self, name: str, shared: SharedInputs, piece: Node, out: Array) -> Iterator[ReadTask]:
         """`out` has the piece's shape in units."""
         pending: list[tuple[Node, Array, Kernels]] = [(piece, out, ())]
         while pending:
@@ -227,7 +229,7 @@ class Work:
             else:
                 for kernel in kernels:
                     node = replace(kernel, shape=node.shape, inputs=(node,))
-                yield from self._add_slabs(name, kept, node, out)
+                yield from self._add_slabs(name, shared, node, out)
 
     def _add_stored(self, name: str, node: Stored, out: Array, kernels: Kernels) -> Iterator[None]:
         """It yields after each range, since a column of a tall matrix has millions."""
@@ -248,11 +250,11 @@ class Work:
         for _ in self._add_stored(name, node, buffer, ()):
             pass
 
-    def _add_slabs(self, name: str, kept: Kept, node: Node, out: Array) -> Iterator[ReadTask]:
+    def _add_slabs(self, name: str, shared: SharedInputs, node: Node, out: Array) -> Iterator[ReadTask]:
         session = self._session
         size = min(session.budget.slab, tuning.for_nodes([node]).slab)
         for program, slab in cut(node, out, Program.reading, size, session.budget.most):
             yield from self._add_inputs(name, program.stored, size, slab.nbytes // 4)
             self._computations.append(
-                partial(_compute, session, name, kept, program.over(self._inputs), slab)
+                partial(_compute, session, name, shared, program.over(self._inputs), slab)
             )

@@ -11,7 +11,7 @@ from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children,
 from ckptio._core.sizes import MIB, format_size
 from ckptio._ops import layout, sparse
 from ckptio._storage.workers import check_cancelled
-from ckptio._stream.budget import Computing
+from ckptio._stream.budget import ComputingBudget
 from ckptio._stream.buffers import Array
 from ckptio._stream.program import Densified, empty, needs_reading
 from ckptio._stream.strides import is_permuted
@@ -54,17 +54,17 @@ def _repeated(graph: list[Node]) -> set[Node]:
     return found
 
 
-def _check_sparse(node: Sparse, budget: Computing) -> None:
+def _check_sparse(node: Sparse, budget: ComputingBudget) -> None:
     runs = node.parts[-1].count // sparse.run_length(node)
     needed = sum(part.nbytes for part in node.parts) + _INDEX_BYTES * runs
     if needed > budget.most:
         raise LimitError(f"its sparse form takes {format_size(needed)} to expand: raise --memory (memory=)")
 
 
-class Kept:
+class SharedInputs:
     """`node` is the tensor over the kept inputs. It is ready after the `buffers` are filled and `finish`."""
 
-    def __init__(self, original: Node, budget: Computing) -> None:
+    def __init__(self, original: Node, budget: ComputingBudget) -> None:
         self.original = self.node = original
         self.buffers: dict[Node, Array] = {}
         self._dense: list[Densified] = []
@@ -75,7 +75,7 @@ class Kept:
                 _check_sparse(each, budget)
                 self.buffers |= {leaf: empty(leaf) for leaf in leaves(each) if needs_reading(leaf)}
         # The bound by the tensor's own size holds the sum down when many small tensors are in flight.
-        room, repeated = min(budget.kept, max(MIB, 4 * original.nbytes)), _repeated(graph)
+        room, repeated = min(budget.shared, max(MIB, 4 * original.nbytes)), _repeated(graph)
         for each in sorted(
             (each for each in graph if each in repeated and needs_reading(each)), key=lambda each: each.nbytes
         ):

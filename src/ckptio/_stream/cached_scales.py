@@ -16,7 +16,7 @@ from ckptio._stream.buffers import Array
 from ckptio._stream.program import empty
 
 
-def makers(nodes: Iterable[Node], most: int) -> set[Node]:
+def followed_by_scales(nodes: Iterable[Node], most: int) -> set[Node]:
     """The tensors that are followed by their own by-product, of at most this size."""
     return {
         node
@@ -25,32 +25,32 @@ def makers(nodes: Iterable[Node], most: int) -> set[Node]:
     }
 
 
-class ByProduct:
-    """`units` fills as the rows of `maker` are computed."""
+class CachedScales:
+    """`units` fills as the rows of `codes` are computed."""
 
-    def __init__(self, maker: Map, original: Node) -> None:
-        """`maker` is the `original` tensor, perhaps over inputs that are kept in memory."""
-        self.maker, self.node, self._summary = maker, by_product(original), maker.inputs[-1]
-        self.units = empty(self._summary)
+    def __init__(self, codes: Map, original: Node) -> None:
+        """`codes` is the `original` tensor, perhaps over inputs that are kept in memory."""
+        self.codes, self.node, self._scales = codes, by_product(original), codes.inputs[-1]
+        self.units = empty(self._scales)
         self._held = Stored(
-            self._summary.dtype, self._summary.shape, Memory(self.units.reshape(-1).view(np.uint8).data), 0
+            self._scales.dtype, self._scales.shape, Memory(self.units.reshape(-1).view(np.uint8).data), 0
         )
         self.planned = self._computed = 0
-        """In rows of the maker."""
+        """In rows of the codes."""
         self._changed = threading.Condition()
 
     def slabs(self, start: int, stop: int, size: int) -> Iterator[tuple[range, Node, Node]]:
         """For about `size` bytes of the source at a time: the rows, their by-product and their values."""
-        step, weight = row_step(self.maker), self.maker.inputs[0]
+        step, weight = row_step(self.codes), self.codes.inputs[0]
         count = max(1, size * weight.shape[0] // weight.nbytes // step) * step
-        over_held = replace(self.maker, inputs=(weight, self._held))
+        over_held = replace(self.codes, inputs=(weight, self._held))
         for first in range(start, stop, count):
             rows = range(first, min(stop, first + count))
             self.planned = rows.stop
             summary = narrow(
-                self._summary, [range(first // step, rows.stop // step), range(self.units.shape[1])]
+                self._scales, [range(first // step, rows.stop // step), range(self.units.shape[1])]
             )
-            yield rows, summary, narrow(over_held, [rows, range(self.maker.shape[1])])
+            yield rows, summary, narrow(over_held, [rows, range(self.codes.shape[1])])
 
     def note_computed(self, rows: range) -> None:
         with self._changed:
@@ -60,6 +60,6 @@ class ByProduct:
     def copy(self, start: int, out: Array) -> None:
         """The tasks that compute it were queued earlier, and if one fails, the stream is cancelled."""
         with self._changed:
-            while not self._changed.wait_for(lambda: self._computed == self.maker.shape[0], 0.1):
+            while not self._changed.wait_for(lambda: self._computed == self.codes.shape[0], 0.1):
                 check_cancelled()
         out[...] = self.units.reshape(-1)[start : start + len(out)]
