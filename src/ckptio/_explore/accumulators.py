@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptio._stream.buffers import Array
+from ckptio._ops.units import Array
 
 Axes = tuple[int, ...]
 Partial = tuple[Array, ...]

@@ -11,8 +11,8 @@ from ckptio._core.errors import ArgumentError, UnsupportedError, quote
 from ckptio._core.progress import metered
 from ckptio._explore.scan import Scan
 from ckptio._explore.values import has_values, reals
+from ckptio._ops.units import Array
 from ckptio._repo.model import Model
-from ckptio._stream.buffers import Array
 
 
 def _strips(model: Model, memory: int | str) -> Iterator[Array]:
@@ -24,7 +24,7 @@ def _strips(model: Model, memory: int | str) -> Iterator[Array]:
     with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(model)) as windows:
         for (piece,) in windows:
             for strip in scan.strips(piece):
-                with np.errstate(invalid="ignore"):  # from signalling NaNs
+                with np.errstate(all="ignore"):  # from signalling NaNs and infinite scales
                     values = reals(piece.units[strip], piece.dtype).astype(np.float64)
                 yield values
             meter.add(piece.units.nbytes)

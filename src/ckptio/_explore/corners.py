@@ -17,12 +17,12 @@ from ckptio._core.nodes import Deferred, Node, Stored, leaves
 from ckptio._core.sizes import format_size
 from ckptio._explore.values import exact
 from ckptio._ops import layout
+from ckptio._ops.units import Array
 from ckptio._ops.views import lowest
 from ckptio._repo.model import Model
 from ckptio._storage.store import File
 from ckptio._storage.workers import Workers, parallel_map
 from ckptio._stream import pieces as cache
-from ckptio._stream.buffers import Array
 from ckptio._stream.loading import read_into
 
 MOST_REQUESTS, MOST_BYTES = 4, 200_000

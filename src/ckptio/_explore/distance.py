@@ -7,7 +7,7 @@ import numpy as np
 
 from ckptio._core.dtypes import DType
 from ckptio._explore.values import dot, has_values, numbers
-from ckptio._stream.buffers import Array
+from ckptio._ops.units import Array
 
 
 @dataclass(slots=True)

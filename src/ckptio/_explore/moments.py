@@ -7,7 +7,7 @@ import numkong
 import numpy as np
 
 from ckptio._explore.values import dot
-from ckptio._stream.buffers import Array
+from ckptio._ops.units import Array
 
 # Subtracting the squared mean loses as many digits as this has, at most.
 _MOST_CANCELLED = 1e-3

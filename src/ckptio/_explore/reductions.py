@@ -19,8 +19,9 @@ from ckptio._explore.scan import Scan
 from ckptio._explore.values import exact, has_values, true_values
 from ckptio._ops import layout
 from ckptio._ops.casting import dequantized
+from ckptio._ops.units import Array
 from ckptio._repo.model import Model
-from ckptio._stream.buffers import Array, allocate
+from ckptio._stream.buffers import allocate
 from ckptio._stream.loading import read_into
 from ckptio._stream.strides import storage_order
 from ckptio._stream.windows import is_transposed

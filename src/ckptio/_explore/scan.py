@@ -12,10 +12,10 @@ from ckptio._core.dtypes import DType, unit_dtype
 from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import parse_size
 from ckptio._ops import layout
+from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 from ckptio._storage.workers import Workers
 from ckptio._stream.budget import MeasuringBudget
-from ckptio._stream.buffers import Array
 from ckptio._stream.strides import storage_order
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from ckptio._core.errors import PlanError
 from ckptio._core.nodes import Node
 from ckptio._ops import blocks
 from ckptio._ops.cast import cast
+from ckptio._ops.units import Array
 from ckptio._repo.model import Model
-from ckptio._stream.buffers import Array
 
 
 def has_values(dtype: DType) -> bool:
@@ -27,7 +27,8 @@ def _widened(units: Array, dtype: DType) -> Array:
 
 @cache
 def _every_value(dtype: DType) -> Array:
-    return _widened(np.arange(256, dtype=np.uint8), dtype)
+    with np.errstate(all="ignore"):  # Some of them are NaN.
+        return _widened(np.arange(256, dtype=np.uint8), dtype)
 
 
 def numbers(units: Array, dtype: DType) -> Array:

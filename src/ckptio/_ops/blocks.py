@@ -166,9 +166,8 @@ DEQUANTIZABLE = frozenset(_KERNELS)
 def dequantize(dtype: DType, blocks: Bytes, out: Floats) -> None:
     """Fill the contiguous `out`, (n, block), from `blocks`, (n, unit_bytes), of a `DEQUANTIZABLE` type."""
     kernel, step = _KERNELS[dtype], _STRIP // dtype.block
-    with np.errstate(all="ignore"):  # A scale may be infinite or NaN.
-        for start in range(0, len(blocks), step):
-            kernel(blocks[start : start + step], out[start : start + step])
+    for start in range(0, len(blocks), step):
+        kernel(blocks[start : start + step], out[start : start + step])
 
 
 # The numbers wider than a byte in each block, as (first byte, width, count). Types that declare a field as

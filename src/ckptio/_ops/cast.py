@@ -3,12 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ckptio._core.dtypes import FLOAT32, DType, numpy_dtype
-from ckptio._core.errors import UnsupportedError
-
-Array = NDArray[Any]
+from ckptio._core.dtypes import FLOAT32, DType
+from ckptio._ops.units import Array, is_plain, values
 
 # Elements at a time, so that a second pass finds them still in the cache.
 _STRIP = 1 << 17
@@ -25,14 +22,6 @@ _FLOAT8 = {
 }
 _SIMD_FLOAT8_RANGE = {"e4m3": 448.0, "e5m2": 57344.0}
 _SIMD_WIDENED = {"bfloat16": "bfloat16", "float16": "float16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-
-
-def values(units: Array, dtype: DType) -> Array:
-    """`units` read as numbers, without a copy."""
-    numeric = numpy_dtype(dtype)
-    if numeric is None or dtype.block > 1:
-        raise UnsupportedError(f"numpy has no {dtype} type: use raw=True for its bits")
-    return units.view(numeric)
 
 
 def upcast_flat(units: Array, dtype: DType, out: Array) -> None:
@@ -139,16 +128,15 @@ def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
         out[...] = units
         return False
     flat = np.require(units, requirements=["C", "A"]).reshape(-1)
-    direct = out.flags.c_contiguous and out.flags.aligned
+    direct = is_plain(out)
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
     overflow = False
     # The commonest casts need no temporaries. Narrowing cuts its own strips, and widening is a single pass.
     is_direct = (source is FLOAT32 and dtype in _SIMD) or (dtype is FLOAT32 and source in _SIMD_WIDENED)
     step = len(flat) + 1 if is_direct else _STRIP
-    with np.errstate(all="ignore"):
-        for start in range(0, len(flat), step):
-            strip = slice(start, start + step)
-            overflow |= _cast_strip(flat[strip], source, result[strip], dtype)
+    for start in range(0, len(flat), step):
+        strip = slice(start, start + step)
+        overflow |= _cast_strip(flat[strip], source, result[strip], dtype)
     if not direct:
         out[...] = result.reshape(out.shape)
     return overflow

@@ -1,9 +1,10 @@
 """The kernels that the table names. Each fills `out` from its inputs, arrays of units that may be strided.
 
-A kernel that returns True says that a finite value was too large for the result.
+A kernel that returns True says that a finite value was too large for the result. All kernels run with numpy's
+floating-point warnings off, since weights may hold NaN and infinity.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,8 @@ from numpy.typing import NDArray
 from ckptio._core.dtypes import DType
 from ckptio._core.nodes import Map
 from ckptio._ops import cast as casts
-from ckptio._ops.cast import values
 from ckptio._ops.table import operands
-
-Array = NDArray[Any]
+from ckptio._ops.units import Array, is_plain, values
 
 
 def _halves(units: Array, dtype: DType) -> Array:
@@ -45,13 +44,15 @@ def negate(node: Map, out: Array, units: Array) -> None:
     _store(halves, out)
 
 
+def _input_values(node: Map, units: Sequence[Array]) -> list[Array]:
+    return [values(each, source.dtype) for each, source in zip(units, node.inputs)]
+
+
 def affine(node: Map, out: Array, *units: Array) -> None:
     """(quantised - zero point) * scale, in float32."""
-    quantized, zero, scale = (values(each, source.dtype) for each, source in zip(units, node.inputs))
-    with np.errstate(all="ignore"):
-        out.view(np.float32)[...] = (quantized.astype(np.float32) - zero.astype(np.float32)) * scale.astype(
-            np.float32
-        )
+    quantized, zero, scale = _input_values(node, units)
+    centred = quantized.astype(np.float32) - zero.astype(np.float32)
+    out.view(np.float32)[...] = centred * scale.astype(np.float32)
 
 
 def _block_bytes(units: Array) -> NDArray[np.uint8]:
@@ -61,7 +62,7 @@ def _block_bytes(units: Array) -> NDArray[np.uint8]:
 def dequantize(node: Map, out: Array, units: Array) -> None:
     from ckptio._ops import blocks
 
-    direct = out.flags.c_contiguous and out.flags.aligned
+    direct = is_plain(out)
     result = out if direct else np.empty(out.shape, out.dtype)
     packed = node.inputs[0].dtype
     blocks.dequantize(packed, _block_bytes(units), result.view(np.float32).reshape(-1, packed.block))
@@ -74,19 +75,17 @@ def cast(node: Map, out: Array, units: Array) -> bool:
 
 
 def ufunc(node: Map, out: Array, *units: Array) -> None:
-    """The numpy function of the operation's name."""
-    arrays = [values(each, source.dtype) for each, source in zip(units, node.inputs)]
-    with np.errstate(all="ignore"):
-        getattr(np, node.op)(*operands(arrays, node.args), out=values(out, node.dtype))
+    """Apply the numpy function that has the operation's name."""
+    getattr(np, node.op)(*operands(_input_values(node, units), node.args), out=values(out, node.dtype))
 
 
 def matmul(node: Map, out: Array, *units: Array) -> None:
-    """BLAS sums in an order that depends on the shapes, which depend on the slice and on the memory budget.
+    """Multiply two matrices, summing floats in float64 and rounding once.
 
-    Summing in float64 and rounding once keeps that from showing in a float32 result.
+    BLAS sums in an order that depends on the shapes, which depend on the slice and on the memory budget. The
+    wider sum keeps that from showing in a float32 result.
     """
-    arrays = [values(each, source.dtype) for each, source in zip(units, node.inputs)]
+    arrays = _input_values(node, units)
     if node.dtype.kind in ("float", "complex"):
         arrays = [each.astype(np.promote_types(each.dtype, np.float64)) for each in arrays]
-    with np.errstate(all="ignore"):
-        np.copyto(values(out, node.dtype), arrays[0] @ arrays[1], casting="same_kind")
+    np.copyto(values(out, node.dtype), arrays[0] @ arrays[1], casting="same_kind")

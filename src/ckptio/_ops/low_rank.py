@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ckptio._core.nodes import Map
-from ckptio._ops.cast import Array
 from ckptio._ops.strips import downcast, strips, upcast
+from ckptio._ops.units import Array
 
 
 def _fixed_point(factor: Array, rank_axis: int) -> Array:
@@ -27,22 +27,21 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
     """`weight + (b @ a) * scale` in float32. The second argument has the update rounded first."""
     dtype, scale, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
     exact = wide = None
-    with np.errstate(all="ignore"):
-        b, a = _fixed_point(b, 1), _fixed_point(a, 0)
-        # Scaling by a power of two is exact, so it may as well be done to the small factor.
-        if is_exact := abs(math.frexp(scale)[0]) == 0.5:
-            b *= scale
-        for part, delta in strips(*out.shape):
-            exact = np.empty(delta.shape) if exact is None else exact[: len(delta)]
-            delta[...] = np.matmul(b[part], a, out=exact)
-            if not is_exact:
-                delta *= scale
-            if node.args[1]:
-                overflow |= downcast(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
-                upcast(rounded, dtype, delta)
-            wide = np.empty(delta.shape, np.float32) if wide is None else wide[: len(delta)]
-            np.add(upcast(weight[part], dtype, wide), delta, out=wide)
-            overflow |= downcast(wide, out[part], node.dtype)
+    b, a = _fixed_point(b, 1), _fixed_point(a, 0)
+    # Scaling by a power of two is exact, so it may as well be done to the small factor.
+    if is_exact := abs(math.frexp(scale)[0]) == 0.5:
+        b *= scale
+    for part, delta in strips(*out.shape):
+        exact = np.empty(delta.shape) if exact is None else exact[: len(delta)]
+        delta[...] = np.matmul(b[part], a, out=exact)
+        if not is_exact:
+            delta *= scale
+        if node.args[1]:
+            overflow |= downcast(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
+            upcast(rounded, dtype, delta)
+        wide = np.empty(delta.shape, np.float32) if wide is None else wide[: len(delta)]
+        np.add(upcast(weight[part], dtype, wide), delta, out=wide)
+        overflow |= downcast(wide, out[part], node.dtype)
     return overflow
 
 

@@ -4,26 +4,16 @@ from math import lcm
 
 from ckptio._core.dtypes import FLOAT32, UINT8, DType
 from ckptio._core.nodes import Map, Node
-from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes
+from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes, hull
 
 ROUNDED = ("float32", "bfloat16", "float16")
 WORDS = ("uint8", "int8", "uint32", "int32")
 _INDICES = (*WORDS, "int64")
-NIBBLE_ORDERS = ("low", "high", "awq")
-"""Which value a word starts with: the one in its lowest bits, a byte's high half, or AWQ's 0, 2, 4, 6, 1…"""
 
 
 def groups(extent: int, size: int) -> int:
     """How many groups cover an axis, where the last may be short and a `size` of 0 means all of it."""
     return -(-extent // size) if size else 1
-
-
-def _hull(picked: range, size: int, extent: int) -> tuple[range, range]:
-    """The groups that hold the picked positions, and all the positions of those groups."""
-    if not size:
-        return range(1), range(extent)
-    low, high = min(picked[0], picked[-1]) // size, max(picked[0], picked[-1]) // size + 1
-    return range(low, high), range(low * size, min(extent, high * size))
 
 
 def _is_number(node: Node) -> bool:
@@ -39,6 +29,7 @@ def _word_bits(dtype: DType) -> int:
 
 
 def _accepts_unpack(node: Map) -> bool:
+    """A word's first value is in its lowest bits, in a byte's high half, or in AWQ's order 0, 2, 4, 6, 1…"""
     match node.inputs, node.args:
         case (words,), (int(bits), str(order)) if words.dtype in WORDS and words.shape and 1 <= bits <= 8:
             fits = order == "low" or (bits == 4 and order == ("high", "awq")[words.dtype.unit_bytes == 4])
@@ -50,7 +41,7 @@ def _accepts_unpack(node: Map) -> bool:
 def _whole_words(node: Map, box: Box) -> Needs:
     (words,), bits = node.inputs, int(node.args[0])
     period = lcm(bits, _word_bits(words.dtype))
-    picked, made = _hull(box[-1], period // bits, node.shape[-1])
+    picked, made = hull(box[-1], period // bits, node.shape[-1])
     step = period // _word_bits(words.dtype)
     needed = range(picked.start * step, min(words.shape[-1], picked.stop * step))
     return Needs([(*box[:-1], needed)], (*box[:-1], made))
@@ -78,7 +69,7 @@ def _accepts_repeat(node: Map) -> bool:
 
 def _repeated(node: Map, box: Box) -> Needs:
     axis, times = map(int, node.args)
-    picked, made = _hull(box[axis], times, node.shape[axis])
+    picked, made = hull(box[axis], times, node.shape[axis])
     return Needs([(*box[:axis], picked, *box[axis + 1 :])], (*box[:axis], made, *box[axis + 1 :]))
 
 
@@ -101,7 +92,7 @@ def _accepts_scale(node: Map) -> bool:
 
 def _whole_groups(node: Map, box: Box) -> Needs:
     size = int(node.args[0])
-    picked, made = _hull(box[-1], size, node.shape[-1])
+    picked, made = hull(box[-1], size, node.shape[-1])
     around = (*box[:-1], made) if size else box
     factors = [(*broadcast_boxes(box[:-1], each.shape, node.shape), picked) for each in node.inputs[1:]]
     return Needs([around, *factors], around)
@@ -123,7 +114,7 @@ def _accepts_block_scale(node: Map) -> bool:
 
 def _rows_of_blocks(node: Map, box: Box) -> Needs:
     (weight,), rows = node.inputs, int(node.args[0])
-    made = _hull(box[0], 1, node.shape[0])[1]
+    made = hull(box[0], 1, node.shape[0])[1]
     needed = range(made.start * rows, made.stop * rows), range(weight.shape[1])
     return Needs([needed], (made, range(node.shape[1])))
 
@@ -145,7 +136,7 @@ def _block_rows(node: Map) -> int:
 
 def _whole_block_rows(node: Map, box: Box) -> Needs:
     weight, scale = node.inputs
-    picked, made = _hull(box[0], _block_rows(node), node.shape[0])
+    picked, made = hull(box[0], _block_rows(node), node.shape[0])
     return Needs(
         [(made, range(weight.shape[1])), (picked, range(scale.shape[1]))], (made, range(node.shape[1]))
     )

@@ -37,6 +37,14 @@ class Operation(NamedTuple):
     """Raise it for the nodes whose bytes a correction changes, so that earlier outputs are checked."""
 
 
+def hull(picked: range, size: int, extent: int) -> tuple[range, range]:
+    """The groups of `size` that hold the picked positions, and all the positions of those groups."""
+    if not size:
+        return range(1), range(extent)
+    low, high = min(picked[0], picked[-1]) // size, max(picked[0], picked[-1]) // size + 1
+    return range(low, high), range(low * size, min(extent, high * size))
+
+
 def broadcast_boxes(box: Box, shape: Shape, whole: Shape) -> Box:
     """An input that is broadcast along an axis has only one position there."""
     return tuple(picked if extent == full else range(1) for picked, extent, full in zip(box, shape, whole))

@@ -4,8 +4,9 @@ import numpy as np
 
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.nodes import Map
-from ckptio._ops.cast import Array, simd_cast
+from ckptio._ops.cast import simd_cast
 from ckptio._ops.strips import downcast, strips, upcast
+from ckptio._ops.units import Array
 
 _LARGEST_FLOAT8 = 448
 
@@ -24,8 +25,7 @@ def block_scale(node: Map, out: Array, units: Array) -> None:
     wide = upcast(largest, node.inputs[0].dtype, np.empty(out.shape, np.float32))
     if not np.isfinite(wide).all():
         raise UnsupportedError("it has a NaN or an infinity, which cannot be quantised: spare it with --keep")
-    with np.errstate(all="ignore"):
-        downcast(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
+    downcast(np.where(wide == 0, np.float32(1), wide / limit), out, node.dtype)
     # A scale that rounds to zero becomes the least number of its type.
     np.maximum(out, 1, out=out)
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from ckptio._core.errors import FormatError
 from ckptio._core.nodes import Map
-from ckptio._ops.cast import Array, values
 from ckptio._ops.strips import downcast, strips, upcast
+from ckptio._ops.units import Array, values
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -65,14 +65,13 @@ def scale(node: Map, out: Array, codes: Array, *given: Array) -> bool:
     result = out if out.ndim == 2 or out.flags.c_contiguous else np.empty(out.shape, out.dtype)
     codes, rows, overflow = codes.reshape(-1, columns), result.reshape(-1, columns), False
     whole = columns // size
-    with np.errstate(all="ignore"):
-        for part, wide in strips(len(rows), columns):
-            upcast(codes[part], node.inputs[0].dtype, wide)
-            full, rest = wide[:, : whole * size].reshape(len(wide), whole, size), wide[:, whole * size :]
-            for function, factor in reversed(list(zip((np.multiply, np.subtract), factors))):
-                function(full, factor[part, :whole, None], out=full)
-                function(rest, factor[part, -1:], out=rest)
-            overflow |= downcast(wide, rows[part], node.dtype)
+    for part, wide in strips(len(rows), columns):
+        upcast(codes[part], node.inputs[0].dtype, wide)
+        full, rest = wide[:, : whole * size].reshape(len(wide), whole, size), wide[:, whole * size :]
+        for function, factor in reversed(list(zip((np.multiply, np.subtract), factors))):
+            function(full, factor[part, :whole, None], out=full)
+            function(rest, factor[part, -1:], out=rest)
+        overflow |= downcast(wide, rows[part], node.dtype)
     if result is not out:
         out[...] = result
     return overflow

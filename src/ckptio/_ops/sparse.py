@@ -1,7 +1,6 @@
 """Where the values of a sparse tensor lie in its dense form."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +8,8 @@ from numpy.typing import NDArray
 from ckptio._core.dtypes import Shape
 from ckptio._core.errors import FormatError
 from ckptio._core.nodes import Sparse
-from ckptio._ops.cast import values
+from ckptio._ops.units import Array, values
 
-Array = NDArray[Any]
 Indices = NDArray[np.int64]
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
-from ckptio._ops.cast import Array, cast, downcast_flat, upcast_flat
+from ckptio._ops.cast import cast, downcast_flat, upcast_flat
+from ckptio._ops.units import Array, is_plain
 
 # Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.
 _STRIP = 1 << 19
@@ -19,13 +20,9 @@ def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, 
         yield slice(start, start + step), buffer[: rows - start]
 
 
-def _is_plain(*arrays: Array) -> bool:
-    return all(each.flags.c_contiguous and each.flags.aligned for each in arrays)
-
-
 def upcast(units: Array, dtype: DType, out: Array) -> Array:
     """A strip is in the cache already, so it goes in one call where it can."""
-    if _is_plain(units, out):
+    if is_plain(units) and is_plain(out):
         upcast_flat(units.reshape(-1), dtype, out.reshape(-1))
     else:
         cast(units, dtype, out.view(np.uint32), FLOAT32)
@@ -34,6 +31,6 @@ def upcast(units: Array, dtype: DType, out: Array) -> Array:
 
 def downcast(wide: Array, out: Array, dtype: DType) -> bool:
     """True if a finite value was too large for `dtype`."""
-    if dtype is not FLOAT32 and _is_plain(wide, out):
+    if dtype is not FLOAT32 and is_plain(wide) and is_plain(out):
         return downcast_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
     return cast(wide.view(np.uint32), FLOAT32, out, dtype)

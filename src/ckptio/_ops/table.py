@@ -11,7 +11,7 @@ from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Map, Node
 from ckptio._ops import model_rows
-from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes
+from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes, hull
 
 Number = bool | int | float | complex
 _NUMBERS: dict[object, Callable[[Any], Number]] = {"int": int, "float": float, "complex": complex}
@@ -120,11 +120,10 @@ def _same_places(node: Map, box: Box) -> Needs:
 
 
 def _whole_blocks(node: Map, box: Box) -> Needs | None:
-    block, last = node.inputs[0].dtype.block, box[-1]
+    block = node.inputs[0].dtype.block
     if node.shape[-1] % block:
         return None
-    low, high = min(last[0], last[-1]) // block, max(last[0], last[-1]) // block + 1
-    around = (*box[:-1], range(low * block, high * block))
+    around = (*box[:-1], hull(box[-1], block, node.shape[-1])[1])
     return Needs([around], around)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ckptio._core.dtypes import DType, Shape, in_numpy, numpy_dtype, unit_shape
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Node
-from ckptio._stream.buffers import Array
+from ckptio._ops.units import Array
 from ckptio._stream.loading import load
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ class ComputingBudget(NamedTuple):
     def of(cls, memory: int) -> "ComputingBudget":
         # A tiny budget sets the size of the windows, but is no reason to refuse what any machine can do.
         return cls(
-            max(64 * KIB, memory // 4),
+            min(8 * MIB, max(64 * KIB, memory // 4)),
             min(4 * MIB, max(64 * KIB, memory // 8)),
             memory // 2,
             memory // 4,

@@ -4,12 +4,10 @@ import ctypes
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ckptio._core.errors import ArgumentError, LimitError
 from ckptio._core.sizes import format_size
-
-Array = NDArray[Any]
+from ckptio._ops.units import Array as Array
 
 
 def allocate(nbytes: int) -> memoryview:

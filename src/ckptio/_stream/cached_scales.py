@@ -4,16 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-import numpy as np
 from msgspec.structs import replace
 
-from ckptio._core.blobs import Memory
-from ckptio._core.nodes import Map, Node, Stored
+from ckptio._core.nodes import Map, Node
 from ckptio._ops.layout import narrow
 from ckptio._ops.table import by_product, row_step
-from ckptio._storage.workers import check_cancelled
-from ckptio._stream.buffers import Array
-from ckptio._stream.program import empty
+from ckptio._ops.units import Array, backed_by, empty
+from ckptio._stream.reads import wait_until_set
 
 
 def followed_by_scales(nodes: Iterable[Node], most: int) -> set[Node]:
@@ -32,34 +29,29 @@ class CachedScales:
         """`codes` is the `original` tensor, perhaps over inputs that are kept in memory."""
         self.codes, self.node, self._scales = codes, by_product(original), codes.inputs[-1]
         self.units = empty(self._scales)
-        self._held = Stored(
-            self._scales.dtype, self._scales.shape, Memory(self.units.reshape(-1).view(np.uint8).data), 0
-        )
         self.planned = self._computed = 0
         """In rows of the codes."""
-        self._changed = threading.Condition()
+        self._lock, self._complete = threading.Lock(), threading.Event()
 
     def slabs(self, start: int, stop: int, size: int) -> Iterator[tuple[range, Node, Node]]:
         """For about `size` bytes of the source at a time: the rows, their by-product and their values."""
         step, weight = row_step(self.codes), self.codes.inputs[0]
         count = max(1, size * weight.shape[0] // weight.nbytes // step) * step
-        over_held = replace(self.codes, inputs=(weight, self._held))
+        over_held = replace(self.codes, inputs=(weight, backed_by(self._scales, self.units)))
         for first in range(start, stop, count):
             rows = range(first, min(stop, first + count))
             self.planned = rows.stop
-            summary = narrow(
-                self._scales, [range(first // step, rows.stop // step), range(self.units.shape[1])]
-            )
-            yield rows, summary, narrow(over_held, [rows, range(self.codes.shape[1])])
+            scale_rows = range(first // step, rows.stop // step)
+            scales = narrow(self._scales, [scale_rows, range(self.units.shape[1])])
+            yield rows, scales, narrow(over_held, [rows, range(self.codes.shape[1])])
 
     def note_computed(self, rows: range) -> None:
-        with self._changed:
+        with self._lock:
             self._computed += len(rows)
-            self._changed.notify_all()
+            if self._computed == self.codes.shape[0]:
+                self._complete.set()
 
     def copy(self, start: int, out: Array) -> None:
-        """The tasks that compute it were queued earlier, and if one fails, the stream is cancelled."""
-        with self._changed:
-            while not self._changed.wait_for(lambda: self._computed == self.codes.shape[0], 0.1):
-                check_cancelled()
+        """Fill `out` with the scales from `start` on, once all have been computed."""
+        wait_until_set(self._complete)
         out[...] = self.units.reshape(-1)[start : start + len(out)]

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ckptio._core.dtypes import DType, Shape
 from ckptio._core.nodes import Node
+from ckptio._ops.units import Array
 from ckptio._stream import arrays
-from ckptio._stream.buffers import Array
 from ckptio._stream.schema import CHUNK_SCHEMA
 from ckptio._stream.windows import Part
 

@@ -16,8 +16,8 @@ from ckptio._core.sizes import format_size, round_up
 from ckptio._ops import layout, sparse
 from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.table import operation, row_step
+from ckptio._ops.units import Array, backed_by, empty
 from ckptio._ops.views import lowest, tightened
-from ckptio._stream.buffers import Array
 from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
 
 # What it takes to keep track of one range until it is read.
@@ -40,10 +40,6 @@ def needs_reading(node: Node) -> bool:
     return isinstance(node, Stored) and not isinstance(node.blob, Memory | Densified) and node.count > 0
 
 
-def empty(node: Node) -> Array:
-    return np.empty(unit_shape(node.dtype, node.shape), unit_dtype(node.dtype))
-
-
 def tile_of(out: Array, origin: tuple[int, ...], tile: Node) -> Array:
     axes = zip(unit_shape(tile.dtype, origin), unit_shape(tile.dtype, tile.shape))
     box: Any = (*(slice(first, first + extent) for first, extent in axes), ...)
@@ -57,8 +53,9 @@ def _kernel(name: str) -> Any:
 
 
 def apply(node: Map, out: Array, *units: Array) -> bool:
-    """True if a finite value was too large for the result."""
-    return bool(_kernel(operation(node.op).kernel)(node, out, *units))
+    """Run the node's kernel on its inputs' `units`. True if a finite value was too large for the result."""
+    with np.errstate(all="ignore"):
+        return bool(_kernel(operation(node.op).kernel)(node, out, *units))
 
 
 def equivalent(node: Node) -> Node:
@@ -126,9 +123,7 @@ class Program:
         for step in self._steps:
             inputs = [made[each] for each in self._inputs(step)]
             if step in buffers:
-                made[step] = Stored(
-                    step.dtype, step.shape, Memory(buffers[step].reshape(-1).view(np.uint8).data), 0
-                )
+                made[step] = backed_by(step, buffers[step])
             else:
                 made[step] = with_children(step, inputs) if self._forms[step] is step else inputs[0]
         return made[self.node]

@@ -19,15 +19,14 @@ from ckptio._core.errors import error_prefix, quote
 from ckptio._core.nodes import Map, Node, Stored, Tiled
 from ckptio._ops.layout import flat_pieces, strides_of
 from ckptio._ops.table import operation, row_step
+from ckptio._ops.units import Array, empty
 from ckptio._ops.views import lowest
 from ckptio._storage.workers import check_cancelled
-from ckptio._stream import tuning
 from ckptio._stream.budget import LOADING, ComputingBudget
-from ckptio._stream.buffers import Array
 from ckptio._stream.cached_scales import CachedScales
 from ckptio._stream.crcs import Crcs
-from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, empty, equivalent, tile_of
-from ckptio._stream.reads import Decoder, Read, ReadTask, tasks_for
+from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, equivalent, tile_of
+from ckptio._stream.reads import Decoder, Read, ReadTask, tasks_for, wait_until_set
 from ckptio._stream.shared_inputs import SharedInputs
 from ckptio._stream.strides import Spans, strided_view
 
@@ -75,7 +74,7 @@ def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Arr
 
 def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out: Array) -> None:
     """`node` has all its inputs in memory."""
-    shared.wait()
+    wait_until_set(shared.ready)
     with error_prefix(f"tensor {quote(name)}"):
         for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
             check_cancelled()
@@ -164,12 +163,10 @@ class ReadPlanner:
             if scales := self._cached_scales(node, shared, start, stop):
                 yield from self._add_rows(name, shared, scales, out.reshape(-1, node.shape[1]))
                 return
-            at = 0
+            add, at = self._add_piece if shared.node is node else self._add_slabs, 0
             for piece in flat_pieces(shared.node, start, stop):
                 part = out[at : (at := at + unit_count(piece))].reshape(unit_shape(piece.dtype, piece.shape))
-                yield from (self._add_piece if shared.node is node else self._add_slabs)(
-                    name, shared, piece, part
-                )
+                yield from add(name, shared, piece, part)
 
     def _cached_scales(self, node: Node, shared: SharedInputs, start: int, stop: int) -> CachedScales | None:
         """None unless the tensor has come in whole groups of rows so far. It is then read a second time."""
@@ -185,26 +182,24 @@ class ReadPlanner:
     def _add_rows(
         self, name: str, shared: SharedInputs, scales: CachedScales, out: Array
     ) -> Iterator[ReadTask]:
-        session, first, step = self._session, scales.planned, row_step(scales.codes)
-        size = min(session.budget.slab, tuning.for_nodes([scales.codes]).slab)
-        for rows, summary, values in scales.slabs(first, first + len(out), size):
-            programs = Program(summary), Program(values)
-            yield from self._add_inputs(name, [*programs[0].stored, *programs[1].stored], size, 0)
-            outs = (
-                scales.units[rows.start // step : rows.stop // step],
-                out[rows.start - first : rows.stop - first],
-            )
-            for program, part in zip(programs, outs):
-                self._computations.append(
-                    partial(_compute, session, name, shared, program.over(self._inputs), part)
-                )
+        """Plan the next rows of quantised codes, with their scales computed from the same reads."""
+        first, step = scales.planned, row_step(scales.codes)
+        for rows, own_scales, codes in scales.slabs(first, first + len(out), self._session.budget.slab):
+            scaling, coding = Program(own_scales), Program(codes)
+            yield from self._add_inputs(name, [*scaling.stored, *coding.stored], 0)
+            self._add_program(name, shared, scaling, scales.units[rows.start // step : rows.stop // step])
+            self._add_program(name, shared, coding, out[rows.start - first : rows.stop - first])
             self._computations.append(partial(scales.note_computed, rows))
 
-    def _add_inputs(self, name: str, inputs: Sequence[Stored], size: int, least: int) -> Iterator[ReadTask]:
-        """Have one computation's inputs read into `_inputs`, after a flush if they would pass `size`."""
+    def _add_program(self, name: str, shared: SharedInputs, program: Program, out: Array) -> None:
+        node = program.over(self._inputs)
+        self._computations.append(partial(_compute, self._session, name, shared, node, out))
+
+    def _add_inputs(self, name: str, inputs: Sequence[Stored], least: int) -> Iterator[ReadTask]:
+        """Plan the reads of one computation's inputs, after a flush if they would overfill the slab."""
         distinct = dict.fromkeys(inputs)
         needed = max(least, sum(each.nbytes for each in distinct))
-        if self._ranges >= _MOST_RANGES or self._slab_bytes + needed > size:
+        if self._ranges >= _MOST_RANGES or self._slab_bytes + needed > self._session.budget.slab:
             yield from self.flush()
         self._slab_bytes += needed
         for each in distinct:
@@ -251,10 +246,8 @@ class ReadPlanner:
             pass
 
     def _add_slabs(self, name: str, shared: SharedInputs, node: Node, out: Array) -> Iterator[ReadTask]:
-        session = self._session
-        size = min(session.budget.slab, tuning.for_nodes([node]).slab)
-        for program, slab in cut(node, out, Program.reading, size, session.budget.most):
-            yield from self._add_inputs(name, program.stored, size, slab.nbytes // 4)
-            self._computations.append(
-                partial(_compute, session, name, shared, program.over(self._inputs), slab)
-            )
+        """Plan a computed node, in slabs whose inputs fit the budget."""
+        budget = self._session.budget
+        for program, slab in cut(node, out, Program.reading, budget.slab, budget.most):
+            yield from self._add_inputs(name, program.stored, slab.nbytes // 4)
+            self._add_program(name, shared, program, slab)

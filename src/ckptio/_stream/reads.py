@@ -31,6 +31,12 @@ class ReadTask(NamedTuple):
     """The memory that it holds from when it is planned."""
 
 
+def wait_until_set(event: threading.Event) -> None:
+    """Wait for a task that was queued earlier. If that one fails, the stream is cancelled."""
+    while not event.wait(0.1):
+        check_cancelled()
+
+
 def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]]:
     tuned = tuning.for_blob(blob)
     part, gap = max(tuned.part, long_read), tuned.gap(len(reads))
@@ -121,8 +127,8 @@ class Decoder:
         )
 
     def _run(self, reads: list[Read], previous: threading.Event | None, turn: threading.Event) -> None:
-        while previous and not previous.wait(0.1):
-            check_cancelled()
+        if previous:
+            wait_until_set(previous)
         try:
             for offset, length, target in reads:
                 buffer = target if isinstance(target, memoryview) else scratch(length)

@@ -3,17 +3,13 @@
 import threading
 from collections import Counter
 
-import numpy as np
-
-from ckptio._core.blobs import Memory
 from ckptio._core.errors import LimitError
 from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, leaves, walk
 from ckptio._core.sizes import MIB, format_size
 from ckptio._ops import layout, sparse
-from ckptio._storage.workers import check_cancelled
+from ckptio._ops.units import Array, backed_by, empty
 from ckptio._stream.budget import ComputingBudget
-from ckptio._stream.buffers import Array
-from ckptio._stream.program import Densified, empty, needs_reading
+from ckptio._stream.program import Densified, needs_reading
 from ckptio._stream.strides import is_permuted
 
 # Sorting the runs of a sparse tensor takes several arrays of int64.
@@ -68,7 +64,7 @@ class SharedInputs:
         self.original = self.node = original
         self.buffers: dict[Node, Array] = {}
         self._dense: list[Densified] = []
-        self._ready = threading.Event()
+        self.ready = threading.Event()
         graph = list(walk([original]))
         for each in graph:
             if isinstance(each, Sparse):
@@ -76,32 +72,22 @@ class SharedInputs:
                 self.buffers |= {leaf: empty(leaf) for leaf in leaves(each) if needs_reading(leaf)}
         # The bound by the tensor's own size holds the sum down when many small tensors are in flight.
         room, repeated = min(budget.shared, max(MIB, 4 * original.nbytes)), _repeated(graph)
-        for each in sorted(
-            (each for each in graph if each in repeated and needs_reading(each)), key=lambda each: each.nbytes
-        ):
+        candidates = [each for each in graph if each in repeated and needs_reading(each)]
+        for each in sorted(candidates, key=lambda each: each.nbytes):
             if (room := room - each.nbytes) >= 0:
                 self.buffers.setdefault(each, empty(each))
         if self.buffers or any(isinstance(each, Sparse) for each in graph):
             self.node = layout.substitute(original, self._replacement)
         else:
-            self._ready.set()
+            self.ready.set()
 
     def _replacement(self, node: Node) -> Node | None:
         if isinstance(node, Sparse):
             self._dense.append(blob := Densified(node))
             return Stored(node.dtype, node.shape, blob, 0)
-        if node in self.buffers:
-            return Stored(
-                node.dtype, node.shape, Memory(self.buffers[node].reshape(-1).view(np.uint8).data), 0
-            )
-        return None
+        return backed_by(node, self.buffers[node]) if node in self.buffers else None
 
     def finish(self) -> None:
         for blob in self._dense:
             blob.index()
-        self._ready.set()
-
-    def wait(self) -> None:
-        """The task that finishes it was queued earlier, and if that fails, the stream is cancelled."""
-        while not self._ready.wait(0.1):
-            check_cancelled()
+        self.ready.set()

@@ -9,9 +9,9 @@ import numpy as np
 from ckptio._core.dtypes import Shape, unit_shape
 from ckptio._core.nodes import Stored
 from ckptio._ops.layout import span, strides_of
+from ckptio._ops.units import Array
 from ckptio._ops.views import lowest
 from ckptio._stream import tuning
-from ckptio._stream.buffers import Array
 
 
 def storage_order(shape: Shape, strides: Shape) -> list[int]:

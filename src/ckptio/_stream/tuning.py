@@ -22,8 +22,6 @@ class Tuning(NamedTuple):
     """The same, for bytes that a kernel will work on."""
     small_gap: int
     large_gap: int
-    slab: int
-    """The inputs that one task reads and then computes on."""
 
     def gap(self, ranges: int) -> int:
         """The most unwanted bytes to read in order to join two of this many ranges."""
@@ -35,8 +33,8 @@ class Tuning(NamedTuple):
         return self.threads * self.part * 3 // 2
 
 
-LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, MIB, 16 * KIB, 16 * KIB, 8 * MIB)
-REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB, 8 * MIB)
+LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, MIB, 16 * KIB, 16 * KIB)
+REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB)
 
 
 def for_blob(blob: Blob) -> Tuning:
