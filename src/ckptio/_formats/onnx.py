@@ -174,7 +174,7 @@ def _inline(tensor: _Initializer, dtype: DType, size: int, source: Source, walke
     if is_varint:
         from ckptio._stream.codecs.varints import decode_varints
 
-        data = b"".join(decode_varints([data], dtype.unit_bytes, size))
+        data = b"".join(decode_varints([data], (dtype.unit_bytes,), size))
     return Stored(dtype, shape, Memory(data), 0)
 
 

@@ -15,39 +15,14 @@ from ckptio._core.limits import Limits
 from ckptio._formats.base import Entry, Metadata, Piece, Shard, StreamWriter
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import GROUP_BYTES, ChunkRow, Framing, groups
+from ckptio._stream.codecs.arrow_io import PieceFile
 
 
-class _WrittenBytes:
-    """What pyarrow writes to. Only what is taken from it is stored, so a failure stores no footer."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self._held = BytesIO()
-        self.position = 0
-
-    def write(self, data: Any) -> None:
-        self.position += self._held.write(data)
-
-    def take(self) -> bytes:
-        held, self._held = self._held, BytesIO()
-        return held.getvalue()
-
-
-class _RowFeed:
-    """The pieces' bytes, cut where the caller chooses."""
-
-    def __init__(self, pieces: Iterator[Piece]) -> None:
-        self._pieces, self._held = pieces, memoryview(b"")
-
-    def fill(self, buffer: memoryview) -> None:
-        while buffer:
-            while not self._held:
-                data = next(self._pieces).data
-                self._held = data.cast("B") if data.nbytes else self._held
-            count = min(len(buffer), len(self._held))
-            buffer[:count] = self._held[:count]
-            buffer, self._held = buffer[count:], self._held[count:]
+def _drain(file: BytesIO) -> bytes:
+    """Take what pyarrow has written so far. Only that is stored, so a failure stores no footer."""
+    written = file.getvalue()
+    file.truncate(file.seek(0))
+    return written
 
 
 def _integers(code: str, values: Iterable[int]) -> Any:
@@ -57,7 +32,7 @@ def _integers(code: str, values: Iterable[int]) -> Any:
 
 
 def _batch(rows: list[ChunkRow], data: memoryview) -> Any:
-    """It is built from buffers because `pyarrow.array` imports pandas, which takes 50 MB."""
+    """The rows as a batch, built from buffers because `pyarrow.array` imports pandas, which takes 50 MB."""
     import pyarrow as pa
 
     from ckptio._stream.schema import CHUNK_SCHEMA
@@ -124,26 +99,28 @@ class TableWriter(StreamWriter):
 
         from ckptio._stream.schema import CHUNK_SCHEMA
 
-        outbox, feed, ends = _WrittenBytes(), _RowFeed(pieces), []
+        feed = PieceFile(piece.data.cast("B") for piece in pieces if piece.data.nbytes)
+        outbox, sizes = BytesIO(), []
         catalog = footer.catalog(shard.entries)
         buffer = memoryview(pa.allocate_buffer(GROUP_BYTES, pa.system_memory_pool())).cast("B")
         schema = CHUNK_SCHEMA.with_metadata(footer.metadata_keys(shard.metadata))
         with self.start(pa.PythonFile(outbox, "w"), schema, catalog) as writer:
             for rows in groups((entry.name, entry.node.dtype, entry.node.shape) for entry in shard.entries):
                 data = buffer[: sum(row.nbytes for row in rows)]
-                feed.fill(data)
+                filled = feed.readinto(data)
+                assert filled == len(data)
                 writer.write_batch(_batch(rows, data))
-                written = outbox.take()
+                written = _drain(outbox)
                 self._confirm(written, rows, data)
-                ends.append(outbox.position)
+                sizes.append(len(written))
                 yield written
                 del written  # It would otherwise be held while the next group is encoded.
             for _ in pieces:  # Empty tensors at the end, and whatever the producer checks last.
                 pass
-        rest = outbox.take()
+        rest = _drain(outbox)
         trailer = 4 + len(self.magic)
         start = len(rest) - trailer - int.from_bytes(rest[-trailer : -len(self.magic)], "little")
-        yield rest[:start] + footer.seal(catalog, ends) + rest[start:]
+        yield rest[:start] + footer.seal(catalog, list(accumulate(sizes))) + rest[start:]
 
     def _confirm(self, written: bytes, rows: list[ChunkRow], data: memoryview) -> None:
         """Readers go straight to these bytes, and pyarrow does not promise where it puts them."""

@@ -53,24 +53,28 @@ def seekable_file(read: Callable[[int, int], bytes], size: int) -> Any:
     return pa.PythonFile(_SeekableFile(read, size), "r")
 
 
-class _PieceFile(RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._held = pieces, memoryview(b"")
+class PieceFile(RawIOBase):
+    """A file that reads on through some pieces of bytes, and takes each only when it is needed."""
+
+    def __init__(self, pieces: Iterator[bytes | memoryview]) -> None:
+        self._pieces, self._held = filter(len, pieces), memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        held = self._held or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(held))
-        buffer[:count], self._held = held[:count], held[count:]
-        return count
+        room = memoryview(buffer)
+        while room and (held := self._held or memoryview(next(self._pieces, b""))):
+            count = min(len(room), len(held))
+            room[:count] = held[:count]
+            room, self._held = room[count:], held[count:]
+        return len(buffer) - len(room)
 
 
 def decompress_stream(codec: str, pieces: Iterator[bytes], step: int = MIB) -> Iterator[bytes]:
     import pyarrow as pa
 
     with pyarrow_errors(f"{codec} data"):
-        stream = pa.CompressedInputStream(pa.PythonFile(_PieceFile(pieces), "r"), codec)
+        stream = pa.CompressedInputStream(pa.PythonFile(PieceFile(pieces), "r"), codec)
         while piece := stream.read(step):
             yield piece

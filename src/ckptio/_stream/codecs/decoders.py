@@ -31,26 +31,17 @@ def inflate(blob: Encoded) -> Iterator[bytes]:
         raise FormatError(f"the deflated data at byte {blob.offset:,} is damaged ({error})") from None
 
 
-def unzstd(blob: Encoded) -> Iterator[bytes]:
-    return decompress_stream("zstd", encoded_pieces(blob), min(MIB, blob.size))
-
-
-def arrow_buffer(blob: Encoded) -> Iterator[bytes]:
-    """A compressed buffer of an Arrow batch. Its one argument is the codec."""
-    return decompress_stream(str(blob.args[0]), encoded_pieces(blob))
-
-
 def _varints(blob: Encoded) -> Iterator[bytes]:
-    from ckptio._stream.codecs.varints import varints  # It imports numpy, which listing does not need.
+    from ckptio._stream.codecs.varints import decode_varints  # It imports numpy, which listing does not need.
 
-    return varints(blob)
+    return decode_varints(encoded_pieces(blob), blob.args, blob.size)
 
 
 _DECODERS: dict[str, Callable[[Encoded], Iterator[bytes | memoryview]]] = {
     "deflate": inflate,
-    "zstd": unzstd,
+    "zstd": lambda blob: decompress_stream("zstd", encoded_pieces(blob), min(MIB, blob.size)),
     "varint": _varints,
-    "arrow": arrow_buffer,
+    "arrow": lambda blob: decompress_stream(str(blob.args[0]), encoded_pieces(blob)),
     "parquet": decode_column,
 }
 

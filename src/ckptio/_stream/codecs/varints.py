@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ckptio._core.blobs import Encoded
+from ckptio._core.blobs import Arguments
 from ckptio._core.errors import FormatError
-from ckptio._core.sizes import KIB, MIB
+from ckptio._core.sizes import KIB
 
 _LONGEST = 10
 # Decoding takes several 8-byte temporaries for each byte, so it goes a little at a time.
@@ -32,12 +32,17 @@ def _decode_some(data: bytes, width: int) -> tuple[bytes, bytes]:
     return values.astype(f"<u{width}").tobytes(), rest
 
 
-def decode_varints(pieces: Iterable[bytes], width: int, size: int) -> Iterator[bytes]:
-    """Exactly `size` bytes. The last of them are held back until it is sure that no more follow."""
+def decode_varints(pieces: Iterable[bytes], args: Arguments, size: int) -> Iterator[bytes]:
+    """Decode exactly `size` bytes. The one argument is the width of a value in bytes.
+
+    The last bytes are held back until it is sure that no more follow.
+    """
+    if args not in ((1,), (2,), (4,), (8,)):
+        raise _damaged("its values have no usable width")
     held = rest = b""
     for piece in pieces:
         for start in range(0, len(piece), _STEP):
-            decoded, rest = _decode_some(rest + piece[start : start + _STEP], width)
+            decoded, rest = _decode_some(rest + piece[start : start + _STEP], int(args[0]))
             size -= len(decoded)
             if size < 0:
                 raise _damaged("it has more values than the tensor's shape")
@@ -47,12 +52,3 @@ def decode_varints(pieces: Iterable[bytes], width: int, size: int) -> Iterator[b
     if size or rest:
         raise _damaged("it does not fill the tensor's shape")
     yield held
-
-
-def varints(blob: Encoded) -> Iterator[bytes]:
-    """The blob's one argument is the width of a value in bytes."""
-    if blob.args not in ((1,), (2,), (4,), (8,)):
-        raise _damaged("its values have no usable width")
-    starts = range(blob.offset, blob.offset + blob.length, MIB)
-    pieces = (blob.source.read(start, min(MIB, starts.stop - start)) for start in starts)
-    return decode_varints(pieces, int(blob.args[0]), blob.size)
