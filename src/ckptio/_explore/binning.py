@@ -7,27 +7,27 @@ from math import floor, frexp, inf, ldexp, prod, ulp
 
 import numpy as np
 
-from ckptio._core.errors import ArgumentError, UnsupportedError, quote
+from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.progress import metered
 from ckptio._explore.scan import Scan
-from ckptio._explore.values import has_values, reals
+from ckptio._explore.values import reals, require_values
+from ckptio._ops.layout import in_boxes
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 
 
 def _strips(model: Model, memory: int | str) -> Iterator[Array]:
+    """The one tensor's values as flat float64, in row-major order and a strip at a time."""
     scan, ((name, tensor),) = Scan(memory), model.stored.items()
-    if not has_values(tensor.dtype):
-        raise UnsupportedError(f"tensor {quote(name)} is {tensor.dtype}, which ckptio cannot decode")
+    require_values(name, tensor.dtype)
     if 0 in tensor.shape:
         raise ArgumentError(f"tensor {quote(name)} is empty, so there is nothing to plot")
-    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.read(model)) as windows:
-        for (piece,) in windows:
-            for strip in scan.strips(piece):
-                with np.errstate(all="ignore"):  # from signalling NaNs and infinite scales
-                    values = reals(piece.units[strip], piece.dtype).astype(np.float64)
-                yield values
-            meter.add(piece.units.nbytes)
+    with metered(None, "plot", tensor.nbytes) as meter, closing(scan.strips_of_one(model)) as strips:
+        for _, units in strips:
+            with np.errstate(all="ignore"):  # from signalling NaNs and infinite scales
+                values = reals(units, tensor.dtype).astype(np.float64)
+            yield values
+            meter.add(units.nbytes)
 
 
 @dataclass
@@ -89,16 +89,6 @@ class Grid:
     """The row-major position and the value of the first NaN, or failing that of the first infinity."""
 
 
-def _rectangles(strip: Array, offset: int, columns: int) -> Iterator[tuple[int, int, Array]]:
-    """The end of a row, whole rows and the start of a row, each after its first row and column."""
-    while len(strip):
-        row, column = divmod(offset, columns)
-        width = min(columns - column, len(strip))
-        count = len(strip) // width * width if width == columns else width
-        yield row, column, strip[:count].reshape(-1, width)
-        strip, offset = strip[count:], offset + count
-
-
 def _cuts(start: int, length: int, step: int) -> Array:
     """Where each cell begins, within a stretch that may begin inside one."""
     return np.maximum(0, np.arange(-(start % step), length, step))
@@ -114,7 +104,8 @@ def grid(model: Model, most_cells: int, memory: int | str) -> Grid:
     firsts: dict[bool, tuple[int, float]] = {}
     with np.errstate(all="ignore"):
         for strip in _strips(model, memory):
-            for row, column, block in _rectangles(strip * strip if reduced else strip, offset, columns):
+            for box, block in in_boxes(strip * strip if reduced else strip, (rows, columns), offset):
+                row, column = box[0].start, box[1].start
                 block = np.add.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
                 block = np.add.reduceat(block, _cuts(row, block.shape[0], down), axis=0)
                 sums[row // down :, column // across :][: block.shape[0], : block.shape[1]] += block

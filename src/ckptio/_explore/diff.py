@@ -51,14 +51,9 @@ def _paired(a: Iterable[list[Units]], b: Iterable[list[Units]], window: int) -> 
                 if right is None or not len(right.units):
                     right = next(others)
                 count = min(len(left.units), len(right.units))
-                job.append(
-                    (left._replace(units=left.units[:count]), right._replace(units=right.units[:count]))
-                )
-                held += count * right.dtype.unit_bytes
-                left, right = (
-                    left._replace(units=left.units[count:]),
-                    right._replace(units=right.units[count:]),
-                )
+                (left_head, left), (right_head, right) = left.split(count), right.split(count)
+                job.append((left_head, right_head))
+                held += right_head.units.nbytes
                 if held >= window:
                     yield job
                     job, held = [], 0
@@ -143,10 +138,8 @@ def diff(
     if data:
         true = true_values(left), true_values(right)
         sides = [side.with_tensors(side.stored | each.values) for side, each in zip((left, right), true)]
-        measured, notes = (
-            _measure(sides[0], sides[1], scan, atol, progress),
-            true[1].notes | true[0].notes,
-        )
+        measured = _measure(sides[0], sides[1], scan, atol, progress)
+        notes = true[1].notes | true[0].notes
     only_a = _only_in(left, right, "a", "b")
     rows: Iterable[tuple[Any, ...]] = (
         only_a.get(name) or _row(name, node, right.stored[name], measured.get(name))

@@ -1,7 +1,7 @@
 """`Tensor.sum` and its kin, from one streaming pass, and the calls that numpy's functions make to them."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from math import prod
 from typing import Any
@@ -10,13 +10,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ckptio._core.dtypes import FLOAT32, DType, numpy_dtype, unit_dtype
-from ckptio._core.errors import ArgumentError, UnsupportedError, quote, warn
+from ckptio._core.errors import ArgumentError, quote, warn
 from ckptio._core.nodes import Node, Stored, leaves
 from ckptio._core.progress import metered
 from ckptio._core.sizes import MIB
 from ckptio._explore.accumulators import Accumulator, Axes, Partial, accumulator
 from ckptio._explore.scan import Scan
-from ckptio._explore.values import exact, has_values, true_values
+from ckptio._explore.values import exact, require_values, true_values
 from ckptio._ops import layout
 from ckptio._ops.casting import dequantized
 from ckptio._ops.units import Array
@@ -45,31 +45,21 @@ def _as_stored(node: Node) -> Axes:
     return tuple(range(len(node.shape)))
 
 
-def _boxes(scan: Scan, model: Model) -> Iterator[tuple[Box, Array]]:
-    """The one tensor's units in row-major order, a strip at a time."""
-    (node,), offset = model.stored.values(), 0
-    with closing(scan.read(model)) as windows:
-        for (piece,) in windows:
-            for strip in scan.strips(piece):
-                units = piece.units[strip]
-                for box in layout.boxes(node.shape, offset, offset + len(units)):
-                    count = prod(map(len, box))
-                    yield box, units[:count]
-                    units, offset = units[count:], offset + count
-
-
 def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Partial:
     (node,), scan = model.stored.values(), Scan(_MEMORY)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(node.shape)]
 
     def measured(job: tuple[Box, Array]) -> tuple[Box, Partial]:
         box, units = job
-        return box, sums.measure(exact(units, node.dtype).reshape(*map(len, box)), axes)
+        return box, sums.measure(exact(units.reshape(-1), node.dtype).reshape(units.shape), axes)
 
+    strips = scan.strips_of_one(model)
+    boxes = (each for offset, units in strips for each in layout.in_boxes(units, node.shape, offset))
     totals: Partial = ()
     with (
         metered(None if node.nbytes >= _LEAST_METERED else False, label, node.nbytes) as meter,
-        closing(scan.map(measured, _boxes(scan, model))) as results,
+        closing(strips),
+        closing(scan.map(measured, boxes)) as results,
     ):
         for box, partial in results:
             totals = totals or tuple(np.empty(kept, each.dtype) for each in partial)
@@ -156,8 +146,7 @@ def reduce(model: Model, reduction: str, axis: Any, keywords: Mapping[str, Any])
     """`model` has one tensor. Only numpy's functions pass `out`, and they always do."""
     ((name, node),) = model.stored.items()
     stored = node.dtype
-    if not has_values(stored):
-        raise UnsupportedError(f"tensor {quote(name)} is {stored}, which ckptio cannot decode")
+    require_values(name, stored)
     if "out" in keywords and reduction != "norm":
         if model.quantized:
             warn(f"numpy's {reduction} of {quote(name)} is of codes, not values: use weight.dequantize()")

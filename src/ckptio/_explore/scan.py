@@ -31,6 +31,11 @@ class Units(NamedTuple):
     dtype: DType
     units: Array
 
+    def split(self, count: int) -> "tuple[Units, Units]":
+        """The first `count` units, and the rest."""
+        name, dtype, units = self
+        return Units(name, dtype, units[:count]), Units(name, dtype, units[count:])
+
 
 class Scan:
     def __init__(self, memory: int | str, streams: int = 1) -> None:
@@ -51,6 +56,15 @@ class Scan:
     def strips(self, piece: Units) -> Iterator[slice]:
         step = self._strip // piece.dtype.block
         return (slice(start, start + step) for start in range(0, len(piece.units), step))
+
+    def strips_of_one(self, model: Model) -> Generator[tuple[int, Array], None, None]:
+        """The units of a model's only tensor, a strip at a time, each after its row-major position."""
+        offset = 0
+        with closing(self.read(model)) as windows:
+            for (piece,) in windows:
+                for strip in self.strips(piece):
+                    yield offset + strip.start, piece.units[strip]
+                offset += len(piece.units)
 
     def map(self, function: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None, None]:
         """Results in order, so that sums do not depend on which thread finishes first."""

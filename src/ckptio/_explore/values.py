@@ -7,7 +7,7 @@ import numkong
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
-from ckptio._core.errors import PlanError
+from ckptio._core.errors import PlanError, UnsupportedError, quote
 from ckptio._core.nodes import Node
 from ckptio._ops import blocks
 from ckptio._ops.cast import cast
@@ -17,6 +17,11 @@ from ckptio._repo.model import Model
 
 def has_values(dtype: DType) -> bool:
     return dtype in blocks.DEQUANTIZABLE if dtype.block > 1 else dtype.kind != "bits"
+
+
+def require_values(name: str, dtype: DType) -> None:
+    if not has_values(dtype):
+        raise UnsupportedError(f"tensor {quote(name)} is {dtype}, which ckptio cannot decode")
 
 
 def _widened(units: Array, dtype: DType) -> Array:

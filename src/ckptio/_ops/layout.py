@@ -266,6 +266,14 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[list[range]]:
         start += taken
 
 
+def in_boxes(values: Any, shape: Shape, start: int) -> Iterator[tuple[list[range], Any]]:
+    """Cut flat `values`, which begin `start` into an array of `shape`, into `boxes`, each with its values."""
+    for box in boxes(shape, start, start + len(values)):
+        extents = tuple(map(len, box))
+        yield box, values[: prod(extents)].reshape(extents)
+        values = values[prod(extents) :]
+
+
 def substitute(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
     """`root` with each node that has a `replacement` replaced, and the views of it folded."""
     made: dict[Node, Node] = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from math import prod
 from typing import Any
 
 import torch
@@ -52,12 +51,8 @@ def _through_windows(
             for part in parts:
                 target = torch.atleast_1d(targets[part.name].detach())
                 values = torch.frombuffer(buffer[part.at : part.end], dtype=torch.uint8).view(target.dtype)
-                for box in layout.boxes(tuple(target.shape), part.start, part.stop):
-                    shape = tuple(map(len, box))
-                    target[tuple(slice(r.start, r.stop) for r in box)].copy_(
-                        values[: prod(shape)].view(shape)
-                    )
-                    values = values[prod(shape) :]
+                for box, block in layout.in_boxes(values, tuple(target.shape), part.start):
+                    target[tuple(slice(each.start, each.stop) for each in box)].copy_(block)
                 meter.add(part.end - part.at)
 
 
