@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ckptio._core.blobs import Folder, Source
 from ckptio._core.dtypes import DType, Shape
-from ckptio._core.errors import FormatError, PlanError, quote
+from ckptio._core.errors import FormatError, NotFoundError, PlanError, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node
 from ckptio._core.notes import Note
@@ -296,6 +296,18 @@ def cut_short(expected: int, actual: int) -> FormatError:
         f"the file is cut short: its header describes {expected:,} bytes but it has {actual:,}. "
         "Download or copy it again"
     )
+
+
+def check_data_file(source: Source, end: int, header: str) -> None:
+    """Raise unless this file, which the `header` of another names, exists and has `end` bytes."""
+    try:
+        size = source.size
+    except NotFoundError:
+        raise FormatError(
+            f"the {header} names this file, which is missing. Download or copy it too"
+        ) from None
+    if end > size:
+        raise cut_short(end, size)
 
 
 def unwritable_dtype(entry: Entry, format: str) -> PlanError:

@@ -2,27 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._formats import npy
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import (
-    Contents,
-    Entry,
-    Format,
-    Metadata,
-    Piece,
-    Shard,
-    StreamWriter,
-    unwritable_dtype,
-    worth_reporting,
-)
+from ckptio._formats.base import Contents, Entry, Format, Metadata, Shard, unwritable_dtype
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member
-from ckptio._formats.zip_writer import LONGEST_NAME, Data, check_directory, data_of_next, encode_zip
+from ckptio._formats.zip_writer import LONGEST_NAME, NewMember, ZipWriter
 
 _SUFFIX = ".npy"
 _LATER_ARRAY = re.compile(rb"PK\x03\x04.{26}[^\0]{1,255}?\.npy", re.DOTALL)
@@ -62,7 +51,7 @@ def _add(
         contents.metadata.values[name] = f"<a file of {member.size:,} bytes>"
 
 
-class NpzWriter(StreamWriter):
+class NpzWriter(ZipWriter):
     extension = ".npz"
     sharded = False
 
@@ -74,24 +63,9 @@ class NpzWriter(StreamWriter):
         if len(entry.node.shape) > _MOST_AXES:
             raise PlanError(f"tensor {quote(entry.name)} has more axes than numpy allows: use --exclude")
 
-    def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
-        return Metadata(), worth_reporting(metadata)
-
-    def check_header(self, shard: Shard, limits: Limits) -> None:
-        sizes = (len(npy.encode_header(e.node.dtype, e.node.shape)) + e.node.nbytes for e in shard.entries)
-        check_directory([(entry.name + _SUFFIX, size) for entry, size in zip(shard.entries, sizes)], limits)
-
-    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
-        def members() -> Iterator[tuple[str, int, Iterator[Data]]]:
-            for entry in shard.entries:
-                header = npy.encode_header(entry.node.dtype, entry.node.shape)
-                yield (
-                    entry.name + _SUFFIX,
-                    len(header) + entry.node.nbytes,
-                    chain([header], data_of_next(pieces)),
-                )
-
-        return encode_zip(members())
+    def members(self, shard: Shard) -> Iterator[NewMember]:
+        for entry in shard.entries:
+            yield entry.name + _SUFFIX, npy.encode_header(entry.node.dtype, entry.node.shape), entry.node
 
 
 class NpzFormat(Format):

@@ -9,10 +9,10 @@ from math import prod
 
 from ckptio._core.blobs import Encoded, Memory, Source
 from ckptio._core.dtypes import DTYPES, DType
-from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Stored
-from ckptio._formats.base import Contents, Format, Metadata, checked_size, cut_short
+from ckptio._formats.base import Contents, Format, Metadata, check_data_file, checked_size
 from ckptio._formats.protobuf import BYTES, Field, Walker
 
 # There is no magic number. A model opens with a small IR version, and then another of its fields.
@@ -192,14 +192,7 @@ def _external(tensor: _Initializer, dtype: DType, size: int, source: Source) -> 
 def _located(node: Deferred) -> Stored:
     offset = int(node.args[0])
     with error_prefix(node.source.url):
-        try:
-            size = node.source.size
-        except NotFoundError:
-            raise FormatError(
-                "the model names this file, which is missing. Download or copy it too"
-            ) from None
-        if offset + node.nbytes > size:
-            raise cut_short(offset + node.nbytes, size)
+        check_data_file(node.source, offset + node.nbytes, "model")
     return Stored(node.dtype, node.shape, node.source, offset)
 
 

@@ -25,6 +25,12 @@ class Prefetched:
         self._pieces += zip(map(_offset, gaps), self.source.read_many(gaps))
         self._pieces.sort(key=_offset)
 
+    def tail(self, most: int) -> bytes:
+        """The last `most` bytes of the file, or all of a smaller one. They stay held."""
+        length = min(most, self.source.size)
+        self.fetch([(self.source.size - length, length)])
+        return self.read(self.source.size - length, length)
+
     def read(self, offset: int, length: int) -> bytes:
         """Exactly these bytes. Those that are not held are fetched, and are not kept."""
         return b"".join(

@@ -108,9 +108,8 @@ class Archive:
 
     def _find_directory(self) -> tuple[int, int, int]:
         """Its entry count, offset and size."""
-        first = max(0, self.source.size - _TAIL_BYTES)
-        self.hold(first, self.source.size)
-        tail = self._file.read(first, self.source.size - first)
+        tail = self._file.tail(_TAIL_BYTES)
+        first = self.source.size - len(tail)
         at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
         if at >= 0:
             *_, count, length, start, _ = records.END.unpack_from(tail, at)
@@ -120,9 +119,8 @@ class Archive:
                 stop = records.LOCATOR.unpack(locator)[2]
                 if stop + records.END64.size > first + at:
                     raise _damaged("its end record points outside the file")
-                magic, *_, count, length, start = records.END64.unpack(
-                    self._file.read(stop, records.END64.size)
-                )
+                end = self._file.read(stop, records.END64.size)
+                magic, *_, count, length, start = records.END64.unpack(end)
                 if magic != records.END64_MAGIC:
                     raise _damaged("its end record is not where it should be")
             # Otherwise the magic is only part of some member's data.

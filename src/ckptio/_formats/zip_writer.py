@@ -1,16 +1,20 @@
 """Zip files written in one pass: stored, aligned and laid out as PyTorch lays them out."""
 
 import struct
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
 from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import Piece
+from ckptio._formats.base import Metadata, Piece, Shard, StreamWriter, worth_reporting
 from ckptio._formats.zip_records import OVERFLOW
 
 Data = bytes | memoryview
+NewMember = tuple[str, bytes, Node | None]
+"""A member's name, the bytes that it starts with, and the tensor whose data follows them, if any."""
 
 LONGEST_NAME = 0xFFFF
 _VERSION, _VERSION_64 = 20, 45
@@ -19,20 +23,46 @@ _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _MOST_FRAMING = 150  # a member's local header, extra fields, padding and descriptor
 
 
-def data_of_next(pieces: Iterator[Piece]) -> Iterator[Data]:
-    """The bytes of the entry whose pieces come next."""
+class ZipWriter(StreamWriter):
+    """Writes a zip that holds tensors and no metadata."""
+
+    @abstractmethod
+    def members(self, shard: Shard) -> Iterator[NewMember]: ...
+
+    def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
+        return Metadata(), worth_reporting(metadata)
+
+    def check_header(self, shard: Shard, limits: Limits) -> None:
+        check_directory(list(self.members(shard)), limits)
+
+    def encode(self, shard: Shard, pieces: Iterator[Piece]) -> Iterator[Data]:
+        return encode_zip(
+            (name, _size(start, node), _member_data(start, pieces) if node else [start])
+            for name, start, node in self.members(shard)
+        )
+
+
+def _size(start: bytes, node: Node | None) -> int:
+    return len(start) + (node.nbytes if node else 0)
+
+
+def _member_data(start: bytes, pieces: Iterator[Piece]) -> Iterator[Data]:
+    """`start`, and then the bytes of the entry whose pieces come next."""
+    if start:
+        yield start
     for piece in pieces:
         yield piece.data
         if piece.offset + piece.count == piece.entry.node.count:
             return
 
 
-def check_directory(members: Sequence[tuple[str, int]], limits: Limits) -> None:
-    """Raise `LimitError` if the reader would refuse the directory of a zip of each (name, size)."""
+def check_directory(members: Sequence[NewMember], limits: Limits) -> None:
+    """Raise `LimitError` if the reader would refuse the directory of a zip of these members."""
     limits.check("max_zip_members", len(members), "the number of members in the zip")
     length = at = 0
-    for text, size in members:
-        name_length, wide = len(text.encode()), records.wide_fields(size, at)
+    for text, start, node in members:
+        name_length, size = len(text.encode()), _size(start, node)
+        wide = records.wide_fields(size, at)
         length += _CENTRAL.size + name_length + (4 + 8 * len(wide) if wide else 0)
         at += _MOST_FRAMING + name_length + size
     limits.check("max_header_bytes", length, "the size of the zip's directory")

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from ckptio._core.blobs import Blob, Encoded, Source
 from ckptio._core.dtypes import UINT8
-from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, error_prefix, quote
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node, Stored, leaves
 from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import cut_short
+from ckptio._formats.base import check_data_file
 from ckptio._formats.pickle.machine import Machine, Truncated
-from ckptio._formats.torch.storages import Place, sizes_by_key
+from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.decoders import decode
@@ -43,13 +43,7 @@ def _range(node: Deferred) -> tuple[int, int, str]:
 def _fronts(nodes: Sequence[Deferred], most: int) -> list[bytes]:
     """The first `most` bytes of each chunk's zip."""
     source, ranges = nodes[0].source, [_range(node) for node in nodes]
-    end = max(offset + length for offset, length, _ in ranges)
-    try:
-        size = source.size
-    except NotFoundError:
-        raise FormatError("the metadata names this file, which is missing. Download or copy it too") from None
-    if end > size:
-        raise cut_short(end, size)
+    check_data_file(source, max(offset + length for offset, length, _ in ranges), "metadata")
     wanted = [(at, min(length, most + (_ZSTD_BLOCK if codec else 0))) for at, length, codec in ranges]
     return [
         _decompressed(data, most) if codec else data
@@ -97,7 +91,8 @@ def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
         raise FormatError(f"its {length:,} bytes cannot hold the {size:,} of its tensor: the file is damaged")
     blob: Blob = Encoded(node.source, offset, length, at + size, codec) if codec else node.source
     place: Place = blob, at if codec else offset + at, size
-    found = contents_of(loaded.value, machine, {key: place}.get, big_endian=big_endian).tensors.get("tensor")
+    saved = Saved(loaded.value, machine, {key: place}, big_endian=big_endian)
+    found = contents_of(saved).tensors.get("tensor")
     if found is None or (found.dtype, found.shape) != (node.dtype, node.shape):
         raise FormatError(
             f"it is not the {node.dtype} tensor of shape {node.shape} that the metadata describes"

@@ -14,7 +14,7 @@ from ckptio._formats.dcp import chunks
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Pairs
-from ckptio._formats.torch.dtypes import BY_GLOBAL
+from ckptio._formats.torch.dtypes import BY_GLOBAL, in_elements
 from ckptio._formats.torch.embedded import shape_of
 from ckptio._formats.torch.objects import mapping_entries
 from ckptio._formats.torch.storages import is_count, malformed
@@ -54,11 +54,6 @@ def _dtype_name(properties: Any) -> Global:
     if type(field) is not Global:
         raise malformed("dtype")
     return field
-
-
-def _in_elements(dtype: DType, extents: Shape, *, scalar: int) -> Shape:
-    """PyTorch counts the last axis of a sub-byte type in bytes."""
-    return (*extents[:-1], (extents[-1] if extents else scalar) * dtype.block) if dtype.block > 1 else extents
 
 
 class _ChunkList:
@@ -128,7 +123,7 @@ class _ChunkList:
         if type(listed) is not list or len(listed) * _LEAST_CHUNK_BYTES > self._unspent:
             raise malformed("list of chunks")
         self._unspent -= len(listed) * _LEAST_CHUNK_BYTES
-        shape = _in_elements(dtype, shape_of(entry.get("size"), limits), scalar=1)
+        shape = in_elements(dtype, shape_of(entry.get("size"), limits), scalar=1)
         checked_size(name, dtype, shape, limits)
         known = self.tensors.setdefault(name, (dtype, shape, []))
         if known[:2] != (dtype, shape):
@@ -137,5 +132,5 @@ class _ChunkList:
             origin, part = shape_of(chunk.get("offsets"), limits), shape_of(chunk.get("sizes"), limits)
             # A rank's own metadata may list the chunks of others. A chunk that none has shows as a gap.
             if found := ranges.get((name, str(origin))):
-                node = Deferred(dtype, _in_elements(dtype, part, scalar=1), "dcp", found[0], found[1:])
-                known[2].append(Tile(_in_elements(dtype, origin, scalar=0), node))
+                node = Deferred(dtype, in_elements(dtype, part, scalar=1), "dcp", found[0], found[1:])
+                known[2].append(Tile(in_elements(dtype, origin, scalar=0), node))

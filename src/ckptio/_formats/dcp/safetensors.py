@@ -11,6 +11,7 @@ from ckptio._core.nodes import Node, Tile
 from ckptio._formats import safetensors
 from ckptio._formats.base import Contents, Metadata, checked_size
 from ckptio._formats.diagnose import explain
+from ckptio._formats.torch.dtypes import in_elements
 from ckptio._formats.torch.storages import is_count
 from ckptio._ops.tiling import assemble
 
@@ -50,11 +51,8 @@ def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadat
         offsets, tiles = parse_object(text, limits), {}
         for name, node in contents.tensors.items():
             match offsets.get(name):
-                case {"saved_offsets": list(origin)} if len(origin) == len(node.shape) and all(
-                    map(is_count, origin)
-                ):
-                    # PyTorch counts the last axis of a sub-byte type in bytes.
-                    tiles[name] = Tile((*origin[:-1], *(at * node.dtype.block for at in origin[-1:])), node)
+                case {"saved_offsets": list(at)} if len(at) == len(node.shape) and all(map(is_count, at)):
+                    tiles[name] = Tile(in_elements(node.dtype, tuple(at), scalar=0), node)
                 case _:
                     raise FormatError(f"its {_OFFSETS_KEY} does not say where tensor {quote(name)} belongs")
     return tiles, contents.metadata

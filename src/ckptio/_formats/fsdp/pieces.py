@@ -8,11 +8,11 @@ from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quo
 from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, checked_size
 from ckptio._formats.pickle.values import Call, Global
-from ckptio._formats.torch.dtypes import BY_GLOBAL
 from ckptio._formats.torch.embedded import shape_of
 from ckptio._formats.torch.objects import attributes_in
 from ckptio._formats.torch.ranks import RankFile, not_joined
 from ckptio._formats.torch.storages import Unreadable, malformed
+from ckptio._formats.torch.tensors import dtype_of
 from ckptio._formats.torch.text import valid
 
 _WRAPPER = "torch._utils._rebuild_wrapper_subclass"
@@ -135,11 +135,7 @@ def _sharded_tensor(file: RankFile, name: str, layout: Sharding, state: Any) -> 
 
 
 def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state: Any) -> LocalTensor:
-    if type(dtype) is not Global:
-        raise malformed("dtype")
-    if dtype not in BY_GLOBAL:
-        raise Unreadable(f"its dtype, {quote(dtype)}, is unknown to ckptio")
-    layout = Sharding(kind, BY_GLOBAL[dtype], shape_of(extents, file.limits))
+    layout = Sharding(kind, dtype_of(dtype), shape_of(extents, file.limits))
     checked_size(name, layout.dtype, layout.shape, file.limits)
     return (_dtensor if kind == "DTensor" else _sharded_tensor)(file, name, layout, state)
 

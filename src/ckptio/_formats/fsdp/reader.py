@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
 
-from ckptio._core.blobs import Folder
+from ckptio._core.blobs import Folder, Source
 from ckptio._core.dtypes import Shape
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
 from ckptio._core.json import parse_object
@@ -51,16 +51,18 @@ def _world(folder: Folder, limits: Limits) -> int | None:
     settings = folder.find(SETTINGS)
     if folder.names is not None:
         named = {int(match[1]): name for name in folder.names if (match := RANK_FILE.fullmatch(name))}
-        if len(named) > 1:
-            first, other, *_ = named.values()
-            raise of_different_runs(first, other, "the number of ranks")
-        return next(iter(named), None)
-    if settings is None:
+    elif settings is None:
         found = folder.map(lambda world: folder.find(rank_file(world, 0)), _USUAL_WORLDS)
-        worlds = [world for world, source in zip(_USUAL_WORLDS, found) if source]
-        if len(worlds) > 1:
-            raise of_different_runs(rank_file(worlds[0], 0), rank_file(worlds[1], 0), "the number of ranks")
-        return next(iter(worlds), None)
+        named = {world: rank_file(world, 0) for world, source in zip(_USUAL_WORLDS, found) if source}
+    else:
+        return _world_in(settings, limits)
+    if len(named) > 1:
+        first, other, *_ = named.values()
+        raise of_different_runs(first, other, "the number of ranks")
+    return next(iter(named), None)
+
+
+def _world_in(settings: Source, limits: Limits) -> int:
     with error_prefix(settings.url):
         limits.check("max_json_bytes", settings.size, "the size of the JSON")
         world = parse_object(settings.read(0, settings.size), limits).get("world_size")

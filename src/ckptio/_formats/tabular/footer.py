@@ -43,9 +43,7 @@ class Tail(NamedTuple):
 def read_tail(file: Prefetched, magic: bytes, limits: Limits) -> Tail:
     """Both formats end with the footer, its length in four bytes, and the magic."""
     size, trailer = file.source.size, 4 + len(magic)
-    likely = min(size, _LIKELY_BYTES)
-    file.fetch([(size - likely, likely)])
-    data = file.read(size - likely, likely)
+    data = file.tail(_LIKELY_BYTES)
     length = int.from_bytes(data[-trailer : -len(magic)], "little")
     if not data.endswith(magic) or len(magic) + length + trailer > size:
         raise FormatError(
@@ -53,9 +51,7 @@ def read_tail(file: Prefetched, magic: bytes, limits: Limits) -> Tail:
             "Download or copy it again"
         )
     limits.check("max_header_bytes", length, "the size of the footer")
-    wanted = min(size, _SEAL_BYTES + length + trailer)
-    file.fetch([(size - wanted, wanted)])
-    data = file.read(size - wanted, wanted)
+    data = file.tail(_SEAL_BYTES + length + trailer)
     start = len(data) - trailer - length
     seal = data[max(0, start - _SEAL_BYTES) : start]
     return Tail(seal, memoryview(data)[start:-trailer], size - trailer - length)

@@ -9,11 +9,9 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
-from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Loaded, Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
-from ckptio._formats.torch.walk import contents_of
 from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
 from ckptio._formats.zip_records import LOCAL, OVERFLOW
 
@@ -21,7 +19,7 @@ _PICKLE = "data.pkl"
 _SMALL_RECORDS_BYTES = 16 * KIB
 
 
-def _open(source: Source, limits: Limits) -> tuple[Archive, str, Saved]:
+def load(source: Source, limits: Limits) -> Saved:
     machine = Machine(limits)
     try:
         archive = Archive(source, limits)
@@ -30,21 +28,10 @@ def _open(source: Source, limits: Limits) -> tuple[Archive, str, Saved]:
     prefix = _prefix(archive)
     root = _load(archive, prefix + _PICKLE, machine).value
     big_endian, members = is_big_endian(archive, prefix), _storages(archive, prefix)
-    return archive, prefix, Saved(root, machine, places_of(archive, prefix, members), members, big_endian)
-
-
-def load(source: Source, limits: Limits) -> Saved:
-    return _open(source, limits)[2]
-
-
-def read(source: Source, limits: Limits) -> Contents:
-    archive, prefix, (root, machine, places, _, big_endian) = _open(source, limits)
-    constants = None
-    if prefix + "constants.pkl" in archive.members:
-        constants = _load_constants(archive, prefix, machine)
-    contents = contents_of(root, machine, places.get, big_endian=big_endian, constants=constants)
-    contents.checksums = archive.checksums
-    return contents
+    places = places_of(archive, prefix, members)
+    is_script = prefix + "constants.pkl" in archive.members
+    constants = _load_constants(archive, prefix, machine) if is_script else None
+    return Saved(root, machine, places, members, big_endian, constants, archive.checksums)
 
 
 def _prefix(archive: Archive) -> str:

@@ -1,6 +1,6 @@
 """PyTorch's names for element types."""
 
-from ckptio._core.dtypes import DTYPES, UINT8, DType
+from ckptio._core.dtypes import DTYPES, UINT8, DType, Shape
 
 _CLASSES = {
     "Double": "float64",
@@ -35,3 +35,8 @@ NAMES: dict[DType, str] = {
     if dtype.kind != "quantized" and not dtype.startswith("float6_")
 }
 BY_GLOBAL = {f"torch.{name}": dtype for dtype, name in NAMES.items()}
+
+
+def in_elements(dtype: DType, extents: Shape, *, scalar: int) -> Shape:
+    """Count a shape or an origin in elements. PyTorch counts the last axis of a sub-byte type in bytes."""
+    return (*extents[:-1], (extents[-1] if extents else scalar) * dtype.block) if dtype.block > 1 else extents

@@ -55,9 +55,9 @@ class TorchFormat(Format):
         return container(source.head()) is not None
 
     def read(self, source: Source, limits: Limits) -> Contents:
-        reader = import_module(f"{__package__}.{container(source.head())}")
-        contents: Contents = reader.read(source, limits)
-        return contents
+        from ckptio._formats.torch.walk import contents_of
+
+        return contents_of(import_module(f"{__package__}.{container(source.head())}").load(source, limits))
 
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
         from ckptio._formats.torch.archive import locate

@@ -3,19 +3,13 @@
 from ckptio._core.blobs import Source
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
-from ckptio._formats.base import Contents, cut_short
+from ckptio._formats.base import cut_short
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.storages import Place, Saved, malformed, sizes_by_key
-from ckptio._formats.torch.walk import contents_of
 
 _VERSION = 1001
 _COUNT_BYTES = 8
-
-
-def read(source: Source, limits: Limits) -> Contents:
-    saved = load(source, limits)
-    return contents_of(saved.root, saved.machine, saved.places.get)
 
 
 def load(source: Source, limits: Limits) -> Saved:
@@ -37,4 +31,4 @@ def load(source: Source, limits: Limits) -> Saved:
         at += _COUNT_BYTES + sizes[key]
     if at > source.size:
         raise cut_short(at, source.size)
-    return Saved(root.value, machine, places, {})
+    return Saved(root.value, machine, places)

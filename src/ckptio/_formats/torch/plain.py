@@ -3,13 +3,12 @@
 from ckptio._core.blobs import Source
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
-from ckptio._formats.base import Contents
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
-from ckptio._formats.torch.walk import contents_of
+from ckptio._formats.torch.storages import Saved
 
 
-def read(source: Source, limits: Limits) -> Contents:
+def load(source: Source, limits: Limits) -> Saved:
     limits.check("max_pickle_bytes", source.size, "the size of the pickle")
     machine = Machine(limits)
     stream = PickleStream(source, machine)
@@ -19,4 +18,4 @@ def read(source: Source, limits: Limits) -> Contents:
             f"this file goes on for {rest:,} bytes after its first pickle, in a way that "
             "ckptio does not read. Save it with torch.save"
         )
-    return contents_of(root, machine, lambda key: None)
+    return Saved(root, machine, {})

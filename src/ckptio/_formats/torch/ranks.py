@@ -72,8 +72,8 @@ class RankFile:
 
     def listed(self, entries: dict[str, Any]) -> Contents:
         """These values, as the torch format would list them."""
-        saved, pairs = self._saved, Pairs(each for entry in entries.items() for each in entry)
-        return contents_of(pairs, saved.machine, self._find, big_endian=saved.big_endian)
+        pairs = Pairs(each for entry in entries.items() for each in entry)
+        return contents_of(self._saved._replace(root=pairs, constants=None, checksums=tuple), self._find)
 
     def crc(self, node: Node) -> int:
         """The CRC of a tensor that fills its storage, or 0. It tells copies apart with no data read."""

@@ -1,13 +1,13 @@
 """Storages: the runs of bytes that a pickle's tensors are views of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckptio._core.blobs import Blob
 from ckptio._core.dtypes import DType
 from ckptio._core.errors import FormatError, UnsupportedError, quote
-from ckptio._core.nodes import Deferred
+from ckptio._core.nodes import Checksum, Deferred
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Global
 from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
@@ -26,9 +26,12 @@ class Saved(NamedTuple):
     root: Any
     machine: Machine
     places: dict[str, Place]
-    members: dict[str, Member]
+    members: Mapping[str, Member] = {}
     """Empty unless the container is a zip."""
     big_endian: bool = False
+    constants: Any = None
+    """TorchScript's second pickle."""
+    checksums: Callable[[], Sequence[Checksum]] = tuple
 
 
 class Unreadable(UnsupportedError):

@@ -8,12 +8,11 @@ from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._core.sizes import round_up
-from ckptio._formats.base import Contents, cut_short
+from ckptio._formats.base import cut_short
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Persistent
-from ckptio._formats.torch.storages import Place, element_type, is_count, malformed
-from ckptio._formats.torch.walk import contents_of
+from ckptio._formats.torch.storages import Place, Saved, element_type, is_count, malformed
 
 _MEMBERS = {"storages", "tensors", "pickle"}
 _MOST_HEADERS = 16  # four members, each perhaps behind an extended header
@@ -21,7 +20,7 @@ _MOST_HEADERS = 16  # four members, each perhaps behind an extended header
 Identity = tuple[Any, ...]
 
 
-def read(source: Source, limits: Limits) -> Contents:
+def load(source: Source, limits: Limits) -> Saved:
     machine = Machine(limits)
     streams = {name: PickleStream(source, machine, *bounds) for name, bounds in _members(source).items()}
     places: dict[str, Place] = {}
@@ -33,7 +32,7 @@ def read(source: Source, limits: Limits) -> Contents:
         if type(reference.id) is not tuple:
             key = _key(reference.id)
             reference.id = tensors.get(key) or storages.get(key)
-    return contents_of(root.value, machine, places.get)
+    return Saved(root.value, machine, places)
 
 
 def _members(source: Source) -> dict[str, tuple[int, int]]:

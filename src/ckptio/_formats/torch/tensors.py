@@ -14,7 +14,7 @@ from ckptio._formats.base import checked_size
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
 from ckptio._formats.torch import embedded, storages
-from ckptio._formats.torch.dtypes import BY_GLOBAL, PACKED_STORAGES
+from ckptio._formats.torch.dtypes import BY_GLOBAL, PACKED_STORAGES, in_elements
 from ckptio._formats.torch.embedded import Embedded, shape_of
 from ckptio._formats.torch.sparse import sparse_node
 from ckptio._formats.torch.storages import Finder, Unreadable, malformed
@@ -51,7 +51,8 @@ def _unwrap_once(value: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def _dtype(name: Any) -> DType:
+def dtype_of(name: Any) -> DType:
+    """The dtype that a pickle names, such as `torch.float32`; or `Unreadable`."""
     if type(name) is not Global:
         raise malformed("dtype")
     if name not in BY_GLOBAL:
@@ -100,7 +101,7 @@ class TensorBuilder:
         args, has_dtype = call.args, call.name.endswith("v3")
         if len(args) < (7 if has_dtype else 4):
             raise malformed("tensor")
-        node = self.view(name, args, _dtype(args[6]) if has_dtype else None)
+        node = self.view(name, args, dtype_of(args[6]) if has_dtype else None)
         match args[6 + has_dtype : 7 + has_dtype]:
             case (Pairs() as flags,) if len(flags) <= 16:
                 for flag, on in flags.by_name().items():
@@ -133,8 +134,8 @@ class TensorBuilder:
             raise FormatError(
                 f"tensor {quote(name)} reaches outside its storage of {size:,} bytes: the file is damaged"
             )
-        if dtype.block > 1:  # PyTorch counts these in bytes
-            shape = (*shape[:-1], (shape[-1] if shape else 1) * dtype.block)
+        if dtype.block > 1:
+            shape = in_elements(dtype, shape, scalar=1)
         if strides is not None or not span:
             checked_size(name, dtype, shape, self._limits)
         node: Node
@@ -175,9 +176,8 @@ class TensorBuilder:
         inputs = [values]
         for parameter in (zero, scale):
             node = self._simple(name, parameter) if type(parameter) is Call else self._literal(parameter)
-            if node.count != (1 if axis is None else shape[axis]) or node.dtype.kind not in ("int", "float"):
-                raise malformed("quantised tensor")
-            if node.dtype.block > 1:
+            is_number = node.dtype.kind in ("int", "float") and node.dtype.block == 1
+            if not is_number or node.count != (1 if axis is None else shape[axis]):
                 raise malformed("quantised tensor")
             inputs.append(layout.restride(node, shape, 0, strides))
         return Map(FLOAT32, shape, "affine", tuple(inputs))
@@ -211,7 +211,7 @@ class TensorBuilder:
         """Devices with no storage of their own, such as XLA, save a copy and the dtype to restore."""
         if len(args) < 2:
             raise malformed("tensor")
-        node, dtype = self._simple(name, args[0]), _dtype(args[1])
+        node, dtype = self._simple(name, args[0]), dtype_of(args[1])
         if dtype is node.dtype:
             return node
         if any(each.kind != "float" or each.block > 1 for each in (dtype, node.dtype)):

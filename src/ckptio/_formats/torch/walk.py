@@ -9,7 +9,7 @@ from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
 from ckptio._formats.torch import embedded, objects, text
-from ckptio._formats.torch.storages import Finder, Unreadable, is_storage
+from ckptio._formats.torch.storages import Finder, Saved, Unreadable, is_storage
 from ckptio._formats.torch.tensors import PLAIN, TensorBuilder, is_tensor
 
 _NOTHING: Any = object()
@@ -22,17 +22,16 @@ Path = str | None
 """The dotted name of a value; None for the root."""
 
 
-def contents_of(
-    root: Any, machine: Machine, find: Finder, *, big_endian: bool = False, constants: Any = None
-) -> Contents:
-    builder = TensorBuilder(machine, find, big_endian=big_endian)
+def contents_of(saved: Saved, find: Finder | None = None) -> Contents:
+    """List the tensors and the metadata in what was saved. `find` takes the place of its `places`."""
+    builder = TensorBuilder(saved.machine, find or saved.places.get, big_endian=saved.big_endian)
     # The first walk only counts the tensors that it meets again, so that a pickle which doubles them at
     # each level is refused at once. Most pickles repeat no group of tensors, and need no second walk.
     for abridge in (True, False):
-        walk = _PickleWalk(machine, builder, abridge)
+        walk = _PickleWalk(saved.machine, builder, abridge)
         try:
-            values = walk.visit(None, root)
-            if type(constants) is tuple:  # named as TorchScript's code names them
+            values = walk.visit(None, saved.root)
+            if type(constants := saved.constants) is tuple:  # named as TorchScript's code names them
                 walk.entries("CONSTANTS", ((f"c{index}", each) for index, each in enumerate(constants)))
         except RecursionError:
             raise LimitError("the pickle is nested more deeply than Python's recursion limit") from None
@@ -41,7 +40,7 @@ def contents_of(
     if type(values) is not dict:
         values = {} if values is _NOTHING else {"value": values}
     containers = frozenset(walk.containers)
-    return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped, containers=containers)
+    return Contents(walk.tensors, Metadata(values, "torch"), walk.skipped, saved.checksums, containers)
 
 
 def _free_name(name: str, repeats: dict[str, int], *taken: Container[str]) -> str:
