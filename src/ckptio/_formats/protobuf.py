@@ -11,6 +11,7 @@ from ckptio._core.errors import FormatError
 from ckptio._core.limits import Limits
 from ckptio._core.sizes import KIB, MIB
 from ckptio._formats.base import cut_short
+from ckptio._formats.tally import Tally
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
@@ -39,9 +40,10 @@ class Walker:
     """Holds one window of the file, so it makes the fewest requests when it only moves forward."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
-        self._source, self._limits, self._size = source, limits, source.size
+        self._source, self._size = source, source.size
         self._window, self._window_start = source.head(), 0
-        self._items = self._taken = 0
+        self._items = Tally(limits, "max_array_items", "the number of fields in the protobuf")
+        self._taken = Tally(limits, "max_header_bytes", "the size of the names and values in the header")
 
     def _read(self, start: int, length: int) -> bytes:
         at = start - self._window_start
@@ -62,17 +64,13 @@ class Walker:
                 return value, start + index + 1
         raise damaged(start)
 
-    def _count_item(self) -> None:
-        self._items += 1
-        self._limits.check("max_array_items", self._items, "the number of fields in the protobuf")
-
     def fields(self, message: Field | None = None) -> Iterator[Field]:
         """The fields of a nested message, or of the whole file."""
         at, stop = (0, self._size) if message is None else (message.start, message.stop)
         if message is not None and message.wire_type != BYTES:
             raise damaged(at)
         while at < stop:
-            self._count_item()
+            self._items.add()
             tag, start = self._varint(at, stop)
             number, wire_type = divmod(tag, 8)
             if wire_type == VARINT:
@@ -89,8 +87,7 @@ class Walker:
             yield Field(number, wire_type, start, at)
 
     def content(self, field: Field) -> bytes:
-        self._taken += field.length
-        self._limits.check("max_header_bytes", self._taken, "the size of the names and values in the header")
+        self._taken.add(field.length)
         return self._read(field.start, field.length)
 
     def text(self, field: Field) -> str:
@@ -100,7 +97,7 @@ class Walker:
         """The signed 64-bit values of a field, packed or not."""
         at = field.start
         while at < field.stop:
-            self._count_item()
+            self._items.add()
             value, at = self._varint(at, field.stop)
             yield value - (1 << 64) if value >> 63 else value
 

@@ -10,10 +10,9 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ckptio._core.blobs import Blob, Encoded, Source
-from ckptio._core.dtypes import UINT8
 from ckptio._core.errors import FormatError, UnsupportedError, crc_failure, quote
 from ckptio._core.limits import Limits
-from ckptio._core.nodes import Checksum, Stored, source_of
+from ckptio._core.nodes import Checksum, Stored, byte_range, source_of
 from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.prefetch import Prefetched
@@ -148,7 +147,7 @@ class Archive:
 
 
 def _checksum(source: Source, member: Member, offset: int) -> Checksum:
-    node = Stored(UINT8, (member.size,), *member.place(source, offset))
+    node = byte_range(*member.place(source, offset), member.size)
     return Checksum(f"zip member {quote(member.name)}", node, member.crc32)
 
 

@@ -6,8 +6,8 @@ from math import prod
 
 from msgspec import Struct
 
-from ckptio._core.dtypes import UINT8, unit_shape
-from ckptio._core.nodes import Node, Stored, View, walk
+from ckptio._core.dtypes import unit_shape
+from ckptio._core.nodes import Node, Stored, View, byte_range, walk
 from ckptio._ops.table import row_step
 from ckptio._stream.strides import is_permuted
 
@@ -40,7 +40,7 @@ class Window:
         if self.joined:
             return [Part(first.name, first.node, first.start, last.stop, 0, last.end)]
         if len(self.parts) > 1 and isinstance(first.node, Stored) and self._mirrors(first.node):
-            whole = Stored(UINT8, (last.end,), first.node.blob, first.node.offset)
+            whole = byte_range(first.node.blob, first.node.offset, last.end)
             return [Part(first.name, whole, 0, last.end, 0, last.end)]
         return self.parts
 

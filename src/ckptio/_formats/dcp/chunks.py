@@ -9,15 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptio._core.blobs import Blob, Encoded, Source
-from ckptio._core.dtypes import UINT8
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
-from ckptio._core.nodes import Checksum, Deferred, Node, Stored, leaves
+from ckptio._core.nodes import Checksum, Deferred, Node, Stored, byte_range, leaves
 from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.base import check_data_file
 from ckptio._formats.pickle.machine import Machine, Truncated
-from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
+from ckptio._formats.torch.storages import Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._stream.codecs.arrow_io import decompress_stream
 from ckptio._stream.codecs.decoders import decode
@@ -90,14 +89,14 @@ def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
     if at + size > length * (_ZSTD_CEILING if codec else 1):
         raise FormatError(f"its {length:,} bytes cannot hold the {size:,} of its tensor: the file is damaged")
     blob: Blob = Encoded(node.source, offset, length, at + size, codec) if codec else node.source
-    place: Place = blob, at if codec else offset + at, size
+    place = blob, at if codec else offset + at, size
     saved = Saved(loaded.value, machine, {key: place}, big_endian=big_endian)
     found = contents_of(saved).tensors.get("tensor")
     if found is None or (found.dtype, found.shape) != (node.dtype, node.shape):
         raise FormatError(
             f"it is not the {node.dtype} tensor of shape {node.shape} that the metadata describes"
         )
-    return Located(found, Stored(UINT8, (size,), blob, place[1]))
+    return Located(found, byte_range(*place))
 
 
 def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
@@ -105,9 +104,8 @@ def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
     for first in range(0, len(nodes), _CHUNKS_AT_ONCE):
         batch = nodes[first : first + _CHUNKS_AT_ONCE]
         with error_prefix(batch[0].source.url):
-            found = [
-                _locate_one(node, front, limits) for node, front in zip(batch, _fronts(batch, _FIRST_TRY))
-            ]
+            fronts = _fronts(batch, _FIRST_TRY)
+            found = [_locate_one(node, front, limits) for node, front in zip(batch, fronts)]
         yield from found
 
 
@@ -144,7 +142,7 @@ def checksums_of(chunks: Sequence[Stored]) -> list[Checksum]:
     plain = [each for each in plain if each.offset + each.nbytes + _DESCRIPTOR.size <= source.size]
     descriptors = source.read_many([(each.offset + each.nbytes, _DESCRIPTOR.size) for each in plain])
     return [
-        Checksum(f"the chunk at byte {each.offset:,}", Stored(UINT8, (size,), source, each.offset), crc32)
+        Checksum(f"the chunk at byte {each.offset:,}", byte_range(source, each.offset, size), crc32)
         for each, (magic, crc32, size) in zip(plain, map(_DESCRIPTOR.unpack, descriptors))
         if magic == records.DESCRIPTOR_MAGIC and crc32 and size == each.nbytes
     ]

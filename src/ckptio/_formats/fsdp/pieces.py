@@ -8,6 +8,7 @@ from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quo
 from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, checked_size
 from ckptio._formats.pickle.values import Call, Global
+from ckptio._formats.tally import Tally
 from ckptio._formats.torch.embedded import shape_of
 from ckptio._formats.torch.objects import attributes_in
 from ckptio._formats.torch.ranks import RankFile, not_joined
@@ -146,7 +147,7 @@ def rank_in(file: RankFile) -> Rank:
         raise FormatError("it is not a state dict, or is an empty one")
     found: dict[str, LocalTensor] = {}
     others: dict[str, Any] = {}
-    skipped, pieces = {}, 0
+    skipped, pieces = {}, Tally(file.limits, "max_file_tensors", "the number of tensors in the file")
     for name, value in entries.items():
         if name.rpartition(".")[2] in ("_flat_param", "flat_param"):
             raise UnsupportedError(
@@ -161,9 +162,8 @@ def rank_in(file: RankFile) -> Rank:
                 found[name] = _local(file, name, *described)
         except Unreadable as reason:
             skipped[name] = str(reason)
-            continue
-        pieces += len(found[name].pieces)
-        file.limits.check("max_file_tensors", pieces, "the number of tensors in the file")
+        else:
+            pieces.add(len(found[name].pieces))
     rest = file.listed(others)
     rest.skipped |= skipped
     for name, node in rest.tensors.items():

@@ -15,6 +15,7 @@ from ckptio._core.notes import noted
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.fsdp.files import RANK_FILE, SETTINGS, rank_file
 from ckptio._formats.fsdp.pieces import Rank, RankPiece, Sharding, parallelism_of, rank_in
+from ckptio._formats.tally import Tally
 from ckptio._formats.torch.ranks import Ranks, not_joined, of_different_runs
 from ckptio._formats.torch.storages import is_count
 from ckptio._ops.tiling import assemble
@@ -26,12 +27,12 @@ _PARAMETER = re.compile(r"(^|[._])(weight|bias)$")
 def read(folder: Folder, limits: Limits) -> Contents | None:
     if (world := _world(folder, limits)) is None:
         return None
-    files, ranks, count = Ranks(folder, limits), list[Rank](), 0
+    files, ranks = Ranks(folder, limits), list[Rank]()
+    pieces = Tally(limits, "max_tensors", "the number of tensors in all the ranks")
     for rank in files.read(partial(rank_file, world), range(world), rank_in):
         ranks.append(rank)
         _check_same_tensors(ranks[0], rank)
-        count += sum(len(each.pieces) or 1 for each in rank.tensors.values())
-        limits.check("max_tensors", count, "the number of tensors in all the ranks")
+        pieces.add(sum(len(each.pieces) or 1 for each in rank.tensors.values()))
     files.refuse_others(filter(RANK_FILE.fullmatch, folder.names or ()))
     first, doubtful = ranks[0], dict[str, None]()
     tensors = {name: _whole(name, ranks, doubtful) for name in first.tensors}

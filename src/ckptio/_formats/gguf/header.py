@@ -11,6 +11,7 @@ from ckptio._formats.cursor import HeaderCursor
 from ckptio._formats.gguf.floats import SAME_WIDTH, spell_floats
 from ckptio._formats.gguf.spec import MAGIC, STRUCT_CODES, VALUE_TYPES
 from ckptio._formats.gguf.strings import to_text
+from ckptio._formats.tally import Tally
 
 # A generous guess at what a token takes, with its length, so that a vocabulary arrives in one request.
 _TOKEN_BYTES = 32
@@ -27,7 +28,8 @@ class GgufHeader(HeaderCursor):
 
     def __init__(self, source: Source, limits: Limits) -> None:
         super().__init__(source, limits)
-        self._items = 0
+        # Each item becomes a Python object, so the limit holds for the header as a whole.
+        self._items = Tally(limits, "max_array_items", "the number of metadata items")
         if not self._data.startswith(MAGIC):
             raise FormatError("this is not a GGUF file. Download or copy it again")
         self.position = len(MAGIC)
@@ -40,13 +42,8 @@ class GgufHeader(HeaderCursor):
             remedy = "Convert the model again with a current llama.cpp" if version == 1 else "Upgrade ckptio"
             raise UnsupportedError(f"this is GGUF version {version}, and ckptio reads 2 and 3. {remedy}")
 
-    def count_items(self, count: int) -> None:
-        """Each item becomes a Python object, so the limit holds for the header as a whole."""
-        self._items += count
-        self._limits.check("max_array_items", self._items, "the number of metadata items")
-
     def count_containers(self, count: int) -> None:
-        self.count_items(count * _ITEMS_IN_A_CONTAINER)
+        self._items.add(count * _ITEMS_IN_A_CONTAINER)
 
     def name(self, what: str) -> str:
         (length,) = self.unpack("Q")
@@ -71,7 +68,7 @@ class GgufHeader(HeaderCursor):
         return tags[-1]
 
     def _values(self, kind: str, count: int, tags: list[str], depth: int) -> list[Any]:
-        (self.count_containers if kind == "array" else self.count_items)(count)
+        (self.count_containers if kind == "array" else self._items.add)(count)
         if kind == "string":
             return self._strings(count)
         if kind != "array":

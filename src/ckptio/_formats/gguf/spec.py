@@ -8,11 +8,7 @@ ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 
-# The types of metadata values, in the order of their ids.
-VALUE_TYPES = (
-    *("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "bool"),
-    *("string", "array", "uint64", "int64", "float64"),
-)
+# The types of metadata values in the order of their ids, and the `struct` code of each that is a number.
 STRUCT_CODES = {
     "uint8": "B",
     "int8": "b",
@@ -20,12 +16,15 @@ STRUCT_CODES = {
     "int16": "h",
     "uint32": "I",
     "int32": "i",
+    "float32": "f",
+    "bool": "?",
+    "string": "",
+    "array": "",
     "uint64": "Q",
     "int64": "q",
-    "float32": "f",
     "float64": "d",
-    "bool": "?",
 }
+VALUE_TYPES = tuple(STRUCT_CODES)
 # A key's entry in `Metadata.types` is its type tags in file order, joined by this: "uint32", "array:string",
 # or "array:array:int32:string" for an array that holds an array of int32 and an array of strings.
 TAG_SEPARATOR = ":"

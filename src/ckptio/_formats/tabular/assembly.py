@@ -11,6 +11,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
 from ckptio._formats.base import checked_size
 from ckptio._formats.tabular.chunking import ChunkRow
+from ckptio._formats.tally import Tally
 from ckptio._ops import layout
 
 
@@ -36,13 +37,12 @@ class Assembly:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._tensors: dict[str, _PartialTensor] = {}
-        self._text_bytes = 0
+        self._text_bytes = Tally(limits, "max_header_bytes", "the size of the names of all rows")
 
     def row(self, name: str | bytes, dtype: str | bytes, shape: Shape, offset: int, count: int) -> ChunkRow:
         """A row's description, checked."""
         # A dictionary can repeat a long name at no cost to the file.
-        self._text_bytes += len(name) + len(dtype)
-        self._limits.check("max_header_bytes", self._text_bytes, "the size of the names of all rows")
+        self._text_bytes.add(len(name) + len(dtype))
         try:
             label, dtype_name = (text if isinstance(text, str) else text.decode() for text in (name, dtype))
         except UnicodeDecodeError:

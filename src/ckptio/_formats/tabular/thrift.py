@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from ckptio._core.limits import Limits
+from ckptio._formats.tally import Tally
 from ckptio._stream.codecs.arrow_io import damaged
 
 T = TypeVar("T")
@@ -25,7 +26,8 @@ def read_struct(data: memoryview, kind: type[T], limits: Limits) -> T:
 
 class _ThriftReader:
     def __init__(self, data: memoryview, limits: Limits) -> None:
-        self._data, self._position, self._limits, self._items = data, 0, limits, 0
+        self._data, self._position = data, 0
+        self._items = Tally(limits, "max_array_items", "the number of items in a Parquet header")
 
     def _take(self, length: int) -> memoryview:
         start, self._position = self._position, self._position + length
@@ -46,12 +48,6 @@ class _ThriftReader:
         value = self._varint()
         return (value >> 1) ^ -(value & 1)
 
-    def _count(self, items: int) -> int:
-        self._items += items
-        if self._items > self._limits.max_array_items:
-            self._limits.check("max_array_items", self._items, "the number of items in a Parquet header")
-        return items
-
     def struct(self, depth: int) -> dict[str, Any]:
         number = 0
         fields: dict[str, Any] = {}
@@ -62,7 +58,7 @@ class _ThriftReader:
                 fields[str(number)] = self._zigzag()
             else:
                 fields[str(number)] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind, depth)
-            self._count(1)
+            self._items.add()
         return fields
 
     def _value(self, kind: int, depth: int) -> Any:
@@ -80,10 +76,10 @@ class _ThriftReader:
             return self.struct(depth + 1)
         if kind in (_LIST, _SET):
             head = self._take(1)[0]
-            count = self._count(head >> 4 if head >> 4 < 15 else self._varint())
+            self._items.add(count := head >> 4 if head >> 4 < 15 else self._varint())
             return [self._value(head & 15, depth + 1) for _ in range(count)]
         if kind == _MAP:
-            count = self._count(2 * self._varint())
+            self._items.add(count := 2 * self._varint())
             kinds = divmod(self._take(1)[0], 16) if count else ()
             return [self._value(kinds[index % 2], depth + 1) for index in range(count)]
         raise damaged("Parquet file", f"a header has a field of unknown type {kind}")

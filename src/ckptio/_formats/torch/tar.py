@@ -1,6 +1,5 @@
 """The container of PyTorch 0.1: a tar of a table of storages, a table of tensors and the pickle."""
 
-import struct
 import tarfile
 from typing import Any
 
@@ -83,7 +82,7 @@ def _storages(
     for _ in _rows(stream, limits):
         match stream.pickle().value:
             case (key, location, Global() as kind):
-                count = int.from_bytes(stream.take(8), "little")
+                (count,) = stream.unpack("Q")
                 size = count * element_type(kind).unit_bytes
                 places[_key(key)] = source, stream.position, size
                 found[_key(key)] = ("storage", kind, _key(key), location, count)
@@ -107,9 +106,9 @@ def _tensors(stream: PickleStream, storages: dict[str, Identity], limits: Limits
     for _ in _rows(stream, limits):
         match stream.pickle().value:
             case (key, storage, _) if _key(storage) in storages:
-                rank = int.from_bytes(stream.take(8)[:4], "little")
+                (rank,) = stream.unpack("I4x")
                 limits.check("max_rank", rank, "the rank of a tensor")
-                *axes, offset = struct.unpack(f"<{2 * rank + 1}q", stream.take(16 * rank + 8))
+                *axes, offset = stream.unpack(f"{2 * rank + 1}q")
                 args = (Persistent(storages[_key(storage)]), offset, axes[:rank], axes[rank:])
                 found[_key(key)] = Call("torch._utils._rebuild_tensor", args)
             case _:

@@ -8,6 +8,7 @@ from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
+from ckptio._formats.tally import Tally
 from ckptio._formats.torch import embedded, objects, text
 from ckptio._formats.torch.storages import Finder, Saved, Unreadable, is_storage
 from ckptio._formats.torch.tensors import PLAIN, TensorBuilder, is_tensor
@@ -17,6 +18,7 @@ _NOTHING: Any = object()
 _CONTAINERS = (Call, Pairs, list, tuple, Persistent)
 _LETTERS_PER_NODE = 32
 _NODES_WORTH_KEEPING = 8
+_BARE_STORAGE = "a bare storage, which has no shape"
 
 Path = str | None
 """The dotted name of a value; None for the root."""
@@ -68,17 +70,12 @@ class _PickleWalk:
         self.skipped: dict[str, str] = {}
         self.containers: set[str] = set()
         self._limits, self._builder = machine.limits, builder
-        self._nodes = 0
+        # Sharing lets a small pickle stand for a vast tree, so every visit counts, and long text more.
+        self._nodes = Tally(machine.limits, "max_pickle_nodes", "the number of values in the pickle")
         self._repeats: dict[str, int] = {}
         self._ancestors: set[int] = set()
         self._visited: dict[int, _Visited] = {}
         self._deepest = 0
-
-    def _spend(self, nodes: int) -> None:
-        """Sharing lets a small pickle stand for a vast tree, so every visit counts, and long text more."""
-        self._nodes += nodes
-        if self._nodes > self._limits.max_pickle_nodes:
-            self._limits.check("max_pickle_nodes", self._nodes, "the number of values in the pickle")
 
     def _descend(self, depth: int) -> None:
         if depth > self._deepest:
@@ -103,7 +100,7 @@ class _PickleWalk:
     def _scalar(self, value: Any) -> Any:
         value = text.json_scalar(value)
         if type(value) is str:
-            self._spend(len(value) // _LETTERS_PER_NODE)
+            self._nodes.add(len(value) // _LETTERS_PER_NODE)
         return value
 
     def visit(self, path: Path, value: Any) -> Any:
@@ -114,17 +111,17 @@ class _PickleWalk:
         if identity in self._ancestors:
             return "<cycle>"
         if known := self._visited.get(identity):
-            self._spend(known.nodes)
+            self._nodes.add(known.nodes)
             self._descend(depth + known.height)
             self.complete &= not known.has_tensors
             return known.metadata
-        nodes, found, deepest = self._nodes, self._found(), self._deepest
+        nodes, found, deepest = self._nodes.total, self._found(), self._deepest
         self._deepest = depth
         self._descend(depth + 1)
         self._ancestors.add(identity)
         result = self._container(path, value)
         self._ancestors.remove(identity)
-        nodes, has_tensors = self._nodes - nodes, self._found() > found
+        nodes, has_tensors = self._nodes.total - nodes, self._found() > found
         if nodes > _NODES_WORTH_KEEPING and (self._abridge or not has_tensors):
             self._visited[identity] = _Visited(value, result, nodes, self._deepest - depth, has_tensors)
         self._deepest = max(deepest, self._deepest)
@@ -138,7 +135,7 @@ class _PickleWalk:
         if type(value) is Persistent:
             return self._reference(path, value)
         if not any(type(item) in _CONTAINERS for item in value):
-            self._spend(len(value))
+            self._nodes.add(len(value))
             return [self._scalar(item) for item in value]
         kept = self.entries(path, enumerate(value))
         # Once tensors are gone from a list, what is left needs its indices.
@@ -154,7 +151,7 @@ class _PickleWalk:
             if type(key) is not str or not key.isascii():
                 key = self._key(prefix, key)
             name = prefix + key
-            self._spend(1 + len(name) // _LETTERS_PER_NODE)
+            self._nodes.add(1 + len(name) // _LETTERS_PER_NODE)
             # Nearly every tensor is of this one kind, and needs none of what `visit` does.
             if type(value) is Call and value.name == PLAIN and len(value.args) == 6:
                 name = self._claim(name)
@@ -182,7 +179,7 @@ class _PickleWalk:
             case ("module", Global() as kind, *_) | (Global() as kind, *_):
                 return self._scalar(kind)
             case identity if is_storage(identity):
-                reason = "a bare storage, which has no shape"
+                reason = _BARE_STORAGE
             case _:
                 reason = "a reference to something outside the pickle"
         self.skipped[self._claim(path)] = reason
@@ -195,7 +192,7 @@ class _PickleWalk:
             self._tensor(path, call)
             return _NOTHING
         if call.name == embedded.PICKLED_STORAGE:
-            self.skipped[self._claim(path)] = "a bare storage, which has no shape"
+            self.skipped[self._claim(path)] = _BARE_STORAGE
             return _NOTHING
         if call.name in embedded.BYTES:
             simple: Any = self._builder.embedded.bytes_of(call)
@@ -208,7 +205,7 @@ class _PickleWalk:
     def _tensor(self, path: Path, call: Call) -> None:
         name = self._claim(path)
         inner, states = self._builder.unwrap(call)
-        self._spend(len(states))
+        self._nodes.add(len(states))
         try:
             self.tensors[name] = self._builder.node(name, inner)
         except Unreadable as reason:
@@ -225,11 +222,11 @@ class _PickleWalk:
 
     def _object(self, path: Path, call: Call) -> Any:
         attributes = objects.attributes_in(call.state)
-        self._spend(len(attributes) + len(call.args))
+        self._nodes.add(len(attributes) + len(call.args))
         named = {key: value for key, value in attributes if type(key) is str}
         if objects.is_module(named):
             entries, looked_at = objects.module_entries(named)
-            self._spend(looked_at)
+            self._nodes.add(looked_at)
             self._layers(path, entries)
             return _NOTHING
         if call.name.startswith("__torch__."):
