@@ -28,6 +28,7 @@ def _halves(values: Array) -> tuple[Array, Array]:
 
 
 def _squares(values: Array, axes: Axes) -> Array:
+    """The sum of squared magnitudes over `axes`, in float64."""
     if values.dtype.kind == "c":
         return np.asarray(_squares(values.real, axes) + _squares(values.imag, axes))
     every = list(range(values.ndim))
@@ -36,6 +37,8 @@ def _squares(values: Array, axes: Axes) -> Array:
 
 
 class Accumulator(ABC):
+    """One reduction: `measure` a block of values, `merge` the partial results, and give the `answer`."""
+
     wrapped = False
     """Whether the answer is an integer that was too large for its type."""
 
@@ -60,7 +63,7 @@ class Mean(Sum):
 
 
 class ExactSum(Accumulator):
-    """It keeps 96 bits, as a high part and 32 low bits."""
+    """Sums integers without overflow, in 96 bits: a high part and 32 low bits."""
 
     def __init__(self, signed: bool) -> None:
         self._signed = signed
@@ -110,7 +113,7 @@ class Extreme(Accumulator):
 
 
 def _gap(values: Array, origin: Array) -> Array:
-    """float64 cannot tell large integers from their neighbours, so those are subtracted first."""
+    """`values - origin` in floats. Large integers are subtracted first, as float64 would round them."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
         (high, low), (origin_high, origin_low) = _halves(values), _halves(origin)
         return np.asarray((high - origin_high) * float(1 << _HALF) + (low - origin_low))
@@ -118,7 +121,7 @@ def _gap(values: Array, origin: Array) -> Array:
 
 
 class Variance(Accumulator):
-    """It keeps the first value, the mean's distance from that, and the squared distances from the mean."""
+    """Its partial result is the first value, the mean's distance from that, and the squared deviations."""
 
     def __init__(self, ddof: float) -> None:
         self._ddof = ddof
@@ -131,7 +134,7 @@ class Variance(Accumulator):
         return origin, mean, _squares(gaps, axes)
 
     def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
-        """Chan, Golub and LeVeque's update."""
+        """Combine two partial results by Chan, Golub and LeVeque's update."""
         step, share = _gap(b[0], a[0]) + b[1] - a[1], b_count / (a_count + b_count)
         return a[0], a[1] + step * share, a[2] + b[2] + abs(step) ** 2 * (a_count * share)
 
@@ -145,7 +148,7 @@ class Deviation(Variance):
 
 
 def accumulator(reduction: str, kind: str, ddof: float = 0) -> Accumulator:
-    """`kind` is that of the tensor's dtype."""
+    """The accumulator for this reduction of a tensor whose dtype is of this `kind`."""
     if reduction in ("sum", "mean") and kind in ("bool", "int", "uint"):
         return (ExactSum if reduction == "sum" else ExactMean)(signed=kind != "uint")
     return {

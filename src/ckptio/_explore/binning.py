@@ -1,4 +1,4 @@
-"""Boiling a model of one tensor down, in one streaming pass, to what a plot can show."""
+"""Histograms and heat maps of a model's one tensor, each from one streaming pass."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -32,7 +32,7 @@ def _strips(model: Model, memory: int | str) -> Iterator[Array]:
 
 @dataclass
 class Histogram:
-    """Exact counts without knowing the range first: the width is a power of two, and doubles as need be."""
+    """Counts values exactly with no range known first: the bins' width is a power of two, and doubles."""
 
     most_bins: int
     width: float
@@ -95,7 +95,7 @@ def _cuts(start: int, length: int, step: int) -> Array:
 
 
 def grid(model: Model, most_cells: int, memory: int | str) -> Grid:
-    """The values themselves if they fit, and otherwise each cell's root mean square."""
+    """The tensor as a matrix of cells: its values if they fit, and otherwise each cell's root mean square."""
     (shape,) = (node.shape for node in model.stored.values())
     rows, columns = (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
     down, across = (max(1, -(-extent // most_cells)) for extent in (rows, columns))

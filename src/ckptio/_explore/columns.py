@@ -24,7 +24,7 @@ def position(flat: int, shape: Sequence[int]) -> list[int]:
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> Iterator[str]:
-    """The columns named in `right` are aligned to the right."""
+    """Lay rows out in columns under a header. Those named in `right` are aligned to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
     pads = [str.rjust if name in right else str.ljust for name in header]

@@ -54,6 +54,7 @@ def _ends(extent: int, edge: int) -> list[range]:
 
 
 def _choices(rows: int, columns: int) -> Iterator[tuple[list[range], list[range]]]:
+    """The rows and columns that could be shown, from the most to the fewest."""
     if rows <= _MOST_ROWS and columns <= (_MOST_OF_A_VECTOR if rows == 1 else _MOST_COLUMNS):
         yield [range(rows)], [range(columns)]
     for down, across in [(1, edge) for edge in _VECTOR_EDGES] if rows == 1 else _EDGES:
@@ -61,6 +62,7 @@ def _choices(rows: int, columns: int) -> Iterator[tuple[list[range], list[range]
 
 
 def _picked(node: Node, rows: Sequence[int], columns: Sequence[range]) -> Node:
+    """A flat node of these columns of these rows."""
     width = node.shape[-1]
     pieces = (
         piece
@@ -101,6 +103,7 @@ def _ranges(stored: Sequence[Stored], most: int) -> list[_Extent]:
 
 
 def _in_memory(node: Node, ranges: list[_Extent]) -> Node:
+    """Fetch the ranges, and return the node with its leaves in memory."""
     fetched = parallel_map(lambda each: Memory(each.source.read(each.start, each.stop - each.start)), ranges)
 
     def moved(leaf: Node) -> Node | None:
@@ -113,6 +116,7 @@ def _in_memory(node: Node, ranges: list[_Extent]) -> Node:
 
 
 def _unlocated(node: Node) -> int:
+    """How many of the node's leaves still cost a request to locate."""
     return sum(
         isinstance(leaf, Deferred) and isinstance(leaf.source, File) and leaf not in leaf.source.located
         for leaf in leaves(node)
@@ -120,7 +124,7 @@ def _unlocated(node: Node) -> int:
 
 
 class ReadAllowance:
-    """What one display may still read. It counts from when it is made."""
+    """The requests and bytes that one display has left, counted from when this is made."""
 
     def __init__(self, model: Model) -> None:
         self._stores = model.stores
@@ -135,11 +139,12 @@ class ReadAllowance:
 
 
 def _affordable(node: Node, allowance: ReadAllowance) -> list[_Extent] | None:
-    """Compressed data is read from its start, by its own decoder, so all of it counts."""
+    """The ranges to fetch for the node, or None if they would pass the allowance."""
     stored = [leaf for leaf in leaves(node) if isinstance(leaf, Stored)]
     blobs: set[Blob] = {leaf.blob for leaf in stored}
     encoded = [blob for blob in blobs if isinstance(blob, Encoded)]
     requests, nbytes = allowance.left()
+    # Compressed data is read from its start, by its own decoder, so all of it counts.
     requests, nbytes = requests - len(encoded), nbytes - sum(blob.length for blob in encoded)
     # Half of the requests are often enough, and the Hub may need one of its own to renew a link.
     for ranges in (_ranges(stored, requests // 2), _ranges(stored, requests)):
@@ -176,7 +181,7 @@ def _read(model: Model, pieces: cache.Cache | None, allowance: ReadAllowance) ->
 
 
 def corners(model: Model, pieces: cache.Cache | None, allowance: ReadAllowance) -> Corners:
-    """`model` has one tensor, which has values and is in no block type."""
+    """Read the corners of the model's one tensor, which has values and is in no block type."""
     with Workers(1) as workers:
         reading = workers.submit(_read, model, pieces, allowance)
         if not wait([reading], _MOST_SECONDS).done:

@@ -61,6 +61,7 @@ def _paired(a: Iterable[list[Units]], b: Iterable[list[Units]], window: int) -> 
 
 
 def _measure(a: Model, b: Model, scan: Scan, atol: float, progress: Progress) -> dict[str, Difference]:
+    """Read both models, and measure the difference of each tensor that can be compared."""
     pairs = {
         name: (node, b.stored[name])
         for name, node in a.stored.items()
@@ -96,6 +97,7 @@ def _measure(a: Model, b: Model, scan: Scan, atol: float, progress: Progress) ->
 
 
 def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tuple[Any, ...]]:
+    """The rows for the tensors that `side` has and `other` lacks. `here` and `there` are their labels."""
     missing = {name: node for name, node in side.stored.items() if name not in other.stored}
     shared = {
         node: name for name, node in side.stored.items() if missing and name in other.stored and node.count

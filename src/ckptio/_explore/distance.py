@@ -12,7 +12,7 @@ from ckptio._ops.units import Array
 
 @dataclass(slots=True)
 class Difference:
-    """The sums and `largest` are over the positions where both sides are finite."""
+    """Sums that compare two tensors. They and `largest` are over the positions where both are finite."""
 
     differing: int = 0
     not_finite: int = 0
@@ -48,6 +48,7 @@ class Difference:
 
 
 def _between(a: Array, b: Array, atol: float, gaps: Array | None = None) -> Difference:
+    """The difference of two flat arrays. `gaps` is `abs(a - b)`, if the caller has a more exact one."""
     a_squares, b_squares = dot(a, a), dot(b, b)
     if not isfinite(a_squares + b_squares) and not (finite := np.isfinite(a) & np.isfinite(b)).all():
         result = _between(a[finite], b[finite], atol) if finite.any() else Difference()
@@ -61,7 +62,7 @@ def _between(a: Array, b: Array, atol: float, gaps: Array | None = None) -> Diff
 
 
 def compare(a: Array, a_dtype: DType, b: Array, b_dtype: DType, atol: float) -> Difference:
-    """As many units of each side. Types without values must be the same, and are compared unit by unit."""
+    """Compare equally many units. Types without values must be the same, and are compared unit by unit."""
     if not has_values(a_dtype):
         return Difference(int(np.count_nonzero(a != b)))
     left = numbers(a, a_dtype)

@@ -23,13 +23,10 @@ def _arranged(values: list[tuple[str, float]], merge: bool) -> Parts:
 
 
 def by_layer(values: list[tuple[str, float]], most: int) -> Parts:
-    """A name's first number is its layer, which is None if it has none.
+    """Arrange values by part and layer. A name's first number is its layer, which is None if it has none.
 
     If that leaves more than `most` parts, as experts do, those that differ only in a number are averaged.
     """
     parts = _arranged(values, merge=False)
-    return (
-        parts
-        if sum(None not in layers for layers in parts.values()) <= most
-        else _arranged(values, merge=True)
-    )
+    layered = sum(None not in layers for layers in parts.values())
+    return parts if layered <= most else _arranged(values, merge=True)

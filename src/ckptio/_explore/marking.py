@@ -18,14 +18,14 @@ _KEY = b"ckptio.display"
 
 
 def marked(table: pa.Table, kind: Literal["catalog", "stats", "diff", "scan"], **details: Any) -> pa.Table:
-    """`details` are what the display needs beyond the rows, as JSON."""
+    """Mark a table for display. `details` are what the display needs beyond the rows, as JSON."""
     _register()
     mark = json.dumps({"kind": kind, **details})
     return table.replace_schema_metadata({**(table.schema.metadata or {}), _KEY: mark})
 
 
 def _shown(table: pa.Table) -> table_view.DisplayTable | None:
-    """A table may have been edited since it was marked, or have come from a stranger's file."""
+    """What to display, or None if the mark is missing or unusable, as after an edit or from a stranger."""
     try:
         return table_view.shown(table, json.loads((table.schema.metadata or {})[_KEY]))
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError):
@@ -50,6 +50,7 @@ def _as_text(earlier: Callable[..., Any] | None, table: pa.Table, printer: Any, 
 
 
 def _register() -> None:
+    """Give a running IPython our formatters, once, with any earlier ones as their fallback."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     formats: dict[str, Callable[..., Any]] = {"text/html": _as_html, "text/plain": _as_text}
     for kind, ours in formats.items() if shell else ():

@@ -29,7 +29,7 @@ class Moments:
     """Its position among all the values."""
 
     def add(self, other: "Moments") -> None:
-        """Chan, Golub and LeVeque's update. `other` is of the values that follow these."""
+        """Merge in the moments of the values that follow these, by Chan, Golub and LeVeque's update."""
         if self.first_nan is None and other.first_nan is not None:
             self.first_nan = self.finite + self.infs + other.first_nan
         if other.finite:
@@ -45,7 +45,7 @@ class Moments:
 
 
 def measure(values: Array) -> Moments:
-    """`values` are flat float32 or float64."""
+    """The moments of flat float32 or float64 values."""
     if not (count := len(values)):
         return Moments()
     low, high = float(values.min()), float(values.max())

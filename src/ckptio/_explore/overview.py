@@ -20,11 +20,12 @@ _COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
 
 
 def short_url(url: str) -> str:
+    """The URL with a Hub commit cut to seven digits."""
     return _COMMIT.sub(r"\1", url)
 
 
 def architecture(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> str | None:
-    """As transformers, diffusers, timm and GGUF name it."""
+    """The model's architecture, as transformers, diffusers, timm or GGUF names it."""
     named = [config.get(key) for key in ("architectures", "_class_name", "architecture", "model_type")]
     found = next(filter(None, [*named, metadata.get("general.architecture")]), None)
     return found and brief(", ".join(map(str, found)) if isinstance(found, list) else found)
@@ -136,9 +137,9 @@ class Overview:
 
     def _cells(self, rows: list[tree.TreeRow], indent: str | None) -> Iterator[tuple[str, str, str, str]]:
         for row in rows:
-            branch, below = (
-                ("", "") if indent is None else ("└─ ", "   ") if row is rows[-1] else ("├─ ", "│  ")
-            )
+            branch, below = ("└─ ", "   ") if row is rows[-1] else ("├─ ", "│  ")
+            if indent is None:
+                branch = below = ""
             whole, eighths = divmod(round(self.share(row) * _BAR_WIDTH * 8), 8)
             bar = "█" * whole + " ▏▎▍▌▋▊▉"[eighths]
             yield (indent or "") + branch + printable(brief(row.label)), detail(row), size(row), bar

@@ -46,6 +46,7 @@ def _as_stored(node: Node) -> Axes:
 
 
 def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Partial:
+    """Stream the one tensor through `sums`, and return the merged partial results."""
     (node,), scan = model.stored.values(), Scan(_MEMORY)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(node.shape)]
 
@@ -78,6 +79,7 @@ def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Par
 
 
 def _streamed(model: Model, reduction: str, sums: Accumulator, axes: Axes, keepdims: bool) -> Array:
+    """Reduce the one tensor over `axes`, reading it in the order in which it is stored."""
     ((name, node),) = model.prepared().items()
     shape = [1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a not in axes]
     count = prod(node.shape[axis] for axis in axes)
@@ -101,12 +103,12 @@ def _loaded(model: Model) -> Array:
 
 
 def _is_inexact(dtype: "np.dtype[Any]") -> bool:
-    """numpy does not count the types of ml_dtypes as inexact."""
+    """Whether this is a float or complex type. numpy's own test misses those of ml_dtypes."""
     return dtype.kind in "fc" or "float" in dtype.name
 
 
 def _as_numpy_would(model: Model, stored: DType, reduction: str, axis: Any, given: Mapping[str, Any]) -> Any:
-    """numpy's own meanings and result types, but without adding up in a narrow float."""
+    """Reduce with numpy's own meanings and result types, but without adding up in a narrow float."""
     (node,), function = model.stored.values(), getattr(np, reduction)
     typed = {"dtype": given["dtype"]} if given.get("dtype") is not None else {}
     keywords = {key: value for key, value in given.items() if key not in ("dtype", "out")}
@@ -133,6 +135,7 @@ def _as_numpy_would(model: Model, stored: DType, reduction: str, axis: Any, give
 
 
 def _of_nothing(model: Model, reduction: str, axes: Axes, keywords: Mapping[str, Any]) -> Any:
+    """Reduce a tensor that has no elements."""
     ((name, node),), values = model.stored.items(), _loaded(model)
     if reduction in ("min", "max") and any(node.shape[axis] == 0 for axis in axes):
         raise ArgumentError(f"tensor {quote(name)} is empty, so it has no {reduction}")
@@ -143,7 +146,7 @@ def _of_nothing(model: Model, reduction: str, axes: Axes, keywords: Mapping[str,
 
 
 def reduce(model: Model, reduction: str, axis: Any, keywords: Mapping[str, Any]) -> Any:
-    """`model` has one tensor. Only numpy's functions pass `out`, and they always do."""
+    """Reduce the model's one tensor. `out` shows a call from numpy's functions, which always pass it."""
     ((name, node),) = model.stored.items()
     stored = node.dtype
     require_values(name, stored)

@@ -44,7 +44,7 @@ class Scan:
         )
 
     def read(self, model: Model) -> Generator[list[Units], None, None]:
-        """The tensors in order, and a window at a time."""
+        """Stream the model's tensors in order, a window at a time."""
         with closing(model.stream(self._reading, self.window, 64)) as filled:
             for parts, buffer in filled:
                 yield [
@@ -54,6 +54,7 @@ class Scan:
                 ]
 
     def strips(self, piece: Units) -> Iterator[slice]:
+        """Cut a piece into slices that stay in a core's cache."""
         step = self._strip // piece.dtype.block
         return (slice(start, start + step) for start in range(0, len(piece.units), step))
 
@@ -67,7 +68,7 @@ class Scan:
                 offset += len(piece.units)
 
     def map(self, function: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None, None]:
-        """Results in order, so that sums do not depend on which thread finishes first."""
+        """Run jobs on threads, and yield the results in order, so that sums do not depend on timing."""
 
         def quietly(job: T) -> R:
             with np.errstate(all="ignore"):

@@ -37,7 +37,7 @@ _HASH_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
 
 
 def _hashing(windows: Iterable[list[Units]], hashes: dict[str, str]) -> Iterator[list[Units]]:
-    """Passes the windows on. A hash cannot be computed in pieces, so it is left to the calling thread."""
+    """Pass the windows on, and hash each tensor. That must go in order, so the calling thread does it."""
     running = xxhash.xxh3_128()
     for pieces in windows:
         yield pieces
@@ -49,6 +49,7 @@ def _hashing(windows: Iterable[list[Units]], hashes: dict[str, str]) -> Iterator
 
 
 def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tuple[Any, ...]:
+    """One tensor's row. `read` is the part that was measured, and a sample's totals are scaled up."""
     partial = read.count < node.count
     scale = node.count / read.count if partial else 1
     spread: tuple[float | None, ...] = (None,) * 4

@@ -39,7 +39,7 @@ class DisplayTable(NamedTuple):
 
 
 def _summary(rows: list[Row], mark: Row) -> list[str]:
-    """It is of the rows that are there now, so it stays true after a filter. It needs certain columns."""
+    """Sum up the rows that are there now, so that it stays true after a filter or without some columns."""
     with suppress(KeyError, TypeError):
         match mark["kind"]:
             case "stats":
@@ -90,6 +90,7 @@ def _text(column: str, row: Row, mark: Row) -> str:
 
 
 def shown(table: pa.Table, mark: Row) -> DisplayTable:
+    """Choose the rows and columns to display, and turn their values into text."""
     brief_rows = table.select([name for name in table.column_names if name in _SUMMARISED]).to_pylist()
     brief_rows = brief_rows or [{}] * len(table)
     positions = _positions(brief_rows)

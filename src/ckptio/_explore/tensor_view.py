@@ -35,6 +35,7 @@ def _cell(value: Any, largest: float) -> str:
 
 
 def _with_gaps(positions: Sequence[int], items: Sequence[Any], gap: Any) -> Iterator[Any]:
+    """The items, with `gap` wherever their positions skip."""
     for at, item in enumerate(items):
         if at and positions[at] > positions[at - 1] + 1:
             yield gap
@@ -77,7 +78,7 @@ def _body(model: Model, pieces: Cache | None) -> str:
 
 
 def tensor_html(label: str, model: Model, pieces: Cache | None) -> str:
-    """`model` has the one tensor."""
+    """The display of the model's one tensor: its facts, and the values at its corners."""
     (row,) = catalog_rows(model.stored)
     facts = {
         "dtype": row.dtype,

@@ -13,14 +13,14 @@ _CLEAR = "ckptio-clear"
 
 
 def clear_background(ax: Axes) -> None:
-    """For a figure of our own in a notebook, unless the user has chosen a style with other colours."""
+    """Make our own figure transparent in a notebook, unless the user's style has other colours."""
     if "inline" in matplotlib.get_backend() and to_rgb(ax.get_facecolor()) == (1, 1, 1):
         ax.figure.patch.set_facecolor("none")
         ax.figure.set_gid(_CLEAR)
 
 
 def diverging(ax: Axes) -> str | Colormap:
-    """Zero takes the colour of the page, so that the large values are what stands out."""
+    """A colour map in which zero has the colour of the page, so that the large values stand out."""
     if ax.figure.get_gid() == _CLEAR:
         return LinearSegmentedColormap.from_list(
             "clear",

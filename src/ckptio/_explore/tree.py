@@ -46,6 +46,7 @@ class TreeRow(Struct, gc=False):
 
 
 def _ranges(numbers: list[str]) -> str:
+    """Numbers as runs, such as "0-2,5"."""
     ordered = sorted(numbers, key=int)
     runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda at: int(at[1]) - at[0])]
     parts = [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
@@ -67,10 +68,9 @@ class _Folding:
         return number
 
     def module(self, members: dict[str, Any]) -> int:
-        """A member is a tensor's number, or a dict whose key ends in a dot."""
-        key = frozenset(
-            listed := [(name, m if type(m) is int else self.module(m)) for name, m in members.items()]
-        )
+        """The number of a module. A member is a tensor's number, or a dict whose key ends in a dot."""
+        listed = [(name, m if type(m) is int else self.module(m)) for name, m in members.items()]
+        key = frozenset(listed)
         number = self.numbers.get(key)
         if number is None:
             children = tuple(lifted for entry in self._folded(listed) for lifted in _lifted(entry))
@@ -85,6 +85,7 @@ class _Folding:
         return len(self.entries) - 1
 
     def _folded(self, members: list[tuple[str, int]]) -> list[TreeEntry]:
+        """The members as entries, with those that differ only in a number folded into one."""
         alike: dict[tuple[str, str | None, int], list[str]] = {}
         for name, number in members:
             label = name if self.entries[number].dtype else name[:-1]
@@ -105,7 +106,7 @@ class _Folding:
 
 
 def _lifted(entry: TreeEntry) -> list[TreeEntry]:
-    """A module with nothing to choose between gives way to its children."""
+    """The entry's children in its place, if it has only one, or only a few runs of layers."""
     children = entry.children
     starts = {child.label[:1] for child in children[: _MOST_LIFTED + 1]}
     are_layers = len(children) <= _MOST_LIFTED and "[" in starts and starts <= set("[0123456789")
@@ -118,6 +119,7 @@ def _lifted(entry: TreeEntry) -> list[TreeEntry]:
 
 
 def fold(nodes: Mapping[str, Node], tied: Container[str]) -> TreeEntry:
+    """Arrange the tensors in a tree by their dotted names, and return its root."""
     folder = _Folding()
     root: dict[str, Any] = {}
     modules = {"": root}

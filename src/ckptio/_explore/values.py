@@ -16,6 +16,7 @@ from ckptio._repo.model import Model
 
 
 def has_values(dtype: DType) -> bool:
+    """Whether ckptio can decode this type to numbers."""
     return dtype in blocks.DEQUANTIZABLE if dtype.block > 1 else dtype.kind != "bits"
 
 
@@ -37,7 +38,7 @@ def _every_value(dtype: DType) -> Array:
 
 
 def numbers(units: Array, dtype: DType) -> Array:
-    """Flat float32 where that is exact, and otherwise float64 or complex128."""
+    """Decode units to flat float32 where that is exact, and otherwise to float64 or complex128."""
     if dtype.block > 1:
         out = np.empty((len(units), dtype.block), np.float32)
         blocks.dequantize(dtype, units.view(np.uint8).reshape(len(units), -1), out)
@@ -79,6 +80,7 @@ class TrueValues(NamedTuple):
 
 
 def true_values(model: Model) -> TrueValues:
+    """The model's quantised weights with their scales applied, and why any cannot be."""
     found = TrueValues({}, {})
     for name, weight in model.quantized.items():
         try:

@@ -53,7 +53,7 @@ def _opened(top: list[tree.TreeRow]) -> set[int]:
 
 
 def _tree(overview: Overview, rows: list[tree.TreeRow], opened: set[int]) -> str:
-    """The columns float to the right, so they line up however deep a row is."""
+    """The rows as nested HTML. The columns float to the right, so they line up however deep a row is."""
 
     def element(row: tree.TreeRow) -> str:
         cells = (

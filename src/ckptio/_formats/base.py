@@ -126,7 +126,7 @@ class Writer(ABC):
         """The metadata that each `Shard` will get, and the keys that the format cannot hold."""
 
     def check_new_name(self, name: str) -> None:  # noqa: B027
-        """Like `check`, for a limit that only some loaders have. A source in this format keeps its names."""
+        """Raise `PlanError` for a name that only some loaders refuse. A source in this format is exempt."""
 
     def needs_float32(self, name: str, shape: Shape) -> bool:
         """Whether this format's loaders take the tensor only in float32, so that a cast must spare it."""
@@ -261,6 +261,7 @@ class RankFormat(Format):
 
 
 def check_name_and_rank(name: str, shape: Shape, limits: Limits) -> None:
+    """Raise `LimitError` if a tensor's name is too long, or if it has too many axes."""
     if len(shape) > limits.max_rank or len(name) * 4 > limits.max_name_bytes:
         limits.check("max_name_bytes", len(name.encode(errors="replace")), "the length of a tensor's name")
         limits.check("max_rank", len(shape), f"the rank of {quote(name)}")
@@ -286,6 +287,7 @@ def checked_size(name: str, dtype: DType, shape: Shape, limits: Limits) -> int:
 
 
 def header_of(writer: LayoutWriter, shard: Shard) -> bytes:
+    """The literal bytes that a shard's file starts with."""
     header = writer.layout(shard)[0]
     assert isinstance(header, bytes)
     return header

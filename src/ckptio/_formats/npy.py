@@ -48,6 +48,7 @@ class NpyHeader(NamedTuple):
 
 
 def _reason(code: str) -> str:
+    """Why an array with this type code is skipped."""
     if code.startswith("O"):
         return "an array of Python objects, whose data is a pickle"
     if code in ("V1", "V2", "f1"):
@@ -68,7 +69,7 @@ def header_length(start: bytes) -> int:
 
 
 def parse_header(start: bytes) -> NpyHeader:
-    """`start` is as much of the header as the file has."""
+    """Parse a header from `start`, which is as much of it as the file has."""
     length = header_length(start)
     if len(start) < length:
         raise cut_short(length, len(start))

@@ -30,6 +30,7 @@ def _starts(source: Source, members: Sequence[Member], most: int) -> Iterator[tu
 
 
 def _lacks_header(member: Member, start: bytes) -> bool:
+    """Whether `start` is too short to hold the member's npy header."""
     needed = npy.header_length(start) if start.startswith(npy.MAGIC) else 12
     return len(start) < min(needed, member.size)
 
@@ -42,9 +43,8 @@ def _add(
         raise FormatError(f"the zip has two arrays named {quote(name)}: remove one")
     if start.startswith(npy.MAGIC):
         with error_prefix(f"member {quote(member.name)}"):
-            npy.parse_header(start).list_in(
-                contents, name, *member.place(source, offset), member.size, limits
-            )
+            header = npy.parse_header(start)
+            header.list_in(contents, name, *member.place(source, offset), member.size, limits)
     elif member.name.endswith(_SUFFIX):
         contents.skipped[name] = "it is named as an array, but is not an npy file"
     else:

@@ -68,7 +68,7 @@ class _Initializer:
 
 
 class _Parser:
-    """One forward pass over the file. Nothing indexes it, so the pass hops from one tensor to the next."""
+    """Finds the initializers in one forward pass, which hops over their data since nothing indexes it."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
         self.walker, self._limits = Walker(source, limits), limits
@@ -130,7 +130,7 @@ class _Parser:
 
 
 def _named(initializers: list[_Initializer]) -> dict[str, _Initializer]:
-    """Sibling subgraphs may use the same name. Later ones are numbered, as colliding PyTorch paths are."""
+    """The initializers by name. Sibling subgraphs may repeat one, and later ones then get "#2" and so on."""
     named: dict[str, _Initializer] = {}
     uses: Counter[str] = Counter()
     for tensor in sorted(initializers, key=lambda each: each.depth):
@@ -157,6 +157,7 @@ def _wrong_size(size: int, held: int) -> FormatError:
 
 
 def _inline(tensor: _Initializer, dtype: DType, size: int, source: Source, walker: Walker) -> Stored:
+    """The node for a tensor whose values are in the model's own file."""
     number = _RAW_DATA if _RAW_DATA in tensor.data else _TYPES[tensor.code][1]
     shape, runs = tuple(tensor.dims), tensor.data.get(number, [])
     held, is_varint = sum(run.length for run in runs), number in _VARINT_DATA and size > 0
@@ -164,9 +165,8 @@ def _inline(tensor: _Initializer, dtype: DType, size: int, source: Source, walke
     if held < size // dtype.unit_bytes if is_varint else held != size:
         raise _wrong_size(size, held)
     if len(runs) == 1 and is_varint:
-        return Stored(
-            dtype, shape, Encoded(source, runs[0].start, held, size, "varint", (dtype.unit_bytes,)), 0
-        )
+        blob = Encoded(source, runs[0].start, held, size, "varint", (dtype.unit_bytes,))
+        return Stored(dtype, shape, blob, 0)
     if len(runs) == 1:
         return Stored(dtype, shape, source, runs[0].start)
     # Protobuf also allows each value a field of its own, although ONNX's writers pack them.
@@ -179,6 +179,7 @@ def _inline(tensor: _Initializer, dtype: DType, size: int, source: Source, walke
 
 
 def _external(tensor: _Initializer, dtype: DType, size: int, source: Source) -> Deferred:
+    """The node for a tensor whose values are in another file, which is not yet checked."""
     location = tensor.external.get("location", "")
     numbers = tensor.external.get("offset", "0"), tensor.external.get("length", str(size))
     if not location or not all(re.fullmatch(r"[0-9]{1,18}", text) for text in numbers):
@@ -197,7 +198,7 @@ def _located(node: Deferred) -> Stored:
 
 
 def _check_apart(external: list[Deferred]) -> None:
-    """Two tensors may share all their bytes, as tied weights do, but not some."""
+    """Refuse external tensors that overlap, unless they share all their bytes as tied weights do."""
     ranges = sorted({(node.source.url, int(node.args[0]), node.nbytes) for node in external if node.nbytes})
     for (url, offset, length), (next_url, next_offset, _) in pairwise(ranges):
         if url == next_url and offset + length > next_offset:

@@ -37,7 +37,7 @@ def damaged(position: int) -> FormatError:
 
 
 class Walker:
-    """Holds one window of the file, so it makes the fewest requests when it only moves forward."""
+    """Reads fields through one window of the file, so it makes the fewest requests when it moves forward."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
         self._source, self._size = source, source.size

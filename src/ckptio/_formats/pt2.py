@@ -64,12 +64,12 @@ class _Payload(msgspec.Struct):
 
 
 def _payloads(archive: Archive, config: Member, limits: Limits) -> dict[str, _Payload]:
+    """What a config member says of each weight or constant."""
     with error_prefix(f"member {quote(config.name)}"):
         limits.check("max_json_bytes", max(config.size, config.length), "the size of the JSON")
+        listed = parse_object(archive.read(config), limits).get("config")
         try:
-            return msgspec.convert(
-                parse_object(archive.read(config), limits).get("config"), dict[str, _Payload]
-            )
+            return msgspec.convert(listed, dict[str, _Payload])
         except msgspec.ValidationError as error:
             raise FormatError(f"it is damaged ({error})") from None
 

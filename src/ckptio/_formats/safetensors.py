@@ -130,8 +130,8 @@ class Safetensors(Format):
             raise cut_short(end, source.size)
         if end < source.size:
             raise FormatError(
-                f"{source.size - end:,} bytes follow the last tensor: the file is damaged, or its header "
-                "repeats a name"
+                f"{source.size - end:,} bytes follow the last tensor: "
+                "the file is damaged, or its header repeats a name"
             )
         return Contents(tensors, metadata)
 
@@ -188,10 +188,9 @@ class SafetensorsWriter(LayoutWriter):
         fields: dict[str, object] = {_METADATA: shard.metadata.values}
         offset = 0
         for entry in entries:
-            node = entry.node
-            fields[entry.name] = _TensorRecord(
-                _CODES[node.dtype], node.shape, (offset, offset := offset + node.nbytes)
-            )
+            node, start = entry.node, offset
+            offset += node.nbytes
+            fields[entry.name] = _TensorRecord(_CODES[node.dtype], node.shape, (start, offset))
         header = msgspec.json.encode(fields)
         header += b" " * (-len(header) % 8)
         if len(header) > _LONGEST_HEADER:

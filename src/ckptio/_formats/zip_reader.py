@@ -39,6 +39,7 @@ class Member(Struct, gc=False):
     name_length: int = 0
 
     def data_offset(self, local_header: bytes) -> int:
+        """Where in the file its data starts, by its local header."""
         start = records.data_start(local_header)
         if start is None:
             raise _damaged(f"member {quote(self.name)} is not where the directory says")
@@ -106,7 +107,7 @@ class Archive:
         self._file.fetch([(start, stop - start)])
 
     def _find_directory(self) -> tuple[int, int, int]:
-        """Its entry count, offset and size."""
+        """The directory's entry count, offset and size."""
         tail = self._file.tail(_TAIL_BYTES)
         first = self.source.size - len(tail)
         at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
@@ -152,7 +153,7 @@ def _checksum(source: Source, member: Member, offset: int) -> Checksum:
 
 
 def _checksums_of(members: Sequence[Member], damaged: list[str], tensors: Sequence[Stored]) -> list[Checksum]:
-    """A tensor that fills its member, or that ends it, shows where the data starts with no request."""
+    """The CRCs of these tensors' members. One that a tensor fills or ends is located with no request."""
     source, headers = source_of(tensors[0]), [member.header for member in members]
     assert source is not None
     if damaged:

@@ -17,7 +17,7 @@ def _widened(node: Node, dtype: DType) -> Node:
 
 
 def _promoted(nodes: Sequence[Node]) -> Sequence[Node]:
-    """Integers and booleans alone are left to numpy's own promotion."""
+    """The operands in one float or complex type. Integers and booleans alone are left to numpy."""
     dtypes = [node.dtype for node in nodes]
     for dtype in dtypes:
         if dtype.kind in ("quantized", "bits"):
@@ -41,6 +41,7 @@ def _node(op: str, shape: Shape, inputs: Sequence[Node], args: Arguments = ()) -
 
 
 def elementwise(op: str, nodes: Sequence[Node], args: Arguments = ()) -> Node:
+    """The node for numpy's function `op` of these operands, broadcast against each other."""
     rank = max(len(node.shape) for node in nodes)
     inputs = [reshape(node, (1,) * (rank - len(node.shape)) + node.shape) for node in _promoted(nodes)]
     shape = broadcast([each.shape for each in inputs])

@@ -45,7 +45,7 @@ def _unpack(packed: Bytes, bits: int, run: int) -> Bytes:
 
 
 def _look_up(levels: NDArray[np.int8], codes: Bytes) -> NDArray[np.int8]:
-    # Unlike `take`, this does not first widen each code to eight bytes.
+    """`levels[codes]`, without first widening each code to eight bytes as `take` does."""
     return np.frombuffer(codes.tobytes().translate(levels.tobytes().ljust(256)), np.int8).reshape(codes.shape)
 
 
@@ -105,7 +105,8 @@ def _q3_k(blocks: Bytes, out: Floats) -> None:
 
 
 def _scale_by_six_bits(blocks: Bytes, out: Floats, codes: Bytes) -> None:
-    """Q4_K and Q5_K: twelve bytes hold eight scales and eight minima, the last four of each in two parts."""
+    """Apply the eight scales and eight minima that Q4_K and Q5_K pack into twelve bytes."""
+    # The last four of each are stored in two parts.
     first, second, shared = (_field(blocks, start, 4) for start in (4, 8, 12))
     scales = np.hstack([first & 63, (shared & 15) | (first >> 6 << 4)])
     minima = np.hstack([second & 63, (shared >> 4) | (second >> 6 << 4)])

@@ -25,7 +25,7 @@ _SIMD_WIDENED = {"bfloat16": "bfloat16", "float16": "float16", "float8_e4m3fn": 
 
 
 def upcast_flat(units: Array, dtype: DType, out: Array) -> None:
-    """Fill the float32 array `out`."""
+    """Fill the flat float32 array `out` with the values of `units`."""
     if dtype in _SIMD_WIDENED:
         import numkong
 
@@ -60,7 +60,7 @@ def _downcast_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
 
 
 def _downcast_to_exponent(wide: Array, out: Array) -> bool:
-    """As torch does: the sign is dropped, zero becomes the least value, and halves round up."""
+    """Cast to float8_e8m0fnu as torch does: no sign, zero as the least value, and halves rounded up."""
     bits = wide.view(np.uint32) & 0x7FFFFFFF
     # Only between the two least values does a half round down.
     out[...] = np.minimum((bits + 0x3FFFFF + (bits != 0x400000)) >> 23, 0xFF)
@@ -114,7 +114,7 @@ def _cast_strip(units: Array, source: DType, out: Array, dtype: DType) -> bool:
 
 
 def _cast_exact(units: Array, source: DType, out: Array, dtype: DType) -> bool:
-    """A cast that must not pass through float32. An integer that does not fit counts as an overflow."""
+    """Cast without passing through float32. An integer that does not fit counts as an overflow."""
     numbers = units.view(np.float16).astype(np.float32).view(np.complex64) if source == "complex32" else None
     numbers = values(units, source) if numbers is None else numbers
     np.copyto(values(out, dtype), numbers, casting="unsafe")

@@ -25,6 +25,7 @@ def dequantized(name: str, node: Node, dtype: DType) -> Node:
 
 
 def cast(name: str, node: Node, dtype: DType) -> Node:
+    """The node in another dtype. Where the node's own kernel can round to that type, no cast is added."""
     source = node.dtype
     if source is dtype:
         return node

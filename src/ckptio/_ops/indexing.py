@@ -27,6 +27,7 @@ def _is_list(item: object) -> bool:
 
 
 def _runs(positions: Sequence[int]) -> list[range]:
+    """Group positions into ranges of consecutive ones."""
     runs: list[range] = []
     for position in positions:
         if runs and runs[-1].stop == position:
@@ -37,6 +38,7 @@ def _runs(positions: Sequence[int]) -> list[range]:
 
 
 def index(node: Node, key: Any) -> Node:
+    """`node[key]`, as numpy means it."""
     written = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, item in enumerate(written) if item is ...]
     spare = len(node.shape) - sum(item is not None and item is not ... for item in written)

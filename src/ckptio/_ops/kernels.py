@@ -36,6 +36,7 @@ def byteswap(node: Map, out: Array, units: Array) -> None:
 
 
 def negate(node: Map, out: Array, units: Array) -> None:
+    """Negate each value, or for "conj" its imaginary part. A float has only its sign bit flipped."""
     halves = _halves(units, node.dtype)
     if node.dtype.kind in ("float", "complex"):
         halves[slice(1, None, 2) if node.op == "conj" else ...] ^= 1 << (8 * halves.itemsize - 1)

@@ -73,7 +73,7 @@ def strides_of(node: Stored | View) -> Shape:
 
 
 def restride(node: Node, shape: Shape, offset: int, strides: Shape | None) -> Node:
-    """A view of `node`'s row-major units."""
+    """A view of `node`'s row-major units, from `offset` on and with these strides."""
     if strides is not None:
         strides = _canonical(unit_shape(node.dtype, shape), strides)
     if isinstance(node, Stored | View) and node.strides is None:
@@ -84,6 +84,7 @@ def restride(node: Node, shape: Shape, offset: int, strides: Shape | None) -> No
 
 
 def _moved(node: Stored | View, shape: Shape, units: int, strides: Shape | None) -> Node:
+    """The same storage in another shape and strides, starting `units` further on."""
     if strides is not None:
         strides = _canonical(unit_shape(node.dtype, shape), strides)
     if isinstance(node, Stored):
@@ -160,6 +161,7 @@ def _narrow_tiled(node: Tiled, box: Box, shape: Shape) -> Edit:
 
 
 def transpose(node: Node, axes: Shape) -> Node:
+    """`node` with its axes in this order."""
     return _apply(_transpose, node, axes)
 
 
@@ -208,6 +210,7 @@ def _reshape(node: Node, shape: Shape) -> Edit:
 
 
 def concat(nodes: Sequence[Node], axis: int) -> Node:
+    """The nodes joined along `axis`."""
     first = nodes[0]
     if first.dtype.block > 1 and any(node.shape[-1] % first.dtype.block for node in nodes):
         raise _inside_block(first.dtype)
@@ -216,10 +219,8 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
     for node in nodes:
         if node.dtype is not first.dtype:
             raise ArgumentError(f"cannot join {first.dtype} and {node.dtype}: cast one of them first")
-        if len(node.shape) != len(first.shape) or (node.shape[:axis], node.shape[axis + 1 :]) != (
-            before,
-            after,
-        ):
+        others = node.shape[:axis], node.shape[axis + 1 :]
+        if len(node.shape) != len(first.shape) or others != (before, after):
             raise ArgumentError(f"cannot join shapes {first.shape} and {node.shape} on axis {axis}")
         if node.count:
             tiles.append(Tile((0,) * axis + (length,) + (0,) * len(after), node))

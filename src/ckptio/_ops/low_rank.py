@@ -24,7 +24,7 @@ def _fixed_point(factor: Array, rank_axis: int) -> Array:
 
 
 def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
-    """`weight + (b @ a) * scale` in float32. The second argument has the update rounded first."""
+    """Compute `weight + (b @ a) * scale` in float32. If `args[1]` is set, the update is rounded first."""
     dtype, scale, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
     exact = wide = None
     b, a = _fixed_point(b, 1), _fixed_point(a, 0)
@@ -46,7 +46,7 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
 
 
 def row_norm(node: Map, out: Array, units: Array) -> None:
-    """Each row's Euclidean norm. numpy adds a contiguous row in one fixed order."""
+    """Compute each row's Euclidean norm. numpy adds a contiguous row in one fixed order, so it is stable."""
     for part, _ in strips(*units.shape):
         squares = np.square(units[part].view(np.float32), dtype=np.float64, order="C")
         out.view(np.float32)[part, 0] = np.sqrt(squares.sum(1))

@@ -1,4 +1,4 @@
-"""The rows of the table for what models need: packed codes, scales, quantisers and low-rank updates."""
+"""The operations that models need: packed codes, scales, quantisers and low-rank updates."""
 
 from math import lcm
 
@@ -29,7 +29,10 @@ def _word_bits(dtype: DType) -> int:
 
 
 def _accepts_unpack(node: Map) -> bool:
-    """A word's first value is in its lowest bits, in a byte's high half, or in AWQ's order 0, 2, 4, 6, 1…"""
+    """The arguments are the bits in a value, and which value a word starts with.
+
+    That is the one in its lowest bits ("low"), a byte's high half ("high"), or 0, 2, 4, 6, 1… ("awq").
+    """
     match node.inputs, node.args:
         case (words,), (int(bits), str(order)) if words.dtype in WORDS and words.shape and 1 <= bits <= 8:
             fits = order == "low" or (bits == 4 and order == ("high", "awq")[words.dtype.unit_bytes == 4])
@@ -120,7 +123,7 @@ def _rows_of_blocks(node: Map, box: Box) -> Needs:
 
 
 def _accepts_quantize(node: Map) -> bool:
-    """Integers are packed into int32 words, and 0 bits means float8."""
+    """The argument is the bits of an integer code, which is packed into int32 words, or 0 for float8."""
     match node.inputs, node.args:
         case (weight, scale), (int(bits),) if bits in (0, 4, 8) and _is_matrix(weight) and _is_matrix(scale):
             rows, columns = weight.shape

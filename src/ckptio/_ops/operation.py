@@ -11,6 +11,8 @@ Box = tuple[range, ...]
 
 
 class Needs(NamedTuple):
+    """The box of each input that an operation needs for some box of its output."""
+
     inputs: Sequence[Box]
     output: Box
     """What those inputs give: the box that was asked for, or one around it."""
@@ -46,5 +48,5 @@ def hull(picked: range, size: int, extent: int) -> tuple[range, range]:
 
 
 def broadcast_boxes(box: Box, shape: Shape, whole: Shape) -> Box:
-    """An input that is broadcast along an axis has only one position there."""
+    """The part of an input of this `shape` that `box` of the `whole` needs, where axes are broadcast."""
     return tuple(picked if extent == full else range(1) for picked, extent, full in zip(box, shape, whole))

@@ -12,7 +12,7 @@ _LARGEST_FLOAT8 = 448
 
 
 def block_scale(node: Map, out: Array, units: Array) -> None:
-    """Each block's largest magnitude, over the limit. That is given in halves, since it may be 7.5."""
+    """Compute each block's largest magnitude over the limit, which is given doubled since it may be 7.5."""
     rows, limit = int(node.args[0]), np.float32(int(node.args[2]) / 2)
     # Without their signs, floats are in the order of their bits, and NaN comes last.
     mask, largest = np.iinfo(units.dtype).max >> 1, np.empty(out.shape, units.dtype)
@@ -31,7 +31,7 @@ def block_scale(node: Map, out: Array, units: Array) -> None:
 
 
 def _packed(wide: Array, bits: int) -> Array:
-    """As compressed-tensors packs them: offset to be positive, with the first value in the lowest bits."""
+    """Round and pack codes as compressed-tensors does: made positive, the first in the lowest bits."""
     half = 1 << bits - 1
     np.rint(wide, out=wide).clip(-half, half - 1, out=wide)
     wide += half
@@ -43,7 +43,7 @@ def _packed(wide: Array, bits: int) -> Array:
 
 
 def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
-    """The quotient stays in float32, so that each code is the nearest one for the scale as it is stored."""
+    """Divide by the scales and round. That is in float32, so each code is the nearest for its scale."""
     (weight, scale), bits = node.inputs, int(node.args[0])
     scales = upcast(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
     rows = len(units) // len(scales)

@@ -11,6 +11,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def _nibbles(data: Array, order: object) -> Array:
+    """Unpack two 4-bit values from each byte, in this order."""
     pairs: Array = data.astype(np.uint16)
     pairs = (pairs << 8 | pairs >> 4 if order == "high" else pairs << 4 | pairs) & 0x0F0F
     codes = pairs.view(np.uint8)
@@ -18,7 +19,7 @@ def _nibbles(data: Array, order: object) -> Array:
 
 
 def _fields(data: Array, bits: int) -> Array:
-    """Every `bits` bytes of a row hold eight values."""
+    """Unpack values of any width up to 8 bits. Every `bits` bytes of a row hold eight of them."""
     rows, runs = len(data), -(-data.shape[1] // bits)
     padded = np.pad(data, [(0, 0), (0, runs * bits - data.shape[1])])
     spread = np.zeros((rows, runs, 8), np.uint8)

@@ -13,7 +13,7 @@ _STRIP = 1 << 19
 
 
 def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, Array]]:
-    """Each run of rows, with a float32 buffer of its shape. They all share one."""
+    """Cut the rows into strips, and yield each with a float32 buffer of its shape. All share one buffer."""
     step = max(1, _STRIP // columns // multiple) * multiple
     buffer = np.empty((min(step, rows), columns), np.float32)
     for start in range(0, rows, step):
@@ -21,7 +21,7 @@ def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, 
 
 
 def upcast(units: Array, dtype: DType, out: Array) -> Array:
-    """A strip is in the cache already, so it goes in one call where it can."""
+    """Fill the float32 `out` and return it. A strip is in the cache already, so it is not cut further."""
     if is_plain(units) and is_plain(out):
         upcast_flat(units.reshape(-1), dtype, out.reshape(-1))
     else:
@@ -30,7 +30,7 @@ def upcast(units: Array, dtype: DType, out: Array) -> Array:
 
 
 def downcast(wide: Array, out: Array, dtype: DType) -> bool:
-    """True if a finite value was too large for `dtype`."""
+    """Fill `out` with the float32 `wide` as `dtype`. True if a finite value was too large for it."""
     if dtype is not FLOAT32 and is_plain(wide) and is_plain(out):
         return downcast_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
     return cast(wide.view(np.uint32), FLOAT32, out, dtype)

@@ -33,7 +33,7 @@ def operands(arrays: Sequence[Any], args: Arguments) -> list[Any]:
 
 
 def numpy_result(op: str, dtypes: Sequence[DType], args: Arguments = ()) -> DType:
-    """What numpy's function of that name gives for these operands. It raises what numpy does."""
+    """The dtype that numpy's function `op` gives for these operands. It raises what numpy does."""
     import numpy as np
 
     function, given = getattr(np, op), operands([np.empty((0, 0), str(each)) for each in dtypes], args)
@@ -44,7 +44,7 @@ def numpy_result(op: str, dtypes: Sequence[DType], args: Arguments = ()) -> DTyp
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape | None:
-    """Of shapes of one rank. None if they do not fit."""
+    """The shape that some shapes of one rank broadcast to, or None if they do not fit."""
     extents = [set(along) - {1} or {1} for along in zip(*shapes)]
     fits = len(set(map(len, shapes))) == 1 and all(len(each) == 1 for each in extents)
     return tuple(each.pop() for each in extents) if fits else None
@@ -159,7 +159,7 @@ def operation(name: str) -> Operation:
 
 
 def row_step(node: Node) -> int:
-    """Cutting the first axis at multiples of this repeats no work."""
+    """How many rows the node computes together. Cutting it at multiples of that repeats no work."""
     return operation(node.op).row_step(node) if isinstance(node, Map) else 1
 
 

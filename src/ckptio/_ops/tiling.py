@@ -42,7 +42,7 @@ def assemble(name: str, dtype: DType, shape: Shape, chunks: Iterable[Tile]) -> N
 
 
 def _cover_once(shape: Shape, tiles: list[Tile]) -> bool:
-    """Compare volumes after moving each coordinate to a random place.
+    """Whether the tiles cover the shape once, by their volume with each coordinate moved at random.
 
     An exact cover adds up however the axes are stretched. Any other does so by a chance of about 2**-60,
     and this takes linear time where comparing the boxes in pairs would not.

@@ -18,7 +18,7 @@ def lowest(shape: Shape, strides: Shape) -> int:
 
 
 def tightened(view: View) -> Node:
-    """The same values, from an input of which most is needed."""
+    """A node with the view's values, whose input is cut down to about what the view needs."""
     source, block = view.node, view.dtype.block
     if isinstance(source, Stored) and source.strides is None:
         return restride(source, view.shape, view.offset, view.strides)
@@ -31,7 +31,7 @@ def tightened(view: View) -> Node:
 
 
 def _is_run_of_ranges(node: Tiled) -> bool:
-    """As a tensor of a Parquet file is: plain ranges of a file, one after another."""
+    """Whether the tiles are flat, plain ranges of a file, as those of a Parquet tensor are."""
     plain = all(type(tile.node) is Stored and tile.node.strides is None for tile in node.tiles)
     return plain and len(node.shape) == 1
 
@@ -55,21 +55,18 @@ def _over_tiles(view: View, source: Tiled) -> Iterator[Tile]:
             piece = restride(tiles[number].node, in_elements(shape), offset - starts[number], strides)
             yield Tile(in_elements(origin), piece)
             continue
-        axis = max(
-            (axis for axis in range(len(shape)) if shape[axis] > 1), key=lambda axis: abs(strides[axis])
-        )
+        axis = max((a for a in range(len(shape)) if shape[a] > 1), key=lambda a: abs(strides[a]))
         row = span(shape, strides) - (shape[axis] - 1) * abs(strides[axis])
         fitting = max(1, (room - row) // abs(strides[axis]) + 1)
         cut = fitting if strides[axis] > 0 else shape[axis] - fitting
         for first, extent in ((cut, shape[axis] - cut), (0, cut)):
             moved = (*origin[:axis], origin[axis] + first, *origin[axis + 1 :])
-            pieces.append(
-                (moved, (*shape[:axis], extent, *shape[axis + 1 :]), offset + first * strides[axis])
-            )
+            extents = (*shape[:axis], extent, *shape[axis + 1 :])
+            pieces.append((moved, extents, offset + first * strides[axis]))
 
 
 def _over_box(view: View) -> Node | None:
-    """For a slice or a transpose, in which each axis moves along one axis of the input."""
+    """Tighten a slice or a transpose, whose axes each follow one axis of the input. Otherwise None."""
     source, steps = view.node, row_major(view.node.shape)
     corner = [view.offset // step % extent for step, extent in zip(steps, source.shape)]
     box = [range(first, first + 1) for first in corner]
@@ -78,11 +75,8 @@ def _over_box(view: View) -> Node | None:
         if extent > 1 and stride:
             along = next(each for each, step in enumerate(steps) if step <= abs(stride))
             step, rest = divmod(stride, steps[along])
-            if (
-                rest
-                or along in followed.values()
-                or not 0 <= corner[along] + step * (extent - 1) < source.shape[along]
-            ):
+            last = corner[along] + step * (extent - 1)
+            if rest or along in followed.values() or not 0 <= last < source.shape[along]:
                 return None
             followed[axis], box[along] = along, range(corner[along], corner[along] + step * extent, step)
     picked = layout.narrow(source, box)
@@ -94,7 +88,7 @@ def _over_box(view: View) -> Node | None:
 
 
 def _over_range(view: View) -> Node:
-    """For any view: the input's row-major units from the first that it needs to the last."""
+    """Tighten any view, to the input's row-major units from the first that it needs to the last."""
     shape, strides = unit_shape(view.dtype, view.shape), strides_of(view)
     start, count = view.offset + lowest(shape, strides), span(shape, strides)
     if 2 * count * view.dtype.block >= view.node.count:

@@ -35,6 +35,7 @@ def _state(module: Module) -> _QuantState:
 
 
 def _largest_of_blocks(module: Module, state: _QuantState, count: int) -> Node:
+    """Each block's scale, which may itself be quantised."""
     if state.nested_blocksize is None:
         return steps.floats(module.need("weight.absmax", ROUNDED, (count,)))
     book = module.need("weight.nested_quant_map", ["float32"], (256,))
@@ -45,7 +46,7 @@ def _largest_of_blocks(module: Module, state: _QuantState, count: int) -> Node:
 
 
 def four_bit(module: Module) -> Node:
-    """Its blocks run over the flattened tensor."""
+    """The values of NF4 or FP4 codes, whose blocks run over the flattened tensor."""
     module.require_method(None, "bitsandbytes")
     state, stored = _state(module), module.codes
     count, size, columns = prod(state.shape), state.blocksize, state.shape[-1]
@@ -65,6 +66,7 @@ def four_bit(module: Module) -> Node:
 
 
 def eight_bit(module: Module) -> Node:
+    """The values of LLM.int8() codes, with a scale for each row."""
     module.require_method(None, "bitsandbytes")
     codes = module.need("weight", ["int8"], rank=2)
     if "weight_format" in module.tensors and any(module.read(module.tensors["weight_format"])):

@@ -68,6 +68,7 @@ def _block(module: Module, group: Mapping[str, Any]) -> Block:
 
 
 def _scaled(module: Module, codes: Node, block: Block, scales: Node, zero: Node | None) -> Node:
+    """Apply the scales, by each column's group where `weight_g_idx` reorders them."""
     if "weight_g_idx" not in module.tensors:
         return steps.scaled(codes, block[1], scales, zero)
     order = module.need("weight_g_idx", ["int32", "int64"], codes.shape[-1:])
@@ -76,7 +77,7 @@ def _scaled(module: Module, codes: Node, block: Block, scales: Node, zero: Node 
 
 
 def unpacked(module: Module) -> Node:
-    """One code in each byte."""
+    """The values of a weight that has one code in each byte."""
     group, own = _group(module), module.name.removeprefix(module.stem)
     is_float = module.setting("type", ("float", "int"), "int", group) == "float"
     codes, block = module.need(own, FLOAT8 if is_float else ["int8"], rank=2), _block(module, group)
@@ -90,7 +91,7 @@ def unpacked(module: Module) -> Node:
 
 
 def _columns(module: Module, rows: int, block: Block) -> int:
-    """Rows are padded to whole words. Without groups, only the data of `weight_shape` says by how much."""
+    """The length of a row, without its padding to whole words. Without groups, `weight_shape` has it."""
     if block[0] == 1 and block[1] and "weight_scale" in module.tensors:
         return module.tensors["weight_scale"].count // rows * block[1]
     stored = module.need("weight_shape", ["int64", "int32"], (2,))
@@ -104,6 +105,7 @@ def bits_of(module: Module) -> int:
 
 
 def packed(module: Module) -> Node:
+    """The values of a weight that has several codes in each byte or word."""
     group, bits = _group(module), bits_of(module)
     block = _block(module, group)
     if module.setting("type", ("float", "int"), "int", group) == "float":

@@ -11,6 +11,7 @@ _USUAL_BLOCK = 128
 
 
 def _block(module: Module, codes: Node, scale: Node) -> Block:
+    """The rows and columns that share a scale, from the config or else from the scale's shape."""
     *outer, rows, columns = codes.shape
     match module.settings.get("weight_block_size"):
         case [int(height), int(width)] if height > 0 and width > 0:
@@ -29,7 +30,7 @@ def _block(module: Module, codes: Node, scale: Node) -> Block:
 
 
 def with_scale(module: Module) -> Node:
-    """One scale for the tensor, for each row, or for each block."""
+    """The values of codes that have one scale for the tensor, for each row, or for each block."""
     if module.method == "compressed-tensors":
         return compressed_tensors.unpacked(module)
     module.require_method(None, "fp8", "fbgemm_fp8", "modelopt")
@@ -53,7 +54,7 @@ def with_scale(module: Module) -> Node:
 
 
 def nvfp4(module: Module) -> Node:
-    """Model Optimizer's multiplies by its second scale, where that of compressed-tensors divides."""
+    """The values of Model Optimizer's NVFP4. Its second scale multiplies; compressed-tensors' divides."""
     module.require_method("modelopt")
     module.setting("quant_algo", ("nvfp4", "w4a16_nvfp4", "mixed_precision"))
     size = module.setting("group_size", range(1, 1 << 20), 16)
@@ -64,7 +65,7 @@ def nvfp4(module: Module) -> Node:
 
 
 def gpt_oss(module: Module) -> Node:
-    """Experts in MXFP4. The dense model has their last two axes the other way round."""
+    """The values of experts in MXFP4, with their last two axes swapped as the dense model has them."""
     module.require_method(None, "mxfp4")
     blocks = module.need("_blocks", ["uint8"], rank=4)
     experts, rows, count, _ = blocks.shape

@@ -15,7 +15,7 @@ _SIZES = range(-1, 1 << 20)
 
 
 def _settings(module: Module) -> Mapping[str, Any]:
-    """With those that the config gives for this module alone."""
+    """The scheme's settings, overridden by those that the config gives for this module alone."""
     name, settings = module.stem.removesuffix("."), module.settings
     own = settings.get(name)
     if isinstance(rules := settings.get("dynamic"), dict):  # GPTQModel's
@@ -32,7 +32,7 @@ def bits_of(module: Module) -> int:
 
 
 def gptq_or_awq(module: Module) -> Node:
-    """Both store the matrix with its inputs first. GPTQ packs it down the columns, and AWQ along the rows."""
+    """The values of a matrix stored inputs first. GPTQ packs it down the columns, and AWQ along the rows."""
     module.require_method("gptq", "awq")
     bits, words = bits_of(module), module.need("qweight", ["int32"], rank=2)
     if module.method == "awq":
@@ -60,7 +60,7 @@ def gptq_or_awq(module: Module) -> Node:
 
 
 def mlx(module: Module) -> Node:
-    """MLX rounds to the scales' type both after the product and after the sum."""
+    """The values of MLX's codes. MLX rounds to the scales' type both after the product and after the sum."""
     module.require_method("mlx")
     module.setting("mode", ["affine"], "affine", _settings(module))
     size = module.setting("group_size", _SIZES[2:], None, _settings(module))

@@ -51,7 +51,7 @@ class Module:
             self.refuse(f"ckptio does not read this layout of the method {quote(str(self.method))}")
 
     def setting(self, key: str, allowed: Collection[Any], default: Any = None, within: Any = None) -> Any:
-        """`within` is a part of the settings to look in."""
+        """A setting's value, refused unless it is `allowed`. `within` is a part of the settings to use."""
         value = (self.settings if within is None else within).get(key)
         value = default if value is None else value.lower() if isinstance(value, str) else value
         # A range would compare a stranger's text with each of its members in turn.
@@ -60,6 +60,7 @@ class Module:
         return value
 
     def need(self, suffix: str, dtypes: Collection[str], shape: Shape | None = None, rank: int = 0) -> Node:
+        """One of the module's tensors, refused if it is missing, empty or of another dtype or shape."""
         name, node = self.stem + suffix, self.tensors.get(suffix)
         if node is None:
             self.refuse(f"{quote(name)} is missing")
@@ -81,9 +82,8 @@ class Module:
         wanted = (*outer, groups(rows, block[0]), groups(columns, block[1]))
         node = self.need(suffix, SCALES)
         # Libraries differ in whether they store the axes of length 1.
-        if [extent for extent in node.shape if extent != 1] != [
-            extent for extent in wanted if extent != 1
-        ] or (len(node.shape) == len(wanted) and node.shape != wanted):
+        stored, needed = ([extent for extent in each if extent != 1] for each in (node.shape, wanted))
+        if stored != needed or (len(node.shape) == len(wanted) and node.shape != wanted):
             self.need(suffix, SCALES, wanted)
         scales = steps.factors(layout.reshape(node, wanted))
         return steps.repeated(scales, len(outer), block[0], rows) if wanted[-2] > 1 else scales

@@ -28,6 +28,7 @@ class Scheme(NamedTuple):
 
 
 def _method(settings: Mapping[str, Any], file: str) -> str:
+    """The method that the settings name, or failing that the one that their keys show."""
     if method := settings.get("quant_method"):
         name = str(method).lower().replace("compressed_tensors", "compressed-tensors")
         return "modelopt" if name.startswith("modelopt") else name
@@ -52,7 +53,7 @@ def nested_configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 
 def _says_so(key: str, value: object) -> bool:
-    """Some models have a `quantization` or a `compression_config` that is about something else."""
+    """Whether this key of a config describes quantisation. Some models use the same keys for other things."""
     signs = {"quant_method", "quant_algo", "qformat_weight", "config_groups", "sparsity_config", "bits"}
     if key == "quantization_config":
         return bool(value)
@@ -60,6 +61,7 @@ def _says_so(key: str, value: object) -> bool:
 
 
 def scheme_in(config: Mapping[str, Any] | None, file: str = "config.json") -> Scheme | None:
+    """The scheme that a config or one of the `FILES` describes, if any."""
     for part in nested_configs(config or {}):
         for key in _KEYS:
             if _says_so(key, value := part.get(key)):
@@ -69,6 +71,7 @@ def scheme_in(config: Mapping[str, Any] | None, file: str = "config.json") -> Sc
 
 
 def without_scheme(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as a dense model would have it."""
     return {
         key: without_scheme(value) if isinstance(value, dict) and key.endswith("_config") else value
         for key, value in config.items()

@@ -18,16 +18,18 @@ _E8M0 = constant([*(2.0 ** (exponent - 127) for exponent in range(255)), float("
 
 
 def unpacked(words: Node, bits: int, order: str = "low") -> Node:
+    """A byte for each code of `bits` bits in the words of the last axis."""
     count = words.shape[-1] * words.dtype.unit_bytes * 8 // bits
     return Map(UINT8, (*words.shape[:-1], count), "unpack", (words,), (bits, order))
 
 
 def taken(table: Node, indices: Node) -> Node:
+    """`table[..., indices]`."""
     return Map(FLOAT32, (*table.shape[:-1], *indices.shape), "take", (table, indices))
 
 
 def e2m1(pairs: Node) -> Node:
-    """Two 4-bit floats in each byte, the low half first."""
+    """The values of 4-bit floats that lie two to a byte, the low half first."""
     return taken(_E2M1, unpacked(pairs, 4))
 
 
@@ -36,16 +38,17 @@ def floats(node: Node) -> Node:
 
 
 def factors(scales: Node) -> Node:
-    """A scale that is stored as a byte is a power of two."""
+    """Scales as float32. One that is stored as a byte is a power of two."""
     return taken(_E8M0, scales) if scales.dtype is UINT8 else floats(scales)
 
 
 def first(node: Node, count: int) -> Node:
-    """Without the padding at the end of each row."""
+    """The first `count` values of each row, which leaves out the padding."""
     return layout.narrow(node, [*map(range, node.shape[:-1]), range(count)])
 
 
 def turned(node: Node) -> Node:
+    """The node with its last two axes swapped."""
     rank = len(node.shape)
     return layout.transpose(node, (*range(rank - 2), rank - 1, rank - 2))
 
@@ -58,6 +61,6 @@ def repeated(node: Node, axis: int, times: int, extent: int) -> Node:
 
 
 def scaled(codes: Node, size: int, scale: Node, zero: Node | None = None, dtype: DType = FLOAT32) -> Node:
-    """Each group of `size` codes along the last axis has one scale. With a size of 0, each row has."""
+    """`(codes - zero) * scale`, with a scale for each `size` codes of a row, or for all if that is 0."""
     inputs = (codes, scale) if zero is None else (codes, scale, zero)
     return Map(dtype, codes.shape, "scale", inputs, (size if scale.shape[-1] > 1 else 0,))

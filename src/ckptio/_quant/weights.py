@@ -23,8 +23,7 @@ CODE_DTYPES = frozenset(
     if dtype.kind in ("int", "uint", "float") and dtype.unit_bytes <= (1 if dtype.kind == "float" else 4)
 )
 _COMPANION = re.compile(r"scale|zero|absmax|quant|code_?book|g_idx|perm|lut|^SCB$|^s[uv]h?$")
-# The scales of activations and of the KV cache, and other tools' markers. The dense model has no use for
-# them.
+# What the dense model has no use for: the scales of activations and of the KV cache, and tools' markers.
 UNUSED = re.compile(
     r"(\w+_)?(input|output|activation)_(global_)?(scale|zero_point)(_ub)?|scale_input|qscale_act"
     r"|([qkv]|kv|prob)_(scale|zero_point)|scaled_fp8|comfy_quant"
@@ -101,7 +100,7 @@ class ModelScales:
 
     @cached_attribute
     def _facts(self) -> dict[Node, bytes]:
-        """All in one go, since a model has hundreds and each may cost a round trip."""
+        """Read all the small tensors that describe shapes in one go, as each may cost a round trip."""
         from ckptio._quant.table import SMALL_FACTS
 
         small = {
@@ -113,6 +112,7 @@ class ModelScales:
         return self._facts.get(node, b"too large")
 
     def _candidates(self) -> list[str]:
+        """The names of the tensors whose dtype and shape could be those of codes."""
         return [
             name
             for name, node in self._tensors.items()
@@ -130,6 +130,7 @@ class ModelScales:
         return found
 
     def _layout_of(self, name: str) -> "tuple[Layout, str] | None":
+        """The first layout that these codes fit, and the stem of their name."""
         from ckptio._quant.table import LAYOUTS
 
         for layout in LAYOUTS:
@@ -163,7 +164,7 @@ class ModelScales:
         )
 
     def _unknown(self, name: str, scheme: Scheme | None) -> Quantized | None:
-        """Codes that fit no layout. Without a config or a scale to say so, they are just small numbers."""
+        """Describe codes that fit no layout; or None, if no config or scale shows them to be codes."""
         stem, dot, last = name.rpartition(".")
         beside = [stem + dot + each for each in self._siblings[stem + dot] if each != last]
         parts = {
@@ -228,7 +229,11 @@ class UnappliedScales(NamedTuple):
 
 
 def _better(first: Quantized | None, later: Quantized) -> Quantized:
-    """Tensors that were taken from a repo without its config still know what that said of the same parts."""
+    """Choose between two accounts of a weight: the first, unless it lacks a config and has no other parts.
+
+    Tensors that were taken from a repo without its config thus still know what that said of the same parts.
+
+    """
     if first is None:
         return later
     return later if not first.is_described and {*first.parts.values()} <= {*later.parts.values()} else first

@@ -36,6 +36,7 @@ def _element(dtype: DType) -> "np.dtype[Any] | None":
 
 
 def _lacking(library: str, name: str, dtype: DType) -> UnsupportedError:
+    """The error for a dtype that `library` lacks, with the way to get its values."""
     if dtype.kind == "quantized":
         values = "use .dequantize() for its values, or "
     elif dtype.kind in ("float", "bool") and not dtype.startswith("float6_"):
@@ -58,7 +59,7 @@ def check_arrow(name: str, dtype: DType) -> None:
 
 
 def as_values(data: memoryview, dtype: DType, shape: Shape, at: int = 0) -> Array:
-    """`check_numpy` has passed."""
+    """The data as a numpy array of its own dtype, for which `check_numpy` has passed."""
     if dtype.block == 1:
         return np.ndarray(shape, _element(dtype), data, at)
     # ml_dtypes gives each 4-bit value a byte.
@@ -67,7 +68,7 @@ def as_values(data: memoryview, dtype: DType, shape: Shape, at: int = 0) -> Arra
 
 
 def as_bits(data: memoryview, dtype: DType, shape: Shape, at: int = 0) -> Array:
-    """Unsigned integers of the element's width; for block types, each row's bytes."""
+    """The data as unsigned integers of the element's width; for block types, as each row's bytes."""
     if dtype.block > 1:
         *outer, last = unit_shape(dtype, shape)
         return np.ndarray((*outer, last * dtype.unit_bytes), np.uint8, data, at)
@@ -89,11 +90,10 @@ def as_capsule(data: memoryview, dtype: DType, shape: Shape, options: dict[str, 
         raise BufferError(f"DLPack has no {dtype} type")
     # numpy exports the bits as integers, and we correct the type code.
     capsule = as_bits(data, dtype, shape).__dlpack__(**options)
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(
-        capsule
-    )
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
     ctypes.c_uint8.from_address(address + _DLPACK_CODE_OFFSETS[name]).value = _DLPACK_CODES[dtype]
     return capsule
 

@@ -16,7 +16,7 @@ _MEASURING_BYTES = 64
 
 
 class ComputingBudget(NamedTuple):
-    """For computed tensors, whose inputs need memory of their own."""
+    """The memory for computed tensors, whose inputs need room of their own."""
 
     slab: int
     """The inputs that one task reads, unless they cannot be cut that small."""
@@ -46,7 +46,7 @@ LOADING = ComputingBudget.of(512 * MIB)._replace(most=GIB << 20)
 
 
 class StreamingBudget(NamedTuple):
-    """The consumer holds one window while others are read."""
+    """The memory for a stream, whose consumer holds one window while others are read."""
 
     window: int
     wide_window: int
@@ -64,7 +64,7 @@ class StreamingBudget(NamedTuple):
 
 
 class Writing(NamedTuple):
-    """For one output file."""
+    """The memory for writing one output file."""
 
     reading: int
     upload: int
@@ -74,7 +74,7 @@ class Writing(NamedTuple):
 
     @classmethod
     def of(cls, memory: int, *, remote: bool, writer: int = 0) -> "Writing":
-        """`writer` is what the format's encoder needs for itself."""
+        """Divide `memory`, of which the format's encoder needs `writer` bytes for itself."""
         return cls(memory // 3 if remote else max(memory // 3, memory - writer), memory // 3, memory // 4)
 
 
@@ -86,7 +86,7 @@ def shards_at_once(memory: int, shards: int, *, remote: bool) -> tuple[int, int]
 
 
 class MeasuringBudget(NamedTuple):
-    """For statistics, in eighths: three to read, two being measured, two of scratch, one to spare."""
+    """The memory for statistics, in eighths: three to read, two being measured, two of scratch, one spare."""
 
     reading: int
     window: int
@@ -110,10 +110,10 @@ def pinned_ring(memory: int, nbytes: int, tuned: Tuning) -> tuple[int, int]:
 
 
 def bulk_step_memory(nbytes: int) -> int:
-    """What one step asks of its worker. With less, a small shard would be read in many small requests."""
+    """The memory that a step asks of its worker. With less, a small shard would take many small requests."""
     return min(_LEAST_SHARD_MEMORY, max(WINDOW_BYTES, 3 * nbytes))
 
 
 def shares(memory: int, wanted: list[int]) -> list[int]:
-    """All of a worker's memory, for the steps that it runs together."""
+    """Divide all of a worker's memory among the steps that it runs together, by what each wants."""
     return [memory * each // sum(wanted) for each in wanted]

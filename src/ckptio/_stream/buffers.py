@@ -11,7 +11,7 @@ from ckptio._ops.units import Array as Array
 
 
 def allocate(nbytes: int) -> memoryview:
-    """From Arrow's pool, which aligns to 64 bytes and gets huge pages."""
+    """Allocate a buffer from Arrow's pool, which aligns to 64 bytes and gets huge pages."""
     import pyarrow as pa
 
     try:
@@ -23,7 +23,7 @@ def allocate(nbytes: int) -> memoryview:
 
 
 def scratch(nbytes: int) -> memoryview:
-    """For bytes that no caller keeps. It spares a conversion the import of pyarrow."""
+    """Allocate a buffer that no caller keeps. It is numpy's, which spares a conversion pyarrow's import."""
     return np.empty(nbytes, np.uint8).data
 
 

@@ -14,7 +14,7 @@ from ckptio._stream.reads import wait_until_set
 
 
 def followed_by_scales(nodes: Iterable[Node], most: int) -> set[Node]:
-    """The tensors that are followed by their own by-product, of at most this size."""
+    """The quantised tensors whose scales are the next tensor, and take at most `most` bytes."""
     return {
         node
         for node, following in pairwise(nodes)
@@ -23,7 +23,7 @@ def followed_by_scales(nodes: Iterable[Node], most: int) -> set[Node]:
 
 
 class CachedScales:
-    """`units` fills as the rows of `codes` are computed."""
+    """Holds the scales of a tensor of `codes` in `units`, which fills as its rows are computed."""
 
     def __init__(self, codes: Map, original: Node) -> None:
         """`codes` is the `original` tensor, perhaps over inputs that are kept in memory."""
@@ -34,7 +34,7 @@ class CachedScales:
         self._lock, self._complete = threading.Lock(), threading.Event()
 
     def slabs(self, start: int, stop: int, size: int) -> Iterator[tuple[range, Node, Node]]:
-        """For about `size` bytes of the source at a time: the rows, their by-product and their values."""
+        """Cut rows into slabs of about `size` source bytes. Yield the rows, their scales and their codes."""
         step, weight = row_step(self.codes), self.codes.inputs[0]
         count = max(1, size * weight.shape[0] // weight.nbytes // step) * step
         over_held = replace(self.codes, inputs=(weight, backed_by(self._scales, self.units)))

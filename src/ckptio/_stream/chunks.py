@@ -37,14 +37,12 @@ class Chunk:
     data: pa.Buffer = field(repr=False)
 
     def _own_shape(self) -> Shape:
+        """The shape of this piece: whole rows if it has those, and otherwise flat."""
         row = prod(self.shape[1:])
         if self.count == prod(self.shape):
             return self.shape
-        if (
-            self.offset % row
-            or self.count % row
-            or (len(self.shape) > 1 and self.shape[-1] % self.dtype.block)
-        ):
+        cuts_blocks = len(self.shape) > 1 and self.shape[-1] % self.dtype.block
+        if self.offset % row or self.count % row or cuts_blocks:
             return (self.count,)
         return (self.count // row, *self.shape[1:])
 
@@ -56,9 +54,8 @@ class Chunk:
         """
         if not raw:
             arrays.check_numpy(self.name, self.dtype)
-        return (arrays.as_bits if raw else arrays.as_values)(
-            memoryview(self.data), self.dtype, self._own_shape()
-        )
+        view = arrays.as_bits if raw else arrays.as_values
+        return view(memoryview(self.data), self.dtype, self._own_shape())
 
     def to_arrow(self, *, raw: bool = False) -> pa.Tensor:
         """`to_numpy` as a `pyarrow.Tensor`. With `raw`, the bits as unsigned integers.

@@ -16,7 +16,7 @@ _MOST_RUNS = 4096
 
 
 class Crcs:
-    """Watches some ranges of bytes, which do not overlap."""
+    """Collects the CRCs of what is read of some ranges of bytes, which do not overlap."""
 
     def __init__(self, ranges: Sequence[Stored]) -> None:
         self._lock = threading.Lock()
@@ -31,6 +31,7 @@ class Crcs:
             places.sort()
 
     def see(self, blob: Blob, offset: int, data: memoryview) -> None:
+        """Record the CRC of each part of `data`, read at `offset`, that lies in one of the ranges."""
         places, end = self._places.get(blob, ()), offset + len(data)
         for at in range(bisect_right(places, (offset + 1,)), len(places)):
             stop, start, number = places[at]
@@ -54,7 +55,7 @@ class Crcs:
 
 
 def joined(runs: Iterable[CrcRun]) -> Iterator[CrcRun]:
-    """In order, with neighbours combined. Of runs that overlap, the one that starts first is used."""
+    """Sort runs and combine neighbours. Of runs that overlap, the one that starts first is used."""
     last: CrcRun | None = None
     for start, stop, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
         if last is None or start > last[1]:

@@ -44,7 +44,7 @@ def _whole(name: str, node: Node) -> Window:
 def read_all_into(
     tensors: Mapping[str, Node], buffers: Mapping[str, memoryview], arrived: Callable[[int], None]
 ) -> set[str]:
-    """Fill each tensor's own buffer. It returns the names whose cast overflowed."""
+    """Fill each tensor's own buffer, and return the names whose cast overflowed."""
     threads, long_read = tuning.for_loading(list(tensors.values()))
     session = Session(long_read)
     reading: deque[tuple[int, int]] = deque()
@@ -63,6 +63,7 @@ def read_all_into(
 
 
 def read_into(name: str, node: Node, buffer: memoryview) -> None:
+    """Fill `buffer` with one tensor."""
     threads, long_read = tuning.for_loading([node])
     session, window = Session(long_read), _whole(name, node)
     tasks = tasks_to_fill([(window, buffer)], session)

@@ -13,7 +13,7 @@ _LARGEST_PIECE, _CAPACITY = MIB, 32 * MIB
 
 
 def suits(node: Node) -> bool:
-    """Not if the caller's own arrays are part of it, since those can change; nor once it is closed."""
+    """Whether to cache a node: one that is small, remote and open, with no caller's array that may change."""
     if node.nbytes > _LARGEST_PIECE:
         return False
     files = [file for file in sources([node]) if isinstance(file, File)]
@@ -25,12 +25,12 @@ def suits(node: Node) -> bool:
 
 
 def _cost(node: Node) -> int:
-    """The key takes memory too, and a list of rows has a leaf for each."""
+    """The memory that an entry takes, with its key, which for a list of rows has a leaf for each."""
     return node.nbytes + KIB * (1 + sum(1 for _ in leaves(node)))
 
 
 class Cache:
-    """Shared by a checkpoint and all that is derived from it. The least recently used piece goes first."""
+    """A least-recently-used cache of pieces, shared by a checkpoint and all that is derived from it."""
 
     def __init__(self) -> None:
         self._pieces: OrderedDict[Node, bytes] = OrderedDict()

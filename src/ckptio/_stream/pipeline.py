@@ -47,7 +47,7 @@ class Scheduler:
             self.wait_for(self.ended + 1)
 
     def wait_for(self, count: int) -> None:
-        """Until the first `count` tasks have ended. If one fails, its error is raised."""
+        """Wait until the first `count` tasks have ended. If one fails, its error is raised."""
         ending = [self._running.popleft() for _ in range(count - self.ended)]
         gather([future for future, _ in ending])
         self._held -= sum(held for _, held in ending)
@@ -62,16 +62,17 @@ class _Reading(NamedTuple):
 
 
 def window_buffer(window: Window, allocator: Allocator = allocate) -> memoryview:
-    """A buffer for the window. x86 copies three times slower to just past the source's place in its page."""
+    """Allocate a window's buffer, not just past the source's place in its page: x86 copies slowly there."""
     buffer, first = allocator(window.nbytes + 64), window.parts[0]
     if isinstance(first.node, Stored):
         offset = first.node.offset + first.start * first.node.dtype.unit_bytes
-        if 0 < (address_of(buffer) - offset) % 4096 < 32:
+        if 0 < (address_of(buffer) - offset) % 4096 < 32:  # The copy would take three times as long.
             return buffer[64:]
     return buffer[:-64]
 
 
 def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session) -> Iterator[ReadTask]:
+    """Plan the tasks that fill these windows' buffers."""
     planner = ReadPlanner(session)
     for window, buffer in windows:
         for part in window.reads():
@@ -88,7 +89,7 @@ def fill(
     place: Callable[[Window], memoryview] = window_buffer,
     session: Session | None = None,
 ) -> Generator[Filled, None, None]:
-    """Each window's parts with their bytes, holding at most `depth` windows and about `ahead` bytes.
+    """Yield each window's parts with their bytes, holding at most `depth` windows and about `ahead` bytes.
 
     Memory is reserved in output order, and only when the consumer asks, so nothing can deadlock.
     """
@@ -139,7 +140,7 @@ def stream(
     overflowed: set[str] | None = None,
     crcs: Crcs | None = None,
 ) -> Generator[Filled, None, None]:
-    """The tensors, in order, in windows of about `size` bytes. An overflow adds its tensor's name."""
+    """Stream the tensors in windows of about `size` bytes. `overflowed` gets the names whose cast did."""
     budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = _session(tensors, memory)
     session.overflowed, session.crcs = set() if overflowed is None else overflowed, crcs

@@ -20,7 +20,7 @@ _MEMORY, _WINDOW_BYTES = 512 * MIB, 16 * MIB
 
 
 def _apart(nodes: Mapping[str, Node], targets: Mapping[str, Any]) -> Mapping[str, Node]:
-    """A checkpoint may be made of the very tensors that it is read into. Those are copied first."""
+    """The nodes, with a copy of any memory that is also a target, as when a module loads its own tensors."""
     blobs = {
         leaf.blob
         for node in nodes.values()
@@ -44,7 +44,7 @@ def _apart(nodes: Mapping[str, Node], targets: Mapping[str, Any]) -> Mapping[str
 def _through_windows(
     nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter, overflowed: set[str]
 ) -> None:
-    """For targets on another device, or with strides of their own."""
+    """Copy through a stream's windows, into targets on another device or with strides of their own."""
     filled = stream(nodes, _MEMORY, _WINDOW_BYTES, align=64, overflowed=overflowed)
     with closing(filled), torch.inference_mode():
         for parts, buffer in filled:
@@ -57,7 +57,7 @@ def _through_windows(
 
 
 def place(nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter) -> set[str]:
-    """Each node has its target's dtype and shape. It returns the names whose cast overflowed."""
+    """Read each node into its target, of the same dtype and shape. Return the names whose cast overflowed."""
     nodes = _apart({name: node for name, node in nodes.items() if node.count}, targets)
     direct = {
         name: writable_bytes(target)

@@ -41,6 +41,7 @@ def needs_reading(node: Node) -> bool:
 
 
 def tile_of(out: Array, origin: tuple[int, ...], tile: Node) -> Array:
+    """The part of `out` that a tile at `origin` fills."""
     axes = zip(unit_shape(tile.dtype, origin), unit_shape(tile.dtype, tile.shape))
     box: Any = (*(slice(first, first + extent) for first, extent in axes), ...)
     return cast(Array, out[box])
@@ -70,13 +71,13 @@ def equivalent(node: Node) -> Node:
             order = storage_order(shape, strides)
             gathered = layout.transpose(node, tuple(order))
             steps = row_major(gathered.shape)
-            return View(
-                node.dtype, shape, gathered, 0, tuple(steps[order.index(a)] for a in range(len(shape)))
-            )
+            turned = tuple(steps[order.index(axis)] for axis in range(len(shape)))
+            return View(node.dtype, shape, gathered, 0, turned)
     return node
 
 
 def _in_memory(node: Stored) -> Array:
+    """The units of a node whose blob is in memory, or is a sparse tensor that is."""
     shape, strides, dtype = unit_shape(node.dtype, node.shape), strides_of(node), unit_dtype(node.dtype)
     low, count = lowest(shape, strides), span(shape, strides)
     if isinstance(node.blob, Densified):
@@ -89,6 +90,8 @@ def _in_memory(node: Stored) -> Array:
 
 
 class Footprint(NamedTuple):
+    """What reading or computing a node takes."""
+
     memory: int
     cost: int
     """The work, in bytes read or computed."""
@@ -110,7 +113,7 @@ class Program:
 
     @cached_property
     def stored(self) -> list[Stored]:
-        """What has to be read."""
+        """The inputs that have to be read."""
         return [
             each
             for each in self._steps
@@ -129,14 +132,15 @@ class Program:
         return made[self.node]
 
     def reading(self) -> Footprint:
+        """The footprint of reading the inputs."""
         spans = [Spans(each) for each in self.stored]
         held = sum(each.nbytes for each in self.stored) + RANGE_BYTES * sum(each.count for each in spans)
         # A large result from small inputs is cut too, so that several threads share the work.
-        return Footprint(
-            max(held, self.node.nbytes // 4), sum(each.cost for each in spans) + self.node.nbytes // 4
-        )
+        least = self.node.nbytes // 4
+        return Footprint(max(held, least), sum(each.cost for each in spans) + least)
 
     def _freed_after(self) -> dict[Node, list[Node]]:
+        """For each step, the arrays that no later step needs."""
         last_user = {each: step for step in self._steps for each in self._inputs(step)}
         freed: dict[Node, list[Node]] = {step: [] for step in self._steps}
         for each, step in last_user.items():
@@ -150,6 +154,7 @@ class Program:
         return step.nbytes if step is not self.node else 0
 
     def computing(self) -> Footprint:
+        """The footprint of the intermediate results."""
         held = most = cost = 0
         for step, freed in self._freed_after().items():
             # A product also holds its operands and its result in float64.
@@ -161,7 +166,7 @@ class Program:
         return Footprint(most, cost)
 
     def run(self, out: Array | None = None) -> tuple[Array, bool]:
-        """The units, and whether a value overflowed. Every input must be in memory."""
+        """Compute the units, and say whether a value overflowed. Every input must be in memory."""
         arrays: dict[Node, Array] = {}
         overflowed = False
         for step, freed in self._freed_after().items():
@@ -172,9 +177,8 @@ class Program:
                 result = _in_memory(step) if step.count else empty(step)
             elif isinstance(step, View):
                 units = np.ascontiguousarray(inputs[0]).reshape(-1)
-                result = strided_view(
-                    units, unit_shape(step.dtype, step.shape), strides_of(step), step.offset
-                )
+                shape = unit_shape(step.dtype, step.shape)
+                result = strided_view(units, shape, strides_of(step), step.offset)
             else:
                 result = out if step is self.node and out is not None else empty(step)
                 if isinstance(step, Tiled):
@@ -193,6 +197,7 @@ class Program:
 
 
 def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node, Array]]:
+    """Cut a node and its output into about `count` parts along an axis."""
     block = node.dtype.block if axis == out.ndim - 1 else 1
     step = round_up(-(-out.shape[axis] // count), 1 if axis else row_step(node))
     for first in range(0, out.shape[axis], step):
@@ -204,7 +209,7 @@ def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node
 def cut(
     node: Node, out: Array, measure: Callable[[Program], Footprint], wanted: int, most: int
 ) -> Iterator[tuple[Program, Array]]:
-    """Parts that each need about `wanted` bytes of memory; or up to `most`, if cutting would repeat work."""
+    """Cut a node into parts that need about `wanted` bytes each; or up to `most`, if cutting repeats work."""
     if node.shape and node.shape[-1] % node.dtype.block:
         node = layout.reshape(node, (node.count,))  # its units are flat, since its rows end inside a block
     pending = [iter([(node, out)])]

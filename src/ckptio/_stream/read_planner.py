@@ -47,9 +47,9 @@ class Session:
     crcs: Crcs | None = None
     decoders: dict[Encoded, Decoder] = field(default_factory=dict)
     shared: SharedInputs | None = None
-    """For the tensor that is being planned, which may span many windows."""
+    """The shared inputs of the tensor that is being planned, which may span many windows."""
     followed_by_scales: Set[Node] = frozenset()
-    """The tensors whose by-product is the next one."""
+    """The quantised tensors whose scales are the next tensor."""
     scales: CachedScales | None = None
 
 
@@ -60,9 +60,8 @@ def unit_count(node: Node) -> int:
 def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Array, data: memoryview) -> None:
     """Put a span of `node` in `out`. Its kernels run while it is in the cache."""
     strides = strides_of(node)
-    units = strided_view(
-        np.frombuffer(data, unit_dtype(node.dtype)), out.shape, strides, -lowest(out.shape, strides)
-    )
+    flat = np.frombuffer(data, unit_dtype(node.dtype))
+    units = strided_view(flat, out.shape, strides, -lowest(out.shape, strides))
     if not kernels:
         np.copyto(out, units)
     for kernel in kernels:
@@ -73,7 +72,7 @@ def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Arr
 
 
 def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out: Array) -> None:
-    """`node` has all its inputs in memory."""
+    """Compute a node whose inputs are all in memory, a strip at a time."""
     wait_until_set(shared.ready)
     with error_prefix(f"tensor {quote(name)}"):
         for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
@@ -88,7 +87,7 @@ def _finish(name: str, shared: SharedInputs) -> None:
 
 
 class _Countdown:
-    """Has the last of some tasks to end make the calls, so that no thread waits for the others."""
+    """Makes some calls when the last of `count` tasks ends, on its thread, so that no thread waits."""
 
     def __init__(self, count: int, calls: list[Callable[[], None]]) -> None:
         self._left, self._calls, self._lock = count, calls, threading.Lock()
@@ -104,7 +103,7 @@ class _Countdown:
 
 
 class ReadPlanner:
-    """Collects what some buffers need, so that neighbouring reads can merge."""
+    """Turns parts of tensors into tasks. It collects their ranges first, so that neighbours can merge."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -117,7 +116,7 @@ class ReadPlanner:
         self._computations: list[Callable[[], None]] = []
 
     def add(self, name: str, node: Node, start: int, stop: int, buffer: memoryview) -> Iterator[ReadTask]:
-        """Have the row-major units [start, stop) of `node` put in `buffer`. Iterate over the result."""
+        """Plan to fill `buffer` with the row-major units [start, stop), and yield any tasks now due."""
         if start == stop:
             return iter(())
         if type(node) is Stored and node.strides is None:
@@ -169,7 +168,10 @@ class ReadPlanner:
                 yield from add(name, shared, piece, part)
 
     def _cached_scales(self, node: Node, shared: SharedInputs, start: int, stop: int) -> CachedScales | None:
-        """None unless the tensor has come in whole groups of rows so far. It is then read a second time."""
+        """The cache that these rows' scales go into, if the codes have come in whole groups of rows.
+
+        Otherwise it is None, and the weight is read a second time for its scales.
+        """
         session = self._session
         if node not in session.followed_by_scales or not isinstance(shared.node, Map):
             return None
@@ -207,7 +209,7 @@ class ReadPlanner:
                 self._add_input(name, each, self._inputs.setdefault(each, empty(each)))
 
     def _add_piece(self, name: str, shared: SharedInputs, piece: Node, out: Array) -> Iterator[ReadTask]:
-        """`out` has the piece's shape in units."""
+        """Plan a piece, sending stored bytes straight to their place in `out`, which has its unit shape."""
         pending: list[tuple[Node, Array, Kernels]] = [(piece, out, ())]
         while pending:
             node, out, kernels = pending.pop()
@@ -227,7 +229,7 @@ class ReadPlanner:
                 yield from self._add_slabs(name, shared, node, out)
 
     def _add_stored(self, name: str, node: Stored, out: Array, kernels: Kernels) -> Iterator[None]:
-        """It yields after each range, since a column of a tall matrix has millions."""
+        """Add a stored node's ranges. It yields after each, since a column of a tall matrix has millions."""
         if node.strides is None and out.flags.c_contiguous:
             if not kernels:
                 self._reads[node.blob].append((node.offset, node.nbytes, out.reshape(-1).view(np.uint8).data))

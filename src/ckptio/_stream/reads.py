@@ -38,6 +38,7 @@ def wait_until_set(event: threading.Event) -> None:
 
 
 def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]]:
+    """Group sorted reads into runs that take one request each, and split those that are too long."""
     tuned = tuning.for_blob(blob)
     part, gap = max(tuned.part, long_read), tuned.gap(len(reads))
     run: list[Read] = []
@@ -69,6 +70,7 @@ def _scratch_needed(run: list[Read]) -> int:
 
 
 def _fetch(source: Source, run: list[Read], needed: int, crcs: Crcs | None) -> None:
+    """Read a run in one request, and pass each range to its destination. Gaps go to a spare buffer."""
     spare = scratch(needed)
     junk = spare[:0]
     buffers: list[memoryview] = []
@@ -103,7 +105,7 @@ def _copy(memory: Memory, run: list[Read]) -> None:
 
 
 class Decoder:
-    """One decoder, kept across tasks. They take turns in the order they were planned, to read forward."""
+    """Decodes one blob for many tasks, which take turns in the order they were planned, to read forward."""
 
     def __init__(self, blob: Encoded, crcs: Crcs | None) -> None:
         self._blob, self._crcs = blob, crcs
@@ -122,9 +124,8 @@ class Decoder:
             decoded += offset + length - (self._planned if offset >= self._planned else 0)
             self._planned = offset + length
         share = self._blob.length * decoded // self._blob.size
-        return ReadTask(
-            partial(self._run, reads, previous, self._last_turn), min(self._blob.size, _DECODER_BYTES), share
-        )
+        run = partial(self._run, reads, previous, self._last_turn)
+        return ReadTask(run, min(self._blob.size, _DECODER_BYTES), share)
 
     def _run(self, reads: list[Read], previous: threading.Event | None, turn: threading.Event) -> None:
         if previous:
@@ -164,7 +165,7 @@ def tasks_for(
     blobs: int,
     crcs: Crcs | None,
 ) -> Iterator[ReadTask]:
-    """`blobs` is how many are being read together, each of which keeps its decoder."""
+    """The tasks for the reads of one blob. It is one of `blobs` read together, which keep their decoders."""
     reads.sort(key=itemgetter(0))
     if isinstance(blob, Encoded):
         decoder = decoders.pop(blob, None) or Decoder(blob, crcs)
@@ -179,7 +180,5 @@ def tasks_for(
             yield ReadTask(partial(_copy, blob, run), 0)
         else:
             assert isinstance(blob, Source)
-            needed = _scratch_needed(run)
-            yield ReadTask(
-                partial(_fetch, blob, run, needed, crcs), needed, run[-1][0] + run[-1][1] - run[0][0]
-            )
+            needed, fetched = _scratch_needed(run), run[-1][0] + run[-1][1] - run[0][0]
+            yield ReadTask(partial(_fetch, blob, run, needed, crcs), needed, fetched)

@@ -58,7 +58,10 @@ def _check_sparse(node: Sparse, budget: ComputingBudget) -> None:
 
 
 class SharedInputs:
-    """`node` is the tensor over the kept inputs. It is ready after the `buffers` are filled and `finish`."""
+    """Buffers for a tensor's shared inputs, and as `node` the tensor over them.
+
+    `node` may be computed once `ready` is set: after the `buffers` are filled and `finish` is called.
+    """
 
     def __init__(self, original: Node, budget: ComputingBudget) -> None:
         self.original = self.node = original
@@ -88,6 +91,7 @@ class SharedInputs:
         return backed_by(node, self.buffers[node]) if node in self.buffers else None
 
     def finish(self) -> None:
+        """Index the sparse inputs, and let the waiting tasks go on."""
         for blob in self._dense:
             blob.index()
         self.ready.set()

@@ -22,12 +22,13 @@ def storage_order(shape: Shape, strides: Shape) -> list[int]:
 
 
 def is_permuted(shape: Shape, strides: Shape) -> bool:
+    """Whether the axes are in another order than in storage, as after a transpose."""
     moving = [abs(stride) for extent, stride in zip(shape, strides) if extent > 1 and stride]
     return moving != sorted(moving, reverse=True)
 
 
 def strided_view(units: Array, shape: Shape, strides: Shape, offset: int) -> Array:
-    """Of contiguous units. numpy checks that it stays within them."""
+    """A view of contiguous units. numpy checks that it stays within them."""
     size = units.itemsize
     return np.ndarray(shape, units.dtype, units, offset * size, [stride * size for stride in strides])
 
@@ -55,7 +56,7 @@ class Spans:
         self.count, self.cost = self._count(self._box), self._cost(self._box)
 
     def _boxes(self, most: int) -> Iterator[Shape]:
-        """Those of at most `most` units: whole along the inner axes, and one index along the outer ones."""
+        """The candidate boxes, of at most `most` units: whole on inner axes, and one index on outer ones."""
         box = list(self._shape)
         for axis in self._order:
             box[axis] = 1
@@ -72,7 +73,7 @@ class Spans:
         return int(boxes * span(box, self._strides) * self._unit) + self._count(box) * self._request_bytes
 
     def __iter__(self) -> Iterator[Span]:
-        """In the order of the file, which compressed data needs."""
+        """Yield the spans in the order of the file, which compressed data needs."""
         shape, strides, box = self._shape, self._strides, self._box
         cut = [axis for axis in reversed(self._order) if box[axis] < shape[axis]]
         firsts = {axis: range(0, shape[axis], box[axis])[:: 1 if strides[axis] > 0 else -1] for axis in cut}
@@ -82,10 +83,8 @@ class Spans:
             for axis in cut:
                 number, place = divmod(number, len(firsts[axis]))
                 first = firsts[axis][place]
-                index[axis], extents[axis] = (
-                    slice(first, first + box[axis]),
-                    min(box[axis], shape[axis] - first),
-                )
+                index[axis] = slice(first, first + box[axis])
+                extents[axis] = min(box[axis], shape[axis] - first)
                 start += first * strides[axis]
             start += lowest(tuple(extents), strides)
             nbytes = span(tuple(extents), strides) * self._unit

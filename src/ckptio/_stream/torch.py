@@ -53,7 +53,7 @@ class CudaLink:
 
 
 def through_ring(tensors: Mapping[str, Node], link: DeviceLink, memory: int) -> dict[str, Any]:
-    """Each tensor's bytes on the device. A slot is read into again only after its copies have ended."""
+    """Copy each tensor's bytes to the device through pinned slots, each reused once its copies have ended."""
     tuned = tuning.for_nodes(list(tensors.values()))
     size, count = pinned_ring(memory, sum(node.nbytes for node in tensors.values()), tuned)
     slots: list[Any] = []
@@ -78,9 +78,8 @@ def through_ring(tensors: Mapping[str, Node], link: DeviceLink, memory: int) -> 
                 slot, copies = slots[number % count], []
                 for part in parts:
                     unit = part.node.dtype.unit_bytes
-                    copies.append(
-                        (results[part.name][part.start * unit : part.stop * unit], slot[part.at : part.end])
-                    )
+                    target = results[part.name][part.start * unit : part.stop * unit]
+                    copies.append((target, slot[part.at : part.end]))
                 events[number % count] = link.send(copies)
     finally:
         for event in filter(None, events):
@@ -96,7 +95,7 @@ def _torch_dtype(torch: Any, name: str, dtype: DType) -> Any:
 
 
 def _on_cpu(torch: Any, tensors: Mapping[str, Node], dtypes: Mapping[DType, Any]) -> dict[str, Any]:
-    """Each gets a storage of its own, or saving one would save its neighbours. numpy is the quickest way."""
+    """Load tensors by way of numpy, which is quickest. Each has its own storage, so it can be saved alone."""
     native = {dtype: numpy_dtype(dtype) for dtype in dtypes if in_numpy(dtype)}
     bits = {dtype: unit_dtype(dtype) for dtype in dtypes}
     results = {}

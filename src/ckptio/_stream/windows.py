@@ -36,6 +36,7 @@ class Window:
         return self.parts[-1].end
 
     def reads(self) -> list[Part]:
+        """The parts to read, as a single one where that gives the same bytes."""
         first, last = self.parts[0], self.parts[-1]
         if self.joined:
             return [Part(first.name, first.node, first.start, last.stop, 0, last.end)]
@@ -77,6 +78,7 @@ def _cuts(node: Node, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _pieces(name: str, node: Node, size: int, wide: int) -> Iterator[Window]:
+    """The windows for one tensor that is larger than `size`."""
     joined = is_transposed(node)
     window, unit = Window(joined=joined), node.dtype.unit_bytes
     for start, stop in _cuts(node, size):
@@ -92,7 +94,7 @@ def _pieces(name: str, node: Node, size: int, wide: int) -> Iterator[Window]:
 def pack(
     tensors: Iterable[tuple[str, Node]], size: int, *, align: int = 1, wide: int = 0, whole: bool = False
 ) -> Iterator[Window]:
-    """Windows of about `size` bytes, or up to `wide` for a transpose. With `whole`, no tensor is cut."""
+    """Pack tensors into windows of about `size` bytes, or `wide` for a transpose. `whole` cuts no tensor."""
     parts: list[Part] = []
     at = 0
     for name, node in tensors:

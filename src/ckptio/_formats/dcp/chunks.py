@@ -65,7 +65,7 @@ def _members(front: bytes, at: int, prefix: bytes) -> Iterator[tuple[bytes, int]
 
 
 def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
-    """None if `front` does not reach the data."""
+    """Locate a chunk's data from the `front` of its zip; or None, if that does not reach the data."""
     offset, length, codec = _range(node)
     start, first = records.data_start(front), records.local_name(front)
     if start is None or not first.endswith(b"data.pkl"):
@@ -100,7 +100,7 @@ def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
 
 
 def locate(nodes: Sequence[Deferred], limits: Limits) -> Iterator[Located]:
-    """Chunks of one file."""
+    """Find the data of some chunks of one file."""
     for first in range(0, len(nodes), _CHUNKS_AT_ONCE):
         batch = nodes[first : first + _CHUNKS_AT_ONCE]
         with error_prefix(batch[0].source.url):
@@ -135,7 +135,7 @@ def checksums(tensors: Mapping[str, Node], limits: Limits) -> list[Checksum]:
 
 
 def checksums_of(chunks: Sequence[Stored]) -> list[Checksum]:
-    """The same for chunks that are located, and that end their storage. Compressed ones would cost a pass."""
+    """The CRCs of located chunks that end their storage. Compressed ones would cost a pass, and get none."""
     plain = [each for each in chunks if isinstance(each.blob, Source) and each.strides is None]
     if not plain or not isinstance(source := plain[0].blob, Source):
         return []

@@ -41,6 +41,7 @@ def read(sources: Sequence[Source], limits: Limits) -> Contents:
 
 
 def _fields(value: Any) -> dict[str, Any]:
+    """The attributes of a pickled record."""
     if type(value) is not Call or type(value.state) is not Pairs or len(value.state) > 2 * _MOST_FIELDS:
         raise malformed("record")
     return value.state.by_name()
@@ -57,6 +58,8 @@ def _dtype_name(properties: Any) -> Global:
 
 
 class _ChunkList:
+    """Gathers each tensor's chunks from one or more metadata files."""
+
     def __init__(self, limits: Limits) -> None:
         self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
         self.values: dict[str, Any] = {}

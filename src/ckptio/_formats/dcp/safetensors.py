@@ -33,9 +33,8 @@ def read_ranks(folder: Folder, sources: Sequence[Source], limits: Limits) -> Con
         for name, tile in tiles.items():
             chunks.setdefault(name, []).append(tile)
         limits.check("max_tensors", len(chunks), "the number of tensors")
-    return Contents(
-        {name: _whole(name, tiles, limits) for name, tiles in chunks.items()}, Metadata(values, "dcp")
-    )
+    tensors = {name: _whole(name, tiles, limits) for name, tiles in chunks.items()}
+    return Contents(tensors, Metadata(values, "dcp"))
 
 
 def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadata]:
@@ -59,7 +58,7 @@ def _read_rank(source: Source, limits: Limits) -> tuple[dict[str, Tile], Metadat
 
 
 def _whole(name: str, tiles: list[Tile], limits: Limits) -> Node:
-    """The shape is not recorded: it is the furthest that any chunk reaches on each axis."""
+    """Assemble a tensor. Its shape is not recorded, so it is the furthest that any chunk reaches."""
     ends = ([start + extent for start, extent in zip(tile.origin, tile.node.shape)] for tile in tiles)
     dtype, shape = tiles[0].node.dtype, tuple(map(max, zip(*ends)))
     checked_size(name, dtype, shape, limits)

@@ -51,6 +51,8 @@ class Sharding(NamedTuple):
 
 
 class LocalTensor(NamedTuple):
+    """What one rank holds of a tensor."""
+
     layout: Sharding
     pieces: list[RankPiece]
     coordinate: Shape = ()
@@ -64,10 +66,12 @@ class Rank(NamedTuple):
 
 
 def parallelism_of(axis: MeshAxis) -> str | None:
+    """The kind of parallelism that a mesh axis's name shows, unless it is over data."""
     return next((kind for kind, names in _PARALLEL_AXES.items() if names.fullmatch(axis.name.lower())), None)
 
 
 def _fields(state: Any) -> dict[str, Any]:
+    """The attributes of a pickled record, or of its state."""
     attributes = attributes_in(state.state if type(state) is Call else state)
     # Tensors may share one record, so a large one would make the work quadratic.
     if len(attributes) > _MOST_FIELDS:
@@ -142,6 +146,7 @@ def _local(file: RankFile, name: str, kind: str, dtype: Any, extents: Any, state
 
 
 def rank_in(file: RankFile) -> Rank:
+    """Parse one rank's state dict into its pieces of each tensor."""
     entries = file.entries(file.root, "state dict")
     if not entries:
         raise FormatError("it is not a state dict, or is an empty one")

@@ -105,7 +105,7 @@ def _cut(name: str, layout: Sharding, sizes: Shape) -> int | None:
 
 
 def _placed(name: str, layout: Sharding, ranks: Sequence[Rank]) -> Iterator[tuple[str, RankPiece]]:
-    """A DTensor's pieces, which are cut as `torch.chunk` cuts: equal ones, a short one, and empty ones."""
+    """Give a DTensor's pieces their origins. `torch.chunk` cut them: equal ones, a short one, empty ones."""
     holders: dict[str, str] = {}
     coordinates = [rank.tensors[name].coordinate for rank in ranks]
     for rank, coordinate in zip(ranks, coordinates):
@@ -135,7 +135,7 @@ def _placed(name: str, layout: Sharding, ranks: Sequence[Rank]) -> Iterator[tupl
 
 
 def _whole(name: str, ranks: Sequence[Rank], doubtful: dict[str, None]) -> Node:
-    """Of several copies of a piece, the lowest rank's is taken."""
+    """Assemble a tensor from the lowest rank's copy of each piece. Copies that may differ are `doubtful`."""
     layout = ranks[0].tensors[name].layout
     pieces = ((rank.file, piece) for rank in ranks for piece in rank.tensors[name].pieces)
     firsts: dict[str, tuple[str, RankPiece]] = {}

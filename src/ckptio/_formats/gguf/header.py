@@ -20,7 +20,7 @@ _ITEMS_IN_A_CONTAINER = 16
 
 
 class GgufHeader(HeaderCursor):
-    """Starts just after the version."""
+    """A cursor that reads GGUF's values. It checks the magic and the version, and starts after them."""
 
     _setting = "max_gguf_header_bytes"
     # A vocabulary's size is guessed from its count, and little of the header comes after it.
@@ -86,7 +86,7 @@ class GgufHeader(HeaderCursor):
         return spell_floats(kind, numbers, self._numbers(SAME_WIDTH[kind], count))
 
     def _strings(self, count: int) -> list[str]:
-        """The hot loop of listing. It indexes the bytes at hand, which start where the file does."""
+        """Read `count` strings. As the hot loop, it indexes the bytes at hand, which start at offset 0."""
         self.require(8 * count, _TOKEN_BYTES * count)
         length_at = struct.Struct(self._byte_order + "Q").unpack_from
         strings: list[str] = []

@@ -59,6 +59,7 @@ def read_split(folder: Folder, limits: Limits) -> Contents | None:
 
 
 def _merge(whole: Contents, part: Contents, file: str) -> None:
+    """Add a part's tensors to the whole, with any metadata that no earlier part had."""
     for name in (*part.tensors, *part.skipped):
         if name in whole.tensors or name in whole.skipped:
             raise FormatError(f"tensor {quote(name)} is in {quote(file)} and in an earlier part. {_REMEDY}")

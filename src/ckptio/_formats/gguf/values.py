@@ -22,7 +22,7 @@ def pack_string(data: bytes) -> bytes:
 
 
 def pack_value(value: Any, type_name: str) -> bytes:
-    """The type tag and the value. `fits` says whether this will succeed."""
+    """Encode a value after its type tag. `fits` says whether this will succeed."""
     tags = iter(type_name.split(TAG_SEPARATOR))
     kind = next(tags)
     return struct.pack("<I", VALUE_TYPES.index(kind)) + _pack_items(kind, [value], tags)

@@ -56,7 +56,7 @@ class GgufWriter(LayoutWriter):
             raise _bad_name(name)
 
     def check_new_name(self, name: str) -> None:
-        """The runtimes of image models are built with room for longer names than llama.cpp's."""
+        """Refuse a name too long for llama.cpp. The runtimes of image models have room for longer ones."""
         if len(name.encode()) > _MAX_NAME_BYTES:
             raise _bad_name(name)
 
@@ -116,7 +116,7 @@ class GgufWriter(LayoutWriter):
 
 
 def _is_name(text: str) -> bool:
-    """ggml keeps names as C strings, and UTF-8 has no lone surrogates."""
+    """Whether ggml can hold this name: a C string has no NUL, and UTF-8 has no lone surrogates."""
     return text.isprintable() or not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text)
 
 
@@ -129,7 +129,7 @@ def _type_for(key: str, value: Any, known: str | None) -> str | None:
 
 
 def _keys(shard: Shard) -> list[tuple[str, Any, str]]:
-    """The model's keys go in the first part only, but each part is read by its own alignment."""
+    """Each key, value and type for one part. The model's go in the first, but all need the alignment."""
     keys = [
         (key, value, shard.metadata.types[key])
         for key, value in shard.metadata.values.items()

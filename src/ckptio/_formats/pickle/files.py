@@ -16,7 +16,7 @@ def may_be_pickle(name: str) -> bool:
 
 
 def is_pickle(name: str, source: Source) -> bool:
-    """By its name, and by its first bytes where that is a `.bin` which PyTorch's tools did not name."""
+    """Whether a file holds a pickle: by its name, or for a `.bin` of another name by its first bytes."""
     if _CERTAIN.fullmatch(name):
         return True
     if not may_be_pickle(name):

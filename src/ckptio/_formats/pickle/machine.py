@@ -25,7 +25,7 @@ def _text(data: bytes) -> str:
 
 
 def _python2_text(data: bytes) -> str:
-    """Python 2 kept both names and array data in `str`; this decoding can be undone."""
+    """Decode Python 2's `str` in a way that can be undone, since it held both names and array data."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -82,6 +82,7 @@ class Machine:
         self._opcodes = 0
 
     def _check(self, opcodes: int, shortcuts: int, length: int) -> int:
+        """Hold the pickle so far to the limits, and return the count of opcodes in all the file's pickles."""
         total = self._opcodes + opcodes + shortcuts * shortcut.OPCODES
         memory = opcodes * _OPCODE_BYTES + shortcuts * _SHORTCUT_BYTES + length * _BYTES_PER_BYTE
         self.limits.check("max_pickle_bytes", length, "the size of the pickle")
@@ -90,7 +91,7 @@ class Machine:
         return total
 
     def load(self, data: bytes, start: int = 0) -> Loaded:
-        """The pickle at `start`. One loop, commonest opcodes first: calls would double its time."""
+        """Read the pickle at `start`, in one loop with common opcodes first: calls would double its time."""
         stack: list[Any] = []
         below_marks: list[list[Any]] = []
         memo: list[Any] = []

@@ -60,10 +60,8 @@ def take_tensor(
     )
     n = len(memo)
     if cuda is None:
-        puts, in_order = (
-            b"".join((p0, p1, p2, p3, p4, p5, p6)),
-            _SEVEN(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6),
-        )
+        puts = b"".join((p0, p1, p2, p3, p4, p5, p6))
+        in_order = _SEVEN(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6)
     else:
         puts, in_order = b"".join((p0, p, p1, p2, p3, p4, p5, p6)), _EIGHT(*range(n, n + 8))
     if puts != in_order or size[0] != len(key):

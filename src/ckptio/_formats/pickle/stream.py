@@ -13,7 +13,7 @@ class PickleStream(HeaderCursor):
         self._machine = machine
 
     def pickle(self) -> Loaded:
-        """The next pickle. It is read again after each request, which stays linear as the requests grow."""
+        """Read the next pickle. Each request starts it over, which stays linear as the requests grow."""
         self.start_header()
         while True:
             try:

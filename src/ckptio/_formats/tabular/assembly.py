@@ -40,7 +40,7 @@ class Assembly:
         self._text_bytes = Tally(limits, "max_header_bytes", "the size of the names of all rows")
 
     def row(self, name: str | bytes, dtype: str | bytes, shape: Shape, offset: int, count: int) -> ChunkRow:
-        """A row's description, checked."""
+        """Check a row's description, and return it as a `ChunkRow`."""
         # A dictionary can repeat a long name at no cost to the file.
         self._text_bytes.add(len(name) + len(dtype))
         try:
@@ -84,6 +84,7 @@ def _adjoin(first: Stored, second: Stored) -> bool:
 
 
 def _joined(name: str, tensor: _PartialTensor) -> Node:
+    """One tensor from its rows, with neighbouring ranges merged. It refuses gaps and repeats."""
     pieces: list[Stored] = []
     gaps, covered, total = [], 0, prod(tensor.shape)
     for offset, piece in sorted(tensor.pieces.items()):

@@ -26,7 +26,7 @@ class ChunkRow(Struct, frozen=True, gc=False):
 
 
 class Framing(NamedTuple):
-    """The rows' data comes last in a group: each after `prefix` bytes, then padding to `alignment`."""
+    """Where a group has its rows' data: last, each after `prefix` bytes, then padded to `alignment`."""
 
     prefix: int
     alignment: int

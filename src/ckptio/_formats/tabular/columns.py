@@ -66,7 +66,7 @@ def null_in(name: str) -> FormatError:
 
 
 def _values(batch: Any, name: str, limits: Limits) -> Iterator[Any]:
-    """One value at a time, because a dictionary can repeat a long one at no cost to the file."""
+    """Yield a column's values one at a time, since a dictionary can repeat a long one at no cost."""
     for scalar in batch.column(name):
         if name == "shape" and isinstance(scalar, pa.ListScalar) and scalar.is_valid:
             limits.check("max_rank", len(scalar), "the rank of a tensor")

@@ -41,7 +41,7 @@ class Tail(NamedTuple):
 
 
 def read_tail(file: Prefetched, magic: bytes, limits: Limits) -> Tail:
-    """Both formats end with the footer, its length in four bytes, and the magic."""
+    """Read the seal and the footer. Both formats end with the footer, its 4-byte length, and the magic."""
     size, trailer = file.source.size, 4 + len(magic)
     data = file.tail(_LIKELY_BYTES)
     length = int.from_bytes(data[-trailer : -len(magic)], "little")

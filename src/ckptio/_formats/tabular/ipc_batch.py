@@ -55,9 +55,8 @@ class IpcBatch:
         for offset, length in self._header.structs(2, "QQ"):
             if offset + length > block.body_bytes or (codec and 0 < length < 8):
                 raise damaged("a buffer does not fit its batch")
-            self.buffers.append(
-                Buffer(block.offset + block.header_bytes + offset, length, codec if length else "")
-            )
+            start = block.offset + block.header_bytes + offset
+            self.buffers.append(Buffer(start, length, codec if length else ""))
 
     def columns(self, types: Sequence[Any]) -> list[Column]:
         """A column for each of the schema's types, with its children's buffers after its own."""
@@ -79,7 +78,7 @@ class IpcBatch:
 
 
 def _buffer_count(kind: Any) -> int:
-    """pyarrow counts a bitmap of nulls for every type, but a file has none for these three."""
+    """The buffers that a file has for a type. pyarrow counts a bitmap of nulls, which three types lack."""
     lacks_bitmap = pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
     return int(kind.num_buffers - lacks_bitmap)
 

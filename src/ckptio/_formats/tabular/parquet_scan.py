@@ -54,6 +54,7 @@ def scan(file: Prefetched, footer: ParquetFooter, limits: Limits) -> dict[str, N
 def _data_blob(
     source: Source, chunk: ColumnChunk, nullable: int, rows: list[ChunkRow], limits: Limits
 ) -> Encoded:
+    """The blob that decodes a row group's `data` column to its rows' bytes, back to back."""
     lengths = [row.nbytes for row in rows]
     if max(lengths) >> 31:
         raise damaged("Parquet file", "a row's count calls for more bytes than a Parquet value can have")

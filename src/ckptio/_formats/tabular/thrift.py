@@ -17,7 +17,7 @@ _MAX_DEPTH = 16
 
 
 def read_struct(data: memoryview, kind: type[T], limits: Limits) -> T:
-    """The struct as a `kind`, whose fields are renamed to their Thrift ids."""
+    """Parse a struct as a `kind`, whose fields are renamed to their Thrift ids."""
     try:
         return msgspec.convert(_ThriftReader(data, limits).struct(0), kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:

@@ -123,7 +123,7 @@ class TableWriter(StreamWriter):
         yield rest[:start] + footer.seal(catalog, list(accumulate(sizes))) + rest[start:]
 
     def _confirm(self, written: bytes, rows: list[ChunkRow], data: memoryview) -> None:
-        """Readers go straight to these bytes, and pyarrow does not promise where it puts them."""
+        """Check that the rows' data is where readers will look, which pyarrow does not promise."""
         for row, start in zip(rows, self.framing.starts(rows, len(written))):
             if start < 0 or not written.startswith(data[: row.nbytes], start):
                 raise UnsupportedError("this pyarrow lays out files in a way that is new. Upgrade ckptio")

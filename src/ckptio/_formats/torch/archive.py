@@ -54,6 +54,7 @@ def _prefix(archive: Archive) -> str:
 
 
 def _load(archive: Archive, name: str, machine: Machine) -> Loaded:
+    """Read the pickle in the member of this name."""
     member = archive.members[name]
     machine.limits.check("max_pickle_bytes", max(member.size, member.length), "the size of the pickle")
     if member.stop + KIB > len(archive.source.head()):
@@ -64,7 +65,7 @@ def _load(archive: Archive, name: str, machine: Machine) -> Loaded:
 
 
 def _load_constants(archive: Archive, prefix: str, machine: Machine) -> object:
-    """TorchScript's second pickle. Its storages have keys of their own, so they are renamed."""
+    """Read TorchScript's second pickle. Its storages have keys of their own, so they are renamed."""
     loaded = _load(archive, prefix + "constants.pkl", machine)
     for reference in loaded.references:
         match reference.id:
@@ -74,6 +75,7 @@ def _load_constants(archive: Archive, prefix: str, machine: Machine) -> object:
 
 
 def _small_record(archive: Archive, name: str, default: bytes) -> bytes:
+    """A member's short text: `default` if it is missing, and empty if it is too long."""
     member = archive.members.get(name)
     if member is None:
         return default
@@ -88,6 +90,7 @@ def is_big_endian(archive: Archive, prefix: str) -> bool:
 
 
 def _storages(archive: Archive, prefix: str) -> dict[str, Member]:
+    """The members that hold storages, by key."""
     data, constants = prefix + "data/", prefix + "constants/"
     members = {name[len(data) :]: member for name, member in archive.members.items() if name.startswith(data)}
     if prefix + "constants.pkl" in archive.members:
@@ -147,7 +150,7 @@ def _deferred(source: Source, member: Member) -> Deferred:
 
 
 def locate(nodes: Sequence[Deferred]) -> list[Node]:
-    """The storages of a zip that another program wrote."""
+    """Find the storages of a zip that another program wrote, from their local headers."""
     source = nodes[0].source
     members = [Member(str(node.args[0]), *map(int, node.args[1:])) for node in nodes]
     return [
@@ -157,7 +160,7 @@ def locate(nodes: Sequence[Deferred]) -> list[Node]:
 
 
 def _cut_short(source: Source, machine: Machine) -> FormatError | None:
-    """The pickle comes first, so even a file with no end can say how large it should be."""
+    """The error for a zip with no end, with the size that its pickle, which comes first, calls for."""
     head = source.head()
     start = records.data_start(head)
     if start is None or not records.local_name(head).endswith(_PICKLE.encode()):

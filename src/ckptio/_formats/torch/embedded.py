@@ -56,7 +56,7 @@ def objects_in(array: Call) -> list[Any] | None:
 
 
 class Embedded:
-    """Each result is kept under the id of its input, which a pickle can mention any number of times."""
+    """Decodes data in a pickle. It caches by the input's id, since a pickle can mention one many times."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -126,7 +126,7 @@ class Embedded:
         return complex(*numbers) if len(numbers) == 2 else numbers[0]
 
     def storage(self, call: Call) -> tuple[DType, Blob, int, int]:
-        """A storage that plain `pickle` saved: a whole legacy file that holds nothing else."""
+        """Locate a storage that plain `pickle` saved, as a whole legacy file that holds nothing else."""
         data = self.bytes_of(call.args[0]) if call.args else None
         if data is None:
             raise malformed("storage")
@@ -139,8 +139,7 @@ class Embedded:
             if len(identities) != 1:
                 raise malformed("storage")
             blob, start = Memory(data), at + 8
-            dtype, _, start, size = storages.resolve(
-                identities[0], lambda _: (blob, start, len(data) - start)
-            )
+            place = blob, start, len(data) - start
+            dtype, _, start, size = storages.resolve(identities[0], lambda _: place)
             self._storages[id(data)] = dtype, blob, start, size
         return self._storages[id(data)]

@@ -47,6 +47,8 @@ def not_joined(parallelism: str, sign: str) -> UnsupportedError:
 
 
 class RankFile:
+    """One rank's `torch.save` file, from whose pickle a format picks the tensors that it wants."""
+
     def __init__(self, name: str, source: Source, limits: Limits) -> None:
         load = _LOADERS.get(container(source.head()) or "")
         if load is None:
@@ -71,7 +73,7 @@ class RankFile:
         return node
 
     def listed(self, entries: dict[str, Any]) -> Contents:
-        """These values, as the torch format would list them."""
+        """List these values as the torch format would."""
         pairs = Pairs(each for entry in entries.items() for each in entry)
         return contents_of(self._saved._replace(root=pairs, constants=None, checksums=tuple), self._find)
 
@@ -106,6 +108,7 @@ class Ranks:
             return parse(file)
 
     def read(self, name: Callable[[int], str], ranks: range, parse: Callable[[RankFile], T]) -> Iterator[T]:
+        """Parse the file of each of these ranks, in parallel and in order. A missing one is an error."""
         for start in range(ranks.start, ranks.stop, _RANKS_AT_ONCE):
             batch = range(start, min(start + _RANKS_AT_ONCE, ranks.stop))
             parsed = self._folder.map(partial(self._read, parse), map(name, batch))
@@ -117,7 +120,7 @@ class Ranks:
             yield from (each for each in parsed if each is not None)
 
     def refuse_others(self, names: Iterable[str]) -> None:
-        """`names` are those of all the rank files that the folder lists."""
+        """Raise if any of `names`, the rank files that the folder lists, was not read."""
         read = {source.url for source in self._used}
         if others := [n for n in names if (source := self._folder.find(n)) and source.url not in read]:
             raise FormatError(
@@ -126,7 +129,7 @@ class Ranks:
             )
 
     def checksums(self) -> list[Checksum]:
-        """Those of the weights only, so that verifying too passes over the optimizer's state."""
+        """The CRCs of the members that hold weights, so that verifying too skips the optimizer's state."""
         found: list[Checksum] = []
         for source, used in self._used.items():
             if used:

@@ -27,7 +27,7 @@ def _coordinates_fit(shape: Shape, indices: Shape, values: Shape) -> bool:
 
 
 def _compressed_fit(layout: str, shape: Shape, compressed: Shape, plain: Shape, values: Shape) -> bool:
-    """The shape is the batch axes, rows and columns, then the dense axes."""
+    """Whether the parts suit `shape`, which is the batch axes, rows and columns, then the dense axes."""
     batch = len(plain) - 1
     if batch < 0 or len(shape) < batch + 2:
         return False

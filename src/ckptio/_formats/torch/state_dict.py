@@ -49,7 +49,7 @@ class _Memo:
 
 
 def pickle_state_dict(entries: Sequence[Entry], keys: Mapping[Node, int]) -> bytes:
-    """`keys` numbers the storages, one for each distinct node."""
+    """Pickle the entries as a dict. `keys` numbers the storages, one for each distinct node."""
     memo = _Memo()
     out = [b"\x80\x02}("]  # PROTO 2, EMPTY_DICT, MARK
     for entry in entries:

@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
 
 class Unreadable(UnsupportedError):
-    """Why a tensor goes to `skipped`."""
+    """A tensor cannot be read. It goes to `skipped`, with this as the reason."""
 
 
 def malformed(what: str) -> FormatError:

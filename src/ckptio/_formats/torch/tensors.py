@@ -92,7 +92,7 @@ class TensorBuilder:
         )
 
     def _simple(self, name: str, value: Any) -> Node:
-        """A tensor that is made of no others, as the parts of a tensor must be."""
+        """The node for a tensor that is made of no others, as the parts of a tensor must be."""
         call, _ = self.unwrap(value)
         if call.name in embedded.ARRAYS:
             return self.embedded.array(name, call)
@@ -147,6 +147,7 @@ class TensorBuilder:
         return layout.mapped(node, "byteswap") if self._big_endian and unit > 1 else node
 
     def _layout(self, name: str, extents: Any, steps: Any) -> tuple[Shape, Shape | None, int, object]:
+        """Check and cache a shape and its strides, with their span in units."""
         shape, strides = shape_of(extents, self._limits), shape_of(steps, self._limits)
         if len(shape) != len(strides):
             raise malformed("tensor")
@@ -183,7 +184,7 @@ class TensorBuilder:
         return Map(FLOAT32, shape, "affine", tuple(inputs))
 
     def _literal(self, value: Any) -> Stored:
-        """A number or a list of numbers. Equal numbers give equal nodes, so that ties survive."""
+        """The node for a number or a list of them. Equal numbers give equal nodes, so that ties survive."""
         try:
             key = id(value) if type(value) is list else struct.pack("<d", value).hex()
             if key not in self._numbers:
@@ -208,7 +209,7 @@ class TensorBuilder:
         return node
 
     def _from_device(self, name: str, args: tuple[Any, ...]) -> Node:
-        """Devices with no storage of their own, such as XLA, save a copy and the dtype to restore."""
+        """The node for a tensor of a device such as XLA, which saves a copy and the dtype to restore."""
         if len(args) < 2:
             raise malformed("tensor")
         node, dtype = self._simple(name, args[0]), dtype_of(args[1])

@@ -15,6 +15,7 @@ def valid(text: str) -> str:
 
 
 def json_scalar(value: Any) -> Any:
+    """A pickled scalar as strict JSON. What JSON cannot hold becomes text."""
     if isinstance(value, str):
         return valid(value)
     if type(value) is int and not -(1 << 63) <= value < 1 << 64:
@@ -22,11 +23,8 @@ def json_scalar(value: Any) -> Any:
     if type(value) is float and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if type(value) is bytes:
-        return (
-            value.decode("utf-8", "backslashreplace")
-            if len(value) <= _LONGEST_BYTES
-            else f"<{len(value):,} bytes>"
-        )
+        is_short = len(value) <= _LONGEST_BYTES
+        return value.decode("utf-8", "backslashreplace") if is_short else f"<{len(value):,} bytes>"
     return str(value) if type(value) is complex else value
 
 

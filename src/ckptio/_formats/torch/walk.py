@@ -86,6 +86,7 @@ class _PickleWalk:
         return len(self.tensors) + len(self.skipped)
 
     def _claim(self, path: Path) -> str:
+        """A free name for the tensor at `path`, checked against the limits."""
         name, limits = "tensor" if path is None else path, self._limits
         if name in self.tensors or name in self.skipped:
             name = _free_name(name, self._repeats, self.tensors, self.skipped)
@@ -142,6 +143,7 @@ class _PickleWalk:
         return list(kept.values()) if kept is not _NOTHING and len(kept) == len(value) else kept
 
     def entries(self, path: Path, entries: Iterable[tuple[Any, Any]]) -> Any:
+        """`visit` each value under its key, and return the rest as a dict, or `_NOTHING` if none is left."""
         prefix = "" if path is None else path + "."
         kept: dict[str, Any] = {}
         repeats: dict[str, int] = {}
@@ -214,7 +216,7 @@ class _PickleWalk:
             self.entries(name, objects.attributes_in(state))
 
     def _layers(self, path: Path, entries: objects.Entries) -> Any:
-        """A module's children are parts of one model, even if one of them is named "model"."""
+        """Visit a module's children. They are parts of one model, even if one of them is named "model"."""
         kept = self.entries(path, entries)
         if path is None:
             self.containers.clear()

@@ -67,7 +67,7 @@ def read(folder: Folder, limits: Limits) -> Contents | None:
 
 
 def _optimizer_prefix(folder: Folder, is_stage_3: bool) -> str:
-    """Runs in bfloat16 have one. Rank 1 is asked for too, so that a missing rank 0 is named as that."""
+    """What the optimizer's file names start with. Rank 1 is tried too, so that a missing rank 0 is named."""
     for rank in range(2):
         for prefix in ("bf16_", ""):
             if folder.find(optimizer_file(prefix, rank)):
@@ -80,6 +80,7 @@ def _optimizer_prefix(folder: Folder, is_stage_3: bool) -> str:
 
 
 def _agreeing(first: RankState, others: Iterable[RankState]) -> Iterator[RankState]:
+    """Yield `first` and the others, each checked to be from the same save."""
     yield first
     for other in others:
         for what, mark in first.marks.items():
@@ -92,6 +93,7 @@ def _agreeing(first: RankState, others: Iterable[RankState]) -> Iterator[RankSta
 def _whole_model(
     model: ModelState, shares: Sequence[Share], optimizers: Sequence[OptimizerState]
 ) -> Contents:
+    """Join the ranks' parameters, and add the module's buffers and ties."""
     is_stage_3, module = optimizers[0].is_stage_3, model.module.tensors
     trained = unflatten.of_stage_3 if is_stage_3 else unflatten.of_stages_1_and_2
     joined = dict(unflatten.frozen(model.frozen, shares)) | dict(trained(model.groups, optimizers))

@@ -135,7 +135,7 @@ def model_state_in(file: RankFile) -> ModelState:
 
 
 def _progress(file: RankFile, optimizer: dict[str, Any]) -> Marks:
-    """All that an optimizer file has to tell one run or step from another."""
+    """The step and the learning rate, which are all that tells one optimizer's save from another."""
     groups, states = optimizer.get("param_groups"), mapping_entries(optimizer.get("state"))
     group = named_entries(groups[0]) if type(groups) is list and groups else {}
     step = (named_entries(states[0][1]) if states else {}).get("step", group.get("step"))
@@ -148,7 +148,7 @@ def _progress(file: RankFile, optimizer: dict[str, Any]) -> Marks:
 
 
 def _world(count: Any) -> int:
-    """Stages 1 and 2 give a count for each group, and a group of experts has fewer ranks."""
+    """The number of ranks. Stages 1 and 2 give one for each group, and a group of experts has fewer."""
     counts = count if type(count) is list else [count]
     if not counts or not all(is_count(each) and each for each in counts):
         raise malformed("partition_count")

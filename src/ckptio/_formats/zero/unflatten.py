@@ -20,7 +20,7 @@ class _Vector:
         self._parts, self._at = deque(part for part in parts if part.count), 0
 
     def take(self, count: int) -> list[Node]:
-        """Fewer where the vector ends."""
+        """The next `count` elements as flat nodes, or fewer where the vector ends."""
         pieces = []
         while count and self._parts:
             part = self._parts[0]
@@ -58,7 +58,7 @@ def _wrong_size(holder: str, held: int, needed: int) -> FormatError:
 
 
 def of_stages_1_and_2(groups: Groups, ranks: Sequence[OptimizerState]) -> Iterator[tuple[str, Node]]:
-    """A group is one vector, cut into equal parts without regard to its parameters."""
+    """Unflatten stages 1 and 2, which cut a group's vector into equal parts regardless of parameters."""
     first = ranks[0]
     paddings = first.paddings or [[0] * len(shapes) for shapes in groups]
     if len(first.vectors) != len(groups) or list(map(len, paddings)) != list(map(len, groups)):
@@ -85,7 +85,7 @@ def of_stages_1_and_2(groups: Groups, ranks: Sequence[OptimizerState]) -> Iterat
 
 
 def of_stage_3(groups: Groups, ranks: Sequence[OptimizerState]) -> Iterator[tuple[str, Node]]:
-    """Each parameter is cut into equal parts, and a rank's vector has its part of one after another."""
+    """Unflatten stage 3, where a rank's vector has an equal part of one parameter after another."""
     shapes = {name: shape for group in groups for name, shape in group.items()}
     needed = sum(_each_share(prod(shape), len(ranks)) for shape in shapes.values())
     for rank in ranks:
@@ -99,7 +99,7 @@ def of_stage_3(groups: Groups, ranks: Sequence[OptimizerState]) -> Iterator[tupl
 
 
 def frozen(shapes: dict[str, Shape], shares: Sequence[Share]) -> Iterator[tuple[str, Node]]:
-    """Stage 3 cuts these as it does the others. Stage 2 has one model file, which holds them whole."""
+    """Join the frozen parameters, which stage 3 cuts like the others, and stage 2's one file has whole."""
     for name, shape in shapes.items():
         needed, pieces = _each_share(prod(shape), len(shares)), []
         for share in shares:

@@ -15,7 +15,7 @@ def damaged(subject: str, cause: object) -> FormatError:
 
 @contextmanager
 def pyarrow_errors(subject: str) -> Iterator[None]:
-    """pyarrow hands back unchanged what a Python file raises, so a `StorageError` passes through."""
+    """Raise pyarrow's failures as ours. What a Python file raises, as a `StorageError`, passes through."""
     import pyarrow as pa
 
     try:

@@ -65,7 +65,7 @@ def decode_column(blob: Encoded) -> Iterator[memoryview]:
 
 
 def _footer(blob: Encoded, codec: int, nullable: int, rows: int) -> bytes:
-    """The structs are those of parquet.thrift, with their fields by number."""
+    """A file that is only a footer for the blob's pages. Its structs and fields are parquet.thrift's."""
     name = _BINARY, b"\4data"
     column = {
         1: _integer(_I32, _BYTE_ARRAY),
@@ -89,7 +89,7 @@ _Typed = tuple[int, bytes]
 
 
 def _integer(kind: int, value: int) -> _Typed:
-    """Thrift doubles a number that is not negative, and stores it seven bits to a byte."""
+    """Encode a number that is not negative. Thrift doubles it, and stores it seven bits to a byte."""
     data, rest = bytearray(), 2 * value
     while rest > 127:
         data.append(rest & 127 | 128)
