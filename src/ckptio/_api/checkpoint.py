@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ckptio._core.progress import Progress
     from ckptio._explore.overview import Overview
     from ckptio._integrations.torch_modules import Unmatched
-    from ckptio._stream.buffers import Array
+    from ckptio._ops.units import Array
     from ckptio._stream.chunks import Chunk
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from ckptio._storage.urls import Url
 if TYPE_CHECKING:
     import torch
 
-    from ckptio._stream.buffers import Array
+    from ckptio._ops.units import Array
 
 
 def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:

@@ -21,7 +21,7 @@ from ckptio._explore.layers import Parts, by_layer
 from ckptio._explore.scan import sampled
 from ckptio._explore.stats import SCHEMA as STATS_SCHEMA
 from ckptio._explore.values import true_values
-from ckptio._stream.buffers import Array
+from ckptio._ops.units import Array
 
 # Otherwise matplotlib reads $names$ as formulas.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}

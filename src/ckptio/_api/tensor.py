@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
-    from ckptio._stream.buffers import Array
+    from ckptio._ops.units import Array
 
 Axis = int | Sequence[int] | None
 # A node that may be a quantised weight's codes, after whatever would know its scales.

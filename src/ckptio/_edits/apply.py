@@ -11,7 +11,7 @@ from ckptio._edits import borrowing, naming, recipes
 from ckptio._edits.cast import cast
 from ckptio._edits.dequantize import dequantized
 from ckptio._edits.subtree import subtree
-from ckptio._ops.model_rows import ROUNDED
+from ckptio._ops.model_ops import ROUNDED
 from ckptio._repo.model import Model
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate

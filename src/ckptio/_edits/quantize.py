@@ -15,7 +15,7 @@ from ckptio._core.sizes import counted
 from ckptio._edits import linear_layers
 from ckptio._edits.experts import split_experts
 from ckptio._ops import casting
-from ckptio._ops.model_rows import ROUNDED, groups
+from ckptio._ops.model_ops import ROUNDED, groups
 from ckptio._repo.float32 import float32_names
 from ckptio._repo.model import Model
 

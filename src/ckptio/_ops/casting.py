@@ -6,7 +6,7 @@ from ckptio._core.dtypes import FLOAT32, DType
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Map, Node
 from ckptio._ops.layout import mapped
-from ckptio._ops.model_rows import ROUNDED
+from ckptio._ops.model_ops import ROUNDED
 from ckptio._ops.table import can_cast, operation
 
 

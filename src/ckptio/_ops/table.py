@@ -10,7 +10,7 @@ from ckptio._core.blobs import Arguments
 from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Map, Node
-from ckptio._ops import model_rows
+from ckptio._ops import model_ops
 from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes, hull
 
 Number = bool | int | float | complex
@@ -148,7 +148,7 @@ OPERATIONS = {
     "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", from_file=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
     "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
-    **model_rows.OPERATIONS,
+    **model_ops.OPERATIONS,
 }
 
 

@@ -10,7 +10,7 @@ from ckptio._core.dtypes import UINT8
 from ckptio._core.errors import quote
 from ckptio._core.nodes import Node, Stored
 from ckptio._ops import arithmetic, layout
-from ckptio._ops.model_rows import ROUNDED, groups
+from ckptio._ops.model_ops import ROUNDED, groups
 from ckptio._ops.table import as_arguments
 from ckptio._quant import steps
 from ckptio._quant.module import Module

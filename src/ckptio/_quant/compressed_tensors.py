@@ -7,7 +7,7 @@ from typing import Any
 from ckptio._core.nodes import Node
 from ckptio._core.patterns import fullmatch
 from ckptio._ops import arithmetic, layout
-from ckptio._ops.model_rows import groups
+from ckptio._ops.model_ops import groups
 from ckptio._quant import steps
 from ckptio._quant.module import FLOAT8, Block, Module
 

@@ -6,7 +6,7 @@ from typing import Any
 from ckptio._core.nodes import Node
 from ckptio._core.patterns import fullmatch
 from ckptio._ops import arithmetic, layout
-from ckptio._ops.model_rows import ROUNDED, groups
+from ckptio._ops.model_ops import ROUNDED, groups
 from ckptio._ops.table import as_arguments
 from ckptio._quant import steps
 from ckptio._quant.module import Module

@@ -8,7 +8,7 @@ from ckptio._core.dtypes import Shape
 from ckptio._core.errors import PlanError, quote
 from ckptio._core.nodes import Node
 from ckptio._ops import layout
-from ckptio._ops.model_rows import groups
+from ckptio._ops.model_ops import groups
 from ckptio._quant import steps
 from ckptio._quant.scheme import Scheme
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from ckptio._core.errors import ArgumentError, LimitError
 from ckptio._core.sizes import format_size
-from ckptio._ops.units import Array as Array
 
 
 def allocate(nbytes: int) -> memoryview:

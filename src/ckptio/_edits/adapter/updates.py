@@ -7,7 +7,7 @@ from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import PlanError
 from ckptio._core.nodes import Map, Node
 from ckptio._ops import arithmetic, casting, layout
-from ckptio._ops.model_rows import ROUNDED
+from ckptio._ops.model_ops import ROUNDED
 from ckptio._ops.table import as_arguments
 
 
