@@ -26,7 +26,7 @@ def test_on_disk(tmp_path, how, mode, shard_size):
 @pytest.mark.parametrize("shard_size", [1, "5GB"])
 def test_on_s3(tmp_path, bucket, how, shard_size):
     def stored():
-        return {key: bucket.get(key) for key in bucket.keys()}, bucket.open_uploads()
+        return {key: bucket.get(key) for key in bucket.keys("")}, bucket.open_uploads()
 
     options = {"update": True, "max_shard_size": shard_size, "dest_options": bucket.s3.options}
     assert_update_fails_harmlessly(tmp_path, bucket.url("out"), stored, how, **options)
