@@ -60,10 +60,8 @@ def bulk(
     """
     # All that can be checked comes first, since a typing error must not wait for a long listing.
     batch = Batch(parsed(options, in_bulk=True), workers, engine, address)
-    choice, file = (
-        Choice(as_texts(only), as_texts(skip), latest),
-        os.fspath(jobs) if isinstance(jobs, str | os.PathLike) else None,
-    )
+    choice = Choice(as_texts(only), as_texts(skip), latest)
+    file = os.fspath(jobs) if isinstance(jobs, str | os.PathLike) else None
     if (source is None) != (dest is None) or (source is None) == (jobs is None):
         raise ArgumentError("give either SRC_PREFIX and DEST_PREFIX, or --jobs FILE")
     if jobs is not None and any(choice):
@@ -77,7 +75,7 @@ def bulk(
     else:
         with blaming("jobs", Error):
             listed: Any = jobs if file is None else read_jobs(file, batch.options.source_options)
-            found = Mirror(vetted(listed), [], [], [], [], None)
+            found = Mirror(own := vetted(listed), BulkReport(len(own)))
     return batch.run(found, location, progress, on_change or id)
 
 

@@ -1,7 +1,6 @@
 """A checkpoint: an immutable mapping of names to lazy tensors."""
 
 import copy
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from ckptio._api.tensor import Tensor, as_tensor
 from ckptio._core.dtypes import as_dtype, in_numpy
 from ckptio._core.errors import ArgumentError, quote
-from ckptio._core.json import parse_object, strict
+from ckptio._core.json import strict
 from ckptio._core.limits import Limits
 from ckptio._core.names import missing
 from ckptio._core.nodes import Node, first_names
@@ -17,11 +16,10 @@ from ckptio._core.notes import warn_of
 from ckptio._core.options import float_dtype
 from ckptio._core.sizes import counted, format_size, parse_size
 from ckptio._edits import naming
-from ckptio._formats.base import Metadata
 from ckptio._ops import casting
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import Config
-from ckptio._repo.model import NO_METADATA, Model
+from ckptio._repo.model import Model
 from ckptio._repo.prepare import stores_of
 from ckptio._storage.urls import Url, locate
 from ckptio._stream import pieces as cache
@@ -57,14 +55,6 @@ def _copy_json(value: Any) -> Any:
     return list(map(_copy_json, value)) if isinstance(value, list) else value
 
 
-def _checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Unlike metadata, real configs hold Infinity."""
-    try:
-        return parse_object(json.dumps(dict(config)), Limits(), finite=False)
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"a config must be a JSON-compatible mapping: {error}") from None
-
-
 def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
     if not all(isinstance(name, str) for name in tensors):
         raise TypeError("the names of tensors must be strings")
@@ -97,12 +87,10 @@ class Checkpoint(Mapping[str, Tensor]):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self._cache = cache.Cache()
-        model = replace(
-            _model_from(tensors), metadata=NO_METADATA if metadata is None else Metadata(strict(metadata))
-        )
-        self._hold(
-            model.with_config(Config() if config is None else Config().replaced(_checked_config(config)))
-        )
+        model = _model_from(tensors)
+        model = model if metadata is None else model.with_metadata(strict(metadata))
+        given = Config() if config is None else Config().replaced(strict(config, is_config=True))
+        self._hold(model.with_config(given))
 
     def _hold(self, model: Model) -> None:
         self._model, self._nodes = model, model.stored
@@ -118,7 +106,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
             model = model.with_metadata(_copy_json(self._metadata_copy))
         if self._config_copy is not None and self._config_copy != model.config.value:
-            model = model.with_config(model.config.replaced(_checked_config(self._config_copy)))
+            model = model.with_config(model.config.replaced(strict(self._config_copy, is_config=True)))
         return model
 
     def _with(self, model: Model) -> Self:
@@ -152,7 +140,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if metadata is not None:
             model = model.with_metadata(strict(metadata))
         if config is not None:
-            return self._with(model.with_config(model.config.replaced(_checked_config(config))))
+            return self._with(model.with_config(model.config.replaced(strict(config, is_config=True))))
         return self._with(model if tensors is None else model.with_scales_found())
 
     def __getitem__(self, name: str) -> Tensor:
@@ -195,11 +183,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
         # A notebook asks for both the text and the HTML.
         model = self._snapshot()
-        if (
-            not self._seen
-            or self._metadata_copy is not None
-            or self._seen.config != (model.config.known or {})
-        ):
+        may_be_edited = self._metadata_copy is not None
+        if not self._seen or may_be_edited or self._seen.config != (model.config.known or {}):
             self._seen = Overview(model)
         return self._seen
 
@@ -401,12 +386,9 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._edits.adapter.merge import merged
 
-        other = (
-            adapter._snapshot()
-            if isinstance(adapter, Checkpoint)
-            else locate(adapter, None, self._model.limits)
-        )
-        return self._with(merged(self._snapshot(), other))
+        base = self._snapshot()
+        other = adapter._snapshot() if isinstance(adapter, Checkpoint) else locate(adapter, None, base.limits)
+        return self._with(merged(base, other))
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
         """Every tensor in order, in pieces of at most `chunk_size`, within `memory`.

@@ -1,23 +1,15 @@
 """`ckptio.open` and `ckptio.average`."""
 
-import os
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from ckptio._api.checkpoint import Checkpoint, from_model, model_of
-from ckptio._core.errors import ArgumentError, NotFoundError
+from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import warn_of
 from ckptio._formats import registry
-from ckptio._repo import filenames
 from ckptio._repo.opening import open_model
 from ckptio._storage.urls import StorageOptions, Url, locate
-
-
-def _looks_like_a_repo(url: Url) -> bool:
-    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)", url) if isinstance(url, str) else None
-    return bool(match and not os.path.lexists(match[1]) and not filenames.parse(match[2]))
 
 
 def open(
@@ -47,12 +39,7 @@ def open(
         registry.named(format)
     location = locate(url, storage_options, limits, filesystem)
     location.store.use_cache(cache)
-    try:
-        model = open_model(location, format)
-    except NotFoundError as error:
-        if filesystem is None and _looks_like_a_repo(url):
-            raise NotFoundError(f"{error}. For a repo on the Hugging Face Hub, write hf://{url}") from None
-        raise
+    model = open_model(location, format)
     warn_of(model.source.notes if model.source else ())
     return from_model(model)
 

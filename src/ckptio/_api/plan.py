@@ -9,7 +9,7 @@ from ckptio._convert.planner import Planned
 from ckptio._convert.run import run_here
 from ckptio._core.errors import error_prefix, printable
 from ckptio._core.html import card
-from ckptio._core.notes import Note, codes_of, doubts_of, left_out_of, warn_of, warnings_of
+from ckptio._core.notes import Note, views_of, warn_of
 from ckptio._core.options import MODES
 from ckptio._core.progress import Progress
 from ckptio._core.sizes import counted, format_size
@@ -31,46 +31,23 @@ class Plan:
     (['model-00001-of-00002.safetensors', 'model-00002-of-00002.safetensors'], ['config.json'])
     """
 
+    source: str | None
+    dest: str
+    tasks: tuple[Task, ...]
+    """One for each output shard, with its `file`, `format`, tensor `names` and `nbytes`."""
+    copied: list[str]
+    notes: list[Note]
+    """What to know of the result. The next four are views of them."""
+    codes: list[str]
+    warnings: list[str]
+    doubts: list[str]
+    left_out: dict[str, str]
+
     def __init__(self, planned: Planned) -> None:
-        self._planned, self._spec = planned, planned.spec
-
-    @property
-    def source(self) -> str | None:
-        return self._spec.source
-
-    @property
-    def dest(self) -> str:
-        return self._spec.dest
-
-    @property
-    def tasks(self) -> tuple[Task, ...]:
-        """One for each output shard, with its `file`, `format`, tensor `names` and `nbytes`."""
-        return self._spec.tasks
-
-    @property
-    def notes(self) -> list[Note]:
-        """What to know of the result. `codes`, `warnings`, `doubts` and `left_out` are views of them."""
-        return list(self._spec.notes)
-
-    @property
-    def codes(self) -> list[str]:
-        return codes_of(self._spec.notes)
-
-    @property
-    def warnings(self) -> list[str]:
-        return warnings_of(self._spec.notes)
-
-    @property
-    def doubts(self) -> list[str]:
-        return doubts_of(self._spec.notes)
-
-    @property
-    def left_out(self) -> dict[str, str]:
-        return left_out_of(self._spec.notes)
-
-    @property
-    def copied(self) -> list[str]:
-        return [extra.file for extra in self._spec.extras]
+        self._planned, spec = planned, planned.spec
+        self.source, self.dest, self.tasks = spec.source, spec.dest, spec.tasks
+        self.copied, self.notes = [extra.file for extra in spec.extras], list(spec.notes)
+        vars(self).update(views_of(spec.notes))
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -116,7 +93,7 @@ class Plan:
         """
         if not self._planned.ledger.folder.store.portable:
             raise plan_json.not_portable("a destination in memory, or with a password in its URL")
-        return plan_json.dumps(self._spec, self._planned.options)
+        return plan_json.dumps(self._planned.spec, self._planned.options)
 
     @classmethod
     def from_json(

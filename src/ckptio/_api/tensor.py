@@ -39,6 +39,10 @@ def _integers(values: Sequence[Any]) -> Shape:
     )
 
 
+def _operator(op: str, *, reflected: bool = False) -> "Callable[[Tensor, Tensor | Number], Tensor]":
+    return lambda tensor, other: tensor._arithmetic(op, other, reflected=reflected)
+
+
 class Tensor:
     """Where a tensor's bytes are. Get one from a `Checkpoint`, by its name.
 
@@ -195,29 +199,12 @@ class Tensor:
         with error_prefix(f"tensor {quote(self._name)}"):
             return self._with(arithmetic.elementwise(op, [self._node], args), label, self._codes())
 
-    def __add__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("add", other)
-
-    def __radd__(self, other: Number) -> "Tensor":
-        return self._arithmetic("add", other, reflected=True)
-
-    def __sub__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("subtract", other)
-
-    def __rsub__(self, other: Number) -> "Tensor":
-        return self._arithmetic("subtract", other, reflected=True)
-
-    def __mul__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("multiply", other)
-
-    def __rmul__(self, other: Number) -> "Tensor":
-        return self._arithmetic("multiply", other, reflected=True)
-
-    def __truediv__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("divide", other)
-
-    def __rtruediv__(self, other: Number) -> "Tensor":
-        return self._arithmetic("divide", other, reflected=True)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
     def __matmul__(self, other: "Tensor") -> "Tensor":
         return self._arithmetic("matmul", other) if isinstance(other, Tensor) else NotImplemented
@@ -227,18 +214,6 @@ class Tensor:
 
     def __abs__(self) -> "Tensor":
         return self._unary("absolute", f"abs({self._label})")
-
-    def __lt__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("less", other)
-
-    def __le__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("less_equal", other)
-
-    def __gt__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("greater", other)
-
-    def __ge__(self, other: "Tensor | Number") -> "Tensor":
-        return self._arithmetic("greater_equal", other)
 
     # Between two tensors these stay identity, so that tensors can be keys and be looked up in lists.
     def __eq__(self, other: object) -> Any:

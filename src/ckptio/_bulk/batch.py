@@ -10,7 +10,7 @@ import cloudpickle
 
 from ckptio._bulk.driver import Driver
 from ckptio._bulk.engine import Engine, default_workers
-from ckptio._bulk.jobs import Job, with_absolute_places
+from ckptio._bulk.jobs import Job, failure, with_absolute_places
 from ckptio._bulk.mirror import Mirror
 from ckptio._bulk.outcomes import Outcomes, Trees
 from ckptio._bulk.processes import Processes, check_platform
@@ -29,7 +29,7 @@ from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 # Reports come out, and an interruption loses at most this many.
 _JOBS_CHECKED_AT_ONCE = 1024
-_INTERRUPTED = "the run was interrupted: the same command goes on from here"
+_INTERRUPTED = failure("the run was interrupted: the same command goes on from here", "Interrupted")
 
 
 def engine_named(name: str, workers: int | None, memory: int, address: str | None) -> Callable[[], Engine]:
@@ -90,7 +90,7 @@ class Batch:
         self, jobs: list[Job], progress: Progress, trees: Trees | None = None
     ) -> Generator[tuple[Job, Report], None, None]:
         """Run the jobs, and yield each with its report as it ends."""
-        yield from ((job, job.ended(job.failed(job.problem, "PlanError"))) for job in jobs if job.problem)
+        yield from ((job, job.ended(failure(job.problem, "PlanError"))) for job in jobs if job.problem)
         left = [job for job in jobs if not job.problem]
         if trees is not None:
             sound, left = left, []
@@ -113,8 +113,8 @@ class Batch:
     ) -> BulkReport:
         """Run all the jobs, and save the report. If the run stops early, the rest count as failed."""
         self.check(found.jobs)
-        warn_of(note for note in found.notes if note.level != "doubt")
-        result = BulkReport(len(found.jobs), [], found.passed_over, found.orphans, found.notes, found.errors)
+        result = found.result
+        warn_of(note for note in result.notes if note.level != "doubt")
         unfinished = Counter(job.given for job in found.jobs)
         try:
             on_change(result)
@@ -127,14 +127,14 @@ class Batch:
             is_interrupt = isinstance(error, KeyboardInterrupt)
             if not (is_interrupt or result.jobs):  # A run that could not start spares the last report.
                 raise
-            cause = (
-                (_INTERRUPTED, "Interrupted")
-                if is_interrupt
-                else (f"the run stopped: {redact(error)}", type_name(error))
-            )
+            stopped = failure(f"the run stopped: {redact(error)}", type_name(error))
             for job in found.jobs:
                 unfinished[job.given] -= 1
-                result.jobs += [job.ended(job.failed(*cause))] if unfinished[job.given] >= 0 else []
+                result.jobs += (
+                    [job.ended(_INTERRUPTED if is_interrupt else stopped)]
+                    if unfinished[job.given] >= 0
+                    else []
+                )
             raise
         finally:
             if report and len(result.jobs) == result.total:

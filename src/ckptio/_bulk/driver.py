@@ -7,17 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptio._bulk.engine import Engine, Lost
-from ckptio._bulk.jobs import Job
-from ckptio._bulk.steps import (
-    Begin,
-    Effort,
-    Failure,
-    Finish,
-    JobStep,
-    RemainingSteps,
-    Write,
-    run_batch,
-)
+from ckptio._bulk.jobs import Job, failure
+from ckptio._bulk.steps import Begin, Effort, Finish, JobStep, RemainingSteps, Write, run_batch
 from ckptio._core.log import log
 from ckptio._core.progress import Meter
 from ckptio._core.sizes import GIB, counted, format_size
@@ -141,7 +132,7 @@ class Driver:
                     f"its worker died {queued.losses} times ({lost.cause}). If the machine ran out of "
                     "memory, lower --memory or --workers"
                 )
-                self._accept(queued, Failure(error, "WorkerDied"))
+                self._accept(queued, failure(error, "WorkerDied"))
 
     def _accept(self, queued: _Queued, result: Any) -> None:
         owner, step = queued.owner, queued.step
@@ -150,7 +141,7 @@ class Driver:
             rest = [*result.writes, result.last] if isinstance(result, RemainingSteps) else []
             self._size(sum(each.nbytes for each in rest))
         self._meter.add(step.nbytes)
-        if isinstance(result, Failure):
+        if isinstance(result, Report) and result.status == "failed":
             self._fail(owner, result)
         elif isinstance(result, Report):
             owner.report = result
@@ -172,9 +163,8 @@ class Driver:
         self._sized_bytes += nbytes
         self._meter.add(total=self._sized_bytes * self._jobs // self._sized_jobs - self._meter.total)
 
-    def _fail(self, owner: _Open, failure: Failure) -> None:
-        owner.action = "refuse" if failure.is_refusal else owner.action
-        owner.report = owner.report or owner.job.failed(failure.error, failure.error_type, failure.doubts)
+    def _fail(self, owner: _Open, report: Report) -> None:
+        owner.action, owner.report = report.action or owner.action, owner.report or report
         if owner.steps:
             dropped = [each.step for each in self._queue if each.owner is owner]
             self._queue = deque(each for each in self._queue if each.owner is not owner)
@@ -182,21 +172,16 @@ class Driver:
             self._meter.add(sum(step.nbytes for step in dropped))
 
     def _move_on(self, owner: _Open) -> None:
+        last, owner.last = owner.last, None
         if owner.report is None:
-            assert owner.last
-            log.info(
-                "%s: %s", owner, "finishing" if isinstance(owner.last, Finish) else "writing in one worker"
-            )
-            self._enqueue(owner, owner.last)
-            owner.last = None
-            return
-        if isinstance(owner.last, Finish) and owner.action == "update":
-            self._enqueue(owner, replace(owner.last, has_failed=True))
-            owner.last = None
-            return
+            assert last
+            log.info("%s: %s", owner, "finishing" if isinstance(last, Finish) else "writing in one worker")
+            return self._enqueue(owner, last)
+        if isinstance(last, Finish) and owner.action == "update":
+            return self._enqueue(owner, replace(last, has_failed=True))
         self._open -= 1
         report, seconds = owner.report, time.monotonic() - owner.start
         log.info("%s: %s after %.1f s", owner, report.status, seconds)
         written = owner.written if report.status == "failed" else report.bytes
         report = replace(report, bytes=written, seconds=seconds, action=owner.action or report.action)
-        self._ended.append((owner.job, replace(owner.job.ended(report), **owner.effort._asdict())))
+        return self._ended.append((owner.job, replace(owner.job.ended(report), **owner.effort._asdict())))

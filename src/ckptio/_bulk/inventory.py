@@ -64,10 +64,8 @@ def _kind(model: Model, names: Collection[str]) -> str:
         return "pipeline" if PIPELINE_INDEX in names else "model"
     if stored.is_adapter or ADAPTER_CONFIG in names:
         return "adapter"
-    has_optimizer, has_ranks = (
-        any(map(_is_optimizers, model.stored)),
-        isinstance(registry.named(stored.format), RankFormat),
-    )
+    has_optimizer = any(map(_is_optimizers, model.stored))
+    has_ranks = isinstance(registry.named(stored.format), RankFormat)
     beside = any(filenames.is_leftover(name) and name.startswith("optim") for name in names)
     return "training" if has_optimizer or has_ranks or beside else "model"
 

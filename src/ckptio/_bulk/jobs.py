@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -82,31 +82,25 @@ class Job(NamedTuple):
             own = with_absolute_places(shared.parse(self.options), self.folder)
             memory, update = min(own.memory, shared.memory), own.update and shared.update
             options = replace(own, memory=memory, update=update, allow=(*shared.allow, *own.allow))
-        return (
-            allowed_for(self.given[0] if self.path is None else self.path, options)
-            if options.allow
-            else options
-        )
+        path = self.given[0] if self.path is None else self.path
+        return allowed_for(path, options) if options.allow else options
 
     def ended(self, report: Report) -> Report:
         own = {name: _shown(value) if name in _PLACES else value for name, value in self.options.items()}
         return replace(report, **self.shown, notes=[*self.notes, *report.notes], options=own)
 
-    def failed(self, error: str, error_type: str, doubts: Iterable[Note] = ()) -> Report:
-        idle: dict[str, Any] = {"work_seconds": 0.0, "requests": 0, "retries": 0}
-        return Report(
-            **self.shown, **idle, status="failed", error=error, error_type=error_type, notes=list(doubts)
-        )
+
+def failure(error: str, error_type: str, doubts: Sequence[Note] = ()) -> Report:
+    """The report of a failed job. `Job.ended` gives it its names."""
+    idle: dict[str, Any] = {"work_seconds": 0.0, "requests": 0, "retries": 0, "source": None, "dest": ""}
+    return Report(**idle, status="failed", error=error, error_type=error_type, notes=doubts)
 
 
 def _job(number: int, pair: Any) -> Job:
     places: Any = [pair.get("source"), pair.get("dest")] if isinstance(pair, Mapping) else pair
     try:
         source, dest = map(os.fspath, () if isinstance(places, str) else places)
-        if (
-            not (source and dest and isinstance(source, str) and isinstance(dest, str))
-            or "\0" in source + dest
-        ):
+        if not all(place and isinstance(place, str) and "\0" not in place for place in (source, dest)):
             raise ValueError
     except (TypeError, ValueError):
         raise ArgumentError(
@@ -145,10 +139,8 @@ def vetted(pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = ()) -> li
     writers: dict[str, list[Job]] = {}
     for job, (_, dest) in zip(jobs, places):
         writers.setdefault(dest, []).append(job)
-    checked, nested = (
-        [],
-        _nested([*places, *((identity(source), identity(dest)) for source, dest in unchosen)]),
-    )
+    nested = _nested([*places, *((identity(source), identity(dest)) for source, dest in unchosen)])
+    checked = []
     for job, (source, dest) in zip(jobs, places):
         if rival := next((other for other in writers[dest] if other is not job), None):
             clash = f"the destination of {rival.shown['source']}"

@@ -8,9 +8,10 @@ from ckptio._bulk import choice, search
 from ckptio._bulk.choice import Choice
 from ckptio._bulk.jobs import Job, allowed_for, vetted
 from ckptio._bulk.outcomes import Trees
+from ckptio._bulk.result import BulkReport
 from ckptio._bulk.search import Sorted, Survey, ancestors, join
 from ckptio._core.errors import Error
-from ckptio._core.notes import Note, doubt_error, noted
+from ckptio._core.notes import doubt_error, noted
 from ckptio._core.options import Options
 from ckptio._repo.classify import Kind
 from ckptio._repo.config import json_if_present, names_a_model
@@ -22,14 +23,9 @@ from ckptio._storage.workers import parallel_map
 
 class Mirror(NamedTuple):
     jobs: list[Job]
-    notes: list[Note]
-    passed_over: list[str]
-    """The folders with a config and no weights that we convert."""
-    errors: list[str]
-    """Why some of those fail the run."""
-    orphans: list[str]
-    """Outputs whose source is gone."""
-    trees: Trees | None
+    result: BulkReport
+    """All that is known before a job has run."""
+    trees: Trees | None = None
 
 
 def _below(root: Location, other: Location) -> str | None:
@@ -68,10 +64,8 @@ def _lacking_weights(sources: Survey, found: Sorted, folders: list[str]) -> list
 
 
 def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirror:
-    root, output = (
-        locate(source, options.source_options, options.limits),
-        locate(dest, options.dest_options, options.limits),
-    )
+    root = locate(source, options.source_options, options.limits)
+    output = locate(dest, options.dest_options, options.limits)
     output.store.check_writable(output.path)
     in_place = bool(root.identities() & output.identities())
     sources = search.survey(source, root, _below(root, output))
@@ -103,11 +97,7 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
         return sources.url(path), folder + "/" * may_pass_for_a_file
 
     jobs = vetted([pair(*each) for each in taken], [pair(*each) for each in set(paths).difference(taken)])
-    return Mirror(
-        [job._replace(path=path) for job, (path, _) in zip(jobs, taken)],
-        notes,
-        list(map(sources.url, passed_over)),
-        errors,
-        list(_orphans(sources, found, outputs, chosen)),
-        Trees(sources.tree, outputs.tree),
-    )
+    orphans = list(_orphans(sources, found, outputs, chosen))
+    result = BulkReport(len(jobs), [], list(map(sources.url, passed_over)), orphans, notes, errors)
+    jobs = [job._replace(path=path) for job, (path, _) in zip(jobs, taken)]
+    return Mirror(jobs, result, Trees(sources.tree, outputs.tree))

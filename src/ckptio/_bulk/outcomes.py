@@ -1,7 +1,7 @@
 """Telling that a job has nothing to do, without opening its source.
 
 A plan follows from the request, from ckptio's code and from what the stores answered while it was made. So a
-finished job records all three, whatever the planner happened to dependency at, and the next run asks again.
+finished job records all three, whatever the planner happened to look at, and the next run asks again.
 """
 
 import posixpath
@@ -266,10 +266,8 @@ class Outcomes:
             return report
         try:
             dependencies = [*basis.dependencies, *self._dependencies_on_output(run)]
-            mode, size = (
-                self._mode if run.decision.depends_on_mode else "",
-                sum(file_sizes(run.planned).values()),
-            )
+            mode = self._mode if run.decision.depends_on_mode else ""
+            size = sum(file_sizes(run.planned).values())
             outcome = Outcome(
                 basis.request,
                 dependencies,

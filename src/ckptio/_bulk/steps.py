@@ -6,17 +6,17 @@ mistaken for one that an earlier run converted. A run travels as a pickle, which
 
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from ckptio._bulk.jobs import Job
+from ckptio._bulk.jobs import Job, failure
 from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
-from ckptio._convert.planner import Planned, plan
+from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
 from ckptio._core.errors import Error, PlanError, type_name
-from ckptio._core.notes import DoubtError, Note
+from ckptio._core.notes import DoubtError
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._records import plan_json
@@ -28,13 +28,6 @@ from ckptio._storage.workers import Cancelled, Workers, gather
 from ckptio._stream.budget import bulk_step_memory, shares
 
 T = TypeVar("T")
-
-
-class Failure(NamedTuple):
-    error: str
-    error_type: str
-    is_refusal: bool = False
-    doubts: Sequence[Note] = ()
 
 
 class Effort(NamedTuple):
@@ -51,10 +44,6 @@ def measured(work: Callable[[], T]) -> tuple[T, Effort]:
     with watch.watching() as counts:
         result = work()
     return result, Effort(time.monotonic() - start, counts.requests, counts.retries)
-
-
-def _within(planned: Planned, memory: int) -> Planned:
-    return planned._replace(options=replace(planned.options, memory=min(memory, planned.options.memory)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +95,7 @@ class Begin(JobStep):
             return report
         with watch.noting() as seen:
             planned = plan([job.source], job.dest, options, nested=job.nested)
-        run = decided(_within(planned, memory))
+        run = decided(planned.within(memory))
         if options.dry_run:
             return forecast(run)
         if not (run.is_done or self.does_all or _can_travel(run, options)):
@@ -130,7 +119,7 @@ class Write(JobStep):
         job.lease.ledger.folder.store.shares_worker = 3 * memory < shared.memory
         if retry:
             job.lease.ledger.clear_partial([self.file])
-        written = shard.write(job.within(memory), Meter(0))
+        written = shard.write(job._replace(options=job.options.within(memory)), Meter(0))
         return ShardDone(written.receipt.size, pickle.dumps(written))
 
 
@@ -149,7 +138,7 @@ class Finish(JobStep):
             abandon(run)
             return None
         written = {file: pickle.loads(each.pickled) for file, each in self.shards.items()}
-        run = replace(run, planned=_within(run.planned, memory)).having_written(written)
+        run = replace(run, planned=run.planned.within(memory)).having_written(written)
         if retry:
             run.lease.ledger.clear_partial(run.found.stamps.keys() - run.staged.keys(), run.lease.name)
         run = finish(run)
@@ -177,11 +166,12 @@ def run_batch(
             return step.run(shared, memory, retry)
         except Error as error:
             doubts = error.notes if isinstance(error, DoubtError) else ()
-            return Failure(str(error), type_name(error), isinstance(error, Refusal), doubts)
+            report = failure(str(error), type_name(error), doubts)
+            return replace(report, action="refuse") if isinstance(error, Refusal) else report
         except Cancelled:
             raise
         except BaseException as error:  # a recipe may even call sys.exit
-            return Failure(f"{type(error).__name__}: {redact(error)}", type_name(error))
+            return failure(f"{type(error).__name__}: {redact(error)}", type_name(error))
 
     def run(step: JobStep, retry: bool, memory: int) -> tuple[object, Effort]:
         return measured(lambda: attempt(step, retry, memory))

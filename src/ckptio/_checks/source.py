@@ -40,10 +40,8 @@ def _named_alone(weights: WeightFiles, model: Model) -> Iterator[Note]:
     if name is None or name.role == "index" or weights.contents.notes:
         return
     if name.role == "shard" and not _ONLY_SHARD.search(file.location.name):
-        text, remedy = (
-            f"{file.url} is one shard of a set, and not a whole model",
-            "name its folder or its index",
-        )
+        text = f"{file.url} is one shard of a set, and not a whole model"
+        remedy = "name its folder or its index"
     elif other := _another_rank(file):
         text = f"{file.url} is one of several ranks or parts, beside {quote(other)}, and may not be whole"
         remedy = "name their folder, or join them with ckptio.Checkpoint"

@@ -72,10 +72,8 @@ class _Display:
             return
         statuses = ["planned", "failed"] if self._dry_run else ["converted", "skipped", "failed"]
         counts = {status: sum(job.status == status for job in result.jobs) for status in statuses}
-        written, left = (
-            sum(job.bytes for job in result.jobs),
-            sum(job.would_write or 0 for job in result.jobs),
-        )
+        written = sum(job.bytes for job in result.jobs)
+        left = sum(job.would_write or 0 for job in result.jobs)
         seconds = time.monotonic() - self._start
         output.doubts += [_about(job, doubt) for job in result.jobs if not job.error for doubt in job.doubts]
         if as_json:

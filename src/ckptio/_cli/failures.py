@@ -1,33 +1,19 @@
 """What the program says when it could not run."""
 
-import os
-import re
 import sys
 import traceback
 
 import ckptio
 from ckptio._cli import options, output
-from ckptio._core.errors import NotFoundError, type_name
+from ckptio._core.errors import type_name
 from ckptio._core.notes import codes_of
-
-
-def _hub_hint(error: ckptio.Error) -> str:
-    for word in sys.argv[2:]:
-        is_missing = isinstance(error, NotFoundError) and f"{os.path.abspath(word)}:" in str(error)
-        if (
-            is_missing
-            and re.fullmatch(r"\w[\w.-]*/[\w.-]+", word)
-            and not os.path.exists(os.path.dirname(word))
-        ):
-            return f". For a repo on the Hub, write hf://{word}"
-    return ""
 
 
 def as_ckptio_error(error: Exception) -> ckptio.Error:
     """Any exception as one of ours. Only one that looks like a bug has its traceback printed."""
     if isinstance(error, ckptio.Error):
-        flag = f"{options.flag_of(error.option)}: " if error.option else ""
-        error.args, error.option = (f"{flag}{error}{_hub_hint(error)}",), None
+        if error.option:
+            error.args, error.option = (f"{options.flag_of(error.option)}: {error}",), None
         return error
     if isinstance(error, MemoryError):
         return ckptio.LimitError(

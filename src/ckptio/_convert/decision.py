@@ -13,7 +13,7 @@ from ckptio._records.lease import Refusal, refuse_to_replace
 from ckptio._records.records import Receipt
 from ckptio._records.report import JobAction
 from ckptio._records.spec import Spec
-from ckptio._repo.filenames import LOADED_NAMES
+from ckptio._repo.filenames import CONFIG, LOADED_NAMES, is_config
 
 
 class Action(Enum):
@@ -84,27 +84,31 @@ def _notes_on_kept(ours: list[str], others: Iterable[str]) -> Iterator[Note]:
         yield noted("old-files-kept", text, others, "delete any that are the old model's")
 
 
+def _guards(spec: Spec, deleted: list[str], options: Options) -> Iterator[Note]:
+    """A doubt if an update would leave an output that has a config with none."""
+    if CONFIG in deleted and not options.overwrite and not any(map(is_config, spec.files)):
+        text = f"the source has lost its {CONFIG}, without which {spec.dest} would no longer load"
+        yield noted("source-lost-config", text, [CONFIG])
+
+
 def decide(spec: Spec, found: Inspection, options: Options) -> Decision:
     """What the run is to do, with no I/O. It raises at a doubt, or if somebody's files would be lost."""
-    findings = found.findings
-    done = {
-        f: each.receipt for f, each in findings.items() if each.state is FileState.CURRENT and each.receipt
-    }
+    findings, ours = found.findings, found.receipts
+    done = {file: receipt for file, receipt in ours.items() if findings[file].state is FileState.CURRENT}
     options.refuse_doubts([*spec.notes, *overflow_notes(done.values())])
     actions = {file: _action(each.state, options) for file, each in findings.items()}
     if refused := {file: findings[file].state for file, action in actions.items() if action is Action.REFUSE}:
-        if not found.is_handed_over or any(findings[file].receipt for file in refused):
+        if not found.is_handed_over or ours.keys() & refused.keys():
             raise _refusal(spec.dest, refused)
         actions |= {file: _ACTIONS[state][-1] for file, state in refused.items()}
     deleted = [file for file, action in actions.items() if action is Action.DELETE]
-    staying = [
-        file for file in (*found.present, *findings) if file not in found.stamps and file not in deleted
-    ]
-    kept = {file: receipt for file in staying if file in findings and (receipt := findings[file].receipt)}
+    options.refuse_doubts(guards := list(_guards(spec, deleted, options)))
+    staying = [f for f in (*found.present, *findings) if f not in found.stamps and f not in deleted]
+    kept = {file: ours[file] for file in staying if file in ours}
     lost = [file for file in kept if findings[file].state is not FileState.WAITING]
     # Loaders would mix an old repo's tokenizer with the new one.
     loaded = LOADED_NAMES.intersection(staying if spec.extras and spec.has_whole_folder else ())
-    notes = list(_notes_on_kept(lost, loaded if options.overwrite or options.update else ()))
+    notes = [*_notes_on_kept(lost, loaded if options.overwrite or options.update else ()), *guards]
     action: JobAction = "keep"
     if deleted or len(done) < len(found.stamps):
         replaces = deleted or Action.WRITE in actions.values() or (found.claim and found.claim.finished)

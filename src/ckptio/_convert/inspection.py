@@ -23,6 +23,7 @@ from ckptio._storage.workers import parallel_map
 T = TypeVar("T")
 R = TypeVar("R")
 _SMALL_FILE_THREADS = 8
+_STILL_IN_SOURCE = ("left-out-other-job", "left-out-unreadable")
 
 
 class FileState(Enum):
@@ -74,6 +75,11 @@ class Inspection(NamedTuple):
     """Whether a run may have been there."""
     is_handed_over: bool
     """Whether all that is in the way was carried here by the conversion of the folder above."""
+
+    @property
+    def receipts(self) -> dict[str, Receipt]:
+        """Of the files that are ours and unedited."""
+        return {file: each.receipt for file, each in self.findings.items() if each.receipt}
 
     @property
     def resumes(self) -> bool:
@@ -173,9 +179,8 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
         return Finding(FileState.CURRENT, replace(receipt, stored_version=stored.pin.version), is_recorded)
     if unedited and not earlier.is_streamed:
         return Finding(FileState.OUTDATED, unedited)
-    return Finding(
-        FileState.EDITED if earlier.wrote(file, receipts) and not earlier.is_streamed else FileState.FOREIGN
-    )
+    was_ours = earlier.wrote(file, receipts) and not earlier.is_streamed
+    return Finding(FileState.EDITED if was_ours else FileState.FOREIGN)
 
 
 def _lacking(
@@ -183,15 +188,9 @@ def _lacking(
 ) -> dict[str, Finding]:
     """The findings for the unedited files of earlier runs that this output lacks."""
     spec, top = planned.spec, planned.ledger.folder
-    files = {f for f in earlier.files if spec.has_whole_folder or states.get(f) is FileState.STALE} - {
-        *spec.files
-    }
-    waiting = tuple(
-        path
-        for note in spec.notes
-        if note.code in ("left-out-other-job", "left-out-unreadable")
-        for path in note.subjects
-    )
+    files = {f for f in earlier.files if spec.has_whole_folder or states.get(f) is FileState.STALE}
+    files -= set(spec.files)
+    waiting = [path for note in spec.notes if note.code in _STILL_IN_SOURCE for path in note.subjects]
 
     def find(file: str) -> Finding | None:
         receipts = earlier.receipts(file, is_shard=False)
@@ -200,9 +199,8 @@ def _lacking(
         if (receipt := earlier.unedited((top / file).current(present.get(file)), receipts)) is None:
             return None
         if file in states:
-            return Finding(
-                FileState.OBSOLETE if states[file] is FileState.STALE else FileState.FORMER, receipt
-            )
+            is_stale = states[file] is FileState.STALE
+            return Finding(FileState.OBSOLETE if is_stale else FileState.FORMER, receipt)
         is_spare = filenames.is_weights(file) or not spec.extras
         return Finding(FileState.SPARE if is_spare else FileState.SUPERSEDED, receipt)
 
@@ -241,16 +239,10 @@ def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | 
         states = dict.fromkeys(stale, FileState.STALE)
     elif claim:
         states = {file: FileState.STALE if file in stale else FileState.BESIDE for file in states}
-    findings |= {file: Finding(state) for file, state in states.items()} | _lacking(
-        planned, earlier, present, states
-    )
-    touched = [
-        ledger.folder / file
-        for file in (*work, *stale, *(f for f, found in findings.items() if found.receipt))
-    ]
-    safety.protect(safety.source_locations(spec.nodes), touched)
-    others = [
-        file for file, found in findings.items() if not found.receipt and found.state is not FileState.REDO
-    ]
+    findings |= {file: Finding(state) for file, state in states.items()}
+    findings |= _lacking(planned, earlier, present, states)
+    ours = {file for file, found in findings.items() if found.receipt}
+    safety.protect(safety.source_locations(spec.nodes), [ledger.folder / f for f in (*work, *stale, *ours)])
+    others = [f for f, found in findings.items() if f not in ours and found.state is not FileState.REDO]
     is_handed_over = bool(others) and were_carried_here(ledger.folder, others)
     return Inspection(stamps, present, findings, claim, version, has_records, is_handed_over)

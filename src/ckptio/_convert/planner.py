@@ -38,6 +38,9 @@ class Planned(NamedTuple):
     ledger: Ledger
     options: Options
 
+    def within(self, memory: int) -> "Planned":
+        return self._replace(options=self.options.within(memory))
+
 
 def check_options(options: Options) -> None:
     """Refuse the options that would fail whatever the source."""

@@ -111,10 +111,7 @@ def forecast(run: Run) -> Report:
 def _claimed(run: Run, *, finished: bool) -> Run:
     """Save the run's claim. An unfinished one also remembers what earlier runs wrote."""
     spec, _, options = run.planned
-    stamps, earlier = (
-        run.found.stamps,
-        {f: each.receipt for f, each in run.found.findings.items() if each.receipt},
-    )
+    stamps = run.found.stamps
     # If this run stops and the source then changes, nothing else shows that the small files are ours.
     pending = [] if finished else [each for each in spec.small_files if each.file not in run.receipts]
     expected = map_files(
@@ -126,24 +123,20 @@ def _claimed(run: Run, *, finished: bool) -> Run:
         spec.is_beside_source,
         finished,
         receipts={file: run.receipts[file] for file in stamps} if finished else {},
-        superseded=run.decision.kept if finished else earlier,
+        superseded=run.decision.kept if finished else run.found.receipts,
         run=run.lease.run,
         whole_folder=spec.has_whole_folder,
         source=plan_json.hash_of_url(spec.source) if spec.source else "",
         pending={each.file: receipt for each, receipt in zip(pending, expected)},
     )
-    return replace(
-        run, claim_version=run.lease.save(claim, run.claim_version, fsync=options.fsync and not finished)
-    )
+    version = run.lease.save(claim, run.claim_version, fsync=options.fsync and not finished)
+    return replace(run, claim_version=version)
 
 
 def _withdrawn(run: Run) -> list[str]:
     """The files to delete first, so that nothing presents a mixture of old and new shards as one model."""
-    spec, present, pending = (
-        run.planned.spec,
-        run.found.present,
-        {task.file for task in run.tasks}.union(run.staged),
-    )
+    spec, present = run.planned.spec, run.found.present
+    pending = {task.file for task in run.tasks}.union(run.staged)
     marks = list(filenames.FOLDER_INDEXES) if spec.is_pipeline and pending else []
     for family in spec.families:
         if family.count > 1 and pending.intersection(family.files):
@@ -183,9 +176,8 @@ def begin(run: Run) -> Run:
     if has_rivals or (claim and (run.is_streamed or not run.found.resumes)):
         # The run that had the destination until now may have written more since we looked.
         try:
-            decision = decide(
-                spec, found := inspect(run.planned, is_streamed=run.is_streamed, again=run.found), options
-            )
+            found = inspect(run.planned, is_streamed=run.is_streamed, again=run.found)
+            decision = decide(spec, found, options)
         except PlanError:
             run.lease.give_back(claim)
             raise
@@ -193,8 +185,7 @@ def begin(run: Run) -> Run:
     stamps, present, findings = run.found.stamps, run.found.present, run.found.findings
     expected: dict[str, Receipt | None] = {}
     if options.update and not options.overwrite:
-        expected = dict.fromkeys(stamps.keys() - present.keys())
-        expected |= {file: each.receipt for file, each in findings.items() if each.receipt}
+        expected = {**dict.fromkeys(stamps.keys() - present.keys()), **run.found.receipts}
     lease = replace(run.lease, replaces=frozenset(stamps.keys() & present.keys()), expected_contents=expected)
     log.info("%s: %d of %d shards are left to write", spec.dest, len(run.tasks), len(spec.tasks))
     # An upload cannot begin before its claim, but a claim's own temporary file can.
@@ -258,9 +249,8 @@ def finish(run: Run) -> Run:
     log.info("publishing %s", spec.dest)
     try:
         source_crcs.check_shared(spec, run.receipts, options.memory)
-        if options.verify and not (
-            claim and claim.finished
-        ):  # That run may not have lived to read these back.
+        # An unfinished run may not have lived to read its shards back.
+        if options.verify and not (claim and claim.finished):
             for file, receipt in run.decision.done.items():
                 shard.read_back(ledger, file, receipt, options.memory)
     except BaseException:
@@ -289,9 +279,8 @@ def write_all(
     label = "writing" if supplier_for else "converting"
 
     def write(task: Task, meter: Meter) -> shard.Written:
-        return shard.write(
-            run.writing(task).within(memory), meter, supplier_for(task) if supplier_for else None
-        )
+        job = run.writing(task)._replace(options=options.within(memory))
+        return shard.write(job, meter, supplier_for(task) if supplier_for else None)
 
     try:
         with metered(progress if tasks else False, label, sum(task.nbytes for task in tasks)) as meter:

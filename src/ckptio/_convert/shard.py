@@ -1,6 +1,5 @@
 """Writing one file: its bytes, then its receipt."""
 
-import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -48,11 +47,6 @@ class ShardWrite(NamedTuple):
     options: Options
     is_staged: bool = False
     """Whether the shard is to stay unseen until `commit_staged`, so that the old model stands until then."""
-
-    def within(self, memory: int) -> "ShardWrite":
-        return self._replace(
-            options=dataclasses.replace(self.options, memory=min(memory, self.options.memory))
-        )
 
 
 class Written(NamedTuple):

@@ -37,6 +37,7 @@ class Verification:
         url: What was checked.
         problems: What is damaged or missing.
         unchecked: What a deep check had nothing to compare with.
+        doubts: Why the files, though undamaged, may not be a model that loads.
 
     >>> result = ckptio.verify("model", deep=True)
     >>> result.ok, result.problems, len(result.unchecked)
@@ -46,9 +47,7 @@ class Verification:
     url: str
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    """What a deep check had nothing to compare with."""
     doubts: list[str] = field(default_factory=list)
-    """Why the files, though undamaged, may not be a model that loads."""
 
     @property
     def ok(self) -> bool:

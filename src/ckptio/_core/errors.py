@@ -125,8 +125,7 @@ def quote_list(names: "list[str]", most: int = 5) -> str:
 def missing_extra(extra: str, purpose: str) -> UnsupportedError:
     return UnsupportedError(
         f"{purpose} needs ckptio's '{extra}' extra. Install ckptio again with it: pip install '.[{extra}]' "
-        "in a "
-        f"checkout, or pip install 'ckptio[{extra}] @ git+URL' with the repository's URL"
+        f"in a checkout, or pip install 'ckptio[{extra}] @ git+URL' with the repository's URL"
     )
 
 

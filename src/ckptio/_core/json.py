@@ -60,9 +60,10 @@ def parse_object(data: bytes | str, limits: Limits, *, finite: bool = True) -> d
     return value
 
 
-def strict(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A caller's metadata as strict JSON."""
+def strict(values: Mapping[str, Any], *, is_config: bool = False) -> dict[str, Any]:
+    """A checked copy of a caller's metadata or config. Real configs hold Infinity, so there it stays."""
     try:
-        return parse_object(json.dumps(dict(values)), Limits())
+        return parse_object(json.dumps(dict(values)), Limits(), finite=not is_config)
     except (TypeError, ValueError) as error:
-        raise ArgumentError(f"metadata must be JSON-compatible: {error}") from None
+        what = "a config" if is_config else "metadata"
+        raise ArgumentError(f"{what} must be a JSON-compatible mapping: {error}") from None

@@ -6,7 +6,7 @@ docs/notes.md has a row for each code, and a test keeps the two tables alike.
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ckptio._core.errors import PlanError
 
@@ -37,6 +37,7 @@ CODES = {
     "partial-source": Code("doubt", "name the folder or the index of the whole model"),
     "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
     "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
+    "source-lost-config": Code("doubt", "put it back", guards_output=True),
     "subtree-unsure": Code("doubt", "name the model with --subtree PREFIX"),
     "tokenizer-missing": Code("doubt", "save the run's tokenizer beside the adapter"),
     "uncoded": Code("doubt"),
@@ -119,17 +120,15 @@ def codes_of(notes: Iterable[Note]) -> list[str]:
     return list(dict.fromkeys(note.code for note in notes))
 
 
-def warnings_of(notes: Iterable[Note]) -> list[str]:
-    return [str(note) for note in notes if note.level != "info"]
-
-
 def doubts_of(notes: Iterable[Note]) -> list[str]:
     return [str(note) for note in notes if note.level == "doubt"]
 
 
-def left_out_of(notes: Iterable[Note]) -> dict[str, str]:
-    """The reason for each file of the source that is not carried over."""
-    return {path: note.text for note in notes if note.code.startswith("left-out") for path in note.subjects}
+def views_of(notes: Sequence[Note]) -> dict[str, Any]:
+    """The attributes that plans and reports derive from their notes."""
+    warned = [str(note) for note in notes if note.level != "info"]
+    left_out = {path: n.text for n in notes if n.code.startswith("left-out") for path in n.subjects}
+    return {"codes": codes_of(notes), "warnings": warned, "doubts": doubts_of(notes), "left_out": left_out}
 
 
 def warn_of(notes: Iterable[Note]) -> None:

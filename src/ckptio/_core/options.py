@@ -143,6 +143,9 @@ class Options:
         """These options, with the default for all but the named ones."""
         return Options(**{name: getattr(self, name) for name in names})
 
+    def within(self, memory: int) -> "Options":
+        return replace(self, memory=min(memory, self.memory))
+
     def stops_at(self, note: Note) -> bool:
         guards_output = note.code in CODES and CODES[note.code].guards_output
         return note.level == "doubt" and note.code not in self.allow and (self.strict or guards_output)

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from ckptio._core.errors import ArgumentError, PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
+from ckptio._edits.dequantize import refuse_quantized
 from ckptio._ops import arithmetic, casting
 from ckptio._ops.table import as_arguments
 from ckptio._repo.model import Model
@@ -25,8 +26,7 @@ def checked_weights(weights: Iterable[float | str] | None, count: int) -> list[f
 
 
 def _check_alike(first: Model, other: Model, label: str) -> None:
-    if method := other.quantization:
-        raise PlanError(f"{label} is quantised with {quote(method)}: add --dequantize to average its values")
+    refuse_quantized(other, label, "average its values")
     if other.skipped and other is not first:
         raise PlanError(f"{label} has tensors that cannot be read: {quote_list(list(other.skipped))}")
     for how, names in (
@@ -36,8 +36,6 @@ def _check_alike(first: Model, other: Model, label: str) -> None:
         if names:
             raise PlanError(f"{label} {how} {quote_list(sorted(names))}, and names must agree to average")
     for name, node in other.stored.items():
-        if node.dtype.kind == "quantized":
-            raise PlanError(f"tensor {quote(name)} of {label} is {node.dtype}: add --dequantize")
         wanted = first.stored[name]
         if node.shape != wanted.shape or _is_averaged(node) != _is_averaged(wanted):
             raise PlanError(

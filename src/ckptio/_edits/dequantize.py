@@ -27,6 +27,13 @@ def refuse_cast_codes(model: Model, remedy: str) -> None:
         )
 
 
+def refuse_quantized(model: Model, name: str, purpose: str) -> None:
+    """Refuse a model that has codes or blocks, for an edit that needs its values."""
+    blocks = (node.dtype for node in model.stored.values() if node.dtype.block > 1)
+    if method := model.quantization or next(blocks, None):
+        raise PlanError(f"{name} is already quantised, with {quote(method)}: add --dequantize to {purpose}")
+
+
 def _own_dtype(component: Component, nodes: Mapping[str, Node]) -> DType:
     """The type that the config names, or else that of most other tensors."""
     others = Counter(node.dtype for node in nodes.values() if node.dtype in ("bfloat16", "float16"))

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from ckptio._core.blobs import Memory
 from ckptio._core.dtypes import DTYPES, FLOAT32
-from ckptio._core.errors import ArgumentError, PlanError, quote, quote_list
+from ckptio._core.errors import ArgumentError, PlanError, quote_list
 from ckptio._core.names import matching
 from ckptio._core.nodes import Map, Node, Stored
 from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._edits import linear_layers
+from ckptio._edits.dequantize import refuse_quantized
 from ckptio._edits.experts import split_experts
 from ckptio._ops import casting
 from ckptio._ops.model_ops import ROUNDED, groups
@@ -161,9 +162,7 @@ def quantized(model: Model, name: str, keep: str | Iterable[str]) -> Model:
     scheme = scheme_named(name)
     if model.is_pipeline:
         raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
-    blocks = (node.dtype for node in model.stored.values() if node.dtype.block > 1)
-    if method := model.quantization or next(blocks, None):
-        raise PlanError(f"the model is already quantised, with {quote(method)}: add --dequantize")
+    refuse_quantized(model, "the model", "quantise it anew")
     kept = matching(keep, model.stored)
     nodes, stacked = split_experts(model.stored, kept)
     model = model.with_tensors(nodes)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ckptio._core.errors import printable
 from ckptio._core.html import card
-from ckptio._core.notes import Note, codes_of, doubts_of, left_out_of, warnings_of
+from ckptio._core.notes import Note, views_of
 from ckptio._core.sizes import counted, format_size
 
 JobAction = Literal["write", "update", "keep", "refuse"]
@@ -54,8 +54,7 @@ class Report:
     left_out: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
-        views = {"codes": codes_of, "warnings": warnings_of, "doubts": doubts_of, "left_out": left_out_of}
-        vars(self).update({name: view(self.notes) for name, view in views.items()})
+        vars(self).update(views_of(self.notes))
 
     def _outcome(self) -> str:
         output = f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}"

@@ -1,5 +1,7 @@
 """From a location to the model there: a file, an index, a model's folder or a pipeline's."""
 
+import os
+import re
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import replace
@@ -69,6 +71,9 @@ def open_input(folder: StoredFolder, format: str | None) -> Input:
         return _open_folder(folder, format)
     if named_as_file and (parts := _open_parts(location, format)):
         return Input(location, location.parent, {"": parts}, False)
+    typed = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", location.url.removeprefix(f"{os.getcwd()}/"))
+    if typed and not (named_as_file or os.path.lexists(typed[1])):
+        raise NotFoundError(f"{failure}. For a repo on the Hugging Face Hub, write hf://{typed[0]}")
     if named_as_file or folder.denial or folder.listing is not None:
         raise failure if named_as_file else folder.denial or failure
     try:
@@ -141,10 +146,8 @@ def _named_by_config(
     folder: StoredFolder, usual: filenames.WeightName | None, format: str | None
 ) -> str | None:
     """The file that `transformers_weights` names. The config is read only if there may be such a file."""
-    files, extension = (
-        folder.listing.files if folder.listing else {},
-        registry.named(registry.DEFAULT).extensions[0],
-    )
+    files = folder.listing.files if folder.listing else {}
+    extension = registry.named(registry.DEFAULT).extensions[0]
     others = weights_in((name for name in files if extension in name), format).values()
     if CONFIG not in files or all(usual and each.family == usual.family for each in others):
         return None
@@ -223,10 +226,8 @@ def _open_ranks(folder: StoredFolder, trainer: RankFormat, format: str | None) -
 def _strays(weights: WeightFiles, listing: Listing, format: str | None) -> list[str]:
     """The other files of the model's format and variant. Copies in other formats and variants are usual."""
     assert weights.name
-    kind, used = (
-        (weights.name.variant, weights.name.extension),
-        {file.location.name for file in weights.files},
-    )
+    kind = (weights.name.variant, weights.name.extension)
+    used = {file.location.name for file in weights.files}
     others = weights_in(
         (name for name in listing.files if kind[1] in name.lower() and name not in used), format
     )

@@ -42,10 +42,8 @@ def open_components(
         names = sorted(key for key, kind in classes.items() if kind)
         needed = {name for name in names if not filenames.needs_no_weights(name, str(classes[name]))}
     else:
-        names, needed = (
-            [name for name in module_folders(folder.location, found.listing) if "." not in name],
-            set(),
-        )
+        names = [name for name in module_folders(folder.location, found.listing) if "." not in name]
+        needed = set()
     if len(names) > _MOST_COMPONENTS:
         raise FormatError(f"{index.url} is damaged: it has {len(names):,} components")
     with error_prefix(index.url):

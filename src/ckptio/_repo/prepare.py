@@ -55,10 +55,8 @@ def located(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
 
 def _stored_bytes(leaf: Stored) -> int:
     """The bytes of the file that a view draws on. Compressed ones count as they lie there."""
-    nbytes, blob = (
-        span(unit_shape(leaf.dtype, leaf.shape), strides_of(leaf)) * leaf.dtype.unit_bytes,
-        leaf.blob,
-    )
+    nbytes = span(unit_shape(leaf.dtype, leaf.shape), strides_of(leaf)) * leaf.dtype.unit_bytes
+    blob = leaf.blob
     return -(-nbytes * blob.length // max(1, blob.size)) if isinstance(blob, Encoded) else nbytes
 
 

@@ -64,8 +64,7 @@ def settings_of(config: Mapping[str, Any] | None) -> LoraConfig:
         raise PlanError(f"its config is damaged: {error}") from None
     if settings.init_lora_weights not in _PLAIN_STARTS:
         raise PlanError(
-            f"its init_lora_weights is {quote(str(settings.init_lora_weights))}, for which PEFT "
-            "alters the base "
-            "model too: save it as a plain LoRA with PEFT first"
+            f"its init_lora_weights is {quote(str(settings.init_lora_weights))}, for which PEFT alters the "
+            "base model too: save it as a plain LoRA with PEFT first"
         )
     return settings

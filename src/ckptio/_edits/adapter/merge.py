@@ -13,6 +13,7 @@ from ckptio._edits import borrowing
 from ckptio._edits.adapter import experts, updates, vocabulary
 from ckptio._edits.adapter.config import LoraConfig, settings_of
 from ckptio._edits.adapter.names import BaseNames, by_module
+from ckptio._edits.dequantize import refuse_quantized
 from ckptio._ops import casting
 from ckptio._repo.classify import weights_in
 from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM
@@ -168,15 +169,11 @@ def _open_adapter(location: Location) -> Model:
 def merged(base: Model, adapter: Location | Model) -> Model:
     if base.is_pipeline:
         raise PlanError("an adapter merges into one model: choose the pipeline's component with --subtree")
-    blocks = (node.dtype for node in base.stored.values() if node.dtype.kind == "quantized")
-    if method := base.quantization or next(blocks, None):
-        raise PlanError(f"the base is quantised with {quote(method)}: add --dequantize to merge an adapter")
+    refuse_quantized(base, "the base", "merge an adapter")
     own = adapter if isinstance(adapter, Model) else _open_adapter(adapter)
     with error_prefix(f"the adapter {own.url or ''}".strip()):
-        merge, modules = (
-            _Merge(base.stored, base.config.value or {}, settings_of(own.config.value)),
-            by_module(own.stored),
-        )
+        merge = _Merge(base.stored, base.config.value or {}, settings_of(own.config.value))
+        modules = by_module(own.stored)
         if own.skipped or not own.stored:
             raise PlanError(
                 f"it has no tensors, or some that cannot be read: {quote_list(list(own.skipped))}"

@@ -80,8 +80,7 @@ def with_rows(weight: Node, indices: Sequence[int], rows: Node) -> Node:
     if rows.shape != (len(indices), *width) or not all(0 <= index < count for index in indices):
         raise PlanError(
             f"its {len(indices):,} trainable_token_indices and rows of the shape {list(rows.shape)} "
-            "do not fit "
-            f"the base's {list(weight.shape)}"
+            f"do not fit the base's {list(weight.shape)}"
         )
     rows, rest = casting.cast("the rows", rows, weight.dtype), list(map(range, width))
     pieces, start = list[Node](), 0
