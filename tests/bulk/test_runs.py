@@ -256,9 +256,10 @@ def test_the_example_in_the_docs_runs_in_a_notebook(tmp_path):
     page = (Path(__file__).parents[2] / "docs/bulk.md").read_text()
     (tmp_path / "runs/7").mkdir(parents=True)
     save_file({"module.w": random_arrays()["layers.0.weight"]}, tmp_path / "runs/7/last.ckpt")
-    cell = nbformat.v4.new_code_cell(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    cell = nbformat.v4.new_code_cell("".join(re.findall(r"```python\n(.*?)```", page, re.S)))
     nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), cwd=tmp_path, timeout=600, startup_timeout=600)
     printed = "".join(output.get("text", "") for output in cell.outputs)
     assert "runs/7/last.ckpt converted" in printed
     assert "runs/8/last.ckpt failed" in printed
-    assert list(load_file(tmp_path / "exports/7/model.safetensors")) == ["w"]
+    for output in ("exports/7", "converted/7/last"):
+        assert list(load_file(tmp_path / output / "model.safetensors")) == ["w"]

@@ -51,7 +51,8 @@ def test_every_repo_and_lone_checkpoint_is_found_once(store, tmp_path, request):
         bucket = request.getfixturevalue("bucket")
         root, options = bucket.upload(tmp_path, "models"), bucket.s3.options
         bucket.put("models-2/other.pt", b"x")
-    jobs, (note,), passed_over, *_ = find(f"{root}/", f"{root}/out", options)
+    found = find(f"{root}/", f"{root}/out", options)
+    jobs, (note,), passed_over = found.jobs, found.notes, found.passed_over
     assert sorted(jobs) == sorted((f"{root}/{s}", f"{root}/out/{dest}") for s, (dest, _) in LAYOUT.items())
     assert "passed over 'data/train.parquet', 'only/config.json':" in note
     assert passed_over == [f"{root}/only"]

@@ -49,8 +49,11 @@ def test_a_module_points_to_subtree():
 
 def test_a_repo_name_points_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ckptio.StorageError, match=r"write hf://owner/repo-1\.5B"):
-        ckptio.open("owner/repo-1.5B")
+    for call in (ckptio.open, ckptio.verify, lambda source: ckptio.convert(source, "out")):
+        with pytest.raises(
+            ckptio.NotFoundError, match=r"directory\. For a repo [\w ]+, write hf://owner/repo-1\.5B$"
+        ):
+            call("owner/repo-1.5B")
     with pytest.raises(ckptio.StorageError) as caught:
         ckptio.open("runs/model.safetensors")
     assert "hf://" not in str(caught.value)

@@ -1,4 +1,4 @@
-"""An outside format, found through its entry point. Its source is the example in docs/formats.md."""
+"""An outside format, found through its entry point. Its source is the example in docs/plugins.md."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from support.values import assert_same, random_arrays
 
-DOCS = Path(__file__).parents[2] / "docs/formats.md"
+DOCS = Path(__file__).parents[2] / "docs/plugins.md"
 OWN_ONNX = """
 from ckptio.plugin import Contents, Format, Stored, as_dtype
 

@@ -1,12 +1,14 @@
 """What each release stored still runs, resumes and verifies, and unchanged work is skipped."""
 
+import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
 import ckptio
-from released.work import DATA, INTERRUPTED, WORK, plan, served_sources
+from released.work import BULK_RUNS, DATA, INTERRUPTED, WORK, plan, served_sources
 from support.values import assert_same, files_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -53,3 +55,37 @@ def test_a_version_2_plan_runs(tmp_path):
     stored_plan("version-2", tmp_path).run()
     a, b, c = map(load_file(DATA / "sources/repo/model.safetensors").get, "abc")
     assert_same(load_file(tmp_path / "model.safetensors"), {"t": (a + (b @ c.T)[:, :1] * 0.5) < 1})
+
+
+def test_a_stored_doubt_has_no_code_and_stops_only_a_strict_run(tmp_path):
+    planned = stored_plan("doubtful", tmp_path)
+    assert planned.codes == ["uncoded"] and "module." in planned.doubts[0]
+    with pytest.raises(ckptio.DoubtError, match="--allow uncoded"):
+        planned.run(strict=True)
+    assert planned.run(strict=True, allow=["uncoded", "cast-overflow"]).codes == ["uncoded", "cast-overflow"]
+
+
+def test_a_correction_reaches_only_the_shards_that_it_changes(tmp_path):
+    out = shutil.copytree(DATA / "zeros", tmp_path / "out")
+    assert ckptio.open(out)["zeros"].to_numpy(raw=True).tolist() == [255] * 4
+    wrong, right = sorted(out.glob("*.safetensors"))
+    untouched = right.stat().st_ino
+    with pytest.raises(ckptio.PlanError, match=f"corrected.*'{wrong.name}'\\).*--update"):
+        plan("zeros", out).run()
+    assert plan("zeros", out).run(update=True).action == "update"
+    assert ckptio.open(out)["zeros"].to_numpy(raw=True).tolist() == [0] * 4
+    assert right.stat().st_ino == untouched and ckptio.verify(out, deep=True).ok
+    assert plan("zeros", out).run().status == "skipped"
+
+
+@pytest.mark.parametrize("report", ["report.jsonl", "report.parquet"])
+@pytest.mark.parametrize("name", BULK_RUNS)
+def test_a_stored_report_lists_jobs_that_count_as_done(name, report, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(DATA / name, tmp_path / "run"))
+    jobs = report if report.endswith(".jsonl") else pq.read_table(report).to_pylist()
+    result = ckptio.bulk(jobs=jobs, workers=1)
+    statuses = {job.dest: job.status for job in result.jobs}
+    assert statuses == {"out/repo": "skipped", "out/llama": "skipped", "out/absent": "failed"}
+    assert files_in(tmp_path / "run") == files_in(DATA / name)
+    stored = json.loads((DATA / name / "report.jsonl").read_text().splitlines()[0])
+    assert list(stored) == list(result.rows[0])[: len(stored)] and not any(job.codes for job in result.jobs)

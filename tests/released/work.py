@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 import ckptio
 from support.web import FileHandler, serving
 
@@ -58,6 +60,10 @@ def _computed(model):
     return ckptio.Checkpoint({"sum": (model["a"] + model["b"] * 2).cast("float16")})
 
 
+def _with_zeros(model):
+    return ckptio.Checkpoint({"zeros": np.zeros(4, "float32"), "ones": np.ones(4, "float32")})
+
+
 WORK = {
     # From commit 78b93f0.
     "repo": ("repo", {"cast": "bfloat16", "max_shard_size": 100}),
@@ -76,15 +82,19 @@ WORK = {
     "quantized": ("llama", {"quantize": "int4"}),
     "merged": ("llama", {"adapter": f"{SITE}/lora"}),
     "doubtful": ("wrapped.safetensors", {"cast": "float16", "strict": False}),
+    # From 0.2.0.
+    "allowed": ("wrapped.safetensors", {"cast": "float8_e8m0fnu", "allow": "wrapper-prefix"}),
 }
+# From commit 78b93f0, which cast zero to NaN.
+CORRECTED = {"zeros": ("repo", {"recipe": _with_zeros, "cast": "float8_e8m0fnu", "max_shard_size": 1})}
 INTERRUPTED = {"repo": "interrupted", "sharded": "sharded-interrupted"}
 # Each is a bulk run of these jobs, with its outputs and a report in both formats.
-BULK_RUNS = ("bulk-78b93f0", "bulk-87173be")
+BULK_RUNS = ("bulk-78b93f0", "bulk-87173be", "bulk-0.2.0")
 JOBS = [{"source": f"{SITE}/{name}", "dest": f"out/{name}"} for name in ("repo", "llama", "absent")]
 
 
 def plan(name, dest):
-    source, options = WORK[name]
+    source, options = (WORK | CORRECTED)[name]
     return ckptio.plan(f"{SITE}/{source}", dest, **options)
 
 
