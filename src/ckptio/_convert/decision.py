@@ -1,4 +1,4 @@
-"""Step 3, decide: what to do with each file at the destination. docs/trust.md has the same table."""
+"""Step 3, decide: what to do with each file at the destination. docs/resuming.md has the same table."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
