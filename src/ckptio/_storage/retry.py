@@ -15,11 +15,10 @@ R = TypeVar("R")
 
 # The Hub counts requests in windows of five minutes.
 _LONGEST_RATE_LIMIT = 310.0
-# Tries for a wrong answer, as opposed to a busy or a broken one.
-FEW = 4
+MAX_BAD_REPLIES = 4
 
 
-class Fault(Exception):
+class RetryableError(Exception):
     """A failed attempt that another might not meet."""
 
     def __init__(
@@ -33,6 +32,13 @@ class Fault(Exception):
         self.cause, self.wait, self.tries, self.rate_limit = cause, wait, tries, rate_limit
 
 
+class BadReplyError(RetryableError):
+    """A wrong answer, as opposed to a busy or a broken one. It is asked for again only a few times."""
+
+    def __init__(self, cause: str | Error) -> None:
+        super().__init__(cause, tries=MAX_BAD_REPLIES)
+
+
 class Retry:
     """Tries until `Limits.retry_seconds` have passed without progress."""
 
@@ -42,7 +48,7 @@ class Retry:
         self.progressed()
 
     def progressed(self) -> None:
-        self._failures = self.wrong_answers = 0
+        self._failures = self.bad_replies = 0
         self._deadline = time.monotonic() + self._store.limits.retry_seconds
 
     def extend(self, seconds: float) -> None:
@@ -53,40 +59,40 @@ class Retry:
             self._store.check_open()
             try:
                 return attempt()
-            except Fault as fault:
+            except RetryableError as error:
                 self._store.check_open()
-                wait = self._wait_after(fault)
+                wait = self._wait_after(error)
                 watch.count(retries=1)
-                log.info("%s: trying again in %.2f s", self._describe(fault), wait)
+                log.info("%s: trying again in %.2f s", self._describe(error), wait)
             pause(wait, self._store.check_open)
 
-    def _wait_after(self, fault: Fault) -> float:
+    def _wait_after(self, error: RetryableError) -> float:
         self._failures += 1
-        self.wrong_answers += bool(fault.tries)
-        if fault.rate_limit and 5 < fault.wait <= _LONGEST_RATE_LIMIT and not self._sat_out_rate_limit:
+        self.bad_replies += bool(error.tries)
+        if error.rate_limit and 5 < error.wait <= _LONGEST_RATE_LIMIT and not self._sat_out_rate_limit:
             self._sat_out_rate_limit = True
-            self.extend(fault.wait)
+            self.extend(error.wait)
             warn(
                 "the server's rate limit is reached: waiting for it to reset. On the Hub, HF_TOKEN raises it"
             )
         left = max(0.0, self._deadline - time.monotonic())
         # A long transfer may use up the time by itself, and still deserves a second try.
-        out_of_time = left < fault.wait or (not left and self._failures > 1)
-        if 0 < fault.tries <= self.wrong_answers or out_of_time:
-            raise self._giving_up(fault, out_of_time) from None
+        out_of_time = left < error.wait or (not left and self._failures > 1)
+        if 0 < error.tries <= self.bad_replies or out_of_time:
+            raise self._giving_up(error, out_of_time) from None
         backoff = min(8.0, 0.05 * 2 ** min(self._failures - 1, 10)) * random.uniform(0.5, 1)
-        return min(left, fault.wait + backoff)
+        return min(left, error.wait + backoff)
 
-    def _describe(self, fault: Fault) -> str:
-        return str(fault) if isinstance(fault.cause, Error) else f"{self._failure}: {fault}"
+    def _describe(self, error: RetryableError) -> str:
+        return str(error) if isinstance(error.cause, Error) else f"{self._failure}: {error}"
 
-    def _giving_up(self, fault: Fault, out_of_time: bool) -> Error:
-        if isinstance(fault.cause, Error):
-            return fault.cause
-        asked = f", and it asks us to wait {fault.wait:.0f} s" if fault.wait else ""
+    def _giving_up(self, error: RetryableError, out_of_time: bool) -> Error:
+        if isinstance(error.cause, Error):
+            return error.cause
+        asked = f", and it asks us to wait {error.wait:.0f} s" if error.wait else ""
         remedy = (
             ". Run it again later, or wait longer with Limits(retry_seconds=...) or --limit retry_seconds=N"
         )
         return StorageError(
-            f"{self._describe(fault)}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
+            f"{self._describe(error)}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
         )

@@ -21,7 +21,7 @@ class Seen:
     """Whether some question got an error for its answer."""
 
 
-class Watch:
+class RequestLog:
     def __init__(self) -> None:
         self.requests = self.retries = 0
         self.seen: Seen | None = None
@@ -33,12 +33,12 @@ class Watch:
             self.retries += retries
 
 
-def current() -> Watch | None:
-    watch: Watch | None = getattr(_thread, "watch", None)
+def current() -> RequestLog | None:
+    watch: RequestLog | None = getattr(_thread, "watch", None)
     return watch
 
 
-def adopt(watch: Watch | None) -> None:
+def adopt(watch: RequestLog | None) -> None:
     """A pool's threads work for whoever made the pool."""
     _thread.watch = watch
 
@@ -55,8 +55,8 @@ def seen() -> Seen | None:
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
-    outer, watch = current(), Watch()
+def watching() -> Iterator[RequestLog]:
+    outer, watch = current(), RequestLog()
     adopt(watch)
     try:
         yield watch

@@ -18,7 +18,7 @@ from ckptio._core.process import process_lock
 from ckptio._storage.cloud.accounts import Account
 from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import SWITCH, TEXT, checked
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 
 _API_VERSION = "2021-08-06"
 _SCOPE = "https://storage.azure.com/.default"
@@ -96,7 +96,9 @@ class AzureAccount(Account):
                 self._credential.on_request(PipelineRequest(request, PipelineContext(None)))
                 added["Authorization"] = request.headers["Authorization"]
         except (ServiceRequestError, ServiceResponseError, TimeoutError):
-            raise Fault("the service that gives the credentials does not answer", tries=FEW) from None
+            raise RetryableError(
+                "the service that gives the credentials does not answer", tries=MAX_BAD_REPLIES
+            ) from None
         except Exception as error:
             raise CredentialsError(error) from None
         return added

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import BadReplyError
 from ckptio._storage.store import Conflict
 from ckptio._storage.web.reply import Reply
 
@@ -23,7 +23,7 @@ _BY_STATUS = {401: Reason.DENIED, 403: Reason.DENIED, 404: Reason.MISSING, 412: 
 
 
 def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, anonymous: bool) -> Exception:
-    """A `Fault` if another attempt may help, and a `Conflict` if a condition did not hold.
+    """A `RetryableError` if another attempt may help, and a `Conflict` if a condition did not hold.
 
     `reason` is for what the status does not tell, and `detail` is the store's own account.
     """
@@ -40,7 +40,7 @@ def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, a
             return StorageError(f"{failure}: it is archived ({cause}). Restore it first")
         case Reason.DAMAGED:
             error = StorageError(f"{failure}: the bytes are damaged on their way to the store ({cause})")
-            return Fault(error, tries=FEW)
+            return BadReplyError(error)
         case Reason.CONFLICT:
             return Conflict()
         case Reason.MISSING:

@@ -13,7 +13,7 @@ from ckptio._core.errors import ArgumentError
 from ckptio._storage.cloud.accounts import Account
 from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import TABLE, TEXT, checked
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +60,9 @@ class GcsAccount(Account):
         try:
             self._credentials.apply(added)
         except TransportError:
-            raise Fault("the service that gives the credentials does not answer", tries=FEW) from None
+            raise RetryableError(
+                "the service that gives the credentials does not answer", tries=MAX_BAD_REPLIES
+            ) from None
         except Exception as error:
             raise CredentialsError(error) from None
         return added

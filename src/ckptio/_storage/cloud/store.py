@@ -13,12 +13,12 @@ from ckptio._core.limits import Limits
 from ckptio._core.process import PerProcess
 from ckptio._storage.cloud.accounts import Account, connect
 from ckptio._storage.cloud.errors import CredentialsError, Reason, not_authorized, refusal
-from ckptio._storage.retry import FEW, Fault, Retry
+from ckptio._storage.retry import BadReplyError, Retry, RetryableError
 from ckptio._storage.store import PARTIAL_SUFFIX, Conflict, Info, Listing
 from ckptio._storage.upload import Body
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.route import Route
+from ckptio._storage.web.settings import ConnectionSettings
 from ckptio._storage.web.store import WebStore
 from ckptio._storage.workers import CONNECTIONS, parallel_map
 
@@ -79,7 +79,7 @@ class CloudStore(WebStore):
     """Paths are `bucket/key`, taken literally. Azure calls a bucket a container."""
 
     def __init__(self, kind: type[Account], options: Mapping[str, Any], limits: Limits) -> None:
-        super().__init__(limits, Route())
+        super().__init__(limits, ConnectionSettings())
         self.account = PerProcess(partial(connect, kind, options))
         self.account()
 
@@ -131,17 +131,17 @@ class CloudStore(WebStore):
                 request.body.seek(0)
             try:
                 reply = self.send(action, path, request)
-            except Fault as fault:
+            except RetryableError as fault:
                 if request.body:
                     # Unless we ask first, a store that refuses an upload may hang up on us with no reason.
                     request.headers = {**request.headers, "Expect": "100-continue"}
-                raise Fault(fault.cause, tries=2) if cleanup else fault from None
+                raise RetryableError(fault.cause, tries=2) if cleanup else fault from None
             try:
                 return parse(reply)
             except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError):
                 service = self.account().service
-                raise Fault(
-                    f"the reply is not one of {service}'s; perhaps it is an HTML login page", tries=FEW
+                raise BadReplyError(
+                    f"the reply is not one of {service}'s; perhaps it is an HTML login page"
                 ) from None
 
         return Retry(self, action, self.url(path)).run(attempt)

@@ -12,7 +12,7 @@ from botocore.awsrequest import AWSResponse
 from ckptio._core.errors import Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess
-from ckptio._storage.retry import FEW, Fault, Retry
+from ckptio._storage.retry import BadReplyError, Retry, RetryableError
 from ckptio._storage.s3.errors import translate
 from ckptio._storage.s3.session import connect, sender
 from ckptio._storage.web.ranged import ANSWERS
@@ -117,7 +117,7 @@ class Client:
         call, token = getattr(self.connection().client, method), sender.set(exchange)
         try:
             return call(**self.settings_for(method) | params)
-        except (Error, Fault, Warning):
+        except (Error, RetryableError, Warning):
             raise
         except Exception as error:
             raise translate(action, path, error) from None
@@ -135,11 +135,11 @@ class Client:
             try:
                 # A store that refuses an upload may hang up before its reason is read, unless we ask first.
                 result = self._invoke(action, path, method, params, partial(self._send, ask_first=failed))
-            except Fault as fault:
+            except RetryableError as fault:
                 failed = True
-                raise Fault(fault.cause, tries=2) if cleanup else fault from None
+                raise RetryableError(fault.cause, tries=2) if cleanup else fault from None
             if len(result) == 1 and method not in _CALLS_WITHOUT_RESULT:
-                raise Fault("the reply is not one of S3's; perhaps it is an HTML login page", tries=FEW)
+                raise BadReplyError("the reply is not one of S3's; perhaps it is an HTML login page")
             return result
 
         return Retry(self._store, action, f"s3://{path}").run(attempt)

@@ -4,7 +4,7 @@ from botocore import exceptions
 
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, RetryableError
 from ckptio._storage.store import Conflict
 from ckptio._storage.web.reply import busy
 
@@ -38,7 +38,7 @@ def _refusal(action: str, path: str, status: int, code: str, message: str) -> Er
 
 
 def translate(action: str, path: str, error: Exception) -> Exception:
-    """A `Fault` if another attempt may help, and a `Conflict` if a condition did not hold."""
+    """A `RetryableError` if another attempt may help, and a `Conflict` if a condition did not hold."""
     failure, cause = f"cannot {action} s3://{path}", redact(error) or type(error).__name__
     if isinstance(error, exceptions.ClientError):
         about, details = error.response["ResponseMetadata"], error.response.get("Error", {})
@@ -47,7 +47,7 @@ def translate(action: str, path: str, error: Exception) -> Exception:
             return Conflict()
         refused = _refusal(action, path, status, code, details.get("Message") or "")
         if code in (*_PASSING, *_CORRUPTED) and status < 500:
-            return Fault(refused, tries=FEW if code in _CORRUPTED else 0)
+            return RetryableError(refused, tries=MAX_BAD_REPLIES if code in _CORRUPTED else 0)
         return busy(status, about["HTTPHeaders"]) or refused
     if isinstance(error, exceptions.NoCredentialsError):
         return AccessDeniedError(
@@ -58,7 +58,9 @@ def translate(action: str, path: str, error: Exception) -> Exception:
     if isinstance(error, _NO_RENEWAL) or (isinstance(error, RuntimeError) and "credentials" in cause.lower()):
         return AccessDeniedError(f"{failure}: the credentials have expired or cannot be renewed ({cause})")
     if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
-        return Fault(f"the service that gives the credentials does not answer ({cause})", tries=FEW)
+        return RetryableError(
+            f"the service that gives the credentials does not answer ({cause})", tries=MAX_BAD_REPLIES
+        )
     if not isinstance(error, exceptions.BotoCoreError):
-        return Fault(f"the store's reply is malformed ({type(error).__name__})", tries=FEW)
+        return BadReplyError(f"the store's reply is malformed ({type(error).__name__})")
     return StorageError(f"{failure}: {cause}")

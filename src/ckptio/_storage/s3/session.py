@@ -17,7 +17,7 @@ from ckptio._core.errors import ArgumentError, StorageError
 from ckptio._core.process import PerProcess, process_lock
 from ckptio._storage.options import SWITCH, TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
-from ckptio._storage.web.route import Route
+from ckptio._storage.web.settings import ConnectionSettings
 
 sender: ContextVar[Callable[[Any, str], Any]] = ContextVar("sender")
 """Sends this thread's requests. It gets botocore's request and the operation's name."""
@@ -41,7 +41,7 @@ class Connection:
     """One set of options in one process, and what has been learnt with it. The client keeps the regions."""
 
     client: Any
-    route: Route
+    settings: ConnectionSettings
     options: Mapping[str, Any]
     checks_crc32: bool
     obeys_conditions: bool = True
@@ -139,7 +139,7 @@ def _new_connection(options: Mapping[str, Any]) -> Connection:
         lambda request, event_name, **_: sender.get()(request, event_name.rpartition(".")[2]),
     )
     proxy = config.proxies_config or {}
-    route = Route(
+    settings = ConnectionSettings(
         verify=arguments.get("verify", session.get_config_variable("ca_bundle") or True),
         client_cert=config.client_cert,
         proxies=config.proxies,
@@ -150,7 +150,7 @@ def _new_connection(options: Mapping[str, Any]) -> Connection:
     # People set this for stores that reject the newer checksums.
     wanted = options.get("config_kwargs", {}).get("request_checksum_calculation")
     crc32 = (wanted or session.get_config_variable("request_checksum_calculation")) != "when_required"
-    return Connection(client, route, options, crc32)
+    return Connection(client, settings, options, crc32)
 
 
 def connect(options: Mapping[str, Any]) -> Connection:

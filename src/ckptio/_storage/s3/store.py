@@ -7,7 +7,7 @@ from typing import Any
 from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
 from ckptio._storage.s3.session import check_options
 from ckptio._storage.s3.upload import S3Upload, abort_uploads
@@ -27,7 +27,7 @@ class S3Store(WebStore):
         options = check_options(options)
         self.client = Client(self, options)
         connection = self.client.connection()
-        super().__init__(limits, connection.route)
+        super().__init__(limits, connection.settings)
         self.endpoint = endpoint_name(connection.client.meta.endpoint_url)
         self.takes_if_match = not options.get("local_expiry_check")
 
@@ -106,7 +106,7 @@ class S3File(WebFile):
         except NotFoundError as error:
             raise self.changed("was deleted") if self._pin else error from None
         except AccessDeniedError as error:
-            raise Fault(error, tries=FEW if self._ranges_work else 2) from None
+            raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work else 2) from None
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:

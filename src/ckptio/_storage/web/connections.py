@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pycurl
 
 from ckptio._core.process import PerProcess
-from ckptio._storage.web.route import CurlOptions
+from ckptio._storage.web.settings import CurlOptions
 
 _MOST_IDLE = 256
 # libcurl needs the GIL for each 16 KiB, and a busy thread keeps it for a switch interval, usually 5 ms.

@@ -24,13 +24,13 @@ from ckptio._core.process import process_lock
 from ckptio._storage.local import LocalStore
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
-from ckptio._storage.retry import FEW, Fault, Retry
+from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
 from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Location
 from ckptio._storage.web.hub_cache import HubCache
 from ckptio._storage.web.ranged import is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.route import Route
-from ckptio._storage.web.site import Site, SiteFile
+from ckptio._storage.web.settings import ConnectionSettings
+from ckptio._storage.web.site import RedirectedFile, RedirectingStore
 from ckptio._storage.web.store import redirect_of
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class _HubEntry(msgspec.Struct):
     size: int | None = None
 
 
-class HubFile(SiteFile):
+class HubFile(RedirectedFile):
     """The commit is its version; the ETag belongs to whichever host serves it today."""
 
     store: "HubStore"
@@ -108,31 +108,31 @@ class HubFile(SiteFile):
         if reply := self._get_by_link(self._resolve(home), headers, receive):
             return reply
         problem = f"cannot read {self.url}: access denied by the host that the Hub sends us to for it"
-        raise Fault(AccessDeniedError(problem), tries=FEW)
+        raise RetryableError(AccessDeniedError(problem), tries=MAX_BAD_REPLIES)
 
     def _resolve(self, home: str) -> str:
         """One thread asks for the link, with no Range: the Hub would sign it for that range alone."""
         store, lock = self.store, self._link_lock()
         if not lock.acquire(timeout=store.limits.stall_seconds):
-            raise Fault("the server stalled")
+            raise RetryableError("the server stalled")
         try:
             store.check_open()
             if not (link := self._link):
                 reply = store.get(home, home, store.credentials, {}, lambda _: None, stay_home=True)
                 link = redirect_of(reply) or self._answered(reply, home).url
                 if reply.status == 200 and not is_the_file(reply):
-                    raise Fault("the Hub sends an HTML page, perhaps a login page, in its place", tries=FEW)
+                    raise BadReplyError("the Hub sends an HTML page, perhaps a login page, in its place")
                 self._link = link
             return link
         finally:
             lock.release()
 
 
-class HubStore(Site):
+class HubStore(RedirectingStore):
     def __init__(
         self, kind: str, repo: str, revision: str, options: Mapping[str, Any], limits: Limits
     ) -> None:
-        super().__init__(limits, Route(verify=options.get("verify", True)))
+        super().__init__(limits, ConnectionSettings(verify=options.get("verify", True)))
         self._token, self._headers = options.get("token"), dict(options.get("headers", {}))
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._api = f"{self._endpoint}/api/{kind}/{repo}"
@@ -190,7 +190,9 @@ class HubStore(Site):
                 page = msgspec.json.decode(reply.body, type=kind)
                 return page, urljoin(reply.url, following[1]) if following else None
             except (ValueError, RecursionError):
-                raise Fault("the Hub's reply is not a listing; perhaps it is a login page", tries=3) from None
+                raise RetryableError(
+                    "the Hub's reply is not a listing; perhaps it is a login page", tries=3
+                ) from None
 
         return Retry(self, "list", url).run(attempt)
 

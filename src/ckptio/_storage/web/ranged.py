@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from ckptio._core.errors import Error, NotFoundError
 from ckptio._core.process import process_lock
 from ckptio._storage.disk_cache import DiskCache
-from ckptio._storage.retry import FEW, Fault, Retry
+from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
 from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
 from ckptio._storage.web.download import Download
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
@@ -33,10 +33,9 @@ def is_the_file(reply: Reply) -> bool:
 def _check_encoding(reply: Reply) -> None:
     for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
         if (encoding := reply.headers.get(header.lower(), "")).lower() not in ("", "identity", plain):
-            raise Fault(
+            raise BadReplyError(
                 f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
-                "bytes. Store or serve it uncompressed",
-                tries=FEW,
+                "bytes. Store or serve it uncompressed"
             )
 
 
@@ -124,13 +123,13 @@ class WebFile(File):
         """How many bytes of the body are the file's from `offset`, once its headers prove that they are."""
         match = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
         if match is None:
-            raise Fault("the server's reply has no usable Content-Range", tries=FEW)
+            raise BadReplyError("the server's reply has no usable Content-Range")
         start, last, size = map(int, match.groups())
         count = last - start + 1
         if start != offset or not 0 < count <= length or last >= size:
-            raise Fault(f"asked for bytes from {offset} and got the wrong range, {start}-{last}", tries=FEW)
+            raise BadReplyError(f"asked for bytes from {offset} and got the wrong range, {start}-{last}")
         if reply.length not in (None, count):
-            raise Fault("the server's Content-Length disagrees with its Content-Range", tries=FEW)
+            raise BadReplyError("the server's Content-Length disagrees with its Content-Range")
         self._check_identity(size, self._validator_of(reply))
         self._ranges_work = True
         return count
@@ -140,9 +139,9 @@ class WebFile(File):
         if self._pin is None:
             return
         if (self._ranges_work or reply.length != self._pin.size) and not is_the_file(reply):
-            raise Fault("the server sends an HTML page, perhaps a login page, in its place", tries=FEW)
-        if self._ranges_work and retry.wrong_answers < FEW - 1:
-            raise Fault("the server ignored the range", tries=FEW)
+            raise BadReplyError("the server sends an HTML page, perhaps a login page, in its place")
+        if self._ranges_work and retry.bad_replies < MAX_BAD_REPLIES - 1:
+            raise BadReplyError("the server ignored the range")
         if reply.length is not None:
             self._check_identity(reply.length, self._validator_of(reply))
 
@@ -172,7 +171,7 @@ class _RangedRead:
                 return
             expected = self._request()
             if 0 < expected < min(LEAST_PROGRESS, self._left // 8):
-                raise Fault("the server sends only a few bytes of each range")
+                raise RetryableError("the server sends only a few bytes of each range")
 
     def _request(self) -> int:
         """Ask for all that is left, and return how much of it came."""

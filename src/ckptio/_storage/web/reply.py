@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from http.client import responses
 
-from ckptio._storage.retry import Fault
+from ckptio._storage.retry import RetryableError
 
 
 @dataclass(repr=False)
@@ -49,8 +49,8 @@ None means that the body is not wanted. If it raises, no byte of the body is use
 """
 
 
-def broke_off() -> Fault:
-    return Fault("the connection broke off in mid-reply")
+def broke_off() -> RetryableError:
+    return RetryableError("the connection broke off in mid-reply")
 
 
 def _describe(status: int) -> str:
@@ -64,10 +64,10 @@ def _retry_after(text: str) -> float:
     return 0.0
 
 
-def busy(status: int, headers: Mapping[str, str]) -> Fault | None:
+def busy(status: int, headers: Mapping[str, str]) -> RetryableError | None:
     """The fault, if the status says to come back later."""
     if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
         return None
     reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
     wait = max(_retry_after(headers.get("retry-after", "")), int(reset[1]) if reset else 0)
-    return Fault(f"the server answers {_describe(status)}", wait=wait, rate_limit=bool(reset))
+    return RetryableError(f"the server answers {_describe(status)}", wait=wait, rate_limit=bool(reset))

@@ -12,11 +12,11 @@ from ckptio._core.errors import AccessDeniedError, ArgumentError, Error, NotFoun
 from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._storage.options import TABLE, VERIFY, checked
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.store import File, Info, Location
 from ckptio._storage.web.ranged import ANSWERS, WebFile, is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.route import Route
+from ckptio._storage.web.settings import ConnectionSettings
 from ckptio._storage.web.store import WebStore
 
 # fsspec's settings for its own caching and quoting, which have no meaning here.
@@ -41,7 +41,7 @@ def unknown_options(options: Mapping[str, Any]) -> list[str]:
     return sorted(outer | ((options.get("client_kwargs") or {}).keys() - {"headers", "trust_env"}))
 
 
-class Site(WebStore):
+class RedirectingStore(WebStore):
     """A server that may redirect to where a file really is, by a link that may expire."""
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Site(WebStore):
         """Where to ask for the file. It may hold credentials."""
 
     def new_file(self, path: str, pin: Info | None) -> File:
-        return SiteFile(self, path, pin)
+        return RedirectedFile(self, path, pin)
 
     def refusal(self, reply: Reply, url: str) -> Error:
         """The error for a status that is neither success nor overload."""
@@ -66,8 +66,8 @@ class Site(WebStore):
         return kind(f"cannot read {url}: {reply.describe()}")
 
 
-class SiteFile(WebFile):
-    store: Site
+class RedirectedFile(WebFile):
+    store: RedirectingStore
     _link = ""
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
@@ -103,11 +103,13 @@ class SiteFile(WebFile):
         if reply.status not in ANSWERS:
             error = self.store.refusal(reply, self.url)
             self._raise_if_gone(reply, error)
-            raise Fault(error, tries=FEW if self._ranges_work or reply.url != home else 1)
+            raise RetryableError(
+                error, tries=MAX_BAD_REPLIES if self._ranges_work or reply.url != home else 1
+            )
         return reply
 
 
-class HttpStore(Site):
+class HttpStore(RedirectingStore):
     """Paths stay as the URL spells them, since quoting them anew can break a signature."""
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits) -> None:
@@ -116,7 +118,7 @@ class HttpStore(Site):
             raise ArgumentError(f"HTTP has no storage option {unknown[0]!r}: it takes 'headers' and 'verify'")
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
-        super().__init__(limits, Route(verify=options.get("verify", True)))
+        super().__init__(limits, ConnectionSettings(verify=options.get("verify", True)))
         self._headers = {
             **({"Authorization": f"Basic {b64encode(unquote_to_bytes(login)).decode()}"} if login else {}),
             **checked(options.get("client_kwargs", {}), headers=TABLE).get("headers", {}),

@@ -5,10 +5,10 @@ from urllib.parse import urljoin, urlsplit
 
 from ckptio._core.limits import Limits
 from ckptio._storage.disk_cache import DiskCache, cache_for
-from ckptio._storage.retry import Fault
+from ckptio._storage.retry import RetryableError
 from ckptio._storage.store import Store
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.route import Route
+from ckptio._storage.web.settings import ConnectionSettings
 from ckptio._storage.web.transport import Transport
 
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -27,15 +27,15 @@ def redirect_of(reply: Reply) -> str | None:
     try:
         return urljoin(reply.url, reply.headers["location"]) if reply.headers.get("location") else None
     except ValueError:
-        raise Fault("the server redirects to an address that is not a valid URL", tries=1) from None
+        raise RetryableError("the server redirects to an address that is not a valid URL", tries=1) from None
 
 
 class WebStore(Store):
     cache: DiskCache | None = None
 
-    def __init__(self, limits: Limits, route: Route) -> None:
+    def __init__(self, limits: Limits, settings: ConnectionSettings) -> None:
         super().__init__(limits)
-        self.transport = Transport(self, route)
+        self.transport = Transport(self, settings)
 
     def use_cache(self, setting: object) -> None:
         self.cache = cache_for(setting)
@@ -66,4 +66,4 @@ class WebStore(Store):
                 reply.raise_if_busy()
                 return reply
             url = onward
-        raise Fault("the server redirects in a loop", tries=2)
+        raise RetryableError("the server redirects in a loop", tries=2)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ckptio._core.sizes import KIB
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import BadReplyError, RetryableError
 from ckptio._storage.store import Store
 from ckptio._storage.web.reply import Receiver, Reply
 
@@ -43,7 +43,7 @@ class Transfer:
                 self.reply.flowing_seconds = now - (self._body_began or now)
             elif now > self._deadline:
                 self.reply.stalled = True
-                raise Fault(f"the server stalled, sending next to nothing for {self._seconds:g} s")
+                raise RetryableError(f"the server stalled, sending next to nothing for {self._seconds:g} s")
         except BaseException as error:
             return self._fail(error)
         return None
@@ -126,4 +126,4 @@ class Transfer:
 
     def _refuse_excess(self, data: memoryview) -> None:
         self.reply.received = 0  # nothing says which of the bytes are the right ones
-        raise Fault("the server sends more bytes than the range it names", tries=FEW)
+        raise BadReplyError("the server sends more bytes than the range it names")

@@ -11,11 +11,11 @@ import pycurl
 from ckptio._core.sizes import KIB
 from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
-from ckptio._storage.retry import FEW, Fault
+from ckptio._storage.retry import BadReplyError, RetryableError
 from ckptio._storage.store import Store
 from ckptio._storage.web.connections import connection
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
-from ckptio._storage.web.route import CurlOptions, Route
+from ckptio._storage.web.settings import ConnectionSettings, CurlOptions
 from ckptio._storage.web.transfer import Transfer, Unwanted
 
 # A connection that moves less than this in `Limits.stall_seconds` has stalled.
@@ -64,40 +64,40 @@ def _header_lines(headers: Mapping[str, str]) -> list[bytes]:
         lines[name.lower()] = f"{name};" if value == "" else f"{name}: {value}"
     if any(re.search(r"[\0\r\n]|[^\0-\xff]", line) for line in lines.values()):
         # The message must not quote it, as it may be a token.
-        raise Fault("a header of the request is malformed", tries=1)
+        raise RetryableError("a header of the request is malformed", tries=1)
     return [line.encode("latin-1") for line in lines.values()]
 
 
-def _fault(error: pycurl.error, origin: str, reply: Reply) -> Fault:
+def _explain(error: pycurl.error, origin: str, reply: Reply) -> RetryableError:
     code, cause = error.args[0], redact(error.args[1])
     if code == pycurl.E_BAD_CONTENT_ENCODING:
-        return Fault(f"the server encodes its reply ({cause})", tries=FEW)
+        return BadReplyError(f"the server encodes its reply ({cause})")
     if reply.status:
         return broke_off()
     if code in (pycurl.E_URL_MALFORMAT, pycurl.E_UNSUPPORTED_PROTOCOL) and "HTTP/" not in cause:
-        return Fault("the address is not a valid HTTP URL", tries=1)
+        return RetryableError("the address is not a valid HTTP URL", tries=1)
     # A host that has never answered is more likely mistyped than briefly down.
     tries = 0 if origin in endpoints.reached else 3
     if code in _NO_TRUST:
         advice = (
             "For a private authority, name its certificate in SSL_CERT_FILE, or REQUESTS_CA_BUNDLE if set"
         )
-        return Fault(f"TLS failed ({cause}). {advice}", tries=3)
+        return RetryableError(f"TLS failed ({cause}). {advice}", tries=3)
     if code == pycurl.E_SSL_CONNECT_ERROR:
-        return Fault(f"TLS failed ({cause})", tries=tries)
+        return RetryableError(f"TLS failed ({cause})", tries=tries)
     if code in _NO_CONNECTION or "CONNECT" in cause:
-        return Fault(f"no connection ({cause})", tries=tries)
-    return Fault(f"the connection failed ({cause})")
+        return RetryableError(f"no connection ({cause})", tries=tries)
+    return RetryableError(f"the connection failed ({cause})")
 
 
 class Transport:
-    def __init__(self, store: Store, route: Route) -> None:
-        self._store, self._route = store, route
-        self._settings: dict[str, CurlOptions] = {}
+    def __init__(self, store: Store, settings: ConnectionSettings) -> None:
+        self._store, self._settings = store, settings
+        self._options: dict[str, CurlOptions] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another machine has proxies and certificates of its own."""
-        return object.__new__, (Transport,), vars(self) | {"_settings": {}}
+        return object.__new__, (Transport,), vars(self) | {"_options": {}}
 
     def send(
         self,
@@ -109,7 +109,7 @@ class Transport:
         receive: Receiver | None = None,
         slow: bool = False,
     ) -> Reply:
-        """The whole reply, whatever its status. A failure of the network is a `Fault`.
+        """The whole reply, whatever its status. A failure of the network is a `RetryableError`.
 
         A `body` needs a Content-Length, or goes in chunks. `slow` is for a request that the store works on
         before it answers, sending at most some spaces meanwhile.
@@ -117,16 +117,16 @@ class Transport:
         try:
             origin, address = endpoints.origin(url), _ascii(url)
         except ValueError:
-            raise Fault("the address is not a valid HTTP URL", tries=1) from None
-        if origin not in self._settings:
-            self._settings[origin] = _COMMON + self._route.settings(origin)
+            raise RetryableError("the address is not a valid HTTP URL", tries=1) from None
+        if origin not in self._options:
+            self._options[origin] = _COMMON + self._settings.curl_options(origin)
         stall_seconds = self._store.limits.stall_seconds
         # An upload's reply also waits for the socket's buffers to drain.
         seconds = stall_seconds * (2 if slow or body is not None else 1)
         transfer = Transfer(self._store, url, receive, seconds, 1 if slow else LEAST_PROGRESS)
         reply, lines = transfer.reply, _header_lines(headers)
         self._store.count(requests=1)
-        with connection(origin, self._settings[origin]) as curl:
+        with connection(origin, self._options[origin]) as curl:
             curl.setopt(pycurl.URL, address)
             curl.setopt(pycurl.CUSTOMREQUEST, method)
             curl.setopt(pycurl.HTTPHEADER, lines)
@@ -144,7 +144,7 @@ class Transport:
             except pycurl.error as error:
                 # A store may refuse an upload and hang up while we are still sending.
                 if not isinstance(transfer.error, Unwanted) and (transfer.error or reply.status < 300):
-                    raise transfer.error or _fault(error, origin, reply) from None
+                    raise transfer.error or _explain(error, origin, reply) from None
             finally:
                 transfer.end()
                 transfer.error = None  # its traceback leads back to the transfer

@@ -34,7 +34,7 @@ def _files(certificate: Certificate | None) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Route:
+class ConnectionSettings:
     """Unset fields come from the usual environment variables."""
 
     verify: bool | str | os.PathLike[str] = True
@@ -52,11 +52,11 @@ class Route:
         found = {} if proxy_bypass(host) else getproxies()
         return found.get(scheme) or (found.get("all", "") if self.obeys_all_proxy else "")
 
-    def settings(self, origin: str) -> CurlOptions:
+    def curl_options(self, origin: str) -> CurlOptions:
         scheme, host = urlsplit(origin)[:2]
         proxy = self._proxy(scheme, host)
         # Empty values keep libcurl from reading the variables again, by rules of its own.
-        settings: list[tuple[int, object]] = [(pycurl.PROXY, proxy), (pycurl.NOPROXY, "")]
+        options: list[tuple[int, object]] = [(pycurl.PROXY, proxy), (pycurl.NOPROXY, "")]
         paths: list[tuple[int, str | None]] = []
         bundle = None if isinstance(self.verify, bool) else os.fspath(self.verify)
         if scheme == "https":
@@ -64,11 +64,11 @@ class Route:
             if self.verify:
                 paths += zip((pycurl.CAINFO, pycurl.CAPATH), trusted_roots(bundle))
             else:
-                settings += [(pycurl.SSL_VERIFYPEER, 0), (pycurl.SSL_VERIFYHOST, 0)]
+                options += [(pycurl.SSL_VERIFYPEER, 0), (pycurl.SSL_VERIFYHOST, 0)]
                 paths += [(pycurl.CAINFO, None), (pycurl.CAPATH, None)]
         if proxy.startswith("https:"):
             paths += zip((pycurl.PROXY_SSLCERT, pycurl.PROXY_SSLKEY), _files(self.proxy_client_cert))
             paths += zip(
                 (pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH), trusted_roots(self.proxy_ca_bundle or bundle)
             )
-        return (*settings, *((option, path and os.fsencode(path)) for option, path in paths))
+        return (*options, *((option, path and os.fsencode(path)) for option, path in paths))
