@@ -69,7 +69,9 @@ def test_settings_for_every_request_are_sent(relay, bucket, medium):
     for arrays, key in ((SMALL, "small.safetensors"), (medium, "large.safetensors")):
         plan(relay, bucket, arrays, key, dest_options=options).run()
         assert_same(ckptio.open(bucket.url(key), storage_options=options), arrays)
-        assert bucket.s3.client.head_object(Bucket=bucket.name, Key=key)["Metadata"] == {"team": "vision"}
+        metadata = bucket.s3.client.head_object(Bucket=bucket.name, Key=key)["Metadata"]
+        assert bool(metadata.pop("ckptio-upload", None)) == (arrays is medium)
+        assert metadata == {"team": "vision"}
     assert {call.headers["x-amz-request-payer"] for call in relay.log} == {"requester"}
 
 
@@ -186,6 +188,17 @@ def test_every_request_of_a_write_is_retried(relay, bucket, medium, fault):
     plan(relay, bucket).run()
     assert_same(load(bucket.get("out.safetensors")), medium)
     assert {"part", "copy_part", "put"} <= {name for name, *_ in seen} and not bucket.open_uploads()
+
+
+def test_a_completed_upload_is_known_without_reading_it_back(relay, bucket, medium):
+    def lose_the_first(call, forward):
+        answer = forward()
+        return None if call.name == "complete" and len(relay.calls("complete")) == 1 else answer
+
+    relay.intercept = lose_the_first
+    plan(relay, bucket, medium).run()
+    assert_same(load(bucket.get("out.safetensors")), medium)
+    assert sum(call.received for call in relay.log) < MIB
 
 
 @pytest.mark.parametrize(

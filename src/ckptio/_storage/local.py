@@ -238,6 +238,7 @@ def _sync_folder(path: str) -> None:
 
 class LocalStore(Store):
     remote = False
+    writable = True
 
     def url(self, path: str) -> str:
         return path
@@ -285,9 +286,6 @@ class LocalStore(Store):
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
-
-    def check_writable(self, path: str) -> None:
-        pass
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return LocalSink(path, self.partial_path(path), size, fsync)

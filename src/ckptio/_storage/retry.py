@@ -42,13 +42,14 @@ class BadReplyError(RetryableError):
 class Retry:
     """Tries until `Limits.retry_seconds` have passed without progress."""
 
-    def __init__(self, store: Store, action: str, url: str) -> None:
-        self._store, self._failure = store, f"cannot {action} {url}"
+    def __init__(self, store: Store, action: str, url: str, *, cleanup: bool = False) -> None:
+        """A `cleanup` follows a failure, so it must not wait long for a store that is down."""
+        self._store, self._failure, self._cleanup = store, f"cannot {action} {url}", cleanup
         self._sat_out_rate_limit = False
         self.progressed()
 
     def progressed(self) -> None:
-        self._failures = self.bad_replies = 0
+        self.failures = self.bad_replies = 0
         self._deadline = time.monotonic() + self._store.limits.retry_seconds
 
     def extend(self, seconds: float) -> None:
@@ -61,13 +62,13 @@ class Retry:
                 return attempt()
             except RetryableError as error:
                 self._store.check_open()
-                wait = self._wait_after(error)
+                wait = self._wait_after(RetryableError(error.cause, tries=2) if self._cleanup else error)
                 watch.count(retries=1)
                 log.info("%s: trying again in %.2f s", self._describe(error), wait)
             pause(wait, self._store.check_open)
 
     def _wait_after(self, error: RetryableError) -> float:
-        self._failures += 1
+        self.failures += 1
         self.bad_replies += bool(error.tries)
         if error.rate_limit and 5 < error.wait <= _LONGEST_RATE_LIMIT and not self._sat_out_rate_limit:
             self._sat_out_rate_limit = True
@@ -77,10 +78,10 @@ class Retry:
             )
         left = max(0.0, self._deadline - time.monotonic())
         # A long transfer may use up the time by itself, and still deserves a second try.
-        out_of_time = left < error.wait or (not left and self._failures > 1)
+        out_of_time = left < error.wait or (not left and self.failures > 1)
         if 0 < error.tries <= self.bad_replies or out_of_time:
             raise self._giving_up(error, out_of_time) from None
-        backoff = min(8.0, 0.05 * 2 ** min(self._failures - 1, 10)) * random.uniform(0.5, 1)
+        backoff = min(8.0, 0.05 * 2 ** min(self.failures - 1, 10)) * random.uniform(0.5, 1)
         return min(left, error.wait + backoff)
 
     def _describe(self, error: RetryableError) -> str:
@@ -94,5 +95,5 @@ class Retry:
             ". Run it again later, or wait longer with Limits(retry_seconds=...) or --limit retry_seconds=N"
         )
         return StorageError(
-            f"{self._describe(error)}{asked} (tries: {self._failures}){remedy if out_of_time else ''}"
+            f"{self._describe(error)}{asked} (tries: {self.failures}){remedy if out_of_time else ''}"
         )

@@ -24,7 +24,7 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._core.process import process_lock
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage import watch
-from ckptio._storage.workers import HEADER_THREADS, check_cancelled, parallel_map
+from ckptio._storage.workers import CONNECTIONS, HEADER_THREADS, check_cancelled, parallel_map
 
 HEAD_BYTES = 256 * KIB
 # Twice as many as are parsed at once. Older ones are let go, or a thousand shards would keep 256 MiB.
@@ -100,6 +100,7 @@ class Store(ABC):
     """One use of a filesystem: its credentials, its limits, and a count of its traffic."""
 
     remote = True
+    writable = False
     portable = True
     """Whether another process can reach these files from their URLs and its own credentials."""
     copies = False
@@ -190,9 +191,10 @@ class Store(ABC):
             yield from ((f"{folder}/{name}", info) for name, info in self.walk(self.join(path, folder)))
 
     def check_writable(self, path: str) -> None:
-        raise UnsupportedError(
-            f"cannot write to {self.url(path)}: write to a local folder or an object store"
-        )
+        if not self.writable:
+            raise UnsupportedError(
+                f"cannot write to {self.url(path)}: write to a local folder or an object store"
+            )
 
     def can_copy(self, source: "File") -> bool:
         return False
@@ -207,23 +209,31 @@ class Store(ABC):
 
     def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
         """Remove what killed writers of these files left behind. `small` ones were written by `put`."""
-        stems = {(folder, _partial_stem(name)) for folder, name in map(self.split, (*paths, *small))}
-        for folder in {folder for folder, _ in stems}:
-            for name in self._names_in(folder):
-                if name.endswith(PARTIAL_SUFFIX) and (folder, name[: -len(PARTIAL_SUFFIX) - 8]) in stems:
-                    self.delete(self.join(folder, name))
+        stems = {_stem(self.partial_path(path)) for path in (*paths, *small)}
+        folders = {self.split(stem)[0] for stem in stems}
+        found = [
+            self.join(at, name)
+            for at in folders
+            for name in self._names_in(at)
+            if name.endswith(PARTIAL_SUFFIX)
+        ]
+        parallel_map(
+            self.delete, [path for path in found if _stem(path) in stems], CONNECTIONS if self.remote else 1
+        )
 
     def _names_in(self, folder: str) -> Iterable[str]:
         return (self.list(folder) or Listing()).files
 
     def partial_path(self, path: str) -> str:
         folder, name = self.split(path)
-        return self.join(folder, _partial_stem(name) + os.urandom(4).hex() + PARTIAL_SUFFIX)
+        # Short enough to fit wherever the name itself does.
+        stem = f".{name[:40]}.{zlib.crc32(name.encode(errors='replace')):08x}"
+        return self.join(folder, f"{stem}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
 
 
-def _partial_stem(name: str) -> str:
-    # Short enough to fit wherever the name itself does.
-    return f".{name[:40]}.{zlib.crc32(name.encode(errors='replace')):08x}."
+def _stem(partial_path: str) -> str:
+    """The part of a temporary name that is the same for every writer of a file."""
+    return partial_path.removesuffix(PARTIAL_SUFFIX).rpartition(".")[0]
 
 
 def is_relative(name: str) -> bool:

@@ -13,9 +13,11 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
-from ckptio._core.errors import Error
+from ckptio._core.errors import AccessDeniedError, Error, NotFoundError
+from ckptio._core.log import log
 from ckptio._core.sizes import KIB, MIB, round_up
-from ckptio._storage.store import MOST_PARTS, Expected, Info, Sink, Store
+from ckptio._storage.objects import ObjectStore
+from ckptio._storage.store import MOST_PARTS, Conflict, Expected, Info, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 P = TypeVar("P")
@@ -70,7 +72,7 @@ class Body:
 class Upload(Sink, Generic[P]):
     """A file of one part goes in one request. `P` is what the store wants to be told of a part at the end."""
 
-    def __init__(self, store: Store, path: str, size: int, memory: int) -> None:
+    def __init__(self, store: ObjectStore, path: str, size: int, memory: int) -> None:
         self._store, self._path, self._memory = store, path, memory
         # A file that fits can also wait in the memory that it was read into.
         fewer_parts = min(size, _CROWDED_PART) if store.shares_worker and size <= 2 * memory else 0
@@ -81,12 +83,13 @@ class Upload(Sink, Generic[P]):
         self._sent: list[P] = []
         self._in_flight: deque[Future[P]] = deque()
         self._workers = Workers(CONNECTIONS)
+        self._writer = os.urandom(12).hex()
+        """It goes into the metadata of what we write, so that we can tell our object from any other."""
 
     @abstractmethod
     def _put(self, body: Body, expected: Expected | None) -> str:
         """Write the whole file, and return its version."""
 
-    @abstractmethod
     def _start(self) -> None:
         """Called once, before the first part."""
 
@@ -98,9 +101,27 @@ class Upload(Sink, Generic[P]):
     def _complete(self, parts: list[P], expected: Expected | None) -> str:
         """Make the file from its parts, and return its version."""
 
-    @abstractmethod
     def _discard(self) -> None:
-        """Remove the parts, if there are any."""
+        """Remove the parts, if there are any and the store has a way to."""
+
+    def _create(self, path: str, expected: Expected | None, send: Callable[[], str]) -> str:
+        """Have `send` make the object at `path`, which is the file or a piece of it. Returns its version."""
+        try:
+            return send()
+        except (Conflict, NotFoundError) as error:
+            try:
+                stored = self._store.describe(path)
+            except NotFoundError:
+                stored = None
+            except AccessDeniedError:
+                raise error from None
+            # If a reply is lost, the next try fails on what the first has done.
+            if stored and stored.writer == self._writer:
+                log.info("a reply in the upload of %s was lost, but it arrived", self._store.url(self._path))
+                return stored.info.version
+            if expected and expected.info != (stored and stored.info):
+                raise Conflict from None
+            raise
 
     def write(self, data: bytes | memoryview) -> None:
         view = memoryview(data)

@@ -13,11 +13,13 @@ from ckptio._storage.redact import redact
 
 
 class Account(ABC):
-    """It belongs to one process, since the libraries behind it hold locks and connections."""
+    """An endpoint and its credentials, for one process: the libraries behind it hold locks and sockets."""
 
     service: str
     variables: tuple[str, ...]
     """How the names start of the environment variables that its library reads."""
+    network_errors: tuple[type[Exception], ...]
+    """What `authorize` raises if the service that gives the credentials does not answer."""
     endpoint: str
     anonymous: bool
 

@@ -10,30 +10,17 @@ from ckptio._core.log import log
 from ckptio._storage.cloud import azure_api
 from ckptio._storage.cloud.azure_account import AzureAccount, check_options
 from ckptio._storage.cloud.azure_upload import AzureUpload
-from ckptio._storage.cloud.errors import Reason
-from ckptio._storage.cloud.store import (
-    WRITER_KEY,
-    CloudFile,
-    CloudStore,
-    Page,
-    Request,
-    StoredObject,
-    bucket_and_key,
-    escape,
-    flatten,
-)
+from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape, flatten
+from ckptio._storage.objects import Page, StoredObject, bucket_and_key, quoted_etag
 from ckptio._storage.store import File, Info, Location, Sink
 from ckptio._storage.web.reply import Reply
 
 _ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
 
 
-def _plain_url(path: str) -> str:
-    """As adlfs spells it, with no account."""
-    return f"abfs://{path}"
-
-
 class AzureStore(CloudStore):
+    _explain = staticmethod(azure_api.explain)
+
     def __init__(self, around: tuple[str, str], options: Mapping[str, Any], limits: Limits) -> None:
         """`around` is what stands before and after the container in a URL."""
         super().__init__(AzureAccount, options, limits)
@@ -44,7 +31,7 @@ class AzureStore(CloudStore):
         return container.join(self._around) + slash + key
 
     def identities(self, path: str) -> set[str]:
-        return {_plain_url(path)}
+        return {f"abfs://{path}"}  # as adlfs spells it, with no account
 
     def resource(self, path: str) -> str:
         return escape(path, safe="/")
@@ -57,8 +44,8 @@ class AzureStore(CloudStore):
             headers = reply.headers
             if azure_api.marks_folder(headers.items()):
                 raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
-            info = Info(int(headers["content-length"]), azure_api.version(headers["etag"]))
-            return StoredObject(info, headers.get(azure_api.METADATA + WRITER_KEY, ""), info.version)
+            info = Info(int(headers["content-length"]), quoted_etag(headers["etag"]))
+            return StoredObject(info, headers.get(azure_api.METADATA + WRITER_KEY, ""))
 
         return self.call("read", path, Request("HEAD", self.resource(path)), parse)
 
@@ -67,9 +54,6 @@ class AzureStore(CloudStore):
         query |= {"prefix": prefix, "delimiter": delimiter, "marker": following}
         request = Request("GET", escape(bucket_and_key(path)[0]), query)
         return self.call("list", path, request, azure_api.parse_page)
-
-    def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
-        return azure_api.explain(reply, anonymous=self.account().anonymous)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return AzureUpload(self, path, size, memory)
@@ -82,7 +66,7 @@ class AzureFile(CloudFile):
         return Request("GET", self.store.resource(self.path), {}, headers)
 
     def _validator_of(self, reply: Reply) -> str:
-        return azure_api.version(reply.headers.get("etag", ""))
+        return quoted_etag(reply.headers.get("etag", ""))
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
@@ -91,7 +75,7 @@ def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | N
     scheme, _, path = url.partition("://")
     authority, _, rest = path.lstrip("/").partition("/")
     login, _, host = authority.rpartition("@")
-    account, around = _ACCOUNT_HOST.fullmatch(host), (_plain_url(""), "")
+    account, around = _ACCOUNT_HOST.fullmatch(host), ("abfs://", "")
     if login:
         path, around = f"{login.partition(':')[0]}/{rest}", (f"{scheme}://", f"@{host}")
     elif account:

@@ -16,9 +16,7 @@ from fsspec.asyn import get_loop, sync
 from ckptio._core.errors import ArgumentError
 from ckptio._core.process import process_lock
 from ckptio._storage.cloud.accounts import Account
-from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import SWITCH, TEXT, checked
-from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 
 _API_VERSION = "2021-08-06"
 _SCOPE = "https://storage.azure.com/.default"
@@ -55,6 +53,7 @@ class _Resolver(AzureBlobFileSystem):  # type: ignore[misc]
 class AzureAccount(Account):
     service = "Azure"
     variables = ("AZURE_",)
+    network_errors = (ServiceRequestError, ServiceResponseError, TimeoutError)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         try:
@@ -86,19 +85,10 @@ class AzureAccount(Account):
 
     def authorize(self, method: str, url: str, headers: Mapping[str, str]) -> Mapping[str, str]:
         added = {"x-ms-version": _API_VERSION, "x-ms-date": formatdate(usegmt=True)}
-        try:
-            if hasattr(self._credential, "get_token"):
-                added["Authorization"] = self._bearer()
-            elif hasattr(
-                self._credential, "on_request"
-            ):  # the SDK holds a key as the policy that signs with it
-                request = HttpRequest(method, url, headers={**headers, **added})
-                self._credential.on_request(PipelineRequest(request, PipelineContext(None)))
-                added["Authorization"] = request.headers["Authorization"]
-        except (ServiceRequestError, ServiceResponseError, TimeoutError):
-            raise RetryableError(
-                "the service that gives the credentials does not answer", tries=MAX_BAD_REPLIES
-            ) from None
-        except Exception as error:
-            raise CredentialsError(error) from None
+        if hasattr(self._credential, "get_token"):
+            added["Authorization"] = self._bearer()
+        elif hasattr(self._credential, "on_request"):  # the SDK holds a key as the policy that signs with it
+            request = HttpRequest(method, url, headers={**headers, **added})
+            self._credential.on_request(PipelineRequest(request, PipelineContext(None)))
+            added["Authorization"] = request.headers["Authorization"]
         return added

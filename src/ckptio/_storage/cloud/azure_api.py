@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from ckptio._storage.cloud.errors import Reason
-from ckptio._storage.cloud.store import Page
+from ckptio._storage.objects import Page, quoted_etag
+from ckptio._storage.refusals import Reason
 from ckptio._storage.store import Info
 from ckptio._storage.web.reply import Reply
 
@@ -26,12 +26,6 @@ _REASONS = {
     "LeaseIdMissing": Reason.DENIED,
 }
 _EXPIRED = re.compile(r"expired|expiry|specified time frame", re.IGNORECASE)
-
-
-def version(etag: str) -> str:
-    """Listings give an ETag bare, and headers give it in quotes."""
-    bare = etag.strip('"')
-    return bare and f'"{bare}"'
 
 
 def marks_folder(metadata: Iterable[tuple[str, str | None]]) -> bool:
@@ -57,7 +51,7 @@ def parse_page(reply: Reply) -> Page:
             page.folders.append(_name(blob))
         else:
             size, etag = (blob.findtext(f"Properties/{name}", "") for name in ("Content-Length", "Etag"))
-            page.files[_name(blob)] = Info(int(size), version(etag))
+            page.files[_name(blob)] = Info(int(size), quoted_etag(etag))
     return page
 
 
@@ -68,7 +62,7 @@ def _sas_has_expired(url: str) -> bool:
     return False
 
 
-def explain(reply: Reply, *, anonymous: bool) -> tuple[Reason | None, str]:
+def explain(reply: Reply, anonymous: bool) -> tuple[Reason | None, str]:
     try:
         error = fromstring(reply.body)
     except (ParseError, ValueError, LookupError):

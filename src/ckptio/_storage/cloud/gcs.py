@@ -7,19 +7,10 @@ from ckptio._core.errors import ArgumentError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._storage.cloud import gcs_api
-from ckptio._storage.cloud.errors import Reason
 from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_own_client
 from ckptio._storage.cloud.gcs_upload import GcsUpload
-from ckptio._storage.cloud.store import (
-    CloudFile,
-    CloudStore,
-    Page,
-    Request,
-    StoredObject,
-    bucket_and_key,
-    escape,
-    flatten,
-)
+from ckptio._storage.cloud.store import CloudFile, CloudStore, Request, escape, flatten
+from ckptio._storage.objects import Page, StoredObject, bucket_and_key
 from ckptio._storage.store import File, Info, Location, Sink
 from ckptio._storage.web.reply import Reply
 
@@ -27,6 +18,8 @@ _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 
 
 class GcsStore(CloudStore):
+    _explain = staticmethod(gcs_api.explain)
+
     def url(self, path: str) -> str:
         return f"gs://{path}"
 
@@ -42,9 +35,6 @@ class GcsStore(CloudStore):
     def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
         query = {"prefix": prefix, "delimiter": delimiter, "pageToken": following, "fields": _LISTED_FIELDS}
         return self.call("list", path, Request("GET", gcs_api.objects_in(path), query), gcs_api.parse_page)
-
-    def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
-        return gcs_api.explain(reply, anonymous=self.account().anonymous)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return GcsUpload(self, path, size, memory)

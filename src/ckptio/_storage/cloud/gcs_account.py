@@ -11,9 +11,7 @@ from google.auth.exceptions import TransportError
 
 from ckptio._core.errors import ArgumentError
 from ckptio._storage.cloud.accounts import Account
-from ckptio._storage.cloud.errors import CredentialsError
 from ckptio._storage.options import TABLE, TEXT, checked
-from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +41,7 @@ def needs_own_client(options: Mapping[str, Any]) -> bool:
 class GcsAccount(Account):
     service = "GCS"
     variables = ("GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")
+    network_errors = (TransportError,)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         fs = GCSFileSystem(**options)
@@ -57,12 +56,5 @@ class GcsAccount(Account):
 
     def authorize(self, method: str, url: str, headers: Mapping[str, str]) -> Mapping[str, str]:
         added: dict[str, str] = {}
-        try:
-            self._credentials.apply(added)
-        except TransportError:
-            raise RetryableError(
-                "the service that gives the credentials does not answer", tries=MAX_BAD_REPLIES
-            ) from None
-        except Exception as error:
-            raise CredentialsError(error) from None
+        self._credentials.apply(added)
         return added

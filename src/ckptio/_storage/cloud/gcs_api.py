@@ -5,8 +5,9 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from ckptio._storage.cloud.errors import Reason
-from ckptio._storage.cloud.store import WRITER_KEY, Page, StoredObject, bucket_and_key, escape
+from ckptio._storage.cloud.store import WRITER_KEY, escape
+from ckptio._storage.objects import Page, StoredObject, bucket_and_key
+from ckptio._storage.refusals import Reason
 from ckptio._storage.store import Info
 from ckptio._storage.web.reply import Reply
 
@@ -47,7 +48,7 @@ def parse_page(reply: Reply) -> Page:
     )
 
 
-def explain(reply: Reply, *, anonymous: bool) -> tuple[Reason | None, str]:
+def explain(reply: Reply, anonymous: bool) -> tuple[Reason | None, str]:
     # A refused download is explained in plain text, and anything else in JSON.
     message = "" if reply.text.lstrip().startswith(("<", "{")) else reply.text.strip()
     with suppress(ValueError, LookupError, TypeError, RecursionError):

@@ -5,6 +5,7 @@ GCS's multipart uploads take no condition, and its resumable ones are serial and
 
 from base64 import b64encode
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -14,10 +15,10 @@ from ckptio._core.errors import StorageError
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB
 from ckptio._storage.cloud.gcs_api import objects_in, parse_object
-from ckptio._storage.cloud.store import WRITER_KEY, CloudStore, Request, bucket_and_key
-from ckptio._storage.cloud.upload import CloudUpload
+from ckptio._storage.cloud.store import WRITER_KEY, CloudStore, Request
+from ckptio._storage.objects import bucket_and_key
 from ckptio._storage.store import PARTIAL_SUFFIX, Expected
-from ckptio._storage.upload import Body
+from ckptio._storage.upload import Body, Upload
 from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 # One request composes at most this many objects.
@@ -45,7 +46,9 @@ def _condition(expected: Expected | None) -> dict[str, str]:
     return {"ifGenerationMatch": expected.info.version if expected.info else "0"}
 
 
-class GcsUpload(CloudUpload[_TemporaryObject]):
+class GcsUpload(Upload[_TemporaryObject]):
+    _store: CloudStore
+
     def __init__(self, store: CloudStore, path: str, size: int, memory: int) -> None:
         super().__init__(store, path, size, memory)
         self._prefix = store.partial_path(path).removesuffix(PARTIAL_SUFFIX)
@@ -62,7 +65,8 @@ class GcsUpload(CloudUpload[_TemporaryObject]):
 
     def _post(self, path: str, request: Request, expected: Expected | None) -> str:
         request.query = {**request.query, **_condition(expected)}
-        return self._create(path, request, expected, lambda reply: parse_object(reply).info.version)
+        send = partial(self._store.call, "write", self._path, request, parse_object)
+        return self._create(path, expected, lambda: send().info.version)
 
     def _insert(self, path: str, data: Body, expected: Expected | None) -> str:
         about = self._metadata() | {"name": bucket_and_key(path)[1], "crc32c": _crc32c(data)}
@@ -105,9 +109,9 @@ class GcsUpload(CloudUpload[_TemporaryObject]):
         version = self._compose(self._path, self._sources, expected)
         # The file is whole, so a failure to tidy up is not the upload's.
         with suppress(StorageError):
-            if self._stored(self._sources[0].path):
-                log.info("the store keeps the parts of %s: deleting them", self._store.url(self._path))
-                self._discard()
+            self._store.describe(self._sources[0].path)  # "not found", if the store has deleted the parts
+            log.info("the store keeps the parts of %s: deleting them", self._store.url(self._path))
+            self._discard()
         return version
 
     def _discard(self) -> None:

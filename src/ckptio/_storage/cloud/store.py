@@ -1,26 +1,24 @@
-"""What GCS and Azure have in common: buckets of objects, behind a plain HTTP API."""
+"""What GCS and Azure have in common: a plain HTTP API, whose requests we make ourselves."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from ckptio._core.errors import NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._core.process import PerProcess
 from ckptio._storage.cloud.accounts import Account, connect
-from ckptio._storage.cloud.errors import CredentialsError, Reason, not_authorized, refusal
-from ckptio._storage.retry import BadReplyError, Retry, RetryableError
-from ckptio._storage.store import PARTIAL_SUFFIX, Conflict, Info, Listing
+from ckptio._storage.objects import ObjectStore, bucket_and_key
+from ckptio._storage.refusals import Reason, not_authorized, refusal
+from ckptio._storage.retry import BadReplyError, Retry
 from ckptio._storage.upload import Body
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.settings import ConnectionSettings
-from ckptio._storage.web.store import WebStore
-from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 R = TypeVar("R")
 
@@ -39,26 +37,6 @@ class Request:
     body: Body | None = None
 
 
-class StoredObject(NamedTuple):
-    info: Info
-    writer: str
-    etag: str
-
-
-class Page(NamedTuple):
-    """Part of a listing, with whole keys."""
-
-    files: dict[str, Info]
-    folders: list[str]
-    following: str
-    """What asks for the next page; empty after the last."""
-
-
-def bucket_and_key(path: str) -> tuple[str, str]:
-    bucket, _, key = path.partition("/")
-    return bucket, key
-
-
 def escape(text: str, safe: str = "") -> str:
     return quote(text, safe, errors="surrogateescape")
 
@@ -70,14 +48,7 @@ def flatten(options: Mapping[str, Any], schemes: Iterable[str]) -> dict[str, Any
     return inner | {name: value for name, value in options.items() if name not in nested}
 
 
-def _stem(partial_path: str) -> str:
-    """The part of a temporary name that is the same for every writer of a file."""
-    return partial_path.removesuffix(PARTIAL_SUFFIX).rpartition(".")[0]
-
-
-class CloudStore(WebStore):
-    """Paths are `bucket/key`, taken literally. Azure calls a bucket a container."""
-
+class CloudStore(ObjectStore):
     def __init__(self, kind: type[Account], options: Mapping[str, Any], limits: Limits) -> None:
         super().__init__(limits, ConnectionSettings())
         self.account = PerProcess(partial(connect, kind, options))
@@ -88,14 +59,7 @@ class CloudStore(WebStore):
         """Where the API has this object."""
 
     @abstractmethod
-    def describe(self, path: str) -> StoredObject:
-        """What is there now, by one request that reads no data."""
-
-    @abstractmethod
-    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page: ...
-
-    @abstractmethod
-    def _explain(self, reply: Reply) -> tuple[Reason | None, str]:
+    def _explain(self, reply: Reply, anonymous: bool) -> tuple[Reason | None, str]:
         """What a refusal means beyond its status, and the store's words for it, which must hold no secret."""
 
     def cache_identity(self, path: str) -> str:
@@ -108,34 +72,37 @@ class CloudStore(WebStore):
         query = "&".join(filter(None, (urlencode(given, quote_via=quote, errors="replace"), account.query())))
         url = f"{account.endpoint}/{request.resource}?{query}".removesuffix("?")
         headers = {**request.headers, **({"Content-Length": str(body.size)} if body else {})}
-        authorize = partial(account.authorize, request.method, url, headers)
-        try:
-            if request.method == "GET":
-                reply = self.get(url, url, authorize, headers, receive)
-            else:
-                reply = self.transport.send(request.method, url, {**headers, **authorize()}, body)
-                reply.raise_if_busy()
-        except CredentialsError as error:
-            raise not_authorized(failure, error) from None
+
+        def authorize() -> Mapping[str, str]:
+            try:
+                return account.authorize(request.method, url, headers)
+            except account.network_errors:
+                raise BadReplyError("the service that gives the credentials does not answer") from None
+            except Exception as error:
+                raise not_authorized(failure, error) from None
+
+        if request.method == "GET":
+            reply = self.get(url, url, authorize, headers, receive)
+        else:
+            reply = self.transport.send(request.method, url, {**headers, **authorize()}, body)
         if reply.status < 300 or (receive and reply.status == 416):
             return reply
-        raise refusal(failure, reply, *self._explain(reply), anonymous=account.anonymous)
+        anonymous = account.anonymous
+        raise reply.busy() or refusal(failure, reply, *self._explain(reply, anonymous), anonymous=anonymous)
 
     def call(
         self, action: str, path: str, request: Request, parse: Callable[[Reply], R], *, cleanup: bool = False
     ) -> R:
-        """A `cleanup` follows a failure, so it must not wait long for a store that is down."""
+        """Send the request until it succeeds, and `parse` the reply."""
+        retry = Retry(self, action, self.url(path), cleanup=cleanup)
 
         def attempt() -> R:
             if request.body:
                 request.body.seek(0)
-            try:
-                reply = self.send(action, path, request)
-            except RetryableError as fault:
-                if request.body:
+                if retry.failures:
                     # Unless we ask first, a store that refuses an upload may hang up on us with no reason.
                     request.headers = {**request.headers, "Expect": "100-continue"}
-                raise RetryableError(fault.cause, tries=2) if cleanup else fault from None
+            reply = self.send(action, path, request)
             try:
                 return parse(reply)
             except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError):
@@ -144,33 +111,7 @@ class CloudStore(WebStore):
                     f"the reply is not one of {service}'s; perhaps it is an HTML login page"
                 ) from None
 
-        return Retry(self, action, self.url(path)).run(attempt)
-
-    def _pages(self, path: str, delimiter: str, start: str = "") -> Iterator[Page]:
-        """Of the names in a folder that begin with `start`, as paths from that folder."""
-        key, following = bucket_and_key(path)[1], ""
-        prefix = f"{key}/" if key else ""
-        while True:
-            files, folders, following = self._page(path, prefix + start, delimiter, following)
-            yield Page(
-                {name[len(prefix) :]: info for name, info in files.items() if not name.endswith("/")},
-                [name for each in folders if (name := each[len(prefix) :].removesuffix("/"))],
-                following,
-            )
-            if not following:
-                return
-
-    def list(self, path: str) -> Listing:
-        pages = [*self._pages(path, "/")]
-        files = {name: info for page in pages for name, info in page.files.items()}
-        return Listing(files, sorted({name for page in pages for name in page.folders}))
-
-    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
-        for page in self._pages(path, ""):
-            yield from page.files.items()
-
-    def check_writable(self, path: str) -> None:
-        pass
+        return retry.run(attempt)
 
     def delete(self, path: str, *, cleanup: bool = False) -> None:
         if bucket_and_key(path)[1]:
@@ -178,18 +119,13 @@ class CloudStore(WebStore):
                 self.call("delete", path, Request("DELETE", self.resource(path)), id, cleanup=cleanup)
 
     def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
-        """A killed upload may have left thousands of parts, in a folder of millions of files."""
-        stems = {_stem(self.partial_path(path)) for path in (*paths, *small)}
         # Writing must not need the right to list.
         with suppress(StorageError):
-            hidden = [
-                self.join(folder, name)
-                for folder in {self.split(stem)[0] for stem in stems}
-                for page in self._pages(folder, "/", ".")
-                for name in page.files
-            ]
-            left = [path for path in hidden if path.endswith(PARTIAL_SUFFIX) and _stem(path) in stems]
-            parallel_map(self.delete, left, CONNECTIONS)
+            super().clear_partial(paths, small)
+
+    def _names_in(self, folder: str) -> Iterable[str]:
+        """Only the hidden ones, as the folder may hold millions of files."""
+        return (name for page in self._pages(folder, "/", ".") for name in page.files)
 
 
 class CloudFile(WebFile):
@@ -202,12 +138,7 @@ class CloudFile(WebFile):
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         if not bucket_and_key(self.path)[1]:
             raise NotFoundError(f"cannot read {self.url}: it is a folder")
-        try:
-            return self.store.send("read", self.path, self._request(headers["Range"]), receive)
-        except Conflict:
-            raise self.changed() from None
-        except NotFoundError as error:
-            raise self.changed("was deleted") if self._pin else error from None
+        return self.store.send("read", self.path, self._request(headers["Range"]), receive)
 
     def _read_head(self) -> bytes:
         pinned, head = self._pin is not None, super()._read_head()

@@ -198,6 +198,8 @@ class GenericSink(Sink):
 
 
 class GenericStore(FsspecStore):
+    writable = True
+
     def __init__(self, fs: Any, root: tuple[str, str] | None, limits: Limits) -> None:
         super().__init__(root, limits)
         self._instances = Instances(fs)
@@ -230,9 +232,6 @@ class GenericStore(FsspecStore):
 
     def new_file(self, path: str, pin: Info | None) -> File:
         return FsspecFile(self, path, pin)
-
-    def check_writable(self, path: str) -> None:
-        pass
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return GenericSink(self, path)

@@ -12,6 +12,7 @@ from botocore.awsrequest import AWSResponse
 from ckptio._core.errors import Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess
+from ckptio._storage.objects import bucket_and_key
 from ckptio._storage.retry import BadReplyError, Retry, RetryableError
 from ckptio._storage.s3.errors import translate
 from ckptio._storage.s3.session import connect, sender
@@ -25,30 +26,18 @@ _CALLS_WITHOUT_RESULT = ("delete_object", "abort_multipart_upload", "list_multip
 # Some stores accept a signature for only five minutes.
 _SIGNATURE_SECONDS = 240
 _MOST_SIGNATURES = 4096
-# The ARN of an access point stands for a bucket, and has slashes of its own.
-_ARN = re.compile(
-    r"(arn:(?:[^:/]*:){4}(?:outpost[/:][^/:]+[/:])?(?:accesspoint|bucket)[/:][^/]+)/?(.*)", re.S
-)
 
 Send = Callable[[str, dict[str, str]], Reply]
 """Sends a signed GET, given its URL and headers."""
 
 
-def split(path: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    if arn := _ARN.fullmatch(path):
-        return arn[1], arn[2]
-    bucket, _, key = path.partition("/")
-    return bucket, key
-
-
 def target(path: str) -> dict[str, str]:
-    return dict(zip(("Bucket", "Key"), split(path)))
+    return dict(zip(("Bucket", "Key"), bucket_and_key(path)))
 
 
 def is_directory_bucket(path: str) -> bool:
-    """Those of S3 Express."""
-    return split(path)[0].endswith("--x-s3")
+    """Whether the path is in a bucket of S3 Express."""
+    return bucket_and_key(path)[0].endswith("--x-s3")
 
 
 class _Content(io.BytesIO):
@@ -56,10 +45,6 @@ class _Content(io.BytesIO):
 
     def stream(self) -> list[bytes]:
         return [self.getvalue()]
-
-
-def _response(reply: Reply) -> Any:
-    return AWSResponse(reply.url, reply.status, reply.headers, _Content(reply.body))
 
 
 def _headers(request: Any) -> dict[str, str]:
@@ -74,12 +59,14 @@ def _log_region(path: str, reply: Reply) -> None:
     if reply.status == 301 or b"AuthorizationHeaderMalformed" in reply.body:
         named = re.search(r"<Region>([\w-]+)<", reply.text)
         region = reply.headers.get("x-amz-bucket-region") or (named and named[1])
-        log.info("the bucket %s is in the region %s: signing for that from now on", split(path)[0], region)
+        log.info(
+            "the bucket %s is in the region %s: signing for that from now on", bucket_and_key(path)[0], region
+        )
 
 
 class Client:
     def __init__(self, store: WebStore, options: Mapping[str, Any]) -> None:
-        self._store = store
+        self._store, self._anonymous = store, bool(options.get("anon"))
         self.connection = PerProcess(partial(connect, options))
         self._settings = dict(options.get("s3_additional_kwargs", {}))
         if options.get("requester_pays"):
@@ -112,7 +99,7 @@ class Client:
         def exchange(request: Any, operation: str) -> Any:
             reply = send(request, operation)
             _log_region(path, reply)
-            return _response(reply)
+            return AWSResponse(reply.url, reply.status, reply.headers, _Content(reply.body))
 
         call, token = getattr(self.connection().client, method), sender.set(exchange)
         try:
@@ -120,29 +107,25 @@ class Client:
         except (Error, RetryableError, Warning):
             raise
         except Exception as error:
-            raise translate(action, path, error) from None
+            raise translate(f"cannot {action} s3://{path}", error, anonymous=self._anonymous) from None
         finally:
             sender.reset(token)
 
     def call(self, action: str, path: str, method: str, *, cleanup: bool = False, **params: Any) -> Any:
-        """A `cleanup` follows a failure, so it must not wait long for a store that is down."""
-        failed = False
+        """Make the call until it succeeds, and return its result."""
+        retry = Retry(self._store, action, f"s3://{path}", cleanup=cleanup)
 
         def attempt() -> Any:
-            nonlocal failed
             if "Body" in params:
                 params["Body"].seek(0)
-            try:
-                # A store that refuses an upload may hang up before its reason is read, unless we ask first.
-                result = self._invoke(action, path, method, params, partial(self._send, ask_first=failed))
-            except RetryableError as fault:
-                failed = True
-                raise RetryableError(fault.cause, tries=2) if cleanup else fault from None
+            # A store that refuses an upload may hang up before its reason is read, unless we ask first.
+            send = partial(self._send, ask_first=retry.failures > 0)
+            result = self._invoke(action, path, method, params, send)
             if len(result) == 1 and method not in _CALLS_WITHOUT_RESULT:
                 raise BadReplyError("the reply is not one of S3's; perhaps it is an HTML login page")
             return result
 
-        return Retry(self._store, action, f"s3://{path}").run(attempt)
+        return retry.run(attempt)
 
     def get(self, path: str, send: Send) -> Reply:
         """Have a GET of the object signed, for `send` to add its range to. A refusal is raised.

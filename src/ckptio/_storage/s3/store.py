@@ -7,20 +7,18 @@ from typing import Any
 from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._storage.endpoints import endpoint_name
+from ckptio._storage.objects import ObjectStore, Page, StoredObject, bucket_and_key, quoted_etag
 from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
-from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
+from ckptio._storage.s3.client import Client, is_directory_bucket, target
 from ckptio._storage.s3.session import check_options
-from ckptio._storage.s3.upload import S3Upload, abort_uploads
-from ckptio._storage.store import Conflict, File, Info, Listing, Location, Sink
+from ckptio._storage.s3.upload import WRITER_ENTRY, S3Upload, abort_uploads
+from ckptio._storage.store import File, Info, Location, Sink
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.store import WebStore
 from ckptio._storage.workers import parallel_map
 
 
-class S3Store(WebStore):
-    """Paths are `bucket/key`, taken literally."""
-
+class S3Store(ObjectStore):
     copies = True
 
     def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
@@ -40,39 +38,32 @@ class S3Store(WebStore):
     def new_file(self, path: str, pin: Info | None) -> File:
         return S3File(self, path, pin)
 
-    def _pages(self, path: str, **params: str) -> Iterator[tuple[int, Any]]:
-        bucket, key = split(path)
-        params |= {"Bucket": bucket, "Prefix": f"{key}/" if key else ""}
-        while True:
-            page = self.client.call("list", path, "list_objects_v2", cleanup=False, **params)
-            yield len(params["Prefix"]), page
-            if not page.get("IsTruncated"):
-                return
-            params["ContinuationToken"] = page["NextContinuationToken"]
+    def describe(self, path: str) -> StoredObject:
+        found = self.client.call("read", path, "head_object", cleanup=False, **target(path))
+        info = Info(found.get("ContentLength", 0), found.get("ETag", ""))
+        return StoredObject(info, found.get("Metadata", {}).get(WRITER_ENTRY, ""))
 
-    @staticmethod
-    def _objects(skip: int, page: Any) -> Iterator[tuple[str, Info]]:
-        for each in page.get("Contents", []):
-            if not each["Key"].endswith("/"):
-                etag = each.get("ETag", "").strip('"')  # some stores list them bare
-                yield each["Key"][skip:], Info(each["Size"], etag and f'"{etag}"')
-
-    def list(self, path: str) -> Listing:
-        listing = Listing()
-        for skip, page in self._pages(path, Delimiter="/"):
-            listing.files.update(self._objects(skip, page))
-            listing.folders += [
-                name for each in page.get("CommonPrefixes", []) if (name := each["Prefix"][skip:-1])
-            ]
-        return listing
+    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
+        optional = {"Delimiter": delimiter, "ContinuationToken": following}
+        params = {"Bucket": bucket_and_key(path)[0], "Prefix": prefix} | {
+            name: value for name, value in optional.items() if value
+        }
+        page = self.client.call("list", path, "list_objects_v2", cleanup=False, **params)
+        following = page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
+        if page.get("IsTruncated") and not following:
+            raise StorageError(f"cannot list {self.url(path)}: the store gives no way to ask for the rest")
+        return Page(
+            {
+                each["Key"]: Info(each["Size"], quoted_etag(each.get("ETag", "")))
+                for each in page.get("Contents", [])
+            },
+            [each["Prefix"] for each in page.get("CommonPrefixes", [])],
+            following,
+        )
 
     def walk(self, path: str) -> Iterator[tuple[str, Info]]:
-        objects = (each for page in self._pages(path) for each in self._objects(*page))
         # Directory buckets list in no order.
-        yield from sorted(objects) if is_directory_bucket(path) else objects
-
-    def check_writable(self, path: str) -> None:
-        pass
+        yield from sorted(super().walk(path)) if is_directory_bucket(path) else super().walk(path)
 
     def can_copy(self, source: File) -> bool:
         same = isinstance(source.store, S3Store) and source.store.endpoint == self.endpoint
@@ -101,10 +92,6 @@ class S3File(WebFile):
             return store.client.get(
                 self.path, lambda url, own: store.get(url, url, own.copy, headers, receive)
             )
-        except Conflict:
-            raise self.changed() from None
-        except NotFoundError as error:
-            raise self.changed("was deleted") if self._pin else error from None
         except AccessDeniedError as error:
             raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work else 2) from None
 

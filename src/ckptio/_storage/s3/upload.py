@@ -1,35 +1,31 @@
 """S3's uploads: parts that the store checks, parts that it copies, and a commit with a condition."""
 
-import zlib
 from base64 import b64encode
 from contextlib import suppress
-from itertools import accumulate, product
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import product
+from typing import Any
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB
-from ckptio._storage.s3.client import Client, is_directory_bucket, split, target
-from ckptio._storage.s3.errors import RejectedError
-from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location, Store
+from ckptio._storage.objects import ObjectStore, bucket_and_key
+from ckptio._storage.refusals import RejectedError
+from ckptio._storage.s3.client import Client, is_directory_bucket, target
+from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location
 from ckptio._storage.upload import Body, Upload
-from ckptio._storage.workers import parallel_map
 
 _COPY_PART = 256 * MIB
-_READ_BACK_BYTES = 8 * MIB
+WRITER_ENTRY = "ckptio-upload"
+"""The entry in an object's metadata that names its upload. Proxies such as nginx drop a header with a `_`."""
 
-
-class _UploadedPart(NamedTuple):
-    entry: dict[str, Any]
-    """For CompleteMultipartUpload."""
-    size: int
-    content: int | tuple[File, int]
-    """The CRC-32 of what we sent, or the file and offset that the store copied from."""
+_PartEntry = dict[str, Any]
+"""What CompleteMultipartUpload is told of a part."""
 
 
 def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
     """Those of just this key. MinIO lists them by no shorter prefix, and S3 Express only by folder."""
-    bucket, key = split(path)
+    bucket, key = bucket_and_key(path)
     prefix = key[: key.rfind("/") + 1] if is_directory_bucket(path) else key
     found = client.call("list", path, "list_multipart_uploads", cleanup=cleanup, Bucket=bucket, Prefix=prefix)
     for upload in found.get("Uploads", []):
@@ -46,15 +42,8 @@ def _condition(expected: Expected | None) -> dict[str, str]:
     return {"IfMatch": expected.info.version} if expected.info.version.startswith('"') else {}
 
 
-def _crc32_of(file: File, offset: int, length: int) -> int:
-    value = 0
-    for at in range(offset, offset + length, _READ_BACK_BYTES):
-        value = zlib.crc32(file.read(at, min(_READ_BACK_BYTES, offset + length - at)), value)
-    return value
-
-
-class S3Upload(Upload[_UploadedPart]):
-    def __init__(self, store: Store, client: Client, path: str, size: int, memory: int) -> None:
+class S3Upload(Upload[_PartEntry]):
+    def __init__(self, store: ObjectStore, client: Client, path: str, size: int, memory: int) -> None:
         super().__init__(store, path, size, memory)
         self._client, self._location = client, Location(store, path)
         self._id: str | None = None
@@ -118,7 +107,7 @@ class S3Upload(Upload[_UploadedPart]):
             return reply
         raise rejections[0]
 
-    def _part_entry(self, number: int, reply: dict[str, Any]) -> dict[str, Any]:
+    def _part_entry(self, number: int, reply: dict[str, Any]) -> _PartEntry:
         names = ["ETag", *([f"Checksum{self._algorithm.upper()}"] if self._algorithm else [])]
         return {"PartNumber": number} | {name: reply[name] for name in names if name in reply}
 
@@ -127,12 +116,15 @@ class S3Upload(Upload[_UploadedPart]):
 
     def _start(self) -> None:
         self._id = ""
-        self._id = self._call("create_multipart_upload")["UploadId"]
+        theirs = self._client.settings_for("create_multipart_upload").get("Metadata", {})
+        metadata = {**theirs, WRITER_ENTRY: self._writer}
+        self._id = self._call("create_multipart_upload", Metadata=metadata)["UploadId"]
 
-    def _send_part(self, number: int, body: Body) -> _UploadedPart:
-        crc32 = body.crc32()
-        reply = self._write("upload_part", None, crc32, Body=body, UploadId=self._id, PartNumber=number)
-        return _UploadedPart(self._part_entry(number, reply), body.size, crc32)
+    def _send_part(self, number: int, body: Body) -> _PartEntry:
+        reply = self._write(
+            "upload_part", None, body.crc32(), Body=body, UploadId=self._id, PartNumber=number
+        )
+        return self._part_entry(number, reply)
 
     def expect(self, length: int) -> None:
         # Equal parts, so that the last one before the copy is not too small.
@@ -148,7 +140,7 @@ class S3Upload(Upload[_UploadedPart]):
             start, stop = (offset + length * edge // count for edge in (index, index + 1))
             self._submit(self._copy_part, source, start, stop)
 
-    def _copy_part(self, number: int, source: File, start: int, stop: int) -> _UploadedPart:
+    def _copy_part(self, number: int, source: File, start: int, stop: int) -> _PartEntry:
         try:
             reply = self._call(
                 "upload_part_copy",
@@ -163,7 +155,7 @@ class S3Upload(Upload[_UploadedPart]):
             raise CopyRefused(error) from None
         if "ETag" not in reply.get("CopyPartResult", {}):
             raise CopyRefused("it took the copy for an upload")
-        return _UploadedPart(self._part_entry(number, reply["CopyPartResult"]), stop - start, (source, start))
+        return self._part_entry(number, reply["CopyPartResult"])
 
     def _check_copies(self) -> None:
         """Stores that imitate S3 may ignore the version or the range of a copy."""
@@ -188,36 +180,15 @@ class S3Upload(Upload[_UploadedPart]):
         except StorageError as error:
             raise CopyRefused(error) from None
 
-    def _completed_version(self, parts: list[_UploadedPart]) -> str | None:
-        """The version of the stored file, if it is the one that these parts make. ETags cannot say that."""
-        info = self._location.stat()
-        if info is None or info.size != self._size:
-            return None
-        stored, starts = self._location.current(info), [0, *accumulate(part.size for part in parts)]
-
-        def is_stored(index: int) -> bool:
-            _, size, content = parts[index]
-            sent = content if isinstance(content, int) else _crc32_of(*content, size)
-            return _crc32_of(stored, starts[index], size) == sent
-
-        threads = max(1, self._memory // (3 * _READ_BACK_BYTES))
-        return info.version if all(parallel_map(is_stored, range(len(parts)), threads)) else None
-
-    def _complete(self, parts: list[_UploadedPart], expected: Expected | None) -> str:
-        listed = {"Parts": [part.entry for part in parts]}
+    def _complete(self, parts: list[_PartEntry], expected: Expected | None) -> str:
+        params: dict[str, Any] = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        send = partial(self._write, "complete_multipart_upload", expected, **params)
         try:
-            reply = self._write(
-                "complete_multipart_upload", expected, UploadId=self._id, MultipartUpload=listed
-            )
+            return self._create(self._path, None, lambda: send().get("ETag", ""))
         except StorageError as error:
-            # The store forgets an upload that it has completed, even if its reply to that was lost.
-            if isinstance(error, NotFoundError) and (version := self._completed_version(parts)) is not None:
-                log.info("the reply that completed %s was lost, but the file is right", self._location.url)
-                return version
             if self._copied_from:  # some stores take only parts of equal size, and say so only now
                 raise CopyRefused(error) from None
             raise
-        return str(reply.get("ETag", ""))
 
     def _discard(self) -> None:
         if self._id:

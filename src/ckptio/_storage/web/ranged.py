@@ -5,11 +5,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.errors import NotFoundError
 from ckptio._core.process import process_lock
 from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
-from ckptio._storage.store import HEAD_BYTES, File, Info, after, first
+from ckptio._storage.store import HEAD_BYTES, Conflict, File, Info, after, first
 from ckptio._storage.web.download import Download
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
 from ckptio._storage.web.store import WebStore
@@ -30,15 +30,6 @@ def is_the_file(reply: Reply) -> bool:
     return reply.status == 206 or (reply.status == 200 and not page)
 
 
-def _check_encoding(reply: Reply) -> None:
-    for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
-        if (encoding := reply.headers.get(header.lower(), "")).lower() not in ("", "identity", plain):
-            raise BadReplyError(
-                f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
-                "bytes. Store or serve it uncompressed"
-            )
-
-
 class WebFile(File):
     store: WebStore
 
@@ -51,11 +42,16 @@ class WebFile(File):
 
     @abstractmethod
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
-        """Make the request, and return a reply with one of the `ANSWERS`."""
+        """Make the request. Returns a reply with one of the `ANSWERS`, or raises the refusal."""
 
     def _check_reply(self, reply: Reply) -> None:
         """Raises if its headers show that the body is not made of the file's bytes."""
-        _check_encoding(reply)
+        for header, plain in (("Content-Encoding", "aws-chunked"), ("Transfer-Encoding", "chunked")):
+            if (encoding := reply.headers.get(header.lower(), "")).lower() not in ("", "identity", plain):
+                raise BadReplyError(
+                    f"the server sends it with {header} {encoding!r}, so its ranges are not the file's "
+                    "bytes. Store or serve it uncompressed"
+                )
 
     def _validator_of(self, reply: Reply) -> str:
         """What names the version of the file in a reply."""
@@ -64,12 +60,6 @@ class WebFile(File):
     def _condition(self) -> dict[str, str]:
         return {"If-Match": self._validator} if self._validator.startswith('"') else {}
 
-    def _raise_if_gone(self, reply: Reply, error: Error) -> None:
-        if reply.status == 412:
-            raise self.changed()
-        if isinstance(error, NotFoundError):
-            raise self.changed("was deleted") if self._pin else error
-
     def release(self) -> None:
         super().release()
         self._download = None
@@ -77,7 +67,7 @@ class WebFile(File):
     def _read_head(self) -> bytes:
         buffer, store = memoryview(bytearray(HEAD_BYTES)), self.store
         if self._pin is None and store.cache and store.cache.knows(store.cache_identity(self.path)):
-            self._fetch(0, [buffer[:1]], 1)  # One byte is enough to learn which version is there now.
+            self.look_up()  # One byte is enough to learn which version is there now.
         if self._pin is None:
             self._fetch(0, [buffer], HEAD_BYTES)
             if cache := self._cache():
@@ -101,12 +91,16 @@ class WebFile(File):
     def _fetch(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         """`length` passes the end of the file only for the head."""
         read = _RangedRead(self, offset, buffers, length)
-        read.retry.run(read.attempt)
+        try:
+            read.retry.run(read.attempt)
+        except Conflict:
+            raise self.changed() from None
+        except NotFoundError as error:
+            raise self.changed("was deleted") if self._pin else error from None
 
     def look_up(self) -> Info:
         if self._pin is None:
-            read = _RangedRead(self, 0, [memoryview(bytearray(1))], 1)
-            read.retry.run(read.attempt)
+            self._fetch(0, [memoryview(bytearray(1))], 1)
         return self.pin
 
     def _check_identity(self, size: int, validator: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
@@ -35,11 +35,16 @@ class Reply:
         return self.body.decode(errors="replace")
 
     def describe(self) -> str:
-        return _describe(self.status)
+        return f"HTTP {self.status} {responses.get(self.status, '')}".strip()
 
-    def raise_if_busy(self) -> None:
-        if fault := busy(self.status, self.headers):
-            raise fault
+    def busy(self) -> RetryableError | None:
+        """The error to raise, if the status says to come back later."""
+        status, headers = self.status, self.headers
+        if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
+            return None
+        reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
+        wait = max(_retry_after(headers.get("retry-after", "")), int(reset[1]) if reset else 0)
+        return RetryableError(f"the server answers {self.describe()}", wait=wait, rate_limit=bool(reset))
 
 
 Receiver = Callable[[Reply], Sequence[memoryview] | Callable[[memoryview], None] | None]
@@ -53,21 +58,8 @@ def broke_off() -> RetryableError:
     return RetryableError("the connection broke off in mid-reply")
 
 
-def _describe(status: int) -> str:
-    return f"HTTP {status} {responses.get(status, '')}".strip()
-
-
 def _retry_after(text: str) -> float:
     """It is a number of seconds, or a date."""
     with suppress(ValueError, OverflowError):
         return float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
     return 0.0
-
-
-def busy(status: int, headers: Mapping[str, str]) -> RetryableError | None:
-    """The fault, if the status says to come back later."""
-    if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
-        return None
-    reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
-    wait = max(_retry_after(headers.get("retry-after", "")), int(reset[1]) if reset else 0)
-    return RetryableError(f"the server answers {_describe(status)}", wait=wait, rate_limit=bool(reset))

@@ -99,14 +99,14 @@ class RedirectedFile(WebFile):
         return None
 
     def _answered(self, reply: Reply, home: str) -> Reply:
-        """Raises if the reply is a refusal."""
-        if reply.status not in ANSWERS:
-            error = self.store.refusal(reply, self.url)
-            self._raise_if_gone(reply, error)
-            raise RetryableError(
-                error, tries=MAX_BAD_REPLIES if self._ranges_work or reply.url != home else 1
-            )
-        return reply
+        """The reply, unless it is a refusal, which is raised."""
+        if reply.status in ANSWERS:
+            return reply
+        if reply.status == 412:
+            raise self.changed()
+        if isinstance(error := self.store.refusal(reply, self.url), NotFoundError):
+            raise error
+        raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work or reply.url != home else 1)
 
 
 class HttpStore(RedirectingStore):

@@ -63,7 +63,8 @@ class WebStore(Store):
             reply = self.transport.send("GET", url, {**own, **headers}, receive=receive)
             onward = redirect_of(reply)
             if onward is None or (stay_home and not same_host(home, onward)):
-                reply.raise_if_busy()
+                if busy := reply.busy():
+                    raise busy
                 return reply
             url = onward
         raise RetryableError("the server redirects in a loop", tries=2)

@@ -1,4 +1,4 @@
-"""What the refusals of GCS and Azure mean, in the words that S3's have."""
+"""The errors for an object store's refusals, and for credentials that fail."""
 
 from enum import Enum, auto
 
@@ -7,6 +7,10 @@ from ckptio._storage.redact import redact
 from ckptio._storage.retry import BadReplyError
 from ckptio._storage.store import Conflict
 from ckptio._storage.web.reply import Reply
+
+
+class RejectedError(StorageError):
+    """The store does not take the request in this form. It may take it without an optional header."""
 
 
 class Reason(Enum):
@@ -23,14 +27,18 @@ _BY_STATUS = {401: Reason.DENIED, 403: Reason.DENIED, 404: Reason.MISSING, 412: 
 
 
 def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, anonymous: bool) -> Exception:
-    """A `RetryableError` if another attempt may help, and a `Conflict` if a condition did not hold.
+    """The error to raise: a `RetryableError` if another attempt may help, a `Conflict` for a false condition.
 
     `reason` is for what the status does not tell, and `detail` is the store's own account.
     """
     cause = printable(redact(detail))[:300] or reply.describe()
     match reason or _BY_STATUS.get(reply.status):
         case Reason.DENIED:
-            advice = "No credentials were sent: give some" if anonymous else "Check the credentials' rights"
+            advice = (
+                "No credentials were sent: give some"
+                if anonymous
+                else "Check the credentials and their rights"
+            )
             return AccessDeniedError(f"{failure}: access denied ({cause}). {advice}")
         case Reason.EXPIRED:
             return AccessDeniedError(
@@ -50,15 +58,12 @@ def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, a
                 f"{failure}: the store has dropped the parts that were uploaded, as it does when another "
                 f"program writes to that name ({cause}). Run it again"
             )
-    return StorageError(f"{failure}: the store answers HTTP {reply.status} ({cause})")
+    kind = RejectedError if reply.status in (400, 501) else StorageError
+    return kind(f"{failure}: the store answers HTTP {reply.status} ({cause})")
 
 
-class CredentialsError(Exception):
-    """An account could not authorize a request."""
-
-
-def not_authorized(failure: str, error: CredentialsError) -> AccessDeniedError:
+def not_authorized(failure: str, error: Exception) -> AccessDeniedError:
+    cause = printable(redact(error))[:300]
     return AccessDeniedError(
-        f"{failure}: the credentials are unusable, have expired or cannot be renewed "
-        f"({printable(redact(error))[:300]})"
+        f"{failure}: the credentials have expired, are unusable or cannot be renewed ({cause})"
     )
