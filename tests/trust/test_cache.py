@@ -13,7 +13,8 @@ from safetensors.numpy import save_file
 
 import ckptio
 from ckptio._storage import disk_cache
-from ckptio._storage.store import Info, scatter
+from ckptio._storage.buffers import scatter
+from ckptio._storage.store import Info
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving
 

@@ -20,7 +20,8 @@ from ckptio._core.errors import ArgumentError, StorageError
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import KIB, MIB
-from ckptio._storage.store import Info, after, first, scatter
+from ckptio._storage.buffers import after, first, scatter
+from ckptio._storage.store import Info
 from ckptio._storage.workers import check_cancelled
 
 Fetch = Callable[[int, Sequence[memoryview], int], None]
@@ -109,7 +110,7 @@ class DiskCache:
         self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
     ) -> None:
         def part(start: int, end: int) -> list[memoryview]:
-            return list(first(after(buffers, start - offset), end - start))
+            return first(after(buffers, start - offset), end - start)
 
         key, done = _digest(identity, *pin), offset
         gaps: list[list[int]] = []

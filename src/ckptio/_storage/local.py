@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import MIB
-from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store, after
+from ckptio._storage.buffers import after, first
+from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store
 from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -51,22 +52,19 @@ def _info(status: os.stat_result) -> Info:
 
 def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryview]:
     """What one call should fill of these `length` bytes."""
-    if length <= _STEP_BYTES:
-        return buffers[:_MOST_BUFFERS]
-    step, room = [], _STEP_BYTES
-    for buffer in buffers[:_MOST_BUFFERS]:
-        step.append(buffer[:room])
-        if not (room := room - len(step[-1])):
-            break
-    return step
+    return buffers if length <= _STEP_BYTES else first(buffers, _STEP_BYTES)
+
+
+def position_lock(descriptor: int) -> threading.Lock:
+    """Windows reads only at the descriptor's one position, so threads that share it must take turns."""
+    return _seek_locks().setdefault(descriptor, threading.Lock())
 
 
 def _read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, buffers, offset)
-    # Windows reads only at the descriptor's one position, so threads that share it must take turns.
-    lock, count = _seek_locks().setdefault(descriptor, threading.Lock()), 0
-    with lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+    count = 0
+    with position_lock(descriptor), open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
         for buffer in buffers:
             count += (filled := file.readinto(buffer))
@@ -77,7 +75,7 @@ def _read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int
 
 def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
     """False if the file ends first. Threads may share the descriptor."""
-    while count := _read_at(descriptor, _next_step(buffers, length), offset):
+    while count := _read_at(descriptor, _next_step(buffers[:_MOST_BUFFERS], length), offset):
         if count == length:
             return True
         check_cancelled()

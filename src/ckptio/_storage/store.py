@@ -432,28 +432,3 @@ class File(Source):
     def sibling(self, name: str) -> "File":
         check_relative(name)
         return (self.location.parent / name).file()
-
-
-def scatter(data: bytes | memoryview, buffers: Sequence[memoryview]) -> None:
-    view, start = memoryview(data), 0
-    for buffer in buffers:
-        buffer[:] = view[start : start + len(buffer)]
-        start += len(buffer)
-
-
-def first(buffers: Sequence[memoryview], count: int) -> Iterator[memoryview]:
-    """The first `count` bytes of `buffers`."""
-    for buffer in buffers:
-        if count <= 0:
-            return
-        yield buffer[:count]
-        count -= len(buffer)
-
-
-def after(buffers: Sequence[memoryview], count: int) -> Sequence[memoryview]:
-    """What is left of `buffers` once their first `count` bytes are filled."""
-    for index, buffer in enumerate(buffers):
-        if count < len(buffer):
-            return [buffer[count:], *buffers[index + 1 :]]
-        count -= len(buffer)
-    return []

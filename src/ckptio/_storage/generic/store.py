@@ -12,24 +12,14 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
 from ckptio._core.limits import Limits
+from ckptio._storage.buffers import scatter
 from ckptio._storage.chains import Chain
 from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic.instances import Instances, innermost, protocols_of, turn_at
 from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
-from ckptio._storage.store import (
-    HEAD_BYTES,
-    Conflict,
-    Expected,
-    File,
-    Info,
-    Listing,
-    Location,
-    Sink,
-    Store,
-    scatter,
-)
+from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Location, Sink, Store
 
 # Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
 _USUAL_PORTS = (None, 21, 22, 445)

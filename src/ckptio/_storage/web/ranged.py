@@ -4,13 +4,15 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
-from ckptio._core.errors import NotFoundError
+from ckptio._core.errors import NotFoundError, warn
 from ckptio._core.process import process_lock
+from ckptio._storage.buffers import after, first
 from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
-from ckptio._storage.store import HEAD_BYTES, Conflict, File, Info, after, first
-from ckptio._storage.web.download import Download
+from ckptio._storage.store import HEAD_BYTES, Conflict, File, Info
+from ckptio._storage.temporary import TemporaryCopy
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
 from ckptio._storage.web.store import WebStore
 from ckptio._storage.web.transport import LEAST_PROGRESS
@@ -37,7 +39,7 @@ class WebFile(File):
         super().__init__(store, path, pin)
         self._validator = pin.version if pin else ""
         self._ranges_work = False
-        self._download: Download | None = None
+        self._download: TemporaryCopy | None = None
         self._download_lock = process_lock()
 
     @abstractmethod
@@ -139,7 +141,12 @@ class WebFile(File):
         if reply.length is not None:
             self._check_identity(reply.length, self._validator_of(reply))
 
-    def _keep(self, download: Download, reply: Reply) -> None:
+    def _append(self, download: TemporaryCopy, data: memoryview) -> None:
+        if download.size <= HEAD_BYTES < download.size + len(data):
+            warn(f"the server of {self.url} ignores ranges: downloading it once to a temporary file")
+        download.append(data)
+
+    def _keep(self, download: TemporaryCopy, reply: Reply) -> None:
         if self._pin is not None and download.size < self._pin.size:
             raise broke_off()
         self._check_identity(download.size, self._validator_of(reply))
@@ -170,7 +177,7 @@ class _RangedRead:
     def _request(self) -> int:
         """Ask for all that is left, and return how much of it came."""
         file, accepted, expected = self._file, Reply(""), 0
-        download: Download | None = None
+        download: TemporaryCopy | None = None
 
         def receive(reply: Reply) -> Sequence[memoryview] | Callable[[memoryview], None] | None:
             nonlocal accepted, expected, download
@@ -185,9 +192,9 @@ class _RangedRead:
                 file._accept_whole(reply, self.retry)
                 # One thread downloads the file, and the others wait here to use its copy.
                 stack.enter_context(file._download_lock())
-                download = None if file._download else Download(file.url)
-                return download.append if download else None
-            return list(first(self._buffers, expected))
+                download = None if file._download else TemporaryCopy(file.url)
+                return partial(file._append, download) if download else None
+            return first(self._buffers, expected)
 
         with ExitStack() as stack:
             stack.callback(lambda: self._note_progress(accepted, expected))
