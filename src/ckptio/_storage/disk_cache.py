@@ -47,7 +47,7 @@ def _digest(*parts: object) -> str:
 
 
 def _checksum(key: str, start: int, data: bytes | memoryview) -> str:
-    """It covers the place too, so that sound bytes under the wrong name do not pass."""
+    """A hash of the bytes and their place, so that sound bytes under the wrong name do not pass."""
     running = xxhash.xxh3_128(f"{key} {start} ".encode())
     running.update(data)
     return running.hexdigest()
@@ -58,7 +58,7 @@ def _blocks(nbytes: int) -> int:
 
 
 class _Turns:
-    """Two streams often want the same bytes at once, as the sides of a diff do. One waits for the other's."""
+    """Makes a read wait for one that overlaps it: the sides of a diff often want the same bytes at once."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -83,7 +83,7 @@ _turns = PerProcess(_Turns)
 
 
 class DiskCache:
-    """A file is known by its `identity` and its pin. Only hashes of those reach the disk."""
+    """Keeps ranges of files, each known by its `identity` and its pin. Only hashes of those are stored."""
 
     def __init__(self, folder: Path) -> None:
         # The user's folder may hold other things, and nothing outside this one is ever deleted.
@@ -103,12 +103,7 @@ class DiskCache:
         self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
     ) -> None:
         """Fill `buffers` with the bytes from `offset` to `stop`, and `fetch` only those that are not here."""
-        with _turns().take(_digest(identity, *pin), offset, stop):
-            self._fill(identity, pin, offset, buffers, stop, fetch)
 
-    def _fill(
-        self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
-    ) -> None:
         def part(start: int, end: int) -> list[memoryview]:
             return first(after(buffers, start - offset), end - start)
 
@@ -121,24 +116,25 @@ class DiskCache:
             elif until > done:
                 gaps.append([done, until])
 
-        for entry in sorted(self._entries(identity, key, offset, stop), key=lambda e: (e.start, -e.stop)):
-            start, end = max(done, entry.start), min(stop, entry.stop)
-            if start < end and (data := self._read(key, entry)):
-                lack(start)
-                scatter(memoryview(data)[start - entry.start :], part(start, end))
-                done = end
-        lack(stop)
-        for start, end in gaps:
-            targets = part(start, end)
-            # Among several buffers, one that takes unwanted bytes may come up again and be overwritten.
-            fetched = targets[0] if len(targets) == 1 else memoryview(bytearray(end - start))
-            fetch(start, [fetched], end - start)
-            self.keep(identity, pin, start, fetched)
-            if len(targets) > 1:
-                scatter(fetched, targets)
+        with _turns().take(key, offset, stop):
+            for entry in sorted(self._entries(identity, key, offset, stop), key=lambda e: (e.start, -e.stop)):
+                start, end = max(done, entry.start), min(stop, entry.stop)
+                if start < end and (data := self._read(key, entry)):
+                    lack(start)
+                    scatter(memoryview(data)[start - entry.start :], part(start, end))
+                    done = end
+            lack(stop)
+            for start, end in gaps:
+                targets = part(start, end)
+                # Among several buffers, one that takes unwanted bytes may come up again and be overwritten.
+                fetched = targets[0] if len(targets) == 1 else memoryview(bytearray(end - start))
+                fetch(start, [fetched], end - start)
+                self.keep(identity, pin, start, fetched)
+                if len(targets) > 1:
+                    scatter(fetched, targets)
 
     def keep(self, identity: str, pin: Info, offset: int, data: memoryview) -> None:
-        """A full or read-only disk is no reason for a read to fail."""
+        """Store these bytes, ignoring disk errors."""
         key = _digest(identity, *pin)
         try:
             while data:
@@ -195,7 +191,7 @@ class DiskCache:
             self._trim(self._capacity * 7 // 8)
 
     def _trim(self, most_blocks: int) -> None:
-        """The least recently used entries go first, as does what killed writers left."""
+        """Delete the least recently used entries, and what killed writers left, until the rest fit."""
         found = []
         for path in self._root.glob("*/*"):
             with suppress(OSError):
@@ -213,7 +209,7 @@ class DiskCache:
 
 
 def cache_for(setting: object) -> DiskCache | None:
-    """From the `cache` argument of `open`. With None, the variable CKPTIO_CACHE decides."""
+    """The cache that the `cache` argument of `open` asks for. With None, CKPTIO_CACHE decides."""
     variable = os.environ.get("CKPTIO_CACHE", "")
     named = {"": False, "0": False, "false": False, "1": True, "true": True}.get(variable.lower(), variable)
     if setting is None or (setting is True and named):

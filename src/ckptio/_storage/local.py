@@ -25,7 +25,7 @@ _seek_locks = PerProcess(dict[int, threading.Lock])
 
 
 def with_slashes(path: str) -> str:
-    """Windows takes either separator, and the rest of ckptio knows only this one."""
+    """The path with `/` as its separator, the only one that the rest of ckptio knows."""
     return path.replace(os.sep, "/")
 
 
@@ -46,6 +46,14 @@ def _explained(action: str, path: str) -> Iterator[None]:
         raise StorageError(f"cannot {action} {path!r}: {error}") from None
 
 
+@contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _info(status: os.stat_result) -> Info:
     return Info(status.st_size, str(status.st_mtime_ns))
 
@@ -56,7 +64,7 @@ def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryvie
 
 
 def position_lock(descriptor: int) -> threading.Lock:
-    """Windows reads only at the descriptor's one position, so threads that share it must take turns."""
+    """The lock for using the descriptor's one position. Windows reads only there, so threads take turns."""
     return _seek_locks().setdefault(descriptor, threading.Lock())
 
 
@@ -74,7 +82,7 @@ def _read_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int
 
 
 def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], length: int) -> bool:
-    """False if the file ends first. Threads may share the descriptor."""
+    """Fill `buffers` from `offset`; False if the file ends first. Threads may share the descriptor."""
     while count := _read_at(descriptor, _next_step(buffers[:_MOST_BUFFERS], length), offset):
         if count == length:
             return True
@@ -84,7 +92,7 @@ def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], le
 
 
 class LocalFile(File):
-    """Opened for each read: a replaced file is noticed, and a thousand shards hold no descriptors."""
+    """A file that each read opens anew: a replaced one is noticed, and many shards hold no descriptors."""
 
     _inode: int | None = None
 
@@ -119,22 +127,14 @@ class LocalFile(File):
             raise self.changed("was deleted") from None
 
     def _read_head(self) -> bytes:
-        with _explained("read", self.url):
-            descriptor = self._open()
-            try:
-                self._check(descriptor)
-            finally:
-                os.close(descriptor)
+        with _explained("read", self.url), _closing(self._open()) as descriptor:
+            self._check(descriptor)
         return self.read(0, min(HEAD_BYTES, self.size))
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        with _explained("read", self.url):
-            descriptor = self._open()
-            try:
-                whole = read_exactly(descriptor, offset, buffers, length)
-                self._check(descriptor)
-            finally:
-                os.close(descriptor)
+        with _explained("read", self.url), _closing(self._open()) as descriptor:
+            whole = read_exactly(descriptor, offset, buffers, length)
+            self._check(descriptor)
         if not whole:
             raise self.changed("was cut short")
         self.store.count(1, length)
@@ -166,13 +166,10 @@ class LocalSink(Sink):
         with _explained("write", self._path):
             self._written += self._file.write(data)
             if self._fsync and self._written - self._flushing >= _WRITEBACK_BYTES:
-                self._start_writeback()
-
-    def _start_writeback(self) -> None:
-        """Let the disk work while we do, so that the last fsync has little left."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
-        self._flushing = self._written
+                # Let the disk work while we do, so that the last fsync has little left.
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
+                self._flushing = self._written
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_file": io.BytesIO()}
@@ -199,7 +196,9 @@ class LocalSink(Sink):
                 os.replace(self._partial, self._path)
                 info = _info(os.stat(self._path))
             if self._fsync:
-                _sync_folder(folder)
+                # Some network filesystems cannot sync a folder; their renames are already durable.
+                with suppress(OSError), _closing(os.open(folder, os.O_RDONLY)) as descriptor:
+                    os.fsync(descriptor)
             return info
 
     def abort(self) -> None:
@@ -216,25 +215,15 @@ def _locked(folder: str) -> Iterator[None]:
         with suppress(ImportError, OSError):
             import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
+            descriptor = stack.enter_context(_closing(os.open(folder, os.O_RDONLY)))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             # Closing would not be enough, if a child was forked meanwhile.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
 
 
-def _sync_folder(path: str) -> None:
-    # Some network filesystems cannot sync a folder; their renames are already durable.
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 class LocalStore(Store):
+    file_class = LocalFile
     remote = False
     writable = True
 
@@ -242,7 +231,7 @@ class LocalStore(Store):
         return path
 
     def split(self, path: str) -> tuple[str, str]:
-        """On Windows, the parent of C:/model must keep its slash, as C: alone is the current folder."""
+        """The folder and the name. On Windows, C:/ keeps its slash, as C: alone is the current folder."""
         return os.path.split(path)
 
     def identities(self, path: str) -> set[str]:
@@ -254,9 +243,6 @@ class LocalStore(Store):
             parent, own = os.stat(folder), os.lstat(path)
             found.add(f"{parent.st_dev} {parent.st_ino} {own.st_ino} {name.casefold()}")
         return found
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return LocalFile(self, path, pin)
 
     def list(self, path: str) -> Listing:
         listing = Listing()

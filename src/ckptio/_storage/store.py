@@ -99,6 +99,7 @@ class Sink(ABC):
 class Store(ABC):
     """One use of a filesystem: its credentials, its limits, and a count of its traffic."""
 
+    file_class: type["File"]
     remote = True
     writable = False
     portable = True
@@ -120,7 +121,7 @@ class Store(ABC):
         self._lock = process_lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the options. Each pickled file brings its own pin."""
+        """The options, without the files or the counts. Each pickled file brings its own pin."""
         return vars(self) | {"_files": None, "_with_heads": deque(), "requests": 0, "bytes": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,6 +158,10 @@ class Store(ABC):
             file = self._files[path] = self._files.get(path) or self.new_file(path, pin)
             return file
 
+    def new_file(self, path: str, pin: Info | None) -> "File":
+        """A `File` that shares no pin with any other, for a path that we ourselves change."""
+        return self.file_class(self, path, pin)
+
     def join(self, folder: str, name: str) -> str:
         return posixpath.join(folder, name)
 
@@ -170,10 +175,6 @@ class Store(ABC):
     @abstractmethod
     def url(self, path: str) -> str:
         """The path as a URL that is safe to show."""
-
-    @abstractmethod
-    def new_file(self, path: str, pin: Info | None) -> "File":
-        """A `File` that shares no pin with any other, for a path that we ourselves change."""
 
     @abstractmethod
     def list(self, path: str) -> Listing | None:
@@ -286,15 +287,14 @@ class Location:
             return None
 
     def list(self) -> Listing | None:
-        seen, tree = watch.seen(), self.store.tree
+        noted, tree = watch.seen(), self.store.tree
         try:
             listing = (tree.listing(self) if tree else None) or self.store.list(self.path)
         except StorageError:
-            if seen:
-                seen.has_gaps = True
+            noted.has_gaps = True
             raise
-        if seen:  # The caller may go on to change its own.
-            seen.listings.append((self, listing and Listing(listing.files, listing.folders)))
+        # The caller may go on to change its own.
+        noted.listings.append((self, listing and Listing(listing.files, listing.folders)))
         return listing
 
     def identities(self) -> set[str]:
@@ -368,17 +368,16 @@ class File(Source):
     def _noted_head(self) -> bytes:
         if self._pin is None and self.store.tree and self.store.tree.lacks(self.location):
             raise NotFoundError(f"cannot read {self.url}: not found")
-        if not (seen := watch.seen()):
-            return self._read_head()
+        noted = watch.seen()
         try:
             head = self._read_head()
         except NotFoundError:
-            seen.files.append((self.location, None))
+            noted.files.append((self.location, None))
             raise
         except StorageError:
-            seen.has_gaps = True
+            noted.has_gaps = True
             raise
-        seen.files.append((self.location, self._pin))
+        noted.files.append((self.location, self._pin))
         return head
 
     def look_up(self) -> Info:
@@ -409,25 +408,24 @@ class File(Source):
         return known + rest
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        runs: list[list[int]] = []
-        run_of = {}
+        runs: list[list[tuple[int, int]]] = []
+        reach = 0
         for offset, length in sorted(set(ranges)):
             self._check_range(offset, length)
-            if not runs or offset > runs[-1][1] + 32 * KIB or offset + length - runs[-1][0] > MIB:
-                runs.append([offset, offset])
-            runs[-1][1] = max(runs[-1][1], offset + length)
-            run_of[offset, length] = len(runs) - 1
-        wanted: list[list[tuple[int, int]]] = [[] for _ in runs]
-        for each, run in run_of.items():
-            wanted[run].append(each)
+            if not runs or offset > reach + 32 * KIB or offset + length - runs[-1][0][0] > MIB:
+                runs.append([])
+                reach = offset
+            runs[-1].append((offset, length))
+            reach = max(reach, offset + length)
+        found: dict[tuple[int, int], bytes] = {}
 
-        def fetch(run: int) -> dict[tuple[int, int], bytes]:
-            start, stop = runs[run]
-            data = self.read(start, stop - start)
-            return {(at, n): data[at - start : at - start + n] for at, n in wanted[run]}
+        def fetch(run: list[tuple[int, int]]) -> None:
+            start = run[0][0]
+            data = self.read(start, max(map(sum, run)) - start)
+            found.update({(at, n): data[at - start : at - start + n] for at, n in run})
 
-        fetched = parallel_map(fetch, range(len(runs)), HEADER_THREADS if self.remote else 1)
-        return [fetched[run_of[each]][each] for each in ranges]
+        parallel_map(fetch, runs, HEADER_THREADS if self.remote else 1)
+        return [found[each] for each in ranges]
 
     def sibling(self, name: str) -> "File":
         check_relative(name)

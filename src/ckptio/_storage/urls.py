@@ -31,6 +31,7 @@ _OWN_STORES = {
 # The fsspec packages that these modules stand in for.
 _STOCK_PACKAGES = {"cloud.gcs": "gcsfs", "cloud.azure": "adlfs"}
 _STOCK_CLOUDS = {
+    "s3fs.core.S3FileSystem": "s3",
     "gcsfs.core.GCSFileSystem": "gs",
     "gcsfs.extended_gcsfs.ExtendedGcsFileSystem": "gs",
     "adlfs.spec.AzureBlobFileSystem": "az",
@@ -44,7 +45,7 @@ _HUB_PAGE = re.compile(
 def locate(
     url: Url, options: StorageOptions | None = None, limits: Limits | None = None, filesystem: Any = None
 ) -> Location:
-    """Each call makes a new store, with its own pins and its own count of traffic."""
+    """The place that a URL names, in a new store with its own pins and its own count of traffic."""
     text, options, limits = os.fspath(url), options or {}, limits or Limits()
     if not text:
         raise ArgumentError("the path is empty")
@@ -99,7 +100,7 @@ def _is_taken_over(scheme: str) -> bool:
 
 
 def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Location | None:
-    """None if the store leaves this URL, with these options, to fsspec."""
+    """The place in one of our own stores; None if that leaves this URL, with these options, to fsspec."""
     from fsspec.config import conf
 
     module, extra = _OWN_STORES[scheme]
@@ -143,7 +144,7 @@ def _through_fsspec(url: str, options: StorageOptions, limits: Limits) -> Locati
 
 
 def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
-    """The stock filesystems of our own stores get our checked paths; a subclass is left to itself."""
+    """The place in a ready filesystem. Our own stores stand in for the stock ones, but for no subclass."""
     from ckptio._storage.generic.store import GenericStore
     from ckptio._storage.web.site import unknown_options
 
@@ -152,12 +153,10 @@ def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
     location: Location | None = None
     if kind == "fsspec.implementations.local.LocalFileSystem":
         location = _local(path, limits)
-    elif kind == "s3fs.core.S3FileSystem" and not fs.storage_args:
-        location = _own("s3", f"s3://{path}", fs.storage_options, limits)
     elif kind == "fsspec.implementations.http.HTTPFileSystem" and not unknown_options(fs.storage_options):
         location = _own("http", url, fs.storage_options, limits)
     elif kind in _STOCK_CLOUDS and not fs.storage_args:
         location = _own(_STOCK_CLOUDS[kind], f"{_STOCK_CLOUDS[kind]}://{path}", fs.storage_options, limits)
-    location = location or Location(GenericStore(fs, None, limits), path)
+    location = location or Location(GenericStore(fs, "", limits), path)
     location.store.portable = False
     return location

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-_thread = threading.local()
-
 
 @dataclass
 class Seen:
@@ -25,48 +23,42 @@ class RequestLog:
     def __init__(self) -> None:
         self.requests = self.retries = 0
         self.seen: Seen | None = None
-        self._lock = threading.Lock()
-
-    def count(self, requests: int = 0, retries: int = 0) -> None:
-        with self._lock:
-            self.requests += requests
-            self.retries += retries
+        self.lock = threading.Lock()
 
 
-def current() -> RequestLog | None:
-    watch: RequestLog | None = getattr(_thread, "watch", None)
-    return watch
+class _ThreadLog(threading.local):
+    log: RequestLog | None = None
+    """A pool's threads have that of whoever made the pool."""
 
 
-def adopt(watch: RequestLog | None) -> None:
-    """A pool's threads work for whoever made the pool."""
-    _thread.watch = watch
+current = _ThreadLog()
 
 
 def count(requests: int = 0, retries: int = 0) -> None:
-    if watch := current():
-        watch.count(requests, retries)
+    if log := current.log:
+        with log.lock:
+            log.requests += requests
+            log.retries += retries
 
 
-def seen() -> Seen | None:
-    """Where to note an answer, if anybody wants it noted."""
-    watch = current()
-    return watch.seen if watch else None
+def seen() -> Seen:
+    """Where to note an answer. If nobody wants it noted, that is a record which nobody keeps."""
+    return (current.log.seen if current.log else None) or Seen()
 
 
 @contextmanager
 def watching() -> Iterator[RequestLog]:
-    outer, watch = current(), RequestLog()
-    adopt(watch)
+    outer, log = current.log, RequestLog()
+    current.log = log
     try:
-        yield watch
+        yield log
     finally:
-        adopt(outer)
-        count(watch.requests, watch.retries)
+        current.log = outer
+        count(log.requests, log.retries)
 
 
 @contextmanager
 def noting() -> Iterator[Seen]:
-    with watching() as watch:
-        watch.seen = Seen()
-        yield watch.seen
+    with watching() as log:
+        log.seen = Seen()
+        yield log.seen

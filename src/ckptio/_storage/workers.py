@@ -27,28 +27,28 @@ HEADER_THREADS = 64
 # Our own reads stop within a second. A call into another library may never, and is then left behind.
 _EXIT_SECONDS = 3
 
-_thread = threading.local()
+
+class _ThreadSignals(threading.local):
+    signals: tuple[threading.Event, ...] = ()
+    """The stop signals of the pool that runs this thread, and of the pools above it."""
+
+
+_thread = _ThreadSignals()
 
 
 class Cancelled(BaseException):
     """Unwinds a worker whose result nobody wants."""
 
 
-def stop_signals() -> tuple[threading.Event, ...]:
-    """The signals of the pool that runs this thread, and of the pools above it."""
-    signals: tuple[threading.Event, ...] = getattr(_thread, "signals", ())
-    return signals
-
-
 def check_cancelled() -> None:
-    if any(signal.is_set() for signal in stop_signals()):
+    if any(signal.is_set() for signal in _thread.signals):
         raise Cancelled
 
 
 @contextmanager
 def uncancellable() -> Iterator[None]:
-    """For cleaning up after a cancellation."""
-    signals, _thread.signals = stop_signals(), ()
+    """Ignore the stop signals for a while, so as to clean up after a cancellation."""
+    signals, _thread.signals = _thread.signals, ()
     try:
         yield
     finally:
@@ -85,8 +85,8 @@ class Workers:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._idle = threading.Semaphore(0)
         self._stop = threading.Event()
-        self._signals = (*stop_signals(), self._stop)
-        self._watch = watch.current()
+        self._signals = (*_thread.signals, self._stop)
+        self._log = watch.current.log
 
     def check_usable(self) -> None:
         """Raise, where waiting for a result would never end."""
@@ -99,7 +99,7 @@ class Workers:
             raise PlanError("this stream was stopped, since it was closed or Python is exiting")
 
     def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
-        """Where the system grants no thread at all, the call runs here and now."""
+        """Queue the call. Where the system grants no thread at all, it runs here and now."""
         self.check_usable()
         if len(self._threads) < self._most_threads and not self._idle.acquire(blocking=False):
             self._add_thread()
@@ -125,7 +125,7 @@ class Workers:
 
     def _serve(self) -> None:
         _thread.signals = self._signals
-        watch.adopt(self._watch)
+        watch.current.log = self._log
         while call := self._calls.get():
             if self._stop.is_set():
                 call[0].cancel()
@@ -148,7 +148,7 @@ class Workers:
             return
         self._signal()
         # The garbage collector may close an abandoned stream from one of its own threads.
-        if self._stop not in stop_signals() and threading.current_thread() not in self._threads:
+        if self._stop not in _thread.signals and threading.current_thread() not in self._threads:
             self._join()
         _open_pools().discard(self)
 
@@ -164,7 +164,7 @@ _open_pools = PerProcess(set[Workers])
 
 @atexit.register
 def _stop_open_pools() -> None:
-    """A thread that is still in a native library's callback when Python finalises can crash the process."""
+    """Stop every pool: a thread in a native library's callback can crash Python as it finalises."""
     pools, deadline = _open_pools().copy(), time.monotonic() + _EXIT_SECONDS
     for pool in pools:
         pool._signal()

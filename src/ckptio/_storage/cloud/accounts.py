@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec.config import conf
 
@@ -35,14 +35,12 @@ class Account(ABC):
         """The headers to add to this request. It renews a token that is about to expire."""
 
 
-A = TypeVar("A", bound=Account)
-
-_accounts: PerProcess[dict[str, Any]] = PerProcess(dict)
+_accounts: PerProcess[dict[str, Account]] = PerProcess(dict)
 _lock = process_lock()
 
 
-def connect(kind: type[A], options: Mapping[str, Any]) -> A:
-    """Stores with equal settings share an account, since finding credentials may take seconds."""
+def connect(kind: type[Account], options: Mapping[str, Any]) -> Account:
+    """The account for these options. Equal settings share one, as finding credentials may take seconds."""
     variables = sorted(each for each in os.environ.items() if each[0].startswith(kind.variables))
     key, known = repr((kind, sorted(options.items()), variables, conf)), _accounts()
     # We run nothing on the filesystem's event loop, and fsspec's own cache overlooks the variables.
@@ -55,5 +53,4 @@ def connect(kind: type[A], options: Mapping[str, Any]) -> A:
                 failure = ArgumentError if isinstance(error, ValueError | TypeError) else StorageError
                 cause = redact(error) if isinstance(error, ValueError | OSError) else type(error).__name__
                 raise failure(f"cannot set up {kind.service} with these storage options: {cause}") from None
-        account: A = known[key]
-        return account
+        return known[key]

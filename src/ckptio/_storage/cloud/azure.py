@@ -12,13 +12,24 @@ from ckptio._storage.cloud.azure_account import AzureAccount, check_options
 from ckptio._storage.cloud.azure_upload import AzureUpload
 from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape, flatten
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key, quoted_etag
-from ckptio._storage.store import File, Info, Location, Sink
+from ckptio._storage.store import Info, Location, Sink
 from ckptio._storage.web.reply import Reply
 
 _ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
 
 
+class AzureFile(CloudFile):
+    def _request(self, byte_range: str) -> Request:
+        # The SDK's signature is wrong for a request with the usual Range header.
+        headers = {"x-ms-range": byte_range} | self._condition()
+        return Request("GET", self.store.resource(self.path), {}, headers)
+
+    def _validator_of(self, reply: Reply) -> str:
+        return quoted_etag(reply.headers.get("etag", ""))
+
+
 class AzureStore(CloudStore):
+    file_class = AzureFile
     _explain = staticmethod(azure_api.explain)
 
     def __init__(self, around: tuple[str, str], options: Mapping[str, Any], limits: Limits) -> None:
@@ -35,9 +46,6 @@ class AzureStore(CloudStore):
 
     def resource(self, path: str) -> str:
         return escape(path, safe="/")
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return AzureFile(self, path, pin)
 
     def describe(self, path: str) -> StoredObject:
         def parse(reply: Reply) -> StoredObject:
@@ -57,16 +65,6 @@ class AzureStore(CloudStore):
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return AzureUpload(self, path, size, memory)
-
-
-class AzureFile(CloudFile):
-    def _request(self, byte_range: str) -> Request:
-        # The SDK's signature is wrong for a request with the usual Range header.
-        headers = {"x-ms-range": byte_range} | self._condition()
-        return Request("GET", self.store.resource(self.path), {}, headers)
-
-    def _validator_of(self, reply: Reply) -> str:
-        return quoted_etag(reply.headers.get("etag", ""))
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:

@@ -11,33 +11,10 @@ from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_o
 from ckptio._storage.cloud.gcs_upload import GcsUpload
 from ckptio._storage.cloud.store import CloudFile, CloudStore, Request, escape, flatten
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key
-from ckptio._storage.store import File, Info, Location, Sink
+from ckptio._storage.store import Location, Sink
 from ckptio._storage.web.reply import Reply
 
 _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
-
-
-class GcsStore(CloudStore):
-    _explain = staticmethod(gcs_api.explain)
-
-    def url(self, path: str) -> str:
-        return f"gs://{path}"
-
-    def resource(self, path: str) -> str:
-        return f"{gcs_api.objects_in(path)}/{escape(bucket_and_key(path)[1])}"
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return GcsFile(self, path, pin)
-
-    def describe(self, path: str) -> StoredObject:
-        return self.call("read", path, Request("GET", self.resource(path)), gcs_api.parse_object)
-
-    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
-        query = {"prefix": prefix, "delimiter": delimiter, "pageToken": following, "fields": _LISTED_FIELDS}
-        return self.call("list", path, Request("GET", gcs_api.objects_in(path), query), gcs_api.parse_page)
-
-    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
-        return GcsUpload(self, path, size, memory)
 
 
 class GcsFile(CloudFile):
@@ -66,6 +43,27 @@ class GcsFile(CloudFile):
 
     def _validator_of(self, reply: Reply) -> str:
         return reply.headers.get("x-goog-generation", "")
+
+
+class GcsStore(CloudStore):
+    file_class = GcsFile
+    _explain = staticmethod(gcs_api.explain)
+
+    def url(self, path: str) -> str:
+        return f"gs://{path}"
+
+    def resource(self, path: str) -> str:
+        return f"{gcs_api.objects_in(path)}/{escape(bucket_and_key(path)[1])}"
+
+    def describe(self, path: str) -> StoredObject:
+        return self.call("read", path, Request("GET", self.resource(path)), gcs_api.parse_object)
+
+    def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
+        query = {"prefix": prefix, "delimiter": delimiter, "pageToken": following, "fields": _LISTED_FIELDS}
+        return self.call("list", path, Request("GET", gcs_api.objects_in(path), query), gcs_api.parse_page)
+
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+        return GcsUpload(self, path, size, memory)
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:

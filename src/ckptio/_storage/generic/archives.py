@@ -143,8 +143,10 @@ class ArchivedFile(FsspecFile):
 
 
 class ArchiveStore(FsspecStore):
+    file_class = ArchivedFile
+
     def __init__(
-        self, protocol: str, archive: File, compression: str | None, root: tuple[str, str], limits: Limits
+        self, protocol: str, archive: File, compression: str | None, root: str, limits: Limits
     ) -> None:
         """`compression` is that of a tar; None means what its name suggests."""
         super().__init__(root, limits)
@@ -165,9 +167,6 @@ class ArchiveStore(FsspecStore):
     def fs(self) -> Any:
         with self._index_lock(), translate_errors("read", self._archive.url):
             return self._index()
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return ArchivedFile(self, path, pin)
 
     def close(self) -> None:
         super().close()

@@ -64,7 +64,7 @@ def _cannot_copy(kind: str, error: Exception) -> UnsupportedError:
 
 
 def _after_fork(fs: Any) -> Any:
-    """A deep copy is made from the constructor's arguments, so it has its own files and connections."""
+    """A copy for a child, made from the constructor's arguments, with its own files and connections."""
     # These hold no connection, and a copy could lack what is in their memory.
     kept = {id(each): each for each in _layers(fs) if isinstance(each, MemoryFileSystem | LocalFileSystem)}
     if isinstance(fs, WholeFileCacheFileSystem) and fs.storage_options.get("cache_storage", "TMP") == "TMP":
@@ -105,8 +105,8 @@ class Instances:
             raise StorageError(f"cannot connect this process's {self._kind}: {redact(error)}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        """It holds the constructor's call unmade, since an error in unpickling can hang a pool of workers."""
-        state = {name: value for name, value in vars(self).items() if name != "_own"}
+        """Pickle the constructor's call unmade, since an error in unpickling can hang a pool of workers."""
+        state = vars(self)
         if self._recipe:
             return state
         try:
@@ -117,6 +117,3 @@ class Instances:
             raise _cannot_copy(self._kind, error) from None
         recipe = self._original.__reduce__()
         return state | {"_original": None, "_recipe": recipe} if len(recipe) == 2 else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _own=PerProcess(self._create))

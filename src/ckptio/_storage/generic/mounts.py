@@ -27,13 +27,13 @@ def mount(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
         path = strip_protocol(f"{protocol}://{member}")
         archive = _archive(rest, options, limits).file()
         compression = options.get(protocol, {}).get("compression")
-        return Location(ArchiveStore(kind, archive, compression, (path, url), limits), path)
+        return Location(ArchiveStore(kind, archive, compression, url, limits), path)
     if "::" in first:
         # fsspec would cut the name at "::".
         fs, path = url_to_fs(url.partition("::")[0], **options)[0], strip_protocol(url)
     else:
         fs, path = url_to_fs(url, **options)
-    return Location(GenericStore(fs, (path, url), limits), path.rstrip("/") or path)
+    return Location(GenericStore(fs, url, limits), path.rstrip("/") or path)
 
 
 def _archive(links: list[str], options: Mapping[str, Any], limits: Limits) -> Location:

@@ -48,7 +48,7 @@ class FsspecFile(File):
     store: "FsspecStore"
 
     def _read_head(self) -> bytes:
-        self._pin = self._pin or self.store.stat(self.path)
+        self._pin = self._pin or pin_of(self.store.describe(self.path))
         return self.read(0, min(HEAD_BYTES, self.size))
 
     def _check_version(self) -> None:
@@ -84,12 +84,11 @@ class FsspecFile(File):
 class FsspecStore(Store):
     """The reading half of a store, for whichever filesystem `fs` gives."""
 
-    def __init__(self, root: tuple[str, str] | None, limits: Limits) -> None:
-        """`root` is the path that a URL led to, and that URL; without one the files are not portable."""
+    def __init__(self, root: str, limits: Limits) -> None:
+        """`root` is the URL that led to the filesystem; where it is empty, the files are not portable."""
         super().__init__(limits)
-        self._root, url = root or ("", "")
-        self._typed, self._chain = url, Chain.parse(url)
-        self.portable = root is not None and redact(url) == url
+        self._chain = Chain.parse(root)
+        self.portable = bool(root) and redact(root) == root
         # Kept, so that unpickling a file needs no filesystem and thus no connection.
         self._urls: dict[str, str] = {}
         self._stamped: dict[str, tuple[object, Details]] = {}
@@ -128,9 +127,6 @@ class FsspecStore(Store):
             raise StorageError(f"cannot read {self.url(path)}: its filesystem does not give its size")
         return details
 
-    def stat(self, path: str) -> Info:
-        return pin_of(self.describe(path))
-
     def list(self, path: str) -> Listing:
         listing = Listing()
         with suppress(NotFoundError), self.turn, translate_errors("list", self.url(path)):
@@ -147,7 +143,7 @@ class FsspecStore(Store):
 
 
 class GenericSink(Sink):
-    """Written under a temporary name, since closing an fsspec file publishes it even after an error."""
+    """Writes under a temporary name, since closing an fsspec file publishes it even after an error."""
 
     def __init__(self, store: "GenericStore", path: str) -> None:
         self._store, self._path, self._partial = store, path, store.partial_path(path)
@@ -178,7 +174,7 @@ class GenericSink(Sink):
                 fs.rm_file(self._partial)
             else:
                 fs.mv(self._partial, self._path)
-        return self._store.stat(self._path)
+        return pin_of(self._store.describe(self._path))
 
     def abort(self) -> None:
         with suppress(Exception):
@@ -188,9 +184,10 @@ class GenericSink(Sink):
 
 
 class GenericStore(FsspecStore):
+    file_class = FsspecFile
     writable = True
 
-    def __init__(self, fs: Any, root: tuple[str, str] | None, limits: Limits) -> None:
+    def __init__(self, fs: Any, root: str, limits: Limits) -> None:
         super().__init__(root, limits)
         self._instances = Instances(fs)
         self.portable &= "memory" not in protocols_of(fs)
@@ -219,9 +216,6 @@ class GenericStore(FsspecStore):
             return {url}
         port = fs.storage_options.get("port")
         return {f"{endpoint_name(f'//{host}' if port in _USUAL_PORTS else f'//{host}:{port}')} {url}"}
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return FsspecFile(self, path, pin)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return GenericSink(self, path)

@@ -18,7 +18,22 @@ from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.workers import parallel_map
 
 
+class S3File(WebFile):
+    store: "S3Store"
+
+    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
+        store = self.store
+        headers |= self._condition() if store.takes_if_match else {}
+        try:
+            return store.client.get(
+                self.path, lambda url, own: store.get(url, url, own.copy, headers, receive)
+            )
+        except AccessDeniedError as error:
+            raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work else 2) from None
+
+
 class S3Store(ObjectStore):
+    file_class = S3File
     copies = True
 
     def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
@@ -34,9 +49,6 @@ class S3Store(ObjectStore):
 
     def identities(self, path: str) -> set[str]:
         return {f"{self.endpoint} {self.url(path)}"}
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return S3File(self, path, pin)
 
     def describe(self, path: str) -> StoredObject:
         found = self.client.call("read", path, "head_object", cleanup=False, **target(path))
@@ -80,20 +92,6 @@ class S3Store(ObjectStore):
         # Writing must not need the right to list or abort uploads.
         with suppress(StorageError):
             parallel_map(lambda path: abort_uploads(self.client, path), paths, 8)
-
-
-class S3File(WebFile):
-    store: S3Store
-
-    def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
-        store = self.store
-        headers |= self._condition() if store.takes_if_match else {}
-        try:
-            return store.client.get(
-                self.path, lambda url, own: store.get(url, url, own.copy, headers, receive)
-            )
-        except AccessDeniedError as error:
-            raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work else 2) from None
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:

@@ -18,7 +18,7 @@ _SWITCH_SECONDS = 0.001
 
 
 class _Pool:
-    """Shared by all the checkpoints of a process."""
+    """The handles that all the checkpoints of a process share."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,7 +1,7 @@
 """The Hugging Face Hub, pinned to one commit."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
@@ -63,7 +63,7 @@ class _HubEntry(msgspec.Struct):
 
 
 class HubFile(RedirectedFile):
-    """The commit is its version; the ETag belongs to whichever host serves it today."""
+    """A file whose version is the commit. Its ETag belongs to whichever host serves it today."""
 
     store: "HubStore"
     _downloaded: File | None = None
@@ -84,7 +84,8 @@ class HubFile(RedirectedFile):
         return self._downloaded
 
     def _read_head(self) -> bytes:
-        if not self._copy_on_disk() and self.store.is_known_to_lack(self.path):
+        downloads = self.store.downloads
+        if not self._copy_on_disk() and downloads and downloads.lacks(self._commit, self.path):
             raise NotFoundError(f"cannot read {self.url}: not found")
         return super()._read_head()
 
@@ -111,7 +112,7 @@ class HubFile(RedirectedFile):
         raise RetryableError(AccessDeniedError(problem), tries=MAX_BAD_REPLIES)
 
     def _resolve(self, home: str) -> str:
-        """One thread asks for the link, with no Range: the Hub would sign it for that range alone."""
+        """The file's link. One thread asks, with no Range: the Hub would sign it for that range alone."""
         store, lock = self.store, self._link_lock()
         if not lock.acquire(timeout=store.limits.stall_seconds):
             raise RetryableError("the server stalled")
@@ -151,31 +152,19 @@ class HubStore(RedirectingStore):
     def cache_identity(self, path: str) -> str:
         return self.address(path)
 
-    def is_known_to_lack(self, path: str) -> bool:
-        return bool(self.downloads and self.downloads.lacks(self.commit, path))
-
     def credentials(self) -> Mapping[str, str]:
-        """Looked up for each request, since a login's token is renewed from time to time."""
+        """The token and the user's headers. The token is looked up each time, as a login's is renewed."""
         implicit = self._token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
         token = get_token() if implicit or self._token is True else self._token
         return ({"Authorization": f"Bearer {token}"} if token else {}) | self._headers
 
-    def get(
-        self,
-        url: str,
-        home: str,
-        credentials: Callable[[], Mapping[str, str]],
-        headers: Mapping[str, str],
-        receive: Receiver | None = None,
-        *,
-        stay_home: bool = False,
-    ) -> Reply:
+    def get(self, *args: Any, **kwargs: Any) -> Reply:
         if constants.HF_HUB_OFFLINE:
             raise StorageError(
                 f"cannot read hf://{self._repo}: HF_HUB_OFFLINE is set, and the Hugging Face cache lacks "
                 "what is needed. Unset it, or open a local copy"
             )
-        return super().get(url, home, credentials, headers, receive, stay_home=stay_home)
+        return super().get(*args, **kwargs)
 
     def _ask(self, address: str, kind: type[T]) -> tuple[T, str | None]:
         """One page of the API's answer, and the address of the next."""

@@ -13,7 +13,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._storage.options import TABLE, VERIFY, checked
 from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
-from ckptio._storage.store import File, Info, Location
+from ckptio._storage.store import Location
 from ckptio._storage.web.ranged import ANSWERS, WebFile, is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.settings import ConnectionSettings
@@ -51,9 +51,6 @@ class RedirectingStore(WebStore):
     @abstractmethod
     def address(self, path: str) -> str:
         """Where to ask for the file. It may hold credentials."""
-
-    def new_file(self, path: str, pin: Info | None) -> File:
-        return RedirectedFile(self, path, pin)
 
     def refusal(self, reply: Reply, url: str) -> Error:
         """The error for a status that is neither success nor overload."""
@@ -111,6 +108,8 @@ class RedirectedFile(WebFile):
 
 class HttpStore(RedirectingStore):
     """Paths stay as the URL spells them, since quoting them anew can break a signature."""
+
+    file_class = RedirectedFile
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits) -> None:
         options = checked(options, headers=TABLE, client_kwargs=TABLE, verify=VERIFY)

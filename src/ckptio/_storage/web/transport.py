@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import pycurl
 
+from ckptio._core.process import PerProcess
 from ckptio._core.sizes import KIB
 from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
@@ -51,7 +52,7 @@ class Readable(Protocol):
 
 
 def _ascii(url: str) -> str:
-    """What cannot stand in a request is quoted. The rest stays as it is, since a signature may cover it."""
+    """Quote what cannot stand in a request. The rest stays as it is, since a signature may cover it."""
     parts = urlsplit(url)
     url = parts._replace(netloc=parts.netloc.encode("idna").decode()).geturl() if not url.isascii() else url
     return quote(url, safe=string.punctuation, errors="surrogateescape")
@@ -93,11 +94,8 @@ def _explain(error: pycurl.error, origin: str, reply: Reply) -> RetryableError:
 class Transport:
     def __init__(self, store: Store, settings: ConnectionSettings) -> None:
         self._store, self._settings = store, settings
-        self._options: dict[str, CurlOptions] = {}
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Another machine has proxies and certificates of its own."""
-        return object.__new__, (Transport,), vars(self) | {"_options": {}}
+        # Another machine has proxies and certificates of its own.
+        self._options = PerProcess(dict[str, CurlOptions])
 
     def send(
         self,
@@ -118,15 +116,15 @@ class Transport:
             origin, address = endpoints.origin(url), _ascii(url)
         except ValueError:
             raise RetryableError("the address is not a valid HTTP URL", tries=1) from None
-        if origin not in self._options:
-            self._options[origin] = _COMMON + self._settings.curl_options(origin)
+        if origin not in (options := self._options()):
+            options[origin] = _COMMON + self._settings.curl_options(origin)
         stall_seconds = self._store.limits.stall_seconds
         # An upload's reply also waits for the socket's buffers to drain.
         seconds = stall_seconds * (2 if slow or body is not None else 1)
         transfer = Transfer(self._store, url, receive, seconds, 1 if slow else LEAST_PROGRESS)
         reply, lines = transfer.reply, _header_lines(headers)
         self._store.count(requests=1)
-        with connection(origin, self._options[origin]) as curl:
+        with connection(origin, options[origin]) as curl:
             curl.setopt(pycurl.URL, address)
             curl.setopt(pycurl.CUSTOMREQUEST, method)
             curl.setopt(pycurl.HTTPHEADER, lines)
