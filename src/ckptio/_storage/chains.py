@@ -5,21 +5,11 @@ fsspec is imported only for a chain, since plans and jobs bring every kind of pa
 
 import re
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptio._storage.redact import QUERY
 
 _HEAD = re.compile(r"([^/]*)://([^/?]*)")
-
-
-def _class_of(link: str) -> Any:
-    """The filesystem that a link names, or None if it is a plain path or we do not have it."""
-    from fsspec import get_filesystem_class
-
-    try:
-        return get_filesystem_class(link.partition("://")[0]) if link else None
-    except (ValueError, ImportError):
-        return None
 
 
 def is_protocol(name: str) -> bool:
@@ -29,12 +19,18 @@ def is_protocol(name: str) -> bool:
 
 
 def _takes(link: str, argument: str) -> bool:
-    kind = _class_of(link)
-    return kind is not None and argument in signature(kind.__init__).parameters
+    """Whether the link names a filesystem that we have, and that takes this argument."""
+    from fsspec import get_filesystem_class
+
+    try:
+        kind = get_filesystem_class(link.partition("://")[0])
+    except (ValueError, ImportError):
+        return False
+    return bool(link) and argument in signature(kind.__init__).parameters
 
 
 def links_of(url: str) -> list[str]:
-    """`::` makes a chain only after a cache, an archive or the like. Elsewhere it is part of a name."""
+    """Split a chain. `::` makes one only after a cache, an archive or the like, and is otherwise a name's."""
     first, *rest = url.split("::")
     if not rest:
         return [url]

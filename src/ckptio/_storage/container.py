@@ -17,7 +17,7 @@ def _read(*path: str) -> str:
 
 
 def _unescaped(path: str) -> str:
-    """The kernel writes a space in a mount's path as its octal code."""
+    """Decode a mount's path, in which the kernel writes a space as its octal code."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
@@ -42,7 +42,7 @@ def _cgroups(controller: str, proc: str) -> Iterator[str]:
 
 
 def cores(proc: str = "/proc/self") -> int:
-    """A quota of one and a half cores counts as two."""
+    """How many cores we may use. A quota of one and a half counts as two."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in _cgroups("cpu", proc):
         text = _read(folder, "cpu.max") or "".join(
@@ -55,7 +55,7 @@ def cores(proc: str = "/proc/self") -> int:
 
 
 def memory(proc: str = "/proc/self") -> int | None:
-    """In bytes; None where the system does not say."""
+    """How many bytes of memory we may use; None where the system does not say."""
     sizes = []
     with suppress(AttributeError, ValueError, OSError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

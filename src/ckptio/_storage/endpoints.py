@@ -13,6 +13,6 @@ def origin(url: str) -> str:
 
 
 def endpoint_name(url: str) -> str:
-    """Equal for two spellings of one S3 store. AWS has one set of bucket names for all its regions."""
+    """A name that all spellings of one S3 store share. AWS has one set of buckets for all its regions."""
     host = urlsplit(url).netloc.lower().replace("localhost", "127.0.0.1")
     return "aws" if host.endswith(".amazonaws.com") else host.removesuffix(":443").removesuffix(":80")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ckptio._core.errors import StorageError
+from ckptio._storage.buffers import first
 from ckptio._storage.local import position_lock, read_exactly
 
 
@@ -36,5 +37,5 @@ class TemporaryCopy:
         self.size += len(data)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        if not read_exactly(self._file.fileno(), offset, buffers, length):
+        if not read_exactly(self._file.fileno(), offset, first(buffers, length), length):
             raise StorageError(f"the temporary copy of {self._url} was cut short")

@@ -43,7 +43,7 @@ class Tree:
         return listing is not None and file.name not in listing.files
 
     def listing(self, folder: Location) -> Listing | None:
-        """None if only the store can tell."""
+        """What is in the folder; None if only the store can tell."""
         url = folder.url.rstrip("/") + "/"
         if not self._folders or not url.startswith(self._top):
             return None

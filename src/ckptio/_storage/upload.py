@@ -62,7 +62,7 @@ class Body:
         return value
 
     def content_md5(self) -> str:
-        """As the header of that name has it."""
+        """The value for a Content-MD5 header."""
         digest = hashlib.md5(usedforsecurity=False)
         for piece in self.pieces:
             digest.update(piece)
@@ -70,7 +70,7 @@ class Body:
 
 
 class Upload(Sink, Generic[P]):
-    """A file of one part goes in one request. `P` is what the store wants to be told of a part at the end."""
+    """Sends a file in parts, or in one request if it is small. `P` names a part to the store at the end."""
 
     def __init__(self, store: ObjectStore, path: str, size: int, memory: int) -> None:
         self._store, self._path, self._memory = store, path, memory
@@ -91,11 +91,11 @@ class Upload(Sink, Generic[P]):
         """Write the whole file, and return its version."""
 
     def _start(self) -> None:
-        """Called once, before the first part."""
+        """Prepare the store, once, before the first part."""
 
     @abstractmethod
     def _send_part(self, number: int, body: Body) -> P:
-        """Called from many threads. The numbers start at 1."""
+        """Upload one part, on any of many threads. The numbers start at 1."""
 
     @abstractmethod
     def _complete(self, parts: list[P], expected: Expected | None) -> str:

@@ -68,7 +68,7 @@ class AzureStore(CloudStore):
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
-    """None for what only adlfs itself can do."""
+    """The place that the URL names; None for what only adlfs itself can do."""
     options = check_options(flatten(options, ("az", "abfs", "abfss")))
     scheme, _, path = url.partition("://")
     authority, _, rest = path.lstrip("/").partition("/")

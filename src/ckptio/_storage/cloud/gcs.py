@@ -18,7 +18,7 @@ _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 
 
 class GcsFile(CloudFile):
-    """Its version is the generation. A stored plan may hold the ETag, which changes with the metadata too."""
+    """An object, pinned by its generation. A stored plan may hold the ETag, which metadata changes too."""
 
     def _generation(self) -> str:
         if self._validator and not self._validator.isdecimal():  # the pin comes from such a plan
@@ -67,7 +67,7 @@ class GcsStore(CloudStore):
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
-    """None for what only gcsfs itself can do."""
+    """The place that the URL names; None for what only gcsfs itself can do."""
     path, options = url.partition("://")[2].strip("/"), check_options(flatten(options, ("gs", "gcs")))
     if not path:
         raise ArgumentError("a GCS address needs a bucket: write gs://bucket/key")

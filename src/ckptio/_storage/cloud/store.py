@@ -42,7 +42,7 @@ def escape(text: str, safe: str = "") -> str:
 
 
 def flatten(options: Mapping[str, Any], schemes: Iterable[str]) -> dict[str, Any]:
-    """fsspec also takes a filesystem's options in a dict under its scheme."""
+    """Lift out the options that are in a dict under a scheme, where fsspec also takes them."""
     nested = [scheme for scheme in schemes if isinstance(options.get(scheme), Mapping)]
     inner = {name: value for scheme in nested for name, value in options[scheme].items()}
     return inner | {name: value for name, value in options.items() if name not in nested}
@@ -66,7 +66,7 @@ class CloudStore(ObjectStore):
         return f"{self.account().endpoint} {path}"
 
     def send(self, action: str, path: str, request: Request, receive: Receiver | None = None) -> Reply:
-        """One attempt. A refusal is raised."""
+        """Send the request once. A refusal is raised."""
         account, failure, body = self.account(), f"cannot {action} {self.url(path)}", request.body
         given = {name: value for name, value in request.query.items() if value}
         query = "&".join(filter(None, (urlencode(given, quote_via=quote, errors="replace"), account.query())))
@@ -124,7 +124,7 @@ class CloudStore(ObjectStore):
             super().clear_partial(paths, small)
 
     def _names_in(self, folder: str) -> Iterable[str]:
-        """Only the hidden ones, as the folder may hold millions of files."""
+        """Only the hidden names, as the folder may hold millions of files."""
         return (name for page in self._pages(folder, "/", ".") for name in page.files)
 
 
@@ -133,7 +133,7 @@ class CloudFile(WebFile):
 
     @abstractmethod
     def _request(self, byte_range: str) -> Request:
-        """For a range of the pinned version, if there is a pin yet."""
+        """The request for a range, of the pinned version if there is a pin yet."""
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         if not bucket_and_key(self.path)[1]:

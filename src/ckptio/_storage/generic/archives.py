@@ -106,7 +106,7 @@ class _Tar:
         return TarFileSystem(io.BufferedReader(_RangeFile(self._read, size), HEAD_BYTES))
 
     def reader(self, member: "ArchivedFile") -> _Read | None:
-        """None for links and sparse files, whose bytes only tarfile can find."""
+        """What reads the member; None for links and sparse files, whose bytes only tarfile can find."""
         with suppress(KeyError):
             entry = member.store.fs.tar.getmember(member.path)
             if entry.isreg() and not entry.issparse():
@@ -115,7 +115,7 @@ class _Tar:
 
 
 class ArchivedFile(FsspecFile):
-    """Its pin is checked once, against the archive's index. Each read then checks the archive's own pin."""
+    """A member. Its pin is checked once, against the index, and each read checks the archive's pin."""
 
     store: "ArchiveStore"
 

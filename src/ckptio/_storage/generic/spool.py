@@ -7,7 +7,6 @@ from typing import IO
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess, process_lock
 from ckptio._core.sizes import MIB
-from ckptio._storage.buffers import first
 from ckptio._storage.temporary import TemporaryCopy
 from ckptio._storage.workers import check_cancelled
 
@@ -55,18 +54,13 @@ class Spool:
 
         self._copies, self._own, self._lock = copies, PerProcess(new_copy), process_lock()
 
-    def _reach(self, end: int) -> _Unpacked:
-        if copy := next((each for each in self._copies if each.size >= end), None):
-            return copy
-        with self._lock():
-            copy = self._own()
-        copy.extend(end)
-        return copy
-
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        """The number of bytes read, which is less than was asked for only at the end of the stream."""
+        """Fill `buffers`, and return how many bytes that took: fewer only at the end of the stream."""
         end = offset + sum(map(len, buffers))
-        copy = self._reach(end)
+        if not (copy := next((each for each in self._copies if each.size >= end), None)):
+            with self._lock():
+                copy = self._own()
+            copy.extend(end)
         if length := max(0, min(end, copy.size) - offset):
-            copy.read_into(offset, first(buffers, length), length)
+            copy.read_into(offset, buffers, length)
         return length

@@ -205,7 +205,7 @@ class GenericStore(FsspecStore):
         return super().gone(file)
 
     def identities(self, path: str) -> set[str]:
-        """Those of the file behind any caches, so that a source is known however it is reached."""
+        """The names of the file behind any caches, so that a source is known however it is reached."""
         fs, inner = innermost(self.fs, path)
         if isinstance(fs, LocalFileSystem):
             return LocalStore(self.limits).identities(os.path.abspath(inner))

@@ -27,7 +27,7 @@ _OLD_PLAN_KEYS = (
 _KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime")
 
 
-def _info(details: Details, keys: tuple[str, ...]) -> Info:
+def pin_of(details: Details, keys: tuple[str, ...] = _KEYS) -> Info:
     version = next((details[key] for key in keys if details.get(key)), "")
     # Some filesystems give a time as a number in one call and as a datetime in another.
     return Info(
@@ -35,17 +35,13 @@ def _info(details: Details, keys: tuple[str, ...]) -> Info:
     )
 
 
-def pin_of(details: Details) -> Info:
-    return _info(details, _KEYS)
-
-
 def has_pin(details: Details, pin: Info) -> bool:
     """Whether the file is still that version. A stored plan may name it by another of the keys."""
-    return pin in (pin_of(details), _info(details, _OLD_PLAN_KEYS))
+    return pin in (pin_of(details), pin_of(details, _OLD_PLAN_KEYS))
 
 
 def forget_listings(fs: Any, path: str) -> None:
-    """Many filesystems answer for a path from its parent's cached listing, so that must go too."""
+    """Drop the cached listings of a path and of its parent, from which many filesystems answer for it."""
     inner, inner_path = innermost(fs, path)
     fs.invalidate_cache(path)
     # The Hub's has dropped the parent by now, and naming a repo to it would cost a request.

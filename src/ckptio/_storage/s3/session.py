@@ -114,7 +114,7 @@ def _config(options: Mapping[str, Any]) -> Any:
 
 
 def _timestamp(value: Any) -> Any:
-    """botocore's own parser takes most of the time of a long listing."""
+    """Parse a time quickly. botocore's own parser takes most of the time of a long listing."""
     try:
         parsed = datetime.fromisoformat(value) if value.endswith("Z") else None
     except (ValueError, AttributeError):
@@ -154,7 +154,7 @@ def _new_connection(options: Mapping[str, Any]) -> Connection:
 
 
 def connect(options: Mapping[str, Any]) -> Connection:
-    """Only the first call with these options and AWS_* variables is costly."""
+    """The connection for these options and AWS_* variables. Only the first call for them is costly."""
     variables = [(name, os.environ[name]) for name in os.environ if name.startswith("AWS_")]
     key, known = repr((sorted(options.items()), sorted(variables))), _connections()
     with _lock():

@@ -24,7 +24,7 @@ _PartEntry = dict[str, Any]
 
 
 def abort_uploads(client: Client, path: str, *, cleanup: bool = False) -> None:
-    """Those of just this key. MinIO lists them by no shorter prefix, and S3 Express only by folder."""
+    """Abort this key's uploads. MinIO lists them by no shorter prefix, and S3 Express only by folder."""
     bucket, key = bucket_and_key(path)
     prefix = key[: key.rfind("/") + 1] if is_directory_bucket(path) else key
     found = client.call("list", path, "list_multipart_uploads", cleanup=cleanup, Bucket=bucket, Prefix=prefix)
@@ -158,7 +158,7 @@ class S3Upload(Upload[_PartEntry]):
         return self._part_entry(number, reply["CopyPartResult"])
 
     def _check_copies(self) -> None:
-        """Stores that imitate S3 may ignore the version or the range of a copy."""
+        """Check the copies' sources and sizes: stores that imitate S3 may ignore a version or a range."""
         for source in self._copied_from:
             source.read_into(0, [memoryview(bytearray(1))])
         stored, page = 0, {"IsTruncated": True, "NextPartNumberMarker": 0}

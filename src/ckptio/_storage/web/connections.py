@@ -26,7 +26,10 @@ class _Pool:
         self._busy: set[pycurl.Curl] = set()
         self._usual_interval = 0.0
 
-    def take(self, key: object) -> pycurl.Curl:
+    @contextmanager
+    def connection(self, origin: str, options: CurlOptions) -> Iterator[pycurl.Curl]:
+        """A handle for one request, with these options."""
+        key = origin, options
         with self._lock:
             # The most recently used connection is the likeliest to be still open.
             at = next((at for at in reversed(range(len(self._idle))) if self._idle[at][0] == key), None)
@@ -36,34 +39,23 @@ class _Pool:
                 if self._usual_interval > _SWITCH_SECONDS:
                     sys.setswitchinterval(_SWITCH_SECONDS)
             self._busy.add(handle)
-        return handle
+        try:
+            for option, value in options:
+                handle.setopt(option, value)
+            yield handle
+        finally:
+            handle.reset()  # drops the callbacks, and the buffers that they hold
+            with self._lock:
+                self._busy.remove(handle)
+                if not self._busy and sys.getswitchinterval() == _SWITCH_SECONDS:
+                    # Python rounds down to microseconds, so the value that it gave could come back one short.
+                    sys.setswitchinterval(self._usual_interval + 1e-7)
+                self._idle.append((key, handle))
+                del self._idle[:-_MOST_IDLE]
 
-    def give_back(self, key: object, handle: pycurl.Curl) -> None:
-        handle.reset()  # drops the callbacks, and the buffers that they hold
-        with self._lock:
-            self._busy.remove(handle)
-            if not self._busy and sys.getswitchinterval() == _SWITCH_SECONDS:
-                # Python rounds down to microseconds, so the value that it gave could come back one short.
-                sys.setswitchinterval(self._usual_interval + 1e-7)
-            self._idle.append((key, handle))
-            del self._idle[:-_MOST_IDLE]
 
-
-_pool = PerProcess(_Pool)
+pool = PerProcess(_Pool)
 
 if hasattr(os, "register_at_fork"):
     # If a child freed its parent's handles as it exits, TLS would say goodbye on the parent's connections.
-    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool)))
-
-
-@contextmanager
-def connection(origin: str, settings: CurlOptions) -> Iterator[pycurl.Curl]:
-    """A handle for one request, with these settings."""
-    pool, key = _pool(), (origin, settings)
-    handle = pool.take(key)
-    try:
-        for option, value in settings:
-            handle.setopt(option, value)
-        yield handle
-    finally:
-        pool.give_back(key, handle)
+    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool)))

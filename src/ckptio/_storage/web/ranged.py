@@ -27,7 +27,7 @@ def _is_date(validator: str) -> bool:
 
 
 def is_the_file(reply: Reply) -> bool:
-    """As opposed to an error or a login page."""
+    """Whether the body is the file's, and not an error or a login page."""
     page = "text/html" in reply.headers.get("content-type", "")
     return reply.status == 206 or (reply.status == 200 and not page)
 
@@ -79,7 +79,7 @@ class WebFile(File):
         return bytes(buffer[: self.size])
 
     def _cache(self) -> DiskCache | None:
-        """A date or a weak ETag can stay the same when the bytes change, so it cannot name them."""
+        """The disk cache, unless the version is a date or a weak ETag, which new bytes may leave the same."""
         version = self.pin.version
         return self.store.cache if version and not (_is_date(version) or version.startswith("W/")) else None
 
@@ -91,7 +91,7 @@ class WebFile(File):
             self._fetch(offset, buffers, length)
 
     def _fetch(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        """`length` passes the end of the file only for the head."""
+        """Read a range from the server. `length` passes the end of the file only for the head."""
         read = _RangedRead(self, offset, buffers, length)
         try:
             read.retry.run(read.attempt)
@@ -131,7 +131,7 @@ class WebFile(File):
         return count
 
     def _accept_whole(self, reply: Reply, retry: Retry) -> None:
-        """The server sends all of the file, or something else."""
+        """Check a reply that is no range: it is all of the file, or something else."""
         if self._pin is None:
             return
         if (self._ranges_work or reply.length != self._pin.size) and not is_the_file(reply):
@@ -210,7 +210,7 @@ class _RangedRead:
         return expected
 
     def _note_progress(self, reply: Reply, expected: int) -> None:
-        """A body that broke off is asked for again only from there."""
+        """Move past what came, so that a body that broke off is asked for again only from there."""
         count = min(expected, reply.received)
         self._offset, self._length = self._offset + count, self._length - count
         self._buffers = after(self._buffers, count)

@@ -59,7 +59,7 @@ def broke_off() -> RetryableError:
 
 
 def _retry_after(text: str) -> float:
-    """It is a number of seconds, or a date."""
+    """The wait that a Retry-After asks for, as seconds or as a date."""
     with suppress(ValueError, OverflowError):
         return float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
     return 0.0

@@ -35,7 +35,7 @@ def _files(certificate: Certificate | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ConnectionSettings:
-    """Unset fields come from the usual environment variables."""
+    """Certificates and proxies. Unset fields come from the usual environment variables."""
 
     verify: bool | str | os.PathLike[str] = True
     client_cert: Certificate | None = None

@@ -78,7 +78,7 @@ class RedirectedFile(WebFile):
         return self._answered(reply, home)
 
     def _get_by_link(self, link: str, headers: dict[str, str], receive: Receiver) -> Reply | None:
-        """None if the link is stale. Whatever it answers then, the file's own address has the last word."""
+        """The link's reply; None if it is stale, and the file's own address must have the last word."""
         reply = self.store.get(
             link,
             self.store.address(self.path),
@@ -107,7 +107,7 @@ class RedirectedFile(WebFile):
 
 
 class HttpStore(RedirectingStore):
-    """Paths stay as the URL spells them, since quoting them anew can break a signature."""
+    """A web server. Paths stay as the URL spells them, since quoting them anew can break a signature."""
 
     file_class = RedirectedFile
 

@@ -34,7 +34,7 @@ class Transfer:
         self._deadline = time.monotonic() + seconds + 0.1
 
     def on_progress(self, to_receive: int, received: int, to_send: int, sent: int) -> int | None:
-        """libcurl calls it as bytes move, and once a second while none do."""
+        """End a stalled or closed transfer. libcurl calls it as bytes move, or else once a second."""
         now = time.monotonic()
         try:
             self._store.check_open()
@@ -59,7 +59,7 @@ class Transfer:
         return None
 
     def on_body(self, data: memoryview) -> int | None:
-        """It runs for each 16 KiB, so the usual case comes first and does nothing else."""
+        """Take a piece of the body. It runs for each 16 KiB, so the usual case does nothing else."""
         start = self._at
         if (end := start + len(data)) <= self._room:
             self._buffer[start:end] = data

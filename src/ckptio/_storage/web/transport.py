@@ -14,7 +14,7 @@ from ckptio._storage import endpoints
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import BadReplyError, RetryableError
 from ckptio._storage.store import Store
-from ckptio._storage.web.connections import connection
+from ckptio._storage.web.connections import pool
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
 from ckptio._storage.web.settings import ConnectionSettings, CurlOptions
 from ckptio._storage.web.transfer import Transfer, Unwanted
@@ -124,7 +124,7 @@ class Transport:
         transfer = Transfer(self._store, url, receive, seconds, 1 if slow else LEAST_PROGRESS)
         reply, lines = transfer.reply, _header_lines(headers)
         self._store.count(requests=1)
-        with connection(origin, options[origin]) as curl:
+        with pool().connection(origin, options[origin]) as curl:
             curl.setopt(pycurl.URL, address)
             curl.setopt(pycurl.CUSTOMREQUEST, method)
             curl.setopt(pycurl.HTTPHEADER, lines)
