@@ -7,7 +7,7 @@ import pytest
 from ckptio._bulk import engine
 from ckptio._bulk.batch import engine_named
 from ckptio._core.sizes import GIB, MIB
-from ckptio._storage import container
+from ckptio._storage import cgroups
 
 V2 = "30 20 0:26 {root} {top} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (
@@ -69,7 +69,7 @@ def test_the_tightest_limit_wins(tmp_path, monkeypatch, mounts, root, own, files
         (top / name).write_text(f"{content}\n")
     (tmp_path / "mountinfo").write_text(mounts.format(root=root, top=str(top).replace(" ", r"\040")))
     (tmp_path / "cgroup").write_text(own)
-    assert (container.cores(str(tmp_path)), container.memory(str(tmp_path))) == expected
+    assert (cgroups.cores(str(tmp_path)), cgroups.memory(str(tmp_path))) == expected
 
 
 @pytest.mark.parametrize(
@@ -78,5 +78,5 @@ def test_the_tightest_limit_wins(tmp_path, monkeypatch, mounts, root, own, files
 )
 def test_the_default_workers_fit_in_memory_and_a_given_count_stands(monkeypatch, limit, workers, expected):
     monkeypatch.setattr(engine, "CORES", 16)
-    monkeypatch.setattr(container, "memory", lambda: limit)
+    monkeypatch.setattr(cgroups, "memory", lambda: limit)
     assert engine_named("local", workers, 512 * MIB, None)().width() == expected

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import ckptio
 from ckptio._storage import disk_cache
 from ckptio._storage.buffers import scatter
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving
 
@@ -80,7 +80,7 @@ def test_any_ranges_come_back_right(tmp_path_factory, reads):
         for start, length, share in reads:
             buffer = memoryview(bytearray(min(length, 3000 - start)))
             cut, stop = int(share * len(buffer)), start + len(buffer)
-            cache.fill("file", Info(3000, "1"), start, [buffer[:cut], buffer[cut:]], stop, fetch)
+            cache.fill("file", FileVersion(3000, "1"), start, [buffer[:cut], buffer[cut:]], stop, fetch)
             assert buffer == content[start:stop]
     assert len(asked) == len(set(asked))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ckptio._core.errors import PlanError
 from ckptio._core.sizes import MIB
-from ckptio._storage import container
+from ckptio._storage import cgroups
 from ckptio._storage.workers import CORES
 
 # What a process takes beside its tensor data: Python, numpy, pyarrow and a store's client.
@@ -35,7 +35,7 @@ class Engine(Protocol):
 
 def default_workers(memory: int, reserved: int = 0) -> int:
     """One a core, or as many as fit in memory beside the driver and the engine's `reserved` bytes."""
-    limit = container.memory()
+    limit = cgroups.memory()
     if limit is None:
         return CORES
     return max(1, min(CORES, (limit - reserved - _INTERPRETER_BYTES) // (memory + _INTERPRETER_BYTES)))

@@ -26,10 +26,10 @@ from ckptio._core.process import process_lock
 from ckptio._records.ledger import OUTCOME_SUFFIX, Ledger
 from ckptio._records.records import Dependency, Outcome
 from ckptio._records.report import Report
-from ckptio._storage.store import Info, Listing, Location, is_relative
+from ckptio._storage.store import FileVersion, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 from ckptio._storage.urls import locate
-from ckptio._storage.watch import Seen
+from ckptio._storage.watch import Answers
 from ckptio._storage.workers import parallel_map
 
 # They change neither the output nor what is said about it. The last two, and the modes, are obeyed apart.
@@ -82,18 +82,18 @@ def _plain(value: Any) -> object:
     raise _Unsure
 
 
-def _version(info: Info | None) -> str | None:
+def _version(info: FileVersion | None) -> str | None:
     """The version, without the quotes that replies give an ETag and listings do not."""
     if info and not info.version:
         raise _Unsure
     return info and info.version.strip('"')
 
 
-def _of_file(info: Info | None) -> str:
+def _of_file(info: FileVersion | None) -> str:
     return _hash(info and (info.size, _version(info)))
 
 
-def _of_files(files: Mapping[str, Info]) -> str:
+def _of_files(files: Mapping[str, FileVersion]) -> str:
     own = (name for name in files if not name.endswith(OUTCOME_SUFFIX))
     return _hash([(name, files[name].size, _version(files[name])) for name in sorted(own)])
 
@@ -112,7 +112,7 @@ def _follow(root: Location, path: str) -> Location:
     return root / path
 
 
-def _file_now(location: Location) -> Info | None:
+def _file_now(location: Location) -> FileVersion | None:
     tree = location.store.tree
     if tree and (listing := tree.listing(location.parent)):
         return listing.files.get(location.name)
@@ -216,7 +216,7 @@ class Outcomes:
                     return Dependency(name, at, path, answer)
         raise _Unsure
 
-    def _dependencies_in(self, seen: Seen) -> Iterator[Dependency]:
+    def _dependencies_in(self, seen: Answers) -> Iterator[Dependency]:
         """What planning saw. If an answer changed meanwhile, both are kept, and can never both hold."""
         if seen.has_gaps:
             raise _Unsure
@@ -233,7 +233,7 @@ class Outcomes:
             if not is_empty and _version(there) != _version(info):
                 raise _Unsure
 
-    def basis(self, seen: Seen) -> Basis | None:
+    def basis(self, seen: Answers) -> Basis | None:
         """What the plan rests on, given what planning has `seen`. None if the job must always be planned."""
         with suppress(_Unsure, Error):
             return (
@@ -247,7 +247,7 @@ class Outcomes:
         """The output as the run saw and left it, so that no later edit is taken for part of it."""
         top, folders = self._target.folder, run.planned.spec.folders
         kept = {path: info for path, info in run.found.present.items() if path not in run.decision.deleted}
-        files: dict[str, dict[str, Info]] = {folder: {} for folder in folders}
+        files: dict[str, dict[str, FileVersion]] = {folder: {} for folder in folders}
         for path, info in (kept | {path: receipt.info for path, receipt in run.receipts.items()}).items():
             folder, _, name = path.rpartition("/")
             if folder in files:

@@ -11,7 +11,7 @@ from ckptio._repo import filenames
 from ckptio._repo.classify import FolderMap, Kind, affects_classification, classify
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES, STATE_FOLDER
 from ckptio._storage.chains import Chain
-from ckptio._storage.store import Info, Listing, Location, is_relative
+from ckptio._storage.store import FileVersion, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 
 # Beyond this many files in a folder, only those are kept that say what it is.
@@ -72,7 +72,7 @@ class Survey:
 
 def _local_files(
     survey: Survey, wanted: Callable[[str], bool], folder: str = ""
-) -> Iterator[tuple[str, Info]]:
+) -> Iterator[tuple[str, FileVersion]]:
     """Every file below a folder on a disk. Each folder costs a listing, so unwanted ones are left."""
     listing = (survey.root / folder).list() or Listing()
     yield from ((join(folder, name), info) for name, info in listing.files.items())

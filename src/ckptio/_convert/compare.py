@@ -10,7 +10,7 @@ from ckptio._records import checksums
 from ckptio._records.lease import Lease
 from ckptio._records.records import Receipt, Stamp
 from ckptio._records.spec import Extra, Task
-from ckptio._storage.store import Expected, File, Info, Sink
+from ckptio._storage.store import Expected, File, FileVersion, Sink
 
 
 class _Differs(Exception):
@@ -38,7 +38,7 @@ class _Comparing(Sink):
     def stage(self) -> None:
         pass
 
-    def commit(self, expected: Expected | None = None) -> Info:
+    def commit(self, expected: Expected | None = None) -> FileVersion:
         return self._stored.pin
 
     def abort(self) -> None:

@@ -17,7 +17,7 @@ from ckptio._records import plan_json
 from ckptio._records.records import Claim, Receipt, Stamp
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._repo import filenames
-from ckptio._storage.store import File, Info, Listing
+from ckptio._storage.store import File, FileVersion, Listing
 from ckptio._storage.workers import parallel_map
 
 T = TypeVar("T")
@@ -66,11 +66,11 @@ class Finding(NamedTuple):
 class Inspection(NamedTuple):
     stamps: dict[str, Stamp]
     """Of each file of the output."""
-    present: dict[str, Info]
+    present: dict[str, FileVersion]
     """All the files in the folders that the output has files in."""
     findings: dict[str, Finding]
     claim: Claim | None
-    claim_version: Info | None
+    claim_version: FileVersion | None
     has_records: bool
     """Whether a run may have been there."""
     is_handed_over: bool
@@ -102,7 +102,7 @@ def map_files(planned: Planned, function: Callable[[T], R], items: Iterable[T]) 
     return parallel_map(function, items, _SMALL_FILE_THREADS if remote else 1)
 
 
-def _list_files(planned: Planned) -> tuple[dict[str, Info], bool]:
+def _list_files(planned: Planned) -> tuple[dict[str, FileVersion], bool]:
     spec, top = planned.spec, planned.ledger.folder
     if not spec.families:  # one file, perhaps among millions that are not worth listing
         info = (top / spec.tasks[0].file).stat()
@@ -184,7 +184,7 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
 
 
 def _lacking(
-    planned: Planned, earlier: Earlier, present: Mapping[str, Info], states: Mapping[str, FileState]
+    planned: Planned, earlier: Earlier, present: Mapping[str, FileVersion], states: Mapping[str, FileState]
 ) -> dict[str, Finding]:
     """The findings for the unedited files of earlier runs that this output lacks."""
     spec, top = planned.spec, planned.ledger.folder

@@ -23,7 +23,7 @@ from ckptio._records.records import Claim, Receipt
 from ckptio._records.report import Report
 from ckptio._records.spec import Extra, Task
 from ckptio._repo import filenames
-from ckptio._storage.store import Info, Sink
+from ckptio._storage.store import FileVersion, Sink
 from ckptio._storage.workers import parallel_map, uncancellable
 from ckptio._stream.budget import shards_at_once
 
@@ -38,7 +38,7 @@ class Run:
     lease: Lease
     receipts: Mapping[str, Receipt]
     """Of the output's files that are right so far."""
-    claim_version: Info | None = None
+    claim_version: FileVersion | None = None
     is_streamed: bool = False
     """Whether the data comes from the caller."""
     staged: Mapping[str, Sink] = field(default_factory=dict)

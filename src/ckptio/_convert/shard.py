@@ -25,7 +25,7 @@ from ckptio._records.lease import Lease
 from ckptio._records.ledger import Ledger
 from ckptio._records.records import Copied, Receipt, Stamp
 from ckptio._records.spec import Crc, Extra, Task
-from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, Info, Location, Sink
+from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, FileVersion, Location, Sink
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
@@ -34,7 +34,7 @@ from ckptio._stream.pipeline import stream
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
-_Publish = Callable[[Sink, Receipt], Info]
+_Publish = Callable[[Sink, Receipt], FileVersion]
 
 
 class ShardWrite(NamedTuple):
@@ -225,7 +225,7 @@ def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Wr
     """Write the shard, then its receipt. It is safe to repeat, since a task always gives the same bytes."""
     dest, staged = job.lease.ledger.folder / job.task.file, list[Sink]()
 
-    def publish(sink: Sink, receipt: Receipt) -> Info:
+    def publish(sink: Sink, receipt: Receipt) -> FileVersion:
         if not job.is_staged:
             return job.lease.commit(job.task.file, sink.commit, receipt)
         sink.stage()

@@ -10,7 +10,7 @@ from ckptio._core.errors import NotFoundError, StorageError
 from ckptio._core.nodes import Node, byte_range
 from ckptio._core.sizes import MIB
 from ckptio._records.records import Copied, Receipt
-from ckptio._storage.store import File, Info
+from ckptio._storage.store import File, FileVersion
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.pipeline import stream
@@ -54,7 +54,7 @@ def _compare_copy(file: File, copy: Copied, memory: int) -> Iterator[Mismatch]:
         if not (copy.source.startswith("s3://") and file.url.startswith("s3://")):
             raise StorageError("the file is no longer in the store that holds its source")
         source = file.store.new_file(
-            copy.source.removeprefix("s3://"), Info(copy.source_size, copy.source_version)
+            copy.source.removeprefix("s3://"), FileVersion(copy.source_size, copy.source_version)
         )
         expected = digest([byte_range(source, copy.source_offset, copy.length)], memory)
     except StorageError as error:

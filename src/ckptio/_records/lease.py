@@ -15,9 +15,9 @@ from ckptio._core.errors import NotFoundError, PlanError, StorageError, quote_li
 from ckptio._records.checksums import holds
 from ckptio._records.ledger import Ledger, receipt_path
 from ckptio._records.records import Claim, Receipt
-from ckptio._storage.store import Conflict, Expected, Info
+from ckptio._storage.store import Conflict, Expected, FileVersion
 
-Commit = Callable[[Expected | None], Info]
+Commit = Callable[[Expected | None], FileVersion]
 _MOST_COMMITS = 4
 
 
@@ -57,14 +57,14 @@ class Lease:
             "one has stopped: run one at a time to a destination"
         )
 
-    def check_unmodified(self, file: str, found: Info | None, new: Receipt | None = None) -> None:
+    def check_unmodified(self, file: str, found: FileVersion | None, new: Receipt | None = None) -> None:
         """Raise if the file has changed since this run inspected it, unless to its own `new` bytes."""
         if found and file in self.expected_contents:
             old, stored = self.expected_contents[file], (self.ledger.folder / file).current(found)
             if not any(holds(stored, receipt) for receipt in (old, new) if receipt):
                 raise refuse_to_replace(self.ledger.folder.url, [file], were_ours=old is not None)
 
-    def save(self, claim: Claim, seen: Info | None, *, fsync: bool = False) -> Info:
+    def save(self, claim: Claim, seen: FileVersion | None, *, fsync: bool = False) -> FileVersion:
         """Write the claim in place of the version that was `seen`, unless another run got there first."""
         try:
             return self.ledger.save_claim(self.name, claim, seen, fsync=fsync)
@@ -101,7 +101,7 @@ class Lease:
                     raise self._taken() from None
         return rivals
 
-    def check(self) -> Info:
+    def check(self) -> FileVersion:
         """The claim's version, or an error if it is no longer ours."""
         claim, version = self.ledger.claim(self.name)
         if claim is None or version is None or claim.run != self.run:
@@ -118,7 +118,7 @@ class Lease:
                 self.check()
             raise
 
-    def commit(self, file: str, commit: Commit, new: Receipt | None = None) -> Info:
+    def commit(self, file: str, commit: Commit, new: Receipt | None = None) -> FileVersion:
         """Commit a file. It replaces only a version that was there while the claim was still ours."""
         location, exists = self.ledger.folder / file, file in self.replaces
         for _ in range(_MOST_COMMITS):

@@ -9,13 +9,13 @@ import msgspec
 from ckptio._core.errors import NotFoundError, SourceChangedError, UnsupportedError
 from ckptio._records.records import VERSION, Claim, Outcome, Receipt, Record
 from ckptio._repo.filenames import STATE_FOLDER
-from ckptio._storage.store import Expected, Info, Location, is_relative
+from ckptio._storage.store import Expected, FileVersion, Location, is_relative
 
 R = TypeVar("R", bound=Record)
 CLAIM_SUFFIX, OUTCOME_SUFFIX = ".run.json", ".outcome.json"
 
 
-def _load(location: Location, kind: type[R]) -> tuple[R | None, Info | None]:
+def _load(location: Location, kind: type[R]) -> tuple[R | None, FileVersion | None]:
     """The record with its file's version. It is None if absent or torn: its work is then done again."""
     for last in (False, False, True):
         file = location.current()
@@ -52,7 +52,7 @@ class Ledger:
     def claim_location(self, name: str) -> Location:
         return self.folder / STATE_FOLDER / f"{name}{CLAIM_SUFFIX}"
 
-    def claim(self, name: str) -> tuple[Claim | None, Info | None]:
+    def claim(self, name: str) -> tuple[Claim | None, FileVersion | None]:
         """The claim, with the version of its file."""
         return _load(self.claim_location(name), Claim)
 
@@ -64,14 +64,16 @@ class Ledger:
     def claims(self) -> list[Claim]:
         return [claim for name in self.claim_names() if (claim := self.claim(name)[0])]
 
-    def save_claim(self, name: str, claim: Claim, seen: Info | None, *, fsync: bool = False) -> Info:
+    def save_claim(
+        self, name: str, claim: Claim, seen: FileVersion | None, *, fsync: bool = False
+    ) -> FileVersion:
         """Replace the version that was `seen`, or raise `Conflict`."""
         return self.claim_location(name).put(msgspec.json.encode(claim), fsync=fsync, expected=Expected(seen))
 
     def receipt(self, file: str) -> Receipt | None:
         return _load(self.folder / receipt_path(file), Receipt)[0]
 
-    def save_receipt(self, file: str, receipt: Receipt, expected: Expected | None = None) -> Info:
+    def save_receipt(self, file: str, receipt: Receipt, expected: Expected | None = None) -> FileVersion:
         return (self.folder / receipt_path(file)).put(
             msgspec.json.encode(receipt), fsync=False, expected=expected
         )

@@ -22,7 +22,7 @@ from ckptio._records.records import Count, Stamp
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._records.validation import check_spec
 from ckptio._storage.chains import Chain
-from ckptio._storage.store import File, Info, Location
+from ckptio._storage.store import File, FileVersion, Location
 from ckptio._storage.urls import StorageOptions, locate
 from ckptio._stream.codecs.decoders import REVISIONS
 
@@ -170,7 +170,7 @@ def _blobs(document: _Document, storage: StorageOptions | None, limits: Limits) 
     blobs: list[Blob] = []
     folders: dict[str, Location] = {}
 
-    def reopen(url: str, pin: Info) -> File:
+    def reopen(url: str, pin: FileVersion) -> File:
         place = Chain.parse(url).split()
         if place is None or url.startswith("http"):
             return locate(url, storage, limits).file(pin)
@@ -181,7 +181,7 @@ def _blobs(document: _Document, storage: StorageOptions | None, limits: Limits) 
 
     for blob in document.blobs:
         if isinstance(blob, _FileBlob):
-            blobs.append(reopen(blob.url, Info(blob.size, blob.version)))
+            blobs.append(reopen(blob.url, FileVersion(blob.size, blob.version)))
         elif isinstance(blob, _BytesBlob):
             blobs.append(Memory(blob.data))
         elif isinstance(source := blobs[blob.file], File):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptio._core.notes import Note
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 
 VERSION = 2
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -60,10 +60,10 @@ class Receipt(Record):
             raise ValueError("the copied ranges are out of order")
 
     @property
-    def info(self) -> Info:
-        return Info(self.size, self.stored_version)
+    def info(self) -> FileVersion:
+        return FileVersion(self.size, self.stored_version)
 
-    def has_version_of(self, file: Info) -> bool:
+    def has_version_of(self, file: FileVersion) -> bool:
         """Whether the file is the one that was written, known without reading it."""
         return bool(file.version) and self.info == file
 

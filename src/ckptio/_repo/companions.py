@@ -10,7 +10,7 @@ from ckptio._repo import filenames, pipelines, roles
 from ckptio._repo.filenames import Role
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
-from ckptio._storage.store import PARTIAL_SUFFIX, File, Info, Listing, Location, is_relative
+from ckptio._storage.store import PARTIAL_SUFFIX, File, FileVersion, Listing, Location, is_relative
 
 _LARGEST = 256 * MIB
 
@@ -61,7 +61,7 @@ class _RepoWalk:
     def _holds_the_model(self, path: str) -> bool:
         return any(file.startswith(f"{(self._root / path).path}/") for file in self._used)
 
-    def _file(self, path: str, info: Info, role: Role | None) -> File | LeftOut:
+    def _file(self, path: str, info: FileVersion, role: Role | None) -> File | LeftOut:
         if filenames.is_leftover(path.rpartition("/")[2]):
             return LeftOut(Role.LEFTOVER)
         if role is not None and role is not Role.SIDE:

@@ -8,7 +8,7 @@ from ckptio._repo.filenames import Role, WeightName
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import WeightFiles
 from ckptio._repo.opening import open_input
-from ckptio._storage.store import Info, Listing, Location
+from ckptio._storage.store import FileVersion, Listing, Location
 
 # Publishers keep the same model here, in another layout or for another runtime.
 _COPY_FOLDERS = ("original", "onnx", "openvino", "coreml", "gguf", "tflite", "metal", "mlx")
@@ -96,7 +96,7 @@ def roles_beside(weights: WeightFiles) -> Mapping[str, Role]:
     return weights.roles
 
 
-def roles_beside_pipeline(folder: Location, files: Mapping[str, Info], nbytes: int) -> dict[str, Role]:
+def roles_beside_pipeline(folder: Location, files: Mapping[str, FileVersion], nbytes: int) -> dict[str, Role]:
     """The roles of the weights at a pipeline's top. A large one is the whole pipeline again, as one file."""
     return {
         file: Role.SIDE if 4 * files[file].size < nbytes and _names_in_file(folder / file) else Role.COPY

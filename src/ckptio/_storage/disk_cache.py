@@ -21,7 +21,7 @@ from ckptio._core.log import log
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.buffers import after, first, scatter
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 from ckptio._storage.workers import check_cancelled
 
 Fetch = Callable[[int, Sequence[memoryview], int], None]
@@ -100,7 +100,13 @@ class DiskCache:
         return os.path.isdir(self._region(identity, 0))
 
     def fill(
-        self, identity: str, pin: Info, offset: int, buffers: Sequence[memoryview], stop: int, fetch: Fetch
+        self,
+        identity: str,
+        pin: FileVersion,
+        offset: int,
+        buffers: Sequence[memoryview],
+        stop: int,
+        fetch: Fetch,
     ) -> None:
         """Fill `buffers` with the bytes from `offset` to `stop`, and `fetch` only those that are not here."""
 
@@ -133,7 +139,7 @@ class DiskCache:
                 if len(targets) > 1:
                     scatter(fetched, targets)
 
-    def keep(self, identity: str, pin: Info, offset: int, data: memoryview) -> None:
+    def keep(self, identity: str, pin: FileVersion, offset: int, data: memoryview) -> None:
         """Store these bytes, ignoring disk errors."""
         key = _digest(identity, *pin)
         try:

@@ -12,7 +12,7 @@ from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import MIB
 from ckptio._storage.buffers import after, first
-from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Sink, Store
+from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, FileVersion, Listing, Sink, Store
 from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -54,8 +54,8 @@ def _closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _info(status: os.stat_result) -> Info:
-    return Info(status.st_size, str(status.st_mtime_ns))
+def _info(status: os.stat_result) -> FileVersion:
+    return FileVersion(status.st_size, str(status.st_mtime_ns))
 
 
 def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryview]:
@@ -185,7 +185,7 @@ class LocalSink(Sink):
                 self._file.close()
             self._is_staged = True
 
-    def commit(self, expected: Expected | None = None) -> Info:
+    def commit(self, expected: Expected | None = None) -> FileVersion:
         folder = os.path.dirname(self._path)
         self.stage()
         with _explained("write", self._path):
@@ -260,7 +260,7 @@ class LocalStore(Store):
                 except OSError:
                     # A broken link is listed, so that reading it names it. A file deleted meanwhile is not.
                     if entry.is_symlink():
-                        listing.files[entry.name] = Info(0, "")
+                        listing.files[entry.name] = FileVersion(0, "")
         return listing
 
     def _names_in(self, folder: str) -> Iterable[str]:

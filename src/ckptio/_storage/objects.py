@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptio._storage.store import Info, Listing
+from ckptio._storage.store import FileVersion, Listing
 from ckptio._storage.web.store import WebStore
 
 # The ARN of one of S3's access points stands for a bucket, and has slashes of its own.
@@ -15,7 +15,7 @@ _ARN = re.compile(
 
 
 class StoredObject(NamedTuple):
-    info: Info
+    info: FileVersion
     writer: str
     """The upload that made it, as its metadata says; empty if it names none."""
     etag: str = ""
@@ -24,7 +24,7 @@ class StoredObject(NamedTuple):
 class Page(NamedTuple):
     """Part of a listing, with whole keys."""
 
-    files: dict[str, Info]
+    files: dict[str, FileVersion]
     folders: list[str]
     following: str
     """What asks for the next page; empty after the last."""
@@ -74,6 +74,6 @@ class ObjectStore(WebStore):
         files = {name: info for page in pages for name, info in page.files.items()}
         return Listing(files, sorted({name for page in pages for name in page.folders}))
 
-    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
+    def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         for page in self._pages(path, ""):
             yield from page.files.items()

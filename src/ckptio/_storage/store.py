@@ -42,7 +42,7 @@ class Conflict(Exception):
     """A commit found another file at its name than it expected. The sink can still commit."""
 
 
-class Info(NamedTuple):
+class FileVersion(NamedTuple):
     size: int
     version: str
     """Changes when the content does; empty if the store gives no such thing."""
@@ -51,12 +51,12 @@ class Info(NamedTuple):
 class Expected(NamedTuple):
     """The condition of a commit: this version of the file is at its name, or with None, nothing is."""
 
-    info: Info | None
+    info: FileVersion | None
 
 
 @dataclass
 class Listing:
-    files: dict[str, Info] = field(default_factory=dict)
+    files: dict[str, FileVersion] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
 
 
@@ -88,7 +88,7 @@ class Sink(ABC):
         """Store all the data, still unseen. The sink then pickles, and its commit is short and sends none."""
 
     @abstractmethod
-    def commit(self, expected: Expected | None = None) -> Info:
+    def commit(self, expected: Expected | None = None) -> FileVersion:
         """Publish the file, or raise `Conflict`. Where it can, the store tests and changes in one step."""
 
     @abstractmethod
@@ -152,13 +152,13 @@ class Store(ABC):
         for file in list(self._files.values()):
             file.release()
 
-    def file(self, path: str, pin: Info | None = None) -> "File":
+    def file(self, path: str, pin: FileVersion | None = None) -> "File":
         """The one `File` for this path. It costs no request."""
         with self._lock():
             file = self._files[path] = self._files.get(path) or self.new_file(path, pin)
             return file
 
-    def new_file(self, path: str, pin: Info | None) -> "File":
+    def new_file(self, path: str, pin: FileVersion | None) -> "File":
         """A `File` that shares no pin with any other, for a path that we ourselves change."""
         return self.file_class(self, path, pin)
 
@@ -184,7 +184,7 @@ class Store(ABC):
         """Whether this is a folder even if it lists as empty."""
         return False
 
-    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
+    def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         """Every file below a folder, by relative path. A folder's files all come together."""
         listing = self.list(path) or Listing()
         yield from sorted(listing.files.items())
@@ -273,13 +273,13 @@ class Location:
     def __repr__(self) -> str:
         return f"Location({self.url!r})"
 
-    def file(self, pin: Info | None = None) -> "File":
+    def file(self, pin: FileVersion | None = None) -> "File":
         return self.store.file(self.path, pin)
 
-    def current(self, pin: Info | None = None) -> "File":
+    def current(self, pin: FileVersion | None = None) -> "File":
         return self.store.new_file(self.path, pin)
 
-    def stat(self) -> Info | None:
+    def stat(self) -> FileVersion | None:
         """What is there now, if anything."""
         try:
             return self.current().pin
@@ -300,7 +300,7 @@ class Location:
     def identities(self) -> set[str]:
         return self.store.identities(self.path)
 
-    def put(self, data: bytes, *, fsync: bool = True, expected: Expected | None = None) -> Info:
+    def put(self, data: bytes, *, fsync: bool = True, expected: Expected | None = None) -> FileVersion:
         """Write a small file, whole or not at all."""
         sink = self.store.create(self.path, size=len(data), memory=64 * MIB, fsync=fsync)
         try:
@@ -314,7 +314,7 @@ class Location:
 class File(Source):
     """The checked read: fill these buffers from this range of this version, or raise."""
 
-    def __init__(self, store: Store, path: str, pin: Info | None) -> None:
+    def __init__(self, store: Store, path: str, pin: FileVersion | None) -> None:
         self.store, self.path, self._pin = store, path, pin
         self.url, self.remote, self.limits = store.url(path), store.remote, store.limits
         self._head: bytes | None = None
@@ -344,7 +344,7 @@ class File(Source):
         return Location(self.store, self.path)
 
     @property
-    def pin(self) -> Info:
+    def pin(self) -> FileVersion:
         if self._pin is None:
             self.head()
         assert self._pin is not None
@@ -380,7 +380,7 @@ class File(Source):
         noted.files.append((self.location, self._pin))
         return head
 
-    def look_up(self) -> Info:
+    def look_up(self) -> FileVersion:
         """The pin, for a caller that wants none of the content."""
         return self.pin
 

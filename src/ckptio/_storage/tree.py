@@ -1,6 +1,6 @@
 """One recursive listing, kept so that it can stand in for a listing of each folder."""
 
-from ckptio._storage.store import Info, Listing, Location
+from ckptio._storage.store import FileVersion, Listing, Location
 
 # At about 250 bytes each. Beyond this many, folders are listed one by one.
 _MOST_FILES = 1_000_000
@@ -23,7 +23,7 @@ class Tree:
             self._folders[parent].folders += [name] if name else []
         return self._folders[path]
 
-    def add(self, path: str, info: Info) -> None:
+    def add(self, path: str, info: FileVersion) -> None:
         self._count += 1
         if self._count > _MOST_FILES:
             self._folders.clear()

@@ -17,7 +17,7 @@ from ckptio._core.errors import AccessDeniedError, Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._core.sizes import KIB, MIB, round_up
 from ckptio._storage.objects import ObjectStore
-from ckptio._storage.store import MOST_PARTS, Conflict, Expected, Info, Sink
+from ckptio._storage.store import MOST_PARTS, Conflict, Expected, FileVersion, Sink
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 P = TypeVar("P")
@@ -168,13 +168,13 @@ class Upload(Sink, Generic[P]):
             self._sent = gather(self._parts)
             self._workers.close()
 
-    def commit(self, expected: Expected | None = None) -> Info:
+    def commit(self, expected: Expected | None = None) -> FileVersion:
         if not (self._parts or self._sent):
             version = self._put(body := Body(self._pending), expected)
             body.pieces.clear()
-            return Info(self._size, version)
+            return FileVersion(self._size, version)
         self.stage()
-        return Info(self._size, self._complete(self._sent, expected))
+        return FileVersion(self._size, self._complete(self._sent, expected))
 
     def abort(self) -> None:
         if not self._sent:

@@ -8,13 +8,13 @@ from typing import Any
 
 
 @dataclass
-class Seen:
+class Answers:
     """Every answer that the stores gave about what they hold."""
 
     listings: list[tuple[Any, Any]] = field(default_factory=list)
     """Each folder's `Location` with its `Listing`, or with None if it cannot be listed."""
     files: list[tuple[Any, Any]] = field(default_factory=list)
-    """Each file's `Location` with its `Info`, or with None if it is not there."""
+    """Each file's `Location` with its `FileVersion`, or with None if it is not there."""
     has_gaps: bool = False
     """Whether some question got an error for its answer."""
 
@@ -22,7 +22,7 @@ class Seen:
 class RequestLog:
     def __init__(self) -> None:
         self.requests = self.retries = 0
-        self.seen: Seen | None = None
+        self.seen: Answers | None = None
         self.lock = threading.Lock()
 
 
@@ -41,9 +41,9 @@ def count(requests: int = 0, retries: int = 0) -> None:
             log.retries += retries
 
 
-def seen() -> Seen:
+def seen() -> Answers:
     """Where to note an answer. If nobody wants it noted, that is a record which nobody keeps."""
-    return (current.log.seen if current.log else None) or Seen()
+    return (current.log.seen if current.log else None) or Answers()
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def watching() -> Iterator[RequestLog]:
 
 
 @contextmanager
-def noting() -> Iterator[Seen]:
+def noting() -> Iterator[Answers]:
     with watching() as log:
-        log.seen = Seen()
+        log.seen = Answers()
         yield log.seen

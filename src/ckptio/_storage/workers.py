@@ -14,12 +14,12 @@ from typing import Any, Self, TypeVar
 from ckptio._core.errors import PlanError
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess
-from ckptio._storage import container, watch
+from ckptio._storage import cgroups, watch
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-CORES = container.cores()
+CORES = cgroups.cores()
 # Each connection to an object store carries about 80 MB/s, and a core drives about a dozen.
 CONNECTIONS = min(128, max(32, 8 * CORES))
 # Header reads wait far more than they work.
@@ -115,7 +115,7 @@ class Workers:
         thread = threading.Thread(target=self._serve, name=f"ckptio_{len(self._threads)}", daemon=True)
         _open_pools().add(self)
         try:
-            container.check_address_space()
+            cgroups.check_address_space()
             thread.start()
         except (RuntimeError, MemoryError, OSError):
             log.info("cannot start a thread: going on with %d of %d", len(self._threads), self._most_threads)

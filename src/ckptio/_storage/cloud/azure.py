@@ -12,7 +12,7 @@ from ckptio._storage.cloud.azure_account import AzureAccount, check_options
 from ckptio._storage.cloud.azure_upload import AzureUpload
 from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape, flatten
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key, quoted_etag
-from ckptio._storage.store import Info, Location, Sink
+from ckptio._storage.store import FileVersion, Location, Sink
 from ckptio._storage.web.reply import Reply
 
 _ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
@@ -52,7 +52,7 @@ class AzureStore(CloudStore):
             headers = reply.headers
             if azure_api.marks_folder(headers.items()):
                 raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
-            info = Info(int(headers["content-length"]), quoted_etag(headers["etag"]))
+            info = FileVersion(int(headers["content-length"]), quoted_etag(headers["etag"]))
             return StoredObject(info, headers.get(azure_api.METADATA + WRITER_KEY, ""))
 
         return self.call("read", path, Request("HEAD", self.resource(path)), parse)

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from ckptio._storage.objects import Page, quoted_etag
 from ckptio._storage.refusals import Reason
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 from ckptio._storage.web.reply import Reply
 
 METADATA = "x-ms-meta-"
@@ -51,7 +51,7 @@ def parse_page(reply: Reply) -> Page:
             page.folders.append(_name(blob))
         else:
             size, etag = (blob.findtext(f"Properties/{name}", "") for name in ("Content-Length", "Etag"))
-            page.files[_name(blob)] = Info(int(size), quoted_etag(etag))
+            page.files[_name(blob)] = FileVersion(int(size), quoted_etag(etag))
     return page
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ckptio._storage.cloud.store import WRITER_KEY, escape
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key
 from ckptio._storage.refusals import Reason
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 from ckptio._storage.web.reply import Reply
 
 
@@ -20,8 +20,8 @@ class _Object(Struct):
     metadata: dict[str, str | None] | None = None
 
     @property
-    def info(self) -> Info:
-        return Info(self.size, str(self.generation))
+    def info(self) -> FileVersion:
+        return FileVersion(self.size, str(self.generation))
 
 
 class _Objects(Struct, rename="camel"):

@@ -21,7 +21,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.process import PerProcess, process_lock
 from ckptio._storage.generic.spool import STEP, Spool
 from ckptio._storage.generic.store import FsspecFile, FsspecStore, translate_errors
-from ckptio._storage.store import HEAD_BYTES, File, Info
+from ckptio._storage.store import HEAD_BYTES, File, FileVersion
 
 # Reads as much as there is from an offset, and says how much that was.
 _Read = Callable[[int, Sequence[memoryview]], int]
@@ -119,7 +119,7 @@ class ArchivedFile(FsspecFile):
 
     store: "ArchiveStore"
 
-    def __init__(self, store: "ArchiveStore", path: str, pin: Info | None) -> None:
+    def __init__(self, store: "ArchiveStore", path: str, pin: FileVersion | None) -> None:
         super().__init__(store, path, pin)
         self._read: _Read | None = None
         self._lock = process_lock()

@@ -19,7 +19,17 @@ from ckptio._storage.generic.instances import Instances, innermost, protocols_of
 from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact
-from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, Info, Listing, Location, Sink, Store
+from ckptio._storage.store import (
+    HEAD_BYTES,
+    Conflict,
+    Expected,
+    File,
+    FileVersion,
+    Listing,
+    Location,
+    Sink,
+    Store,
+)
 
 # Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
 _USUAL_PORTS = (None, 21, 22, 445)
@@ -162,7 +172,7 @@ class GenericSink(Sink):
             self._file.close()
         self._file = io.BytesIO()  # An fsspec file that was written does not pickle.
 
-    def commit(self, expected: Expected | None = None) -> Info:
+    def commit(self, expected: Expected | None = None) -> FileVersion:
         fs = self._store.fs
         self.stage()
         # fsspec has no conditional move, so this leaves a moment for another writer.

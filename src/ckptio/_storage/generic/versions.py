@@ -8,7 +8,7 @@ from typing import Any
 from fsspec.implementations.ftp import FTPFileSystem
 
 from ckptio._storage.generic.instances import innermost, protocols_of
-from ckptio._storage.store import Info
+from ckptio._storage.store import FileVersion
 
 Details = dict[str, Any]
 
@@ -27,15 +27,15 @@ _OLD_PLAN_KEYS = (
 _KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime")
 
 
-def pin_of(details: Details, keys: tuple[str, ...] = _KEYS) -> Info:
+def pin_of(details: Details, keys: tuple[str, ...] = _KEYS) -> FileVersion:
     version = next((details[key] for key in keys if details.get(key)), "")
     # Some filesystems give a time as a number in one call and as a datetime in another.
-    return Info(
+    return FileVersion(
         details.get("size") or 0, str(version.timestamp() if hasattr(version, "timestamp") else version)
     )
 
 
-def has_pin(details: Details, pin: Info) -> bool:
+def has_pin(details: Details, pin: FileVersion) -> bool:
     """Whether the file is still that version. A stored plan may name it by another of the keys."""
     return pin in (pin_of(details), pin_of(details, _OLD_PLAN_KEYS))
 

@@ -12,7 +12,7 @@ from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.s3.client import Client, is_directory_bucket, target
 from ckptio._storage.s3.session import check_options
 from ckptio._storage.s3.upload import WRITER_ENTRY, S3Upload, abort_uploads
-from ckptio._storage.store import File, Info, Location, Sink
+from ckptio._storage.store import File, FileVersion, Location, Sink
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.workers import parallel_map
@@ -52,7 +52,7 @@ class S3Store(ObjectStore):
 
     def describe(self, path: str) -> StoredObject:
         found = self.client.call("read", path, "head_object", cleanup=False, **target(path))
-        info = Info(found.get("ContentLength", 0), found.get("ETag", ""))
+        info = FileVersion(found.get("ContentLength", 0), found.get("ETag", ""))
         return StoredObject(info, found.get("Metadata", {}).get(WRITER_ENTRY, ""))
 
     def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
@@ -66,14 +66,14 @@ class S3Store(ObjectStore):
             raise StorageError(f"cannot list {self.url(path)}: the store gives no way to ask for the rest")
         return Page(
             {
-                each["Key"]: Info(each["Size"], quoted_etag(each.get("ETag", "")))
+                each["Key"]: FileVersion(each["Size"], quoted_etag(each.get("ETag", "")))
                 for each in page.get("Contents", [])
             },
             [each["Prefix"] for each in page.get("CommonPrefixes", [])],
             following,
         )
 
-    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
+    def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         # Directory buckets list in no order.
         yield from sorted(super().walk(path)) if is_directory_bucket(path) else super().walk(path)
 

@@ -12,7 +12,7 @@ from ckptio._core.sizes import MIB
 from ckptio._storage.objects import ObjectStore, bucket_and_key
 from ckptio._storage.refusals import RejectedError
 from ckptio._storage.s3.client import Client, is_directory_bucket, target
-from ckptio._storage.store import Conflict, CopyRefused, Expected, File, Info, Location
+from ckptio._storage.store import Conflict, CopyRefused, Expected, File, FileVersion, Location
 from ckptio._storage.upload import Body, Upload
 
 _COPY_PART = 256 * MIB
@@ -102,7 +102,7 @@ class S3Upload(Upload[_PartEntry]):
                 learnt.checks_crc32 = False
                 log.info("the store does not check CRC-32: sending MD5 from now on")
                 if ignored:
-                    written = expected and Expected(Info(self._size, reply.get("ETag", "")))
+                    written = expected and Expected(FileVersion(self._size, reply.get("ETag", "")))
                     return self._write(method, written, crc32, **params)
             return reply
         raise rejections[0]

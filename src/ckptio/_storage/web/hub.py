@@ -25,7 +25,7 @@ from ckptio._storage.local import LocalStore
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
-from ckptio._storage.store import HEAD_BYTES, File, Info, Listing, Location
+from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Location
 from ckptio._storage.web.hub_cache import HubCache
 from ckptio._storage.web.ranged import is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
@@ -68,7 +68,7 @@ class HubFile(RedirectedFile):
     store: "HubStore"
     _downloaded: File | None = None
 
-    def __init__(self, store: "HubStore", path: str, pin: Info | None) -> None:
+    def __init__(self, store: "HubStore", path: str, pin: FileVersion | None) -> None:
         super().__init__(store, path, pin)
         self._validator, self._commit = "", store.commit
         self._link_lock = process_lock()
@@ -79,7 +79,7 @@ class HubFile(RedirectedFile):
         if self._downloaded is None and downloads and (path := downloads.find(self._commit, self.path)):
             with suppress(StorageError):
                 copy = LocalStore(self.store.limits).file(path)
-                self._pin = self._pin or Info(copy.size, self._commit)
+                self._pin = self._pin or FileVersion(copy.size, self._commit)
                 self._downloaded = copy if copy.size == self._pin.size else None
         return self._downloaded
 
@@ -98,7 +98,7 @@ class HubFile(RedirectedFile):
         return super()._fill(offset, buffers, length)
 
     def _check_identity(self, size: int, validator: str) -> None:
-        self._pin = self._pin or Info(size, self._commit)
+        self._pin = self._pin or FileVersion(size, self._commit)
         super()._check_identity(size, validator)
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
@@ -250,15 +250,15 @@ class HubStore(RedirectingStore):
     def address(self, path: str) -> str:
         return f"{self._endpoint}/{self._repo}/resolve/{self.commit}/{quote(path)}"
 
-    def new_file(self, path: str, pin: Info | None) -> File:
+    def new_file(self, path: str, pin: FileVersion | None) -> File:
         size = (self._sizes or {}).get(path)
-        return HubFile(self, path, pin or (Info(size, self.commit) if size else None))
+        return HubFile(self, path, pin or (FileVersion(size, self.commit) if size else None))
 
-    def walk(self, path: str) -> Iterator[tuple[str, Info]]:
+    def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         prefix = f"{path}/" if path else ""
         for name, size in sorted(self._fetch_revision().items()):
             if name.startswith(prefix):
-                yield name.removeprefix(prefix), Info(size or 0, self.commit)
+                yield name.removeprefix(prefix), FileVersion(size or 0, self.commit)
 
     def list(self, path: str) -> Listing:
         below = dict(self.walk(path))

@@ -11,7 +11,7 @@ from ckptio._core.process import process_lock
 from ckptio._storage.buffers import after, first
 from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
-from ckptio._storage.store import HEAD_BYTES, Conflict, File, Info
+from ckptio._storage.store import HEAD_BYTES, Conflict, File, FileVersion
 from ckptio._storage.temporary import TemporaryCopy
 from ckptio._storage.web.reply import Receiver, Reply, broke_off
 from ckptio._storage.web.store import WebStore
@@ -35,7 +35,7 @@ def is_the_file(reply: Reply) -> bool:
 class WebFile(File):
     store: WebStore
 
-    def __init__(self, store: WebStore, path: str, pin: Info | None) -> None:
+    def __init__(self, store: WebStore, path: str, pin: FileVersion | None) -> None:
         super().__init__(store, path, pin)
         self._validator = pin.version if pin else ""
         self._ranges_work = False
@@ -100,14 +100,14 @@ class WebFile(File):
         except NotFoundError as error:
             raise self.changed("was deleted") if self._pin else error from None
 
-    def look_up(self) -> Info:
+    def look_up(self) -> FileVersion:
         if self._pin is None:
             self._fetch(0, [memoryview(bytearray(1))], 1)
         return self.pin
 
     def _check_identity(self, size: int, validator: str) -> None:
         if self._pin is None:
-            self._pin = Info(size, validator)
+            self._pin = FileVersion(size, validator)
         # Caches weaken ETags, and some replies have only the date.
         pinned, given = (each.removeprefix("W/").strip('"') for each in (self._validator, validator))
         comparable = pinned and given and _is_date(pinned) == _is_date(given)
