@@ -6,22 +6,22 @@ The names here, in `ckptio.plot` and in `ckptio.plugin` are the public API.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ckptio._api.checkpoint import Checkpoint
-from ckptio._api.opening import average, open
-from ckptio._api.tensor import Tensor, concat, stack
+from ckptio._api.checkpoint import Checkpoint as Checkpoint
+from ckptio._api.opening import average as average, open as open
+from ckptio._api.tensor import Tensor as Tensor, concat as concat, stack as stack
 from ckptio._core.errors import (
-    AccessDeniedError,
-    Error,
-    FormatError,
-    LimitError,
-    NotFoundError,
-    PlanError,
-    SourceChangedError,
-    StorageError,
-    UnsupportedError,
+    AccessDeniedError as AccessDeniedError,
+    Error as Error,
+    FormatError as FormatError,
+    LimitError as LimitError,
+    NotFoundError as NotFoundError,
+    PlanError as PlanError,
+    SourceChangedError as SourceChangedError,
+    StorageError as StorageError,
+    UnsupportedError as UnsupportedError,
 )
-from ckptio._core.limits import Limits
-from ckptio._core.notes import DoubtError, Note
+from ckptio._core.limits import Limits as Limits
+from ckptio._core.notes import DoubtError as DoubtError, Note as Note
 
 __version__ = "0.2.0"
 
@@ -38,14 +38,14 @@ _LATE = {
 }
 
 if TYPE_CHECKING:
-    from ckptio._api.bulk import bulk, convert_many, scan
-    from ckptio._api.convert import convert, plan, write
-    from ckptio._api.diff import diff
-    from ckptio._api.plan import Plan
-    from ckptio._bulk.result import BulkReport
-    from ckptio._convert.verify import Verification, verify
-    from ckptio._records.report import Report
-    from ckptio._stream.chunks import Chunk
+    from ckptio._api.bulk import bulk as bulk, convert_many as convert_many, scan as scan
+    from ckptio._api.convert import convert as convert, plan as plan, write as write
+    from ckptio._api.diff import diff as diff
+    from ckptio._api.plan import Plan as Plan
+    from ckptio._bulk.result import BulkReport as BulkReport
+    from ckptio._convert.verify import Verification as Verification, verify as verify
+    from ckptio._records.report import Report as Report
+    from ckptio._stream.chunks import Chunk as Chunk
 else:
 
     def __getattr__(name: str) -> object:
@@ -55,40 +55,7 @@ else:
             raise AttributeError(f"module 'ckptio' has no attribute {name!r}")
         return getattr(_import_module(f"ckptio.{_LATE[name]}"), name)
 
+    __all__ = sorted([*_LATE, *(name for name in dir() if name[0] != "_" and name != "TYPE_CHECKING")])
+
     def __dir__() -> list[str]:
         return __all__
-
-
-__all__ = [
-    "AccessDeniedError",
-    "BulkReport",
-    "Checkpoint",
-    "Chunk",
-    "DoubtError",
-    "Error",
-    "FormatError",
-    "LimitError",
-    "Limits",
-    "NotFoundError",
-    "Note",
-    "Plan",
-    "PlanError",
-    "Report",
-    "SourceChangedError",
-    "StorageError",
-    "Tensor",
-    "UnsupportedError",
-    "Verification",
-    "average",
-    "bulk",
-    "concat",
-    "convert",
-    "convert_many",
-    "diff",
-    "open",
-    "plan",
-    "scan",
-    "stack",
-    "verify",
-    "write",
-]

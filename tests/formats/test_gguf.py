@@ -7,8 +7,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import ckptio
 from seeds.gguf import Type, array, assemble, awkward, key, model, save, string, tensor

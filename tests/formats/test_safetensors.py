@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from safetensors.torch import load_file, save_file
 
 import ckptio

@@ -10,13 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 import ckptio
-from seeds.arrow import COLUMN_TYPES, retyped
-from seeds.arrow import save as save_ipc
+from seeds.arrow import COLUMN_TYPES, retyped, save as save_ipc
 from seeds.parquet import ARRAYS, PYARROW_OPTIONS, chunk_table
 
 # Enough rows for full runs, blocks and miniblocks in each of Parquet's encodings.

@@ -1,6 +1,7 @@
 """`ckptio.plan`, `ckptio.convert` and `ckptio.write`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckptio._api.checkpoint import Checkpoint, model_of
@@ -96,10 +97,9 @@ def write(
     from ckptio._convert import feed
 
     source = model_of(catalog if isinstance(catalog, Checkpoint) else Checkpoint({}))
-    stored = (
-        without_hashes(source.metadata, source.metadata) if metadata is None else Metadata(strict(metadata))
-    )
+    stored = without_hashes(source.metadata, source.metadata)
+    source = replace(source, metadata=stored if metadata is None else Metadata(strict(metadata)))
     table = catalog.table() if isinstance(catalog, Checkpoint) else catalog
-    report = feed.write(batches, dest, table, stored, source, parsed(options, _WRITE_OPTIONS), progress)
+    report = feed.write(batches, dest, table, source, parsed(options, _WRITE_OPTIONS), progress)
     warn_of(report.notes)
     return report

@@ -258,9 +258,7 @@ class Tensor:
         return self._reduce("sum", axis, keywords)
 
     def mean(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The mean of all values, or along `axis`, in float64 or complex128.
-
-        The other `keywords` are `keepdims`, and those that `numpy.mean` passes on.
+        """The mean of all values, or along `axis`, in float64 or complex128. `keywords` are as for `sum`.
 
         >>> w.mean(0)
         array([4.5, 5.5, 6.5])
@@ -286,9 +284,7 @@ class Tensor:
         return self._reduce("var", axis, keywords)
 
     def min(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The least of all values, or along `axis`. It is NaN if any of them is.
-
-        The other `keywords` are `keepdims`, and those that `numpy.min` passes on.
+        """The least of all values, or along `axis`, or NaN if any is. `keywords` are as for `sum`.
 
         >>> w.min(1)
         array([0., 3., 6., 9.])
@@ -296,9 +292,7 @@ class Tensor:
         return self._reduce("min", axis, keywords)
 
     def max(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The greatest of all values, or along `axis`. It is NaN if any of them is.
-
-        The other `keywords` are `keepdims`, and those that `numpy.max` passes on.
+        """The greatest of all values, or along `axis`, or NaN if any is. `keywords` are as for `sum`.
 
         >>> abs(w - 9).max(0)
         array([9., 8., 7.])

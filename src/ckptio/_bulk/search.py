@@ -12,7 +12,7 @@ from ckptio._repo.classify import FolderMap, Kind, affects_classification, class
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES, STATE_FOLDER
 from ckptio._storage.chains import Chain
 from ckptio._storage.store import FileVersion, Listing, Location, is_relative
-from ckptio._storage.tree import Tree
+from ckptio._storage.tree import Tree, listing_in
 
 # Beyond this many files in a folder, only those are kept that say what it is.
 _MOST_PLAIN_FILES = 64
@@ -48,17 +48,6 @@ class Survey:
     locked: set[str] = field(default_factory=set)
     """Those that we may not list."""
 
-    def listing(self, folder: str) -> Listing:
-        """The folder's listing. A new one is entered in those of the folders above it."""
-        if folder not in self.listings:
-            self.listings[folder] = Listing()
-            for top, child in ancestors(folder):
-                was_known = top in self.listings
-                self.listings.setdefault(top, Listing()).folders.append(child)
-                if was_known:
-                    break
-        return self.listings[folder]
-
     def url(self, path: str) -> str:
         return url_below(self.root, self.typed, path)
 
@@ -83,7 +72,7 @@ def _local_files(
             except AccessDeniedError:
                 if name not in (STATE_FOLDER, "lost+found"):
                     survey.locked.add(join(folder, name))
-                    survey.listing(join(folder, name))
+                    listing_in(survey.listings, join(folder, name))
 
 
 def survey(typed: str, root: Location, without: str | None = None) -> Survey:
@@ -102,10 +91,10 @@ def survey(typed: str, root: Location, without: str | None = None) -> Survey:
         above, _, last = folder.rpartition("/")
         if last == STATE_FOLDER and name.endswith(CLAIM_SUFFIX) and wanted(above):
             found.claimed.add(above)
-        elif wanted(folder) and (
-            len(files := found.listing(folder).files) < _MOST_PLAIN_FILES or affects_classification(name)
-        ):
-            files[name] = info
+        elif wanted(folder):
+            files = listing_in(found.listings, folder).files
+            if len(files) < _MOST_PLAIN_FILES or affects_classification(name):
+                files[name] = info
     return found
 
 

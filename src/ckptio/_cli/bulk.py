@@ -10,7 +10,7 @@ import typer
 
 import ckptio
 from ckptio._cli import failures, options, output
-from ckptio._cli.conversion_options import with_options
+from ckptio._cli.flags import Flags
 from ckptio._core.errors import quote_list
 from ckptio._core.progress import terminal_bar
 from ckptio._core.sizes import counted, format_size
@@ -77,19 +77,11 @@ class _Display:
         seconds = time.monotonic() - self._start
         output.doubts += [_about(job, doubt) for job in result.jobs if not job.error for doubt in job.doubts]
         if as_json:
-            figures = {
-                "bytes": written,
-                **({"would_write": left} if self._dry_run else {}),
-                "seconds": round(seconds, 3),
-            }
+            figures = {"bytes": written, "seconds": round(seconds, 3)}
+            figures |= {"would_write": left} if self._dry_run else {}
             lists = {name: getattr(result, name) for name in ("passed_over", "orphans", "errors")}
-            output.as_json(
-                counts
-                | figures
-                | lists
-                | {"jobs": result.rows}
-                | (failures.as_fields(error) if error else {})
-            )
+            cause = failures.as_fields(error) if error else {}
+            output.as_json({**counts, **figures, **lists, "jobs": result.rows, **cause})
             return
         for action in ("write", "update") if self._dry_run else ():
             _print_some(
@@ -103,9 +95,8 @@ class _Display:
         moved = f"{format_size(written)} written in {seconds:.1f} s"
         if self._dry_run:
             actions = Counter(job.action for job in result.jobs if job.action)
-            summary += f" ({', '.join(f'{n:,} to {action}' for action, n in actions.items())})" * bool(
-                actions
-            )
+            listed = ", ".join(f"{n:,} to {action}" for action, n in actions.items())
+            summary += listed and f" ({listed})"
             moved = f"would write {format_size(left)}"
         output.line(f"{counted(result.total, 'job')}: {summary}; {moved}")
 
@@ -114,8 +105,8 @@ def _running(**settings: Any) -> Any:
     return typer.Option(**settings, rich_help_panel="Jobs and workers")
 
 
-@with_options
 def bulk(
+    flags: Flags,
     keywords: dict[str, Any],
     source: Annotated[
         str | None, typer.Argument(metavar="SRC_PREFIX", help="Where to look for repos and lone checkpoints.")
@@ -146,8 +137,6 @@ def bulk(
     latest: Annotated[
         bool, typer.Option("--latest", help="Of a run with no final model, only the highest-numbered step.")
     ] = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
 ) -> None:
     """Convert every repo under a prefix. The same command skips what is finished and resumes the rest."""
     display = _Display(keywords["dry_run"])
@@ -160,7 +149,7 @@ def bulk(
         ):
             result = ckptio.bulk(source, dest, progress=progress, **keywords)
     except KeyboardInterrupt:
-        display.conclude(as_json)
+        display.conclude(flags.as_json)
         output.message(
             "interrupted", f"after {display}. What is finished stays, and the same command goes on from here"
         )
@@ -169,7 +158,9 @@ def bulk(
         if display.result is None:
             raise
         error = failures.as_ckptio_error(problem)
-        display.conclude(as_json, error)  # The jobs did run, so one document holds both them and the error.
+        display.conclude(
+            flags.as_json, error
+        )  # The jobs did run, so one document holds both them and the error.
         raise error from None
-    display.conclude(as_json)
+    display.conclude(flags.as_json)
     raise typer.Exit(0 if result.ok else 1)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._cli import options, output
-from ckptio._cli.conversion_options import with_options
+from ckptio._cli import output
+from ckptio._cli.flags import Flags
 from ckptio._core.errors import ArgumentError, quote_list
 from ckptio._core.options import MODES
 from ckptio._core.sizes import counted, format_size
@@ -69,8 +69,8 @@ def _carry_out(source: str | list[str], dest: str, keywords: dict[str, Any], as_
         output.as_json(asdict(report))
 
 
-@with_options
 def convert(
+    flags: Flags,
     keywords: dict[str, Any],
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A file, a folder, an index or hf://owner/repo.")
@@ -78,15 +78,13 @@ def convert(
     dest: Annotated[
         str, typer.Argument(metavar="DEST", help="A folder, or one file with a known extension.")
     ],
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
 ) -> None:
     """Convert a checkpoint, streaming. The same command resumes an interrupted run."""
-    _carry_out(source, dest, keywords, as_json)
+    _carry_out(source, dest, keywords, flags.as_json)
 
 
-@with_options
 def average(
+    flags: Flags,
     keywords: dict[str, Any],
     places: Annotated[
         list[str],
@@ -95,13 +93,10 @@ def average(
     weights: Annotated[
         str | None, typer.Option(metavar="1,2,1", help="One for each source. They are normalised.")
     ] = None,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
 ) -> None:
     """Average checkpoints, streaming. The first one's config and other files are carried over."""
     *sources, dest = places
     if len(sources) < 2:
         raise ArgumentError("give two or more sources, and then the destination")
-    _carry_out(
-        sources, dest, keywords | {"weights": None if weights is None else weights.split(",")}, as_json
-    )
+    keywords["weights"] = None if weights is None else weights.split(",")
+    _carry_out(sources, dest, keywords, flags.as_json)

@@ -6,10 +6,12 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 from ckptio._explore import summaries
 
 
 def diff(
+    flags: Flags,
     a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder, an index or hf://owner/repo.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format and any store.")],
     atol: Annotated[
@@ -23,21 +25,14 @@ def diff(
     cast: Annotated[str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")] = None,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
     a_option: options.APairs = None,
     b_option: options.BPairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
-    left, right = (
-        options.opened(url, None, [*(storage_option or ()), *(own or ())], limit, dequantize, dtype)
-        for url, own, dtype in [(a, a_option, cast), (b, b_option, None)]
-    )
+    left, right = flags.open(a, dequantize, a_option, cast), flags.open(b, dequantize, b_option)
     rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
     equal = all(row["status"] == "equal" for row in rows)
-    if as_json:
+    if flags.as_json:
         output.as_json({"equal": equal, "header_only": header_only, "tensors": rows})
         raise typer.Exit(0 if equal else 1)
     # Four digits would show nearly every cosine as 1.

@@ -7,27 +7,26 @@ import typer
 
 from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore import catalog, tree
 from ckptio._explore.overview import Overview, listing, parameters
 
 
 def ls(
+    flags: Flags,
     url: options.UrlArgument,
     globs: options.GlobArguments = None,
     as_tree: Annotated[
         bool, typer.Option("--tree", help="Show the modules as a tree, with repeated layers folded.")
     ] = False,
     dequantize: options.Dequantize = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """List a checkpoint's tensors, from its headers alone."""
-    checkpoint = options.opened(url, globs, storage_option, limit, dequantize)
+    checkpoint = flags.open(url, dequantize)
+    checkpoint = checkpoint.select(*globs) if globs else checkpoint
     model = model_of(checkpoint)
-    if as_json:
+    if flags.as_json:
         about = {
             "format": checkpoint.format,
             "metadata": model.metadata.values,

@@ -15,6 +15,7 @@ import typer
 
 import ckptio
 from ckptio._cli import bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
+from ckptio._cli.flags import with_flags
 
 _COMMANDS = (
     ls.ls,
@@ -61,7 +62,7 @@ def application(wanted: Sequence[str] = ()) -> typer.Typer:
     )
     app.callback()(_program)
     for command in [each for each in _COMMANDS if each.__name__ in wanted] or _COMMANDS:
-        app.command()(command)
+        app.command()(with_flags(command))
     return app
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._core.errors import ArgumentError, blaming, error_prefix, quote
+from ckptio._core.errors import ArgumentError, error_prefix
 from ckptio._core.sizes import parse_size
 from ckptio._core.verbose import print_log
 
@@ -137,24 +137,3 @@ def limits(pairs: list[str] | None) -> ckptio.Limits:
             raise ArgumentError(f"--limit {key} takes a positive number, not {text!r}") from None
     with error_prefix("--limit"):
         return ckptio.Limits(**values)
-
-
-def opened(
-    url: str,
-    globs: list[str] | None,
-    options: list[str] | None,
-    limit: list[str] | None,
-    dequantize: bool,
-    cast: str | None = None,
-) -> ckptio.Checkpoint:
-    checkpoint = ckptio.open(url, storage_options=storage(options), limits=limits(limit))
-    if dequantize:  # A cast then rounds only once.
-        checkpoint = checkpoint.dequantize("float32" if cast else None)
-    if cast:
-        if method := checkpoint.quantization:
-            raise ArgumentError(f"the model is quantised with {quote(method)}: add --dequantize to cast it")
-        with blaming(
-            "cast"
-        ):  # A conversion follows the config even where that lies beside a file named alone.
-            checkpoint = checkpoint.replace(config=checkpoint.config).cast(cast)
-    return checkpoint.select(*globs) if globs else checkpoint

@@ -6,8 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from ckptio._core.errors import printable
 from ckptio._core.notes import Note
-from ckptio._explore.columns import aligned
-from ckptio._explore.columns import number as number
+from ckptio._explore.columns import aligned, number as number
 
 # Standard output holds at most one document, so a late error must know of an earlier result.
 printed_json = False

@@ -7,6 +7,7 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 from ckptio._core.errors import quote_list
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore.overview import short_count
@@ -70,6 +71,7 @@ def _print(rows: list[Row]) -> None:
 
 
 def scan(
+    flags: Flags,
     prefix: Annotated[
         str, typer.Argument(metavar="PREFIX", help="Where to look for repos and lone checkpoints.")
     ],
@@ -78,18 +80,11 @@ def scan(
     report: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write one row a repo, to a .jsonl or .parquet file.")
     ] = None,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """List every repo under a prefix, from listings and headers alone."""
-    storage, limits = options.storage(storage_option), options.limits(limit)
-    table = ckptio.scan(
-        prefix, only=only or (), skip=skip or (), report=report, storage_options=storage, limits=limits
-    )
-    found = table.to_pylist()
-    if as_json:
+    access: dict[str, Any] = {"storage_options": flags.storage, "limits": flags.limits}
+    found = ckptio.scan(prefix, only=only or (), skip=skip or (), report=report, **access).to_pylist()
+    if flags.as_json:
         pickled = [row["source"] for row in found if row["pickles"]]
         output.as_json({"repos": found, "totals": _totals(found), "with_pickles": pickled})
     else:

@@ -11,6 +11,7 @@ import typer
 import ckptio
 from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.sizes import counted, format_size, parse_size
 
@@ -75,6 +76,7 @@ def _printable(tensor: ckptio.Tensor) -> ckptio.Tensor:
 
 
 def show(
+    flags: Flags,
     url: options.UrlArgument,
     wanted: Annotated[
         str, typer.Argument(metavar="NAME[INDEX]", help="A tensor, or part of one: 'embed.weight[0:4,:8]'.")
@@ -85,17 +87,13 @@ def show(
     raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """Print a tensor's values, reading only those."""
     import numpy as np
 
     from ckptio._explore.values import has_values, true_values
 
-    checkpoint = options.opened(url, None, storage_option, limit, dequantize)
+    checkpoint = flags.open(url, dequantize)
     name, index = _split(checkpoint, wanted)
     try:
         stored = checkpoint[name]
@@ -106,17 +104,17 @@ def show(
     for note in true.notes.values() if not raw else ():
         output.message("warning", f"these are {note}")
     tensor = _indexed(stored if raw else stored.dequantize() if true.values else _printable(stored), index)
-    summary = not (everything or as_json) and prod(tensor.shape) > _MOST_PRINTED
+    summary = not (everything or flags.as_json) and prod(tensor.shape) > _MOST_PRINTED
     needed = _edges(tensor) if summary and tensor.dtype.block == 1 else tensor
     # An empty tensor has no values, but JSON still spells out a list for each of its rows.
-    items = prod(takewhile(bool, needed.shape)) if as_json else prod(needed.shape)
+    items = prod(takewhile(bool, needed.shape)) if flags.as_json else prod(needed.shape)
     cost = needed.nbytes if summary else items * _BYTES_A_VALUE
     if cost > parse_size(memory):
         raise ArgumentError(f"printing this takes {format_size(cost)}: ask for a slice, or raise --memory")
     before = checkpoint.traffic
     values = needed.to_numpy(raw=raw)
     traffic = {key: now - then for key, now, then in zip(before._fields, checkpoint.traffic, before)}
-    if as_json:
+    if flags.as_json:
         listed = np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
         about = {"name": name, "dtype": stored.dtype, "shape": tensor.shape, "raw": raw}
         output.as_json(about | {"values": listed.tolist(), "traffic": traffic})

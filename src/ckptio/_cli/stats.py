@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 from ckptio._core.sizes import format_size
 from ckptio._explore import summaries
 from ckptio._explore.columns import position
@@ -11,6 +12,7 @@ _NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
 
 
 def stats(
+    flags: Flags,
     url: options.UrlArgument,
     globs: options.GlobArguments = None,
     sample: Annotated[
@@ -18,15 +20,12 @@ def stats(
     ] = None,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
-    checkpoint = options.opened(url, globs, storage_option, limit, dequantize)
+    checkpoint = flags.open(url, dequantize)
+    checkpoint = checkpoint.select(*globs) if globs else checkpoint
     rows = checkpoint.stats(sample=sample, memory=memory).to_pylist()
-    if as_json:
+    if flags.as_json:
         output.as_json({"tensors": rows, "skipped": checkpoint.skipped})
         return
     cells = (

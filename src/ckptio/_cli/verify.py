@@ -7,23 +7,19 @@ import typer
 
 import ckptio
 from ckptio._cli import options, output
+from ckptio._cli.flags import Flags
 
 
 def verify(
+    flags: Flags,
     url: options.UrlArgument,
     deep: Annotated[
         bool, typer.Option("--deep", help="Also read the data, and check CRCs and receipts.")
     ] = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = 0,
-    storage_option: options.StoragePairs = None,
-    limit: options.LimitPairs = None,
 ) -> None:
     """Check that a checkpoint is whole. Exits with 1 if it is not."""
-    result = ckptio.verify(
-        url, deep=deep, storage_options=options.storage(storage_option), limits=options.limits(limit)
-    )
-    if as_json:
+    result = ckptio.verify(url, deep=deep, storage_options=flags.storage, limits=flags.limits)
+    if flags.as_json:
         output.as_json({"ok": result.ok} | asdict(result))
     else:
         for problem in result.problems:

@@ -19,7 +19,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
 from ckptio._core.options import Options
 from ckptio._core.progress import Progress
-from ckptio._formats.base import Entry, Metadata, Piece, checked_size
+from ckptio._formats.base import Entry, Piece, checked_size
 from ckptio._records.report import Report
 from ckptio._repo.model import Model
 from ckptio._storage.urls import Url
@@ -132,22 +132,14 @@ class _Feed:
 
 
 def write(
-    batches: Any,
-    dest: Url,
-    catalog: Any,
-    metadata: Metadata,
-    source: Model | None,
-    options: Options,
-    progress: Progress,
+    batches: Any, dest: Url, catalog: Any, source: Model, options: Options, progress: Progress
 ) -> Report:
-    """Plan from the catalog, and take the data from the batches. They may be read from `source`."""
+    """Plan from the catalog and `source`'s metadata. The data comes from batches, which may read it."""
     limits, target = options.limits or Limits(), target_of(dest, options)
-    model = Model(_placeholders(catalog, limits), limits, [], metadata=metadata)
-    protected = safety.source_locations(list(source.stored.values())) if source else []
-    planned = lay_out(
-        model, target, replace(options, server_copy=False), protected=protected, keeps_order=True
-    )
-    feed = _Feed(
-        batches, model.stored, Writing.of(options.memory, remote=target.folder.store.remote).reordering
-    )
+    model = Model(_placeholders(catalog, limits), limits, [], metadata=source.metadata)
+    protected = safety.source_locations(list(source.stored.values()))
+    options = replace(options, server_copy=False)
+    planned = lay_out(model, target, options, protected=protected, keeps_order=True)
+    budget = Writing.of(options.memory, remote=target.folder.store.remote)
+    feed = _Feed(batches, model.stored, budget.reordering)
     return run_here(planned, progress, lambda task: partial(feed.supply, task.entries))

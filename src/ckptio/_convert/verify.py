@@ -1,7 +1,7 @@
 """`ckptio.verify`: is this checkpoint whole?"""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from zlib_ng.zlib_ng import crc32
@@ -13,7 +13,6 @@ from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._core.nodes import sources
 from ckptio._core.notes import doubts_of
-from ckptio._core.sizes import MIB
 from ckptio._formats import registry
 from ckptio._records import checksums
 from ckptio._records.ledger import Ledger
@@ -25,8 +24,7 @@ from ckptio._repo.prepare import located, prepare
 from ckptio._storage.store import File, is_relative
 from ckptio._storage.urls import StorageOptions, Url, locate
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
-from ckptio._stream.buffers import scratch
-from ckptio._stream.pipeline import stream
+from ckptio._stream.pipeline import pieces_of
 
 
 @dataclass
@@ -90,10 +88,8 @@ def _check_crcs(source: Input, limits: Limits, result: Verification) -> Iterator
     listed = [each for weights in source.weights.values() for each in weights.contents.checksums()]
     nodes = prepare({str(number): each.node for number, each in enumerate(listed)}, limits)
     crcs = dict.fromkeys(nodes, 0)
-    with closing(stream(nodes, checksums.MEMORY, 8 * MIB, allocator=scratch)) as filled:
-        for parts, buffer in filled:
-            for part in parts:
-                crcs[part.name] = crc32(buffer[part.at : part.end], crcs[part.name])
+    for name, data in pieces_of(nodes, checksums.MEMORY):
+        crcs[name] = crc32(data, crcs[name])
     for checksum, crc in zip(listed, crcs.values()):
         if crc != checksum.crc32:
             urls = ", ".join(file.url for file in sources([checksum.node]))

@@ -1,8 +1,10 @@
 """What a format must provide. Readers see a `Source`; writers see nodes and return bytes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple
 
@@ -183,8 +185,7 @@ class Format(ABC):
 
     >>> from ckptio import plugin
     >>> class Bare(plugin.Format):
-    ...     name, extensions = "bare", (".bare",)
-    ...     def sniff(self, source): return source.head().startswith(b"BARE")
+    ...     name, extensions, magic = "bare", (".bare",), b"BARE"
     ...     def read(self, source, limits):
     ...         node = plugin.Stored(plugin.as_dtype("uint8"), (source.size - 4,), source, 4)
     ...         return plugin.Contents({"data": node})
@@ -195,6 +196,8 @@ class Format(ABC):
     name: str
     extensions: tuple[str, ...] = ()
     """Endings, in lower case, that mark a file in a folder as weights. Content decides the format."""
+    magic: bytes | tuple[bytes, ...] = ()
+    """What its files start with. A format that is harder to tell overrides `sniff`."""
     writer: Writer | None = None
 
     precedence: int | None = None
@@ -218,9 +221,9 @@ class Format(ABC):
     keeps_module_names = True
     """Whether its tensors have the names and the shapes that they had in the model."""
 
-    @abstractmethod
     def sniff(self, source: Source) -> bool:
         """Whether the file starts like this format, judged from `source.head()`."""
+        return source.head().startswith(self.magic)
 
     @abstractmethod
     def read(self, source: Source, limits: Limits) -> Contents:
@@ -252,6 +255,13 @@ class RankFormat(Format):
     """The file, in a run's folder, that names the folder of the last step."""
     companions: str | None = None
     """The folder, beside the ranks, that has the config and the tokenizer."""
+
+    def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
+        """List the ranks with the `read` of this format's module `reader`, which is slow to import."""
+        if folder.names is not None and not any(re.fullmatch(self.rank_pattern, n) for n in folder.names):
+            return None
+        contents: Contents | None = import_module(f"{self.__module__}.reader").read(folder, limits)
+        return contents
 
     def sniff(self, source: Source) -> bool:
         raise FormatError(f"a {self.name} checkpoint is a folder: name that, or leave out the format")

@@ -83,11 +83,9 @@ def _read_index(cursor: HeaderCursor, count: int, source: Source, limits: Limits
 class Mila(Format):
     name = "mila"
     extensions = (".bin",)
+    magic = _MAGIC
     precedence = 1  # The same as PyTorch's, whose extension it shares.
     usual_names = ("model.bin",)
-
-    def sniff(self, source: Source) -> bool:
-        return source.head().startswith(_MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
         cursor = HeaderCursor(source, limits)

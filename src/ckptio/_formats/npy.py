@@ -91,11 +91,9 @@ def encode_header(dtype: DType, shape: Shape) -> bytes:
 class NpyFormat(Format):
     name = "npy"
     extensions = (".npy",)
+    magic = MAGIC
     precedence = 4
     data_extensions = extensions
-
-    def sniff(self, source: Source) -> bool:
-        return source.head().startswith(MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
         contents = Contents({})

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
-from ckptio._formats import npy
-from ckptio._formats import zip_records as records
+from ckptio._formats import npy, zip_records as records
 from ckptio._formats.base import Contents, Entry, Format, Metadata, Shard, unwritable_dtype
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_reader import Archive, Member

@@ -233,9 +233,9 @@ class Model:
         """A hash of each tensor's bytes, from one pass."""
         import xxhash
 
+        from ckptio._stream.pipeline import pieces_of
+
         running = {name: xxhash.xxh3_128() for name in self.stored}
-        with closing(self.stream(64 * MIB, 8 * MIB, 1)) as filled:
-            for parts, buffer in filled:
-                for part in parts:
-                    running[part.name].update(buffer[part.at : part.end])
+        for name, data in pieces_of(self.prepared(), 64 * MIB):
+            running[name].update(data)
         return {name: each.hexdigest() for name, each in running.items()}

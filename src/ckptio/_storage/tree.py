@@ -6,22 +6,24 @@ from ckptio._storage.store import FileVersion, Listing, Location
 _MOST_FILES = 1_000_000
 
 
+def listing_in(folders: dict[str, Listing], path: str) -> Listing:
+    """The listing of the folder at `path`. A new one is entered in those of the folders above it."""
+    missing, above = [], path
+    while above not in folders:
+        missing.append(above)
+        above = above.rpartition("/")[0]
+    for each in reversed(missing):
+        parent, _, name = each.rpartition("/")
+        folders[each] = Listing()
+        folders[parent].folders += [name] if name else []
+    return folders[path]
+
+
 class Tree:
     def __init__(self, root: Location) -> None:
         self._root, self._top = root, root.url.rstrip("/") + "/"
         self._folders: dict[str, Listing] = {"": Listing()}
         self._count = 0
-
-    def _folder(self, path: str) -> Listing:
-        missing, above = [], path
-        while above not in self._folders:
-            missing.append(above)
-            above = above.rpartition("/")[0]
-        for each in reversed(missing):
-            parent, _, name = each.rpartition("/")
-            self._folders[each] = Listing()
-            self._folders[parent].folders += [name] if name else []
-        return self._folders[path]
 
     def add(self, path: str, info: FileVersion) -> None:
         self._count += 1
@@ -29,7 +31,7 @@ class Tree:
             self._folders.clear()
         else:
             folder, _, name = path.rpartition("/")
-            self._folder(folder).files[name] = info
+            listing_in(self._folders, folder).files[name] = info
 
     def sharing_store(self, location: Location) -> Location:
         """The same place in the store that was listed, which has its connection's settings at hand."""

@@ -4,13 +4,14 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 from ckptio._core.nodes import Node, Stored
 from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
-from ckptio._stream.budget import ComputingBudget, StreamingBudget
+from ckptio._stream.budget import WINDOW_BYTES, ComputingBudget, StreamingBudget
 from ckptio._stream.buffers import address_of, allocate, scratch
 from ckptio._stream.cached_scales import followed_by_scales
 from ckptio._stream.crcs import Crcs
@@ -147,6 +148,12 @@ def stream(
     windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
+
+
+def pieces_of(tensors: Mapping[str, Node], memory: int) -> Iterator[tuple[str, memoryview]]:
+    """The tensors' bytes in order, each piece after its tensor's name."""
+    with closing(stream(tensors, memory, WINDOW_BYTES, allocator=scratch)) as filled:
+        yield from ((part.name, buffer[part.at : part.end]) for parts, buffer in filled for part in parts)
 
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:

@@ -13,13 +13,11 @@ from ckptio._formats.gguf.writer import GgufWriter
 class Gguf(Format):
     name = "gguf"
     extensions = (".gguf",)
+    magic = MAGIC
     precedence = 2
     usual_names = ("model.gguf",)
     splits_without_index = True
     writer = GgufWriter()
-
-    def sniff(self, source: Source) -> bool:
-        return source.head().startswith(MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
         contents = read_file(source, limits)

@@ -36,13 +36,11 @@ class IpcWriter(TableWriter):
 class Ipc(Format):
     name = "arrow"
     extensions = (".arrow",)
+    magic = _MAGIC
     precedence = 6
     usual_names = ("model.arrow",)
     data_extensions = extensions
     writer = IpcWriter()
-
-    def sniff(self, source: Source) -> bool:
-        return source.head().startswith(_MAGIC)
 
     def read(self, source: Source, limits: Limits) -> Contents:
         file = Prefetched(source)

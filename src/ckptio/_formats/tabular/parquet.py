@@ -54,13 +54,11 @@ class ParquetWriter(TableWriter):
 class Parquet(Format):
     name = "parquet"
     extensions = (".parquet",)
+    magic = (_MAGIC, _ENCRYPTED)
     precedence = 5
     usual_names = ("model.parquet",)
     data_extensions = extensions
     writer = ParquetWriter()
-
-    def sniff(self, source: Source) -> bool:
-        return source.head().startswith((_MAGIC, _ENCRYPTED))
 
     def read(self, source: Source, limits: Limits) -> Contents:
         from ckptio._formats.tabular.parquet_footer import ParquetFooter

@@ -1,8 +1,6 @@
 """Folders that DeepSpeed's ZeRO wrote, in which each rank saved a slice of the flattened float32 weights."""
 
-from ckptio._core.blobs import Folder
-from ckptio._core.limits import Limits
-from ckptio._formats.base import Contents, RankFormat
+from ckptio._formats.base import RankFormat
 from ckptio._formats.zero.files import RANK_FILE, WHOLE_MODEL, model_file, optimizer_file
 
 
@@ -12,13 +10,6 @@ class Zero(RankFormat):
     whole_name = WHOLE_MODEL
     pointer = "latest"
     signs = ("latest", WHOLE_MODEL, model_file(0), optimizer_file("", 0), optimizer_file("bf16_", 0))
-
-    def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
-        if folder.names is not None and not any(map(RANK_FILE.fullmatch, folder.names)):
-            return None
-        from ckptio._formats.zero.reader import read
-
-        return read(folder, limits)
 
 
 FORMAT = Zero()
