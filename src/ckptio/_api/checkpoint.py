@@ -242,10 +242,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(
-            sum(store.requests for store in self._model.stores),
-            sum(store.bytes for store in self._model.stores),
-        )
+        stores = self._model.stores
+        return Traffic(sum(each.requests for each in stores), sum(each.bytes for each in stores))
 
     @property
     def closed(self) -> bool:
@@ -427,14 +425,12 @@ class Checkpoint(Mapping[str, Tensor]):
                 raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
             nodes = source.stored | true_values(self._snapshot()).values
             plain = {name: casting.dequantized(name, node, dtype) for name, node in nodes.items()}
-            source = source.with_tensors(
-                {name: casting.cast(name, node, dtype) for name, node in plain.items()}
-            )
+            numbers = {name: casting.cast(name, node, dtype) for name, node in plain.items()}
+            source = source.with_tensors(numbers)
             schema = values_schema(dtype)
         filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
-        return pa.RecordBatchReader.from_batches(
-            schema, (as_batch(*each, schema, self._nodes) for each in filled)
-        )
+        batches = (as_batch(*each, schema, self._nodes) for each in filled)
+        return pa.RecordBatchReader.from_batches(schema, batches)
 
     def _load_once(self, load: Callable[[Mapping[str, Node]], dict[str, T]]) -> dict[str, T]:
         """Tied names share one result, as they do in torch."""

@@ -31,11 +31,7 @@ def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
     if any(whole):
         raise ArgumentError("diff compares two checkpoints or two tensors, and not one of each")
     a, b = as_tensor(a, "a"), as_tensor(b, "b")
-    return [
-        model.with_tensors({label_of(a): node})
-        for model in map(model_of, (a, b))
-        for node in model.stored.values()
-    ]
+    return [model_of(side).with_tensors({label_of(a): side._node}) for side in (a, b)]
 
 
 def diff(

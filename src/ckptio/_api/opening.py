@@ -60,6 +60,5 @@ def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | 
         raise ArgumentError("average takes a list of checkpoints or URLs")
     given = list(checkpoints)
     numbers = checked_weights(weights, len(given))
-    return from_model(
-        averaged([model_of(e if isinstance(e, Checkpoint) else open(e)) for e in given], numbers)
-    )
+    models = [model_of(each if isinstance(each, Checkpoint) else open(each)) for each in given]
+    return from_model(averaged(models, numbers))

@@ -27,9 +27,8 @@ def parsed(
     if isinstance(options.adapter, Checkpoint):
         options = replace(options, adapter=model_of(options.adapter))
     with blaming("recipe"):
-        options = (
-            options if options.recipe in (None, MILA) else replace(options, recipe=Recipe(options.recipe))
-        )
+        if options.recipe not in (None, MILA):
+            options = replace(options, recipe=Recipe(options.recipe))
     with blaming("allow"):
         if not in_bulk and any(":" in each for each in options.allow):
             raise ArgumentError("CODE:GLOB chooses among the repos of a bulk run: give the code alone")

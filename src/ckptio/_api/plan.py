@@ -79,9 +79,8 @@ class Plan:
         >>> plan.run().status, plan.run().status
         ('converted', 'skipped')
         """
-        report = run_here(
-            self._planned._replace(options=parsed(options, RUN_OPTIONS, self._planned.options)), progress
-        )
+        settings = parsed(options, RUN_OPTIONS, self._planned.options)
+        report = run_here(self._planned._replace(options=settings), progress)
         warn_of(report.notes)
         return report
 

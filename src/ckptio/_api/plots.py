@@ -153,13 +153,7 @@ def heatmap(
         what, where = "NaN" if isnan(grid.first[1]) else "infinity", position(grid.first[0], tensor.shape)
         several = f"{grid.not_finite:,} NaN or infinite, the first " if grid.not_finite > 1 else "one "
         facts.append(f"green: {several}{what} at {where}")
-    x = (
-        "index"
-        if tensor.ndim < 2
-        else "axis 1"
-        if tensor.ndim == 2
-        else f"axes 1 to {tensor.ndim - 1}, flattened"
-    )
+    x = {0: "index", 1: "index", 2: "axis 1"}.get(tensor.ndim, f"axes 1 to {tensor.ndim - 1}, flattened")
     flat = tensor.ndim < 2
     ax = _axes(ax, title, facts, x, "" if flat else "axis 0", (6.4, 2.4 if flat else 4.8))
     # A few outliers must not wash out the rest: they take the colour at the end of the scale.

@@ -34,9 +34,8 @@ _Codes = tuple[tuple[Scales, ...], Node]
 
 def _integers(values: Sequence[Any]) -> Shape:
     """From `f(2, 3)` or `f((2, 3))`."""
-    return tuple(
-        map(operator.index, values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
-    )
+    is_nested = len(values) == 1 and isinstance(values[0], Iterable)
+    return tuple(map(operator.index, values[0] if is_nested else values))
 
 
 def _operator(op: str, *, reflected: bool = False) -> "Callable[[Tensor, Tensor | Number], Tensor]":
@@ -191,9 +190,8 @@ class Tensor:
         if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
             return NotImplemented  # type: ignore[no-any-return]
         left, right = (other, self._label) if reflected else (self._label, other)
-        return self._unary(
-            op, f"({left} {labels.SYMBOLS[op]} {right})", as_arguments(other, 0 if reflected else 1)
-        )
+        label = f"({left} {labels.SYMBOLS[op]} {right})"
+        return self._unary(op, label, as_arguments(other, 0 if reflected else 1))
 
     def _unary(self, op: str, label: str, args: Arguments = ()) -> "Tensor":
         with error_prefix(f"tensor {quote(self._name)}"):

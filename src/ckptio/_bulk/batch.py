@@ -130,11 +130,8 @@ class Batch:
             stopped = failure(f"the run stopped: {redact(error)}", type_name(error))
             for job in found.jobs:
                 unfinished[job.given] -= 1
-                result.jobs += (
-                    [job.ended(_INTERRUPTED if is_interrupt else stopped)]
-                    if unfinished[job.given] >= 0
-                    else []
-                )
+                if unfinished[job.given] >= 0:
+                    result.jobs.append(job.ended(_INTERRUPTED if is_interrupt else stopped))
             raise
         finally:
             if report and len(result.jobs) == result.total:

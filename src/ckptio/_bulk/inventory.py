@@ -128,11 +128,8 @@ def _describe(location: Location, files: list[str] | None) -> Row:
         foreign = (filenames.is_foreign_weights(path) for path in files or () if not path.endswith(".distcp"))
         is_sound = isinstance(error, UnsupportedError | LimitError)
         is_sound |= isinstance(error, NoWeights) and any(foreign)
-        is_sound |= (
-            files is None
-            and isinstance(error, FormatError)
-            and location.name.lower().endswith(UNREAD_EXTENSIONS)
-        )
+        is_unread = files is None and location.name.lower().endswith(UNREAD_EXTENSIONS)
+        is_sound |= is_unread and isinstance(error, FormatError)
         row |= {"status": "unsupported" if is_sound else "broken", "error": str(error)}
     if files is not None:
         return row | {"pickles": _pickles(location, files, models)}

@@ -40,9 +40,8 @@ def identity(place: str) -> str:
 def allowed_for(path: str, options: Options) -> Options:
     """The options, with each `CODE:GLOB` of `allow` as a plain code if the glob matches the path."""
     rules = (each.partition(":") for each in options.allow)
-    return replace(
-        options, allow=tuple(code for code, colon, glob in rules if not colon or path_matches(path, glob))
-    )
+    codes = tuple(code for code, colon, glob in rules if not colon or path_matches(path, glob))
+    return replace(options, allow=codes)
 
 
 def with_absolute_places(options: Options, folder: str | None = None) -> Options:

@@ -40,9 +40,8 @@ def _orphans(sources: Survey, found: Sorted, outputs: Survey, chosen: Choice) ->
     alive = {folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.entry}
     alive |= {join(folder, output) for folder, each in found.maps.items() for output in each.loose.values()}
     for folder in sorted(outputs.claimed - alive):
-        if chosen.takes(folder) and sources.locked.isdisjoint(
-            [folder, *(top for top, _ in ancestors(folder))]
-        ):
+        above = [folder, *(top for top, _ in ancestors(folder))]
+        if chosen.takes(folder) and sources.locked.isdisjoint(above):
             yield outputs.url(folder)
 
 

@@ -180,9 +180,8 @@ class Outcomes:
             outcome = self._stored = self._ledger.outcome(self._file) if self.may_exist() else None
             if outcome is None or outcome.request != self._request or outcome.mode not in ("", self._mode):
                 return None
-            if not outcome.dependencies or any(
-                map(self._options.stops_at, outcome.notes)
-            ):  # The usual path then refuses.
+            # At a doubt, the usual path gives the error.
+            if not outcome.dependencies or any(map(self._options.stops_at, outcome.notes)):
                 return None
             asks = any(root.store.remote and not root.store.tree for root in self._roots.values())
             if all(parallel_map(self._still_holds, outcome.dependencies, _THREADS if asks else 1)):
@@ -236,11 +235,8 @@ class Outcomes:
     def basis(self, seen: Answers) -> Basis | None:
         """What the plan rests on, given what planning has `seen`. None if the job must always be planned."""
         with suppress(_Unsure, Error):
-            return (
-                Basis(self._request, list(dict.fromkeys(self._dependencies_in(seen))))
-                if self._request
-                else None
-            )
+            if self._request:
+                return Basis(self._request, list(dict.fromkeys(self._dependencies_in(seen))))
         return None
 
     def _dependencies_on_output(self, run: Run) -> Iterator[Dependency]:
@@ -268,15 +264,8 @@ class Outcomes:
             dependencies = [*basis.dependencies, *self._dependencies_on_output(run)]
             mode = self._mode if run.decision.depends_on_mode else ""
             size = sum(file_sizes(run.planned).values())
-            outcome = Outcome(
-                basis.request,
-                dependencies,
-                mode,
-                run.planned.spec.files,
-                size,
-                report.copied,
-                list(report.notes),
-            )
+            files, notes = run.planned.spec.files, list(report.notes)
+            outcome = Outcome(basis.request, dependencies, mode, files, size, report.copied, notes)
             if outcome != self._stored:
                 self._ledger.save_outcome(self._file, outcome)
         except (_Unsure, Error, UnicodeEncodeError) as error:

@@ -49,9 +49,8 @@ class BulkReport:
         return list(map(rows.row, self.jobs))
 
     def __repr__(self) -> str:
-        counts = "".join(
-            f", {n:,} {status}" for status, n in Counter(job.status for job in self.jobs).items()
-        )
+        statuses = Counter(job.status for job in self.jobs)
+        counts = "".join(f", {count:,} {status}" for status, count in statuses.items())
         return f"<BulkReport: {counted(self.total, 'job')}{counts}>"
 
 
@@ -59,8 +58,5 @@ def unmatched_everywhere(jobs: list[Report]) -> Iterator[Note]:
     """A note for each of the run's `keep` globs that matches in no repo, and so is likely mistyped."""
     sharing = [job for job in jobs if not job.error and "keep" not in job.options]
     counts = Counter(note for job in sharing for note in job.notes if note.code == "keep-unmatched")
-    return (
-        noted(note.code, f"{note} in any repo", note.subjects)
-        for note, n in counts.items()
-        if n == len(sharing)
-    )
+    everywhere = (note for note, count in counts.items() if count == len(sharing))
+    return (noted(note.code, f"{note} in any repo", note.subjects) for note in everywhere)

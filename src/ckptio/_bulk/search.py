@@ -155,10 +155,8 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
     explained: set[str] = set()  # Below these, a config without weights is no news.
     for folder, found in maps.items():
         files, above = found.listing.files, [(top, child) for top, child in ancestors(folder) if top in repos]
-        if any(
-            maps[top].listing.files.keys() & FOLDER_INDEXES or filenames.is_leftover_folder(c)
-            for top, c in above
-        ):
+        is_in_pipeline = any(maps[top].listing.files.keys() & FOLDER_INDEXES for top, _ in above)
+        if is_in_pipeline or any(filenames.is_leftover_folder(child) for _, child in above):
             continue
         is_job = (folder in survey.locked and not above) or _is_job(folder, maps, bool(above))
         if (is_job or found.loose) and _is_optimizer(folder, maps):
@@ -169,9 +167,7 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
         explained.update([folder] if found.ranks and is_job else [])
         if above or (is_job and found.is_described):
             continue
-        result.paths.extend(
-            (join(folder, name), join(folder, output)) for name, output in found.loose.items()
-        )
+        result.paths.extend((join(folder, name), join(folder, to)) for name, to in found.loose.items())
         if is_job or found.ranks or any(top in explained for top, _ in ancestors(folder)):
             continue
         configs = [name for name in (CONFIG, ADAPTER_CONFIG) if name in files]
@@ -187,9 +183,7 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
             "weights, or a config that is no one checkpoint's. To convert such a file, list it with --jobs"
         )
         result.notes.append(noted("passed-over", text, unused))
-    result.odd.extend(
-        path for path, to in result.paths if path and not (is_relative(path) and is_relative(to))
-    )
+    result.odd.extend(path for path, to in result.paths if path and not all(map(is_relative, (path, to))))
     if result.odd:
         text = f"passed over {quote_list(result.odd)}, which cannot be mirrored as plain paths"
         result.notes.append(noted("passed-over", text, result.odd))

@@ -142,11 +142,9 @@ class Finish(JobStep):
         if retry:
             run.lease.ledger.clear_partial(run.found.stamps.keys() - run.staged.keys(), run.lease.name)
         run = finish(run)
-        return (
-            Outcomes(self.job, self.job.options_within(shared)).saved(self.basis, run)
-            if self.basis
-            else run.report()
-        )
+        if self.basis is None:
+            return run.report()
+        return Outcomes(self.job, self.job.options_within(shared)).saved(self.basis, run)
 
 
 def run_batch(

@@ -37,9 +37,8 @@ def misnamed_variant(variant: str, nodes: Iterable[Node]) -> Iterator[Note]:
         counts[node.dtype] += node.count if node.dtype.kind == "float" else 0
     # Tensors that must stay float32 may outweigh the rest, as in T5.
     if counts.total() and not counts[filenames.VARIANT_DTYPES[variant]]:
-        text = (
-            f"the files are named as the variant {quote(variant[1:])}, but hold {counts.most_common(1)[0][0]}"
-        )
+        held = counts.most_common(1)[0][0]
+        text = f"the files are named as the variant {quote(variant[1:])}, but hold {held}"
         yield noted("variant-misnamed", text)
 
 
@@ -53,25 +52,17 @@ def _rounded(component: Component, nodes: Mapping[str, Node]) -> list[str]:
         if node is not nodes[name] and node.dtype is FLOAT32 and isinstance(node, Stored | View | Tiled)
     ]
     halves = sum(node.count for node in before.values() if node.dtype.unit_bytes == 2) if names else 0
-    if halves <= sum(
-        node.count for node in before.values() if node.dtype is FLOAT32 and type(node) is not Map
-    ):
+    singles = (node.count for node in before.values() if node.dtype is FLOAT32 and type(node) is not Map)
+    if halves <= sum(singles):
         return []
     # Where a format has all its vectors in float32, that says nothing about the model.
-    return [
-        name
-        for name in names
-        if nodes[name].count > 1
-        and not _NOT_LOADED.search(name)
-        and not (writer and writer.needs_float32(name, nodes[name].shape))
-    ]
+    loaded = (name for name in names if nodes[name].count > 1 and not _NOT_LOADED.search(name))
+    return [name for name in loaded if not (writer and writer.needs_float32(name, nodes[name].shape))]
 
 
 def _cast_notes(model: Model, dtype: DType) -> Iterator[Note]:
     precise = float32.float32_names(model, dtype)
-    floats = (
-        name for name, node in model.stored.items() if node.dtype.kind == "float" and node.dtype is not dtype
-    )
+    floats = (n for n, node in model.stored.items() if node.dtype.kind == "float" and node.dtype is not dtype)
     if kept := [name for name in floats if name in precise]:
         text = f"the cast keeps {counted(len(kept), 'tensor')} that must be in float32: {quote_list(kept)}"
         yield noted("cast-keeps-float32", text, kept)
@@ -93,8 +84,7 @@ def tensor_notes(model: Model) -> Iterator[Note]:
     if bare := [
         n for n, each in model.quantized.items() if not (each.parts and present >= {*each.parts.values()})
     ]:
-        yield noted(
-            "codes-without-scales", f"{quote_list(bare)} would be quantised codes without their scales", bare
-        )
+        text = f"{quote_list(bare)} would be quantised codes without their scales"
+        yield noted("codes-without-scales", text, bare)
     if wrapper := wrapper_of(model.stored):
         yield noted("wrapper-prefix", f"every name starts with '{wrapper}.', which no loader expects")

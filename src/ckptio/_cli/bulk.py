@@ -84,9 +84,8 @@ class _Display:
             output.as_json({**counts, **figures, **lists, "jobs": result.rows, **cause})
             return
         for action in ("write", "update") if self._dry_run else ():
-            _print_some(
-                f"would {action}", [_forecast(job) for job in result.jobs if job.action == action], "--report"
-            )
+            forecasts = [_forecast(job) for job in result.jobs if job.action == action]
+            _print_some(f"would {action}", forecasts, "--report")
         _print_some("passed over, as it has no weights to convert", result.passed_over, "--json")
         _print_some("kept, though its source is gone", result.orphans, "--json")
         failed = [_about(job, job.error) for job in result.failed if job.error_type != "Interrupted"]
@@ -150,17 +149,15 @@ def bulk(
             result = ckptio.bulk(source, dest, progress=progress, **keywords)
     except KeyboardInterrupt:
         display.conclude(flags.as_json)
-        output.message(
-            "interrupted", f"after {display}. What is finished stays, and the same command goes on from here"
-        )
+        advice = "What is finished stays, and the same command goes on from here"
+        output.message("interrupted", f"after {display}. {advice}")
         raise
     except Exception as problem:
         if display.result is None:
             raise
         error = failures.as_ckptio_error(problem)
-        display.conclude(
-            flags.as_json, error
-        )  # The jobs did run, so one document holds both them and the error.
+        # The jobs did run, so one document holds both them and the error.
+        display.conclude(flags.as_json, error)
         raise error from None
     display.conclude(flags.as_json)
     raise typer.Exit(0 if result.ok else 1)

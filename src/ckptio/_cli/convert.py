@@ -18,9 +18,8 @@ def _print_other_files(outcome: "ckptio.Plan | ckptio.Report") -> None:
         output.line(f"carried over: {', '.join(outcome.copied)}")
     left_out = outcome.left_out
     for reason in dict.fromkeys(left_out.values()):
-        output.line(
-            f"left out ({reason}): {', '.join(name for name, why in left_out.items() if why == reason)}"
-        )
+        names = (name for name, why in left_out.items() if why == reason)
+        output.line(f"left out ({reason}): {', '.join(names)}")
 
 
 def _print_plan(plan: "ckptio.Plan") -> None:
@@ -41,9 +40,8 @@ def _print_report(report: "ckptio.Report", plan: "ckptio.Plan") -> None:
         output.line(f"nothing to do: {report.dest} is already converted")
     elif report.status == "planned":
         deleted = f", and {quote_list(report.would_delete)} to delete" if report.would_delete else ""
-        output.line(
-            f"would {report.action} it: {format_size(report.would_write or 0)} are left to write{deleted}"
-        )
+        left = format_size(report.would_write or 0)
+        output.line(f"would {report.action} it: {left} are left to write{deleted}")
     else:
         _print_other_files(report)
         shards = counted(len(plan.tasks), f"{plan.tasks[0].format} file")

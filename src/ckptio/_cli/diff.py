@@ -37,16 +37,9 @@ def diff(
         raise typer.Exit(0 if equal else 1)
     # Four digits would show nearly every cosine as 1.
     digits = {} if header_only else {"max_abs": 4, "rel_l2": 4, "cosine": 7, "differing": 0}
-    if cells := [
-        [
-            row["name"],
-            row["status"],
-            *(output.number(row[key], n) for key, n in digits.items()),
-            row["note"] or "",
-        ]
-        for row in rows
-        if everything or row["status"] != "equal"
-    ]:
+    shown = [row for row in rows if everything or row["status"] != "equal"]
+    figures = ([output.number(row[key], count) for key, count in digits.items()] for row in shown)
+    if cells := [[row["name"], row["status"], *own, row["note"] or ""] for row, own in zip(shown, figures)]:
         output.table(["name", "status", *digits, "note"], cells, right=digits)
         output.line()
     output.line(summaries.of_diff(rows, header_only))

@@ -27,20 +27,12 @@ def ls(
     checkpoint = checkpoint.select(*globs) if globs else checkpoint
     model = model_of(checkpoint)
     if flags.as_json:
-        about = {
-            "format": checkpoint.format,
-            "metadata": model.metadata.values,
-            "skipped": checkpoint.skipped,
-            "totals": {
-                "tensors": len(checkpoint),
-                "parameters": parameters(model),
-                "bytes": checkpoint.nbytes,
-            },
-        }
-        modules = (
-            {"tree": msgspec.to_builtins(tree.rows(Overview(model).root), enc_hook=str)} if as_tree else {}
-        )
-        output.as_json(about | {"tensors": [row._asdict() for row in catalog.rows(model.stored)]} | modules)
+        totals = {"tensors": len(checkpoint), "parameters": parameters(model), "bytes": checkpoint.nbytes}
+        about = {"format": checkpoint.format, "metadata": model.metadata.values, "skipped": model.skipped}
+        result = {**about, "totals": totals, "tensors": [row._asdict() for row in catalog.rows(model.stored)]}
+        if as_tree:
+            result["tree"] = msgspec.to_builtins(tree.rows(Overview(model).root), enc_hook=str)
+        output.as_json(result)
         return
     if as_tree:
         print(*Overview(model).lines(), sep="\n")
@@ -51,9 +43,8 @@ def ls(
     )
     output.table(["name", "dtype", "shape", "size", ""], rows, right=["size"])
     output.line()
-    output.line(
-        f"{checkpoint.format}: {counted(len(checkpoint), 'tensor')}, {format_size(checkpoint.nbytes)}"
-    )
+    size = format_size(checkpoint.nbytes)
+    output.line(f"{checkpoint.format}: {counted(len(checkpoint), 'tensor')}, {size}")
     for line in listing("metadata", model.metadata.values):
         output.line(line)
     for name, reason in checkpoint.skipped.items():

@@ -67,9 +67,8 @@ def _printable(tensor: ckptio.Tensor) -> ckptio.Tensor:
     """In a type that plain numpy has, without loss."""
     if tensor.dtype == "complex32":
         return tensor.cast("complex64")
-    is_small_float = (
-        tensor.dtype.kind == "float" and tensor.dtype.unit_bytes < 4 and tensor.dtype != "float16"
-    )
+    dtype = tensor.dtype
+    is_small_float = dtype.kind == "float" and dtype.unit_bytes < 4 and dtype != "float16"
     if tensor.dtype.kind == "quantized":
         return tensor.dequantize()
     return tensor.cast("float32") if is_small_float else tensor

@@ -28,15 +28,8 @@ def stats(
     if flags.as_json:
         output.as_json({"tensors": rows, "skipped": checkpoint.skipped})
         return
-    cells = (
-        [
-            row["name"],
-            row["dtype"],
-            *(output.number(row[key]) for key in _NUMBERS),
-            (row["hash"] or "sampled")[:12],
-        ]
-        for row in rows
-    )
+    numbers = ([output.number(row[key]) for key in _NUMBERS] for row in rows)
+    cells = ([r["name"], r["dtype"], *own, (r["hash"] or "sampled")[:12]] for r, own in zip(rows, numbers))
     output.table(["name", "dtype", *_NUMBERS, "hash"], cells, right=_NUMBERS)
     output.line()
     totals, *remarks = summaries.of_stats(rows)
@@ -45,8 +38,7 @@ def stats(
         output.line(remark)
     for row in rows:
         if row["first_nan"] is not None:
-            output.line(
-                f"first NaN: {row['name']}{position(row['first_nan'], checkpoint[row['name']].shape)}"
-            )
+            shape = checkpoint[row["name"]].shape
+            output.line(f"first NaN: {row['name']}{position(row['first_nan'], shape)}")
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

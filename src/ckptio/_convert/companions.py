@@ -29,9 +29,8 @@ class Companions(NamedTuple):
 
 def _notes_on(left_out: Mapping[str, LeftOut]) -> Iterator[Note]:
     for path, (role, size) in left_out.items():
-        yield noted(
-            _CODES.get(role, "left-out"), role.value + (f" ({format_size(size)})" if size else ""), [path]
-        )
+        reason = role.value + (f" ({format_size(size)})" if size else "")
+        yield noted(_CODES.get(role, "left-out"), reason, [path])
     if unread := [path for path, each in left_out.items() if each.role is Role.UNREADABLE]:
         yield noted("unreadable-file", f"left out {quote_list(unread)} ({Role.UNREADABLE.value})", unread)
     if large := [path for path, each in left_out.items() if each.role is Role.SIDE]:
@@ -45,9 +44,8 @@ def companions(
     """The other files to write beside the `outputs`, each of which comes with the component that it holds."""
     repo = model.source if any(each.stored for each in outputs.values()) else None
     in_place = repo is not None and bool(target.folder.identities() & repo.folder.identities())
-    own, left_out = (
-        collect(repo, target.folder, nested) if repo and repo.is_repo and not in_place else ({}, {})
-    )
+    carries = repo is not None and repo.is_repo and not in_place
+    own, left_out = collect(repo, target.folder, nested) if repo and carries else ({}, {})
     files = model.files.applied_to(own)
     left_out |= {path: LeftOut(Role.OUTDATED) for path in (*model.files.fallback, *own) if path not in files}
     extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
@@ -61,12 +59,7 @@ def companions(
         value = config.value if config.edits else config.readable
         named = (value or {}).get(WEIGHTS_KEY)
         # Where a folder cannot be listed, the usual names are tried before the config is read.
-        if (
-            stored
-            and not stored.listing
-            and isinstance(named, str)
-            and named != stored.files[0].location.name
-        ):
+        if stored and not stored.listing and type(named) is str and named != stored.files[0].location.name:
             text = f"the config's {WEIGHTS_KEY} says that transformers loads {quote(named)}"
             notes.append(noted("config-mismatch", text, [named], "name that file instead"))
         if not in_place:  # there it goes on naming the source's weights, which stay

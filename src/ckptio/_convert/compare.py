@@ -52,9 +52,8 @@ def receipt_if_held(
     spec, ledger, options = planned
     expected = None
     if isinstance(work, Extra):
-        expected = (
-            shard.receipt_of_extra(work, stamp, options) if stored.size == work.content.nbytes else None
-        )
+        if stored.size == work.content.nbytes:
+            expected = shard.receipt_of_extra(work, stamp, options)
     else:
         # Ranges that the store copied are compared by their source, its version and their offset.
         options = replace(options, server_copy=bool(known and known.copied), strict=False)

@@ -65,18 +65,16 @@ def with_copies(segments: Sequence[Segment], dest: Store) -> Sequence[Segment | 
             borrowed = max(0, LEAST_PART - pending) if pending else 0
             if segment.length - borrowed >= _LEAST_COPY:
                 result += [segment.streamed(borrowed)] if borrowed else []
-                result.append(
-                    segment._replace(offset=segment.offset + borrowed, length=segment.length - borrowed)
-                )
+                offset, length = segment.offset + borrowed, segment.length - borrowed
+                result.append(segment._replace(offset=offset, length=length))
                 pending, copies = 0, copies + 1
                 continue
             segment = segment.streamed(segment.length)
         result.append(segment)
         pending += size_of(segment)
     # Each copy may add two parts to those of a streamed upload.
-    parts = 2 * copies + sum(
-        size_of(s) // (256 * MIB if isinstance(s, Copy) else _LEAST_COPY) for s in result
-    )
+    streamed = sum(size_of(each) // (256 * MIB if isinstance(each, Copy) else _LEAST_COPY) for each in result)
+    parts = 2 * copies + streamed
     return result if copies and parts < MOST_PARTS // 2 else segments
 
 

@@ -6,7 +6,6 @@ from ckptio._convert.copies import Copy, size_of
 from ckptio._convert.planner import Planned
 from ckptio._convert.shard import budget_of, segments_of
 from ckptio._formats.base import Entry
-from ckptio._records.spec import Extra
 from ckptio._stream.budget import WINDOW_BYTES, shards_at_once
 from ckptio._stream.pipeline import cost
 
@@ -24,12 +23,8 @@ class Estimate(NamedTuple):
 def file_sizes(planned: Planned) -> dict[str, int]:
     """The size of each file of the output. Where a format's size depends on the data, that of the tensors."""
     spec, ledger, options = planned
-    return {
-        file: sum(map(size_of, segments_of(work, ledger.folder, options)))
-        if not isinstance(work, Extra)
-        else work.content.nbytes
-        for file, work in spec.work.items()
-    }
+    shards = {task.file: sum(map(size_of, segments_of(task, ledger.folder, options))) for task in spec.tasks}
+    return shards | {extra.file: extra.content.nbytes for extra in spec.small_files}
 
 
 def estimate(planned: Planned) -> Estimate:

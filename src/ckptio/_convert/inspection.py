@@ -160,9 +160,8 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
     receipts = earlier.receipts(file, is_shard=is_shard)
     unedited = earlier.unedited(stored, receipts)
     if unedited and unedited.is_of(stamp):
-        if not earlier.is_streamed and all(
-            each.file().pin.version for each in safety.source_locations(work.nodes)
-        ):
+        has_versions = all(each.file().pin.version for each in safety.source_locations(work.nodes))
+        if has_versions and not earlier.is_streamed:
             return Finding(FileState.CURRENT, unedited)
         if is_shard:
             return Finding(FileState.REDO)
@@ -170,9 +169,8 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
     if is_shard and not unedited and was_this_work and not _opens(stored):
         return Finding(FileState.REDO)
     # A correction or another layout may give the same bytes. A run may also be killed before its receipt.
-    may_be_same = (
-        unedited.sources in ("", stamp.sources) if unedited else earlier.claimed(file) or was_this_work
-    )
+    was_claimed = earlier.claimed(file) or was_this_work
+    may_be_same = unedited.sources in ("", stamp.sources) if unedited else was_claimed
     is_comparable = not earlier.is_streamed and (may_be_same or not is_shard)
     if is_comparable and (receipt := receipt_if_held(planned, work, stamp, stored, unedited)):
         is_recorded = bool(unedited and unedited.is_of(stamp))
@@ -222,16 +220,14 @@ def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | 
         claim, version, has_records = again.claim, again.claim_version, again.has_records
     states = dict(_in_the_way(spec, present))
     stale = {file for file, state in states.items() if state is FileState.STALE}
-    earlier = Earlier(
-        ledger, claim, [] if is_streamed else _claims_that_count(planned, claim, present, stale), is_streamed
-    )
+    claims = [] if is_streamed else _claims_that_count(planned, claim, present, stale)
+    earlier = Earlier(ledger, claim, claims, is_streamed)
 
     def examine(file: str) -> Finding:
         if is_streamed and (claim is None or claim.finished):
             return Finding(FileState.FOREIGN)
-        return _examine(
-            planned, work[file], stamps[file], (ledger.folder / file).current(present[file]), earlier
-        )
+        stored = (ledger.folder / file).current(present[file])
+        return _examine(planned, work[file], stamps[file], stored, earlier)
 
     existing = [file for file in work if file in present]
     findings = dict(zip(existing, map_files(planned, examine, existing)))

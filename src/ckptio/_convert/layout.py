@@ -54,9 +54,7 @@ class Sharder:
     def _ties_to_drop(self, nodes: Mapping[str, Node]) -> dict[str, str]:
         tied = first_names(nodes) if self.options.ties == "drop" else {}
         if tied and (self.component.config.value or {}).get("tie_word_embeddings") is False:
-            text = (
-                f"kept the tied tensors {quote_list(list(tied))}, as the config has tie_word_embeddings false"
-            )
+            text = f"kept the tied tensors {quote_list([*tied])}, as the config has tie_word_embeddings false"
             self.notes.append(noted("ties-kept", text, tied))
             return {}
         text = f"dropped the tied tensors {quote_list(list(tied))}, and recorded them in the metadata"
@@ -69,11 +67,8 @@ class Sharder:
         if lost and stored and len(nodes) < len(stored.contents.tensors):
             # An optimizer's settings are no loss where its tensors are left out too.
             tops = {name.partition(".")[0] for name in nodes}
-            lost = [
-                k
-                for k in lost
-                if k.partition(".")[0] in tops or not any(map(is_training_state, k.split(".")))
-            ]
+            dispensable = {key for key in lost if any(map(is_training_state, key.split(".")))}
+            lost = [key for key in lost if key.partition(".")[0] in tops or key not in dispensable]
         text = f"{self.target.format} cannot hold the metadata {quote_list(lost)}, which is left out"
         self.notes += [noted("metadata-left-out", text, lost)] if lost else []
         if any(type(node) is Map for node in nodes.values()):
@@ -142,9 +137,8 @@ class Sharder:
         if not ((stored := self.component.stored) and has_hashes(metadata)):
             return metadata
         is_one_file = len(shards) == len(stored.files) == 1 and stored.format == self.target.format
-        is_same = is_one_file and [(e.name, e.node) for e in shards[0]] == list(
-            stored.contents.tensors.items()
-        )
+        tensors = stored.contents.tensors
+        is_same = is_one_file and [(entry.name, entry.node) for entry in shards[0]] == list(tensors.items())
         return metadata if is_same else without_hashes(metadata, stored.contents.metadata)
 
     def lay_out(
@@ -154,21 +148,17 @@ class Sharder:
         writer, nodes, most = self._writer, self._in_writers_types(), self._most_bytes()
         dropped = self._ties_to_drop(nodes)
         metadata = self._metadata(nodes, dropped)
-        filled, has_scales = self._filled(
-            {n: v for n, v in nodes.items() if n not in dropped} if dropped else nodes, most
-        )
-        ordered = [
-            grouped(each) if writer.may_regroup and not (keeps_order or has_scales) else each
-            for each in filled
-        ]
+        kept = {name: node for name, node in nodes.items() if name not in dropped} if dropped else nodes
+        filled, has_scales = self._filled(kept, most)
+        regroups = writer.may_regroup and not (keeps_order or has_scales)
+        ordered = [grouped(each) if regroups else each for each in filled]
         metadata = self._without_stale_hashes(metadata, ordered)
         shards = fit_headers(writer, ordered, metadata, self.model.limits, may_cut=most is not None)
         name, family = self.component.stored and self.component.stored.name, None
         if not self.target.is_file:
             variant = name.variant if name and name.is_conventional else ""
-            family = Family(
-                folder, self._stem(), variant, writer.extension, len(shards), writer.indexed, beside_source
-            )
+            naming = folder, self._stem(), variant, writer.extension
+            family = Family(*naming, len(shards), writer.indexed, beside_source)
         files, total = family.files if family else [self.target.location.name], sum(map(len, shards))
         return family, [
             Task(file, self.target.format, shard, metadata, number, len(shards), total)

@@ -82,17 +82,11 @@ def plan(
 def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator[Note]:
     """What the model loses, or what may surprise, by going to this destination."""
     if len(target.named) == 1 and target.format not in target.named:
-        yield noted(
-            "extension-differs",
-            f"{target.location.name} will be a {target.format} file, though its name says otherwise",
-        )
+        text = f"{target.location.name} will be a {target.format} file, though its name says otherwise"
+        yield noted("extension-differs", text)
     if options.memory < 16 * KIB:
-        yield noted(
-            "tiny-memory",
-            f"a memory of {options.memory:,} bytes is very slow",
-            (),
-            "give a unit, as in 512MiB",
-        )
+        text = f"a memory of {options.memory:,} bytes is very slow"
+        yield noted("tiny-memory", text, remedy="give a unit, as in 512MiB")
     if not target.is_file:
         if model.format and not registry.named(model.format).keeps_module_names:
             text = f"{model.format.upper()} exporters rename and transpose weights, so the repo may not load"
@@ -100,12 +94,8 @@ def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator
         return
     as_folder = "end it with '/'"
     if Options.max_shard_size != options.max_shard_size < sum(node.nbytes for node in model.stored.values()):
-        yield noted(
-            "shard-size-ignored",
-            "the destination is one file, so the shard size does not apply",
-            (),
-            as_folder,
-        )
+        text = "the destination is one file, so the shard size does not apply"
+        yield noted("shard-size-ignored", text, remedy=as_folder)
     weights = model.source.weights.values() if model.source else ()
     if side := [file for each in weights for file in source_checks.with_role(each, Role.SIDE)]:
         text = f"one file leaves out {quote_list(side)}, which the model may need"
@@ -157,11 +147,8 @@ def lay_out(
     for problem in source_checks.split_inputs(model):
         raise PlanError(problem)
     notes = [*(note for each in model.inputs for note in each.notes), *model.notes]
-    notes += [
-        *tensor_notes(model),
-        *source_checks.input_notes(model),
-        *_notes_on_target(model, target, options),
-    ]
+    notes += [*tensor_notes(model), *source_checks.input_notes(model)]
+    notes += _notes_on_target(model, target, options)
     model = model.with_tensors(dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.
     protected = [*protected, *safety.source_locations(list(model.stored.values()))]

@@ -81,9 +81,8 @@ def edited(sources: Sequence[Model], weights: Sequence[float], options: Options,
 
     A job shares its `keep` with many others, so there a glob that matches nothing is only a note.
     """
-    lender = (
-        locate(options.files_from, options.source_options, sources[0].limits) if options.files_from else None
-    )
+    url, limits = options.files_from, sources[0].limits
+    lender = locate(url, options.source_options, limits) if url else None
     model, *others = (_before_cast(each, options, lender) for each in sources)
     if others:
         from ckptio._edits.average import averaged
@@ -91,9 +90,8 @@ def edited(sources: Sequence[Model], weights: Sequence[float], options: Options,
         model = averaged([model, *others], weights)
     model = model.with_notes(*borrowing.differences(model, lender)) if lender else model
     unmatched = [glob for glob in options.keep if is_job and not matches(glob, model.stored)]
-    model = model.with_notes(
-        *(noted("keep-unmatched", f"no tensor matches --keep {quote(g)}", [g]) for g in unmatched)
-    )
+    for glob in unmatched:
+        model = model.with_notes(noted("keep-unmatched", f"no tensor matches --keep {quote(glob)}", [glob]))
     keep = [glob for glob in options.keep if glob not in unmatched]
     with blaming("keep"):
         if options.cast is not None:  # With --quantize, a kept tensor still takes the type of the rest.

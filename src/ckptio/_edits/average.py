@@ -59,11 +59,8 @@ def _mean(name: str, nodes: Sequence[Node], weights: Sequence[float]) -> Node:
         if weight
     ]
     total = reduce(partial(arithmetic.binary, "add"), terms)
-    return casting.cast(
-        name,
-        arithmetic.elementwise("divide", [total], as_arguments(sum(weights) / largest, 1)),
-        nodes[0].dtype,
-    )
+    mean = arithmetic.elementwise("divide", [total], as_arguments(sum(weights) / largest, 1))
+    return casting.cast(name, mean, nodes[0].dtype)
 
 
 def averaged(models: Sequence[Model], weights: Sequence[float]) -> Model:
@@ -78,11 +75,7 @@ def averaged(models: Sequence[Model], weights: Sequence[float]) -> Model:
     result = first.with_tensors(nodes).drawing_on(*models[1:])
     # These are counters and indices, which are small, so it is cheap to compare them now.
     others = [name for name, node in nodes.items() if not _is_averaged(node)]
-    digests = (
-        [each.with_tensors({n: each.stored[n] for n in others}).digests() for each in models]
-        if others
-        else []
-    )
+    digests = [each.with_tensors({n: each.stored[n] for n in others}).digests() for each in models if others]
     if differing := [name for name in others if any(each[name] != digests[0][name] for each in digests)]:
         note = f"{quote_list(differing)} differ, but are not floats, so the first checkpoint's are kept"
         return result.with_notes(noted("average-keeps-first", note, differing))

@@ -43,9 +43,7 @@ def with_files_from(model: Model, folder: Location) -> Model:
     has_own = own.is_required or (model.source and model.source.is_repo and names_a_model(own.value))
     if not has_own and config.value is not None:
         edits = own.edits if model.quantized else (without_scheme, *own.edits)
-        files = (
-            files if model.quantized else {name: file for name, file in files.items() if name not in FILES}
-        )
+        files = {name: file for name, file in files.items() if model.quantized or name not in FILES}
         model = model.with_config(Config(config, None, edits, is_required=True))
     return replace(model, files=Files(fallback=files).after(model.files))
 
@@ -71,7 +69,6 @@ def differences(model: Model, folder: Location) -> Iterator[Note]:
         ],
     }
     if listed := [f"{how} {quote_list(names, 3)}" for how, names in problems.items() if names]:
-        text = (
-            f"the files are from {quote(folder.url)}, beside whose weights this model {', and '.join(listed)}"
-        )
+        text = f"the files are from {quote(folder.url)}, beside whose weights this model "
+        text += ", and ".join(listed)
         yield noted("config-mismatch", text, (name for names in problems.values() for name in names))

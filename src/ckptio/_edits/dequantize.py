@@ -37,18 +37,16 @@ def refuse_quantized(model: Model, name: str, purpose: str) -> None:
 def _own_dtype(component: Component, nodes: Mapping[str, Node]) -> DType:
     """The type that the config names, or else that of most other tensors."""
     others = Counter(node.dtype for node in nodes.values() if node.dtype in ("bfloat16", "float16"))
-    return as_dtype(
-        dtype_in(component.config.readable) or max(others, key=others.__getitem__, default=FLOAT32)
-    )
+    commonest = max(others, key=others.__getitem__, default=FLOAT32)
+    return as_dtype(dtype_in(component.config.readable) or commonest)
 
 
 def dequantized(model: Model, dtype: DType | None) -> Model:
     """The dense model in `dtype`. With None, weights get the model's own type, and GGUF's blocks float32."""
     blocks, schemes = dtype or FLOAT32, model.schemes
     if not schemes and not model.quantized:
-        return model.with_tensors(
-            {n: casting.dequantized(n, node, blocks) for n, node in model.stored.items()}
-        )
+        plain = {name: casting.dequantized(name, node, blocks) for name, node in model.stored.items()}
+        return model.with_tensors(plain)
     types: dict[str, DType] = {}
     for prefix, component, nodes in model.parts():
         _ = component.config.value  # a damaged config, which opening overlooks, is the cause to name here

@@ -136,9 +136,8 @@ def _llama(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
             ]
             if len({part.dtype for part in parts}) > 1:
                 parts = [casting.cast(ours, part, FLOAT32) for part in parts]
-            tensors[f"tf_layer_{layer}.{ours}.weight"] = (
-                layout.concat(parts, 0) if len(parts) > 1 else parts[0]
-            )
+            joined = layout.concat(parts, 0) if len(parts) > 1 else parts[0]
+            tensors[f"tf_layer_{layer}.{ours}.weight"] = joined
     tied = repo.config.get("tie_word_embeddings") is True
     tensors["rmsn_final.weight"] = repo.take("norm.weight")
     tensors["lm_head.weight"] = repo.head(tensors["temb.wte"], tied=tied)

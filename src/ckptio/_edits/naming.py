@@ -35,9 +35,8 @@ def selected(model: Model, globs: Iterable[str] = (), exclude: str | Iterable[st
 def under(model: Model, prefix: str) -> Model:
     """The module called `prefix`, without that in its names. A pipeline's component becomes a repo."""
     prefix = prefix.removesuffix(".")
-    below = _with_names(
-        model, lambda name: name[len(prefix) + 1 :] if name.startswith(f"{prefix}.") else None
-    )
+    start = f"{prefix}."
+    below = _with_names(model, lambda name: name.removeprefix(start) if name.startswith(start) else None)
     if not below.stored and not below.skipped:
         tops = dict.fromkeys(name.rpartition(".")[0] or name for name in model.stored)
         raise ArgumentError(f"no tensor is under {quote(prefix)}{nearest(prefix, tops)}")

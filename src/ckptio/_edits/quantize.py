@@ -98,10 +98,8 @@ def _tensors(module: str, weight: Node, scheme: _Quantizer) -> Iterator[tuple[st
     grid = tuple(map(groups, weight.shape, scheme.block))
     scale = Map(dtype, grid, "block_scale", (weight,), (*scheme.block, int(2 * scheme.limit)))
     kind, shape = ("int32", (rows, columns * bits // 32)) if bits else ("float8_e4m3fn", weight.shape)
-    yield (
-        f"{module}.weight{'_packed' * bool(bits)}",
-        Map(DTYPES[kind], shape, "quantize", (weight, scale), (bits,)),
-    )
+    codes = Map(DTYPES[kind], shape, "quantize", (weight, scale), (bits,))
+    yield f"{module}.weight{'_packed' * bool(bits)}", codes
     yield f"{module}.{scheme.scale_name}", scale
     if bits:
         data = rows.to_bytes(8, "little") + columns.to_bytes(8, "little")
@@ -145,10 +143,8 @@ def _notes(name: str, roles: Mapping[str, str | None], stacked: list[str]) -> It
         )
         yield noted("fused-layers-parted", text, parted)
     if not chosen:
-        yield noted(
-            "nothing-quantized",
-            f"no linear layer is left for {name} to quantise, so the model is as large as it was",
-        )
+        text = f"no linear layer is left for {name} to quantise, so the model is as large as it was"
+        yield noted("nothing-quantized", text)
     if stacked:
         text = f"{name} spares the experts {quote_list(stacked, 2)}, whose loaders want them stacked"
         yield noted("experts-not-quantized", text, stacked)

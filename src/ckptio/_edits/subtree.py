@@ -98,17 +98,15 @@ def pick_model(model: Model) -> Model:
             picked, path = naming.selected(model, exclude=chain.from_iterable(others.values())), []
         elif unknown:
             text = f"subtree auto left out {quote_list(unknown)}, which the model may need"
-            notes.append(
-                noted("subtree-unsure", text, unknown, f"if it does not, give --subtree {container}")
-            )
+            remedy = f"if it does not, give --subtree {container}"
+            notes.append(noted("subtree-unsure", text, unknown, remedy))
     while wrapper := wrapper_of(picked.stored):
         picked = naming.under(picked, wrapper)
         path.append(wrapper)
     done = [f"chose {quote('.'.join(path))}"] if path else []
     if others:
-        done.append(
-            f"left out {counted(len(names) - len(picked.stored), 'tensor')} of {quote_list(sorted(others))}"
-        )
+        count = counted(len(names) - len(picked.stored), "tensor")
+        done.append(f"left out {count} of {quote_list(sorted(others))}")
     if any(map(_INNER_WRAPPER.search, picked.stored)):
         picked = naming.renamed(picked, lambda name: _INNER_WRAPPER.sub("", name))
         done.append("removed wrappers from inside the names")

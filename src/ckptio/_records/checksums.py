@@ -53,9 +53,8 @@ def _compare_copy(file: File, copy: Copied, memory: int) -> Iterator[Mismatch]:
         # A receipt is a stranger's text: it may not send us to another kind of store.
         if not (copy.source.startswith("s3://") and file.url.startswith("s3://")):
             raise StorageError("the file is no longer in the store that holds its source")
-        source = file.store.new_file(
-            copy.source.removeprefix("s3://"), FileVersion(copy.source_size, copy.source_version)
-        )
+        version = FileVersion(copy.source_size, copy.source_version)
+        source = file.store.new_file(copy.source.removeprefix("s3://"), version)
         expected = digest([byte_range(source, copy.source_offset, copy.length)], memory)
     except StorageError as error:
         yield Mismatch(f"{where} were copied by the store from {copy.source}: {error}", is_certain=False)

@@ -74,9 +74,8 @@ class Ledger:
         return _load(self.folder / receipt_path(file), Receipt)[0]
 
     def save_receipt(self, file: str, receipt: Receipt, expected: Expected | None = None) -> FileVersion:
-        return (self.folder / receipt_path(file)).put(
-            msgspec.json.encode(receipt), fsync=False, expected=expected
-        )
+        location = self.folder / receipt_path(file)
+        return location.put(msgspec.json.encode(receipt), fsync=False, expected=expected)
 
     def forget(self, file: str) -> None:
         self.folder.store.delete((self.folder / receipt_path(file)).path)
@@ -91,9 +90,8 @@ class Ledger:
         names = sorted(filter(is_relative, set(files)))
         records = [self.folder / receipt_path(name) for name in names]
         records += [self.claim_location(claim)] if claim else []
-        self.folder.store.clear_partial(
-            [(self.folder / n).path for n in names], [each.path for each in records]
-        )
+        paths = [(self.folder / name).path for name in names]
+        self.folder.store.clear_partial(paths, [each.path for each in records])
 
     def outcome_location(self, file: str | None) -> Location:
         """For the output `file`, or the whole folder. It must be found without a plan."""

@@ -93,15 +93,13 @@ def _document(value: Spec | Task | Extra | str, *, portable: bool) -> _Document:
 
     def describe(blob: Blob) -> _FileBlob | _BytesBlob | _EncodedBlob:
         if isinstance(blob, Encoded):
-            return _EncodedBlob(
-                position(blob.source), blob.offset, blob.length, blob.size, blob.codec, blob.args
-            )
+            file = position(blob.source)
+            return _EncodedBlob(file, blob.offset, blob.length, blob.size, blob.codec, blob.args)
         if isinstance(blob, File):
             if portable and not blob.store.portable:
                 raise not_portable("a signed URL, a filesystem object or an in-memory store")
-            return _FileBlob(
-                blob.url if portable else blob.url.encode(errors="backslashreplace").decode(), *blob.pin
-            )
+            url = blob.url if portable else blob.url.encode(errors="backslashreplace").decode()
+            return _FileBlob(url, *blob.pin)
         assert isinstance(blob, Memory)
         if portable and not blob.portable:
             raise not_portable("arrays in memory")
@@ -161,9 +159,8 @@ def stamp_of(work: Task | Extra) -> Stamp:
 
 def dumps(spec: Spec, options: Options) -> str:
     stored = Raw(msgspec.json.encode({name: getattr(options, name) for name in STORED}))
-    return msgspec.json.encode(
-        replace(_document(spec, portable=True), ckptio_plan=VERSION, options=stored)
-    ).decode()
+    document = replace(_document(spec, portable=True), ckptio_plan=VERSION, options=stored)
+    return msgspec.json.encode(document).decode()
 
 
 def _blobs(document: _Document, storage: StorageOptions | None, limits: Limits) -> list[Blob]:
@@ -208,17 +205,15 @@ def loads(text: str | bytes, storage: StorageOptions | None) -> tuple[Spec, Opti
             raise PlanError(
                 f"this plan has version {version}, and this ckptio reads up to version {VERSION}: upgrade it"
             )
-        document = msgspec.json.decode(
-            text if version == VERSION else msgspec.json.encode(upgrade.plan(parts)), type=_Document
-        )
+        current = text if version == VERSION else msgspec.json.encode(upgrade.plan(parts))
+        document = msgspec.json.decode(current, type=_Document)
         stored = msgspec.json.decode(document.options, type=_StoredOptions)
         blobs = _blobs(document, storage, stored.limits)
         spec = msgspec.json.decode(document.body, type=Spec, dec_hook=revive)
         if document.nodes:
             nodes = unflatten(msgspec.json.decode(document.nodes, type=list[Node], dec_hook=revive))
-            spec = replace(
-                spec, tasks=tuple(_with_nodes(t, lambda node: resolve(node, nodes)) for t in spec.tasks)
-            )
+            tasks = (_with_nodes(task, lambda node: resolve(node, nodes)) for task in spec.tasks)
+            spec = replace(spec, tasks=tuple(tasks))
         check_spec(spec, stored.limits)
         return spec, Options().parse(msgspec.structs.asdict(stored))
     except (ValueError, IndexError, RecursionError, FormatError) as error:

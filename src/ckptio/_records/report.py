@@ -66,9 +66,8 @@ class Report:
         }[self.status]
 
     def __repr__(self) -> str:
-        return printable(
-            f"<Report {self.status} {self.source or 'tensors'} -> {self.dest}: {self._outcome()}>"
-        )
+        job = f"{self.source or 'tensors'} -> {self.dest}"
+        return printable(f"<Report {self.status} {job}: {self._outcome()}>")
 
     def _repr_html_(self) -> str:
         facts = {"from": self.source or "tensors", "to": self.dest, self.status: self._outcome()}

@@ -68,9 +68,8 @@ class Family(Struct, frozen=True):
 
     @property
     def files(self) -> list[str]:
-        return list(
-            map(self.path, filenames.shard_names(self.stem, self.variant, self.extension, self.count))
-        )
+        names = filenames.shard_names(self.stem, self.variant, self.extension, self.count)
+        return list(map(self.path, names))
 
     @property
     def index(self) -> str | None:

@@ -84,9 +84,8 @@ class FolderMap:
             if parsed.role == "shard" and filenames.is_split(name) and not parsed.is_conventional:
                 name, parsed = filenames.set_name(name), parsed._replace(role="whole")
             is_rank = bool(self.ranks and filenames.format_of_rank(name))
-            is_own = (
-                parsed.is_conventional or is_rank or (self.is_standard and name == filenames.RUN_ARGUMENTS)
-            )
+            is_arguments = self.is_standard and name == filenames.RUN_ARGUMENTS
+            is_own = parsed.is_conventional or is_rank or is_arguments
             if not is_own and parsed.role != "shard" and (output := filenames.output_name(name, parsed)):
                 found[name] = output
         return dict(sorted(found.items()))
@@ -102,11 +101,7 @@ class FolderMap:
         whole = [
             name for name, each in filenames.weights_among(self.listing.files).items() if each.role == "whole"
         ]
-        others = [
-            name
-            for name in self.listing.files
-            if filenames.is_foreign_weights(name) or filenames.is_export(name)
-        ]
+        others = [n for n in self.listing.files if filenames.is_foreign_weights(n) or filenames.is_export(n)]
         return [name for name in (*whole, *others) if name not in self.checkpoints]
 
     @cached_attribute
@@ -140,40 +135,23 @@ class FolderMap:
 
 def affects_classification(name: str) -> bool:
     """Whether `classify` or a scan needs this name from a listing."""
-    if (
-        filenames.is_config(name)
-        or name in filenames.LOADED_NAMES
-        or may_be_pickle(name)
-        or filenames.parse(name)
-    ):
+    if filenames.is_config(name) or name in filenames.LOADED_NAMES or may_be_pickle(name):
         return True
-    is_pointer = any(name == each.pointer for each in registry.of_ranks())
-    return (
-        is_pointer
-        or filenames.is_foreign_weights(name)
-        or filenames.is_export(name)
-        or filenames.marks_folder(name)
-    )
+    tests = filenames.parse, filenames.is_foreign_weights, filenames.is_export, filenames.marks_folder
+    return any(test(name) for test in tests) or any(name == each.pointer for each in registry.of_ranks())
 
 
 def _unindexed(weights: dict[str, WeightName]) -> dict[str, WeightName]:
     indexed = {parsed.family for parsed in weights.values() if parsed.role == "index"}
     shards = {name: each for name, each in sorted(weights.items()) if each.role == "shard"}
-    return {
-        name: each
-        for name, each in shards.items()
-        if each.family not in indexed and not filenames.is_split(name)
-    }
+    return {n: each for n, each in shards.items() if each.family not in indexed and not filenames.is_split(n)}
 
 
 def _candidates(weights: dict[str, WeightName]) -> dict[str, str]:
     """Each file or split set that may be the folder's model, with its stem. Data counts only if it is all."""
     entries = {name: parsed for name, parsed in weights.items() if parsed.role != "shard"}
-    sets = {
-        filenames.set_name(n): p.stem
-        for n, p in weights.items()
-        if n not in entries and filenames.is_split(n)
-    }
+    parts = {name: each for name, each in weights.items() if name not in entries and filenames.is_split(name)}
+    sets = {filenames.set_name(name): each.stem for name, each in parts.items()}
     likely = {name: parsed.stem for name, parsed in entries.items() if not parsed.may_be_data} | sets
     return likely or {name: parsed.stem for name, parsed in entries.items()}
 
@@ -186,11 +164,8 @@ def _only_model(listing: Listing, weights: dict[str, WeightName], format: str | 
     programs = [
         n for n in listing.files if filenames.is_export(n) and _is_wanted(os.path.splitext(n)[1], format)
     ]
-    return (
-        programs[0]
-        if len(programs) == 1 and not any(map(filenames.is_step_folder, listing.folders))
-        else None
-    )
+    has_steps = any(map(filenames.is_step_folder, listing.folders))
+    return programs[0] if len(programs) == 1 and not has_steps else None
 
 
 def _ranks(weights: dict[str, WeightName], listing: Listing) -> RankFormat | None:

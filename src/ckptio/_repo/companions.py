@@ -22,9 +22,8 @@ class LeftOut(NamedTuple):
 
 
 def _listed(folder: Location) -> Listing:
-    return folder.list() or StoredFolder(folder).probe(
-        [*sorted(filenames.LOADED_NAMES), "README.md", "LICENSE"]
-    )
+    usual = [*sorted(filenames.LOADED_NAMES), "README.md", "LICENSE"]
+    return folder.list() or StoredFolder(folder).probe(usual)
 
 
 def _is_adapter(name: str) -> bool:

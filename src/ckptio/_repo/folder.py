@@ -87,9 +87,8 @@ class StoredFolder:
     def probe(self, names: Iterable[str]) -> Listing:
         """A listing of those of the `names` that exist, from one request for each."""
         wanted = list(names)
-        return Listing(
-            {name: file.pin for name, file in zip(wanted, self.map(self._ask_for, wanted)) if file}
-        )
+        found = zip(wanted, self.map(self._ask_for, wanted))
+        return Listing({name: file.pin for name, file in found if file})
 
     def classify(self, format: str | None) -> FolderMap:
         """Classify the listing, or else what a few rounds of probing find, the likeliest names first."""

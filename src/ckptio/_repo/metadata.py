@@ -18,9 +18,6 @@ def has_hashes(metadata: Metadata) -> bool:
 
 def without_hashes(metadata: Metadata, stored: Metadata) -> Metadata:
     """Without the hashes of the data that came from the `stored` metadata. Those that the user set stay."""
-    kept = {
-        key: value
-        for key, value in metadata.values.items()
-        if not (_HASH_OF_DATA.fullmatch(key) and stored.values.get(key) == value)
-    }
+    stale = {key for key in filter(_HASH_OF_DATA.fullmatch, metadata.values) if key in stored.values}
+    kept = {k: value for k, value in metadata.values.items() if k not in stale or stored.values[k] != value}
     return replace(metadata, values=kept)

@@ -39,13 +39,11 @@ def open_model(location: Location, format: str | None = None, hidden: Set[str] =
     if "" in source.weights:
         contents = source.weights[""].contents
     else:
-        contents = shards.merge(
-            [(f"{name}.", each.contents) for name, each in source.weights.items()], limits
-        )
+        prefixed = [(f"{name}.", each.contents) for name, each in source.weights.items()]
+        contents = shards.merge(prefixed, limits)
     components = {name: Component(Config(each.config_file), each) for name, each in source.weights.items()}
-    model = Model(
-        contents.tensors, limits, [location.store], {"": Component()} | components, contents.metadata
-    )
+    components = {"": Component()} | components
+    model = Model(contents.tensors, limits, [location.store], components, contents.metadata)
     return replace(model, skipped=contents.skipped, source=source).with_scales_found()
 
 
@@ -104,11 +102,8 @@ def _open_folder(folder: StoredFolder, format: str | None) -> Input:
     def open_component(name: str, needs_weights: bool) -> WeightFiles | None:
         inner = (below := folder / name).classify(format)
         # An export in a tokenizer's folder is no part of the pipeline.
-        inner = (
-            inner
-            if needs_weights or not filenames.is_export(inner.entry or "")
-            else replace(inner, entry=None)
-        )
+        if not needs_weights and filenames.is_export(inner.entry or ""):
+            inner = replace(inner, entry=None)
         try:
             return _open_weights(below, inner, format, notes)
         except NoWeights:
@@ -187,9 +182,8 @@ def _read_folder(format: Format, folder: StoredFolder) -> WeightFiles | None:
     if contents is None:
         return None
     data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
-    return WeightFiles(
-        folder.location, list(dict.fromkeys([*folder.found, *data])), None, format.name, contents
-    )
+    files = list(dict.fromkeys([*folder.found, *data]))
+    return WeightFiles(folder.location, files, None, format.name, contents)
 
 
 def _offer_to_formats(folder: StoredFolder, format: str | None) -> WeightFiles | None:
@@ -228,11 +222,6 @@ def _strays(weights: WeightFiles, listing: Listing, format: str | None) -> list[
     assert weights.name
     kind = (weights.name.variant, weights.name.extension)
     used = {file.location.name for file in weights.files}
-    others = weights_in(
-        (name for name in listing.files if kind[1] in name.lower() and name not in used), format
-    )
-    return sorted(
-        name
-        for name, each in others.items()
-        if (each.variant, each.extension) == kind and each.role != "index"
-    )
+    others = weights_in((n for n in listing.files if kind[1] in n.lower() and n not in used), format)
+    alike = (name for name, each in others.items() if (each.variant, each.extension) == kind)
+    return sorted(name for name in alike if others[name].role != "index")

@@ -38,16 +38,13 @@ def located(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
     def locate(key: tuple[str, File]) -> None:
         format, source = key
         with error_prefix(source.url):
-            source.located.update(
-                zip(batches[key], registry.named(format).locate(list(batches[key]), limits))
-            )
+            batch = list(batches[key])
+            source.located.update(zip(batch, registry.named(format).locate(batch, limits)))
 
     def found(node: Node) -> Node | None:
-        return (
-            node.source.located[node]
-            if isinstance(node, Deferred) and isinstance(node.source, File)
-            else None
-        )
+        if isinstance(node, Deferred) and isinstance(node.source, File):
+            return node.source.located[node]
+        return None
 
     parallel_map(locate, batches)
     return {name: substitute(node, found) if name in waiting else node for name, node in tensors.items()}
@@ -99,9 +96,8 @@ def _check_expansion(tensors: Mapping[str, Node], limits: Limits) -> None:
             if isinstance(blob, Source | Memory | Encoded)
         )
         if total > limits.max_expansion * (held := sum(sizes)):
-            limits.check(
-                "max_expanded_bytes", total, f"the size in bytes of tensors that expand {held:,} stored bytes"
-            )
+            what = f"the size in bytes of tensors that expand {held:,} stored bytes"
+            limits.check("max_expanded_bytes", total, what)
 
 
 def prepare(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:

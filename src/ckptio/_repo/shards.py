@@ -109,9 +109,8 @@ def merge(parts: list[tuple[str, Contents]], limits: Limits) -> Contents:
     merged.containers, listers = parts[0][1].containers, [each.checksums for _, each in parts]
     merged.checksums = lambda: [checksum for listed in listers for checksum in listed()]
     for prefix, each in parts:
-        merged.tensors.update(
-            {prefix + name: node for name, node in each.tensors.items()} if prefix else each.tensors
-        )
+        named = {prefix + name: node for name, node in each.tensors.items()} if prefix else each.tensors
+        merged.tensors.update(named)
         merged.skipped.update({prefix + name: reason for name, reason in each.skipped.items()})
         for key, value in each.metadata.values.items():
             if key not in merged.metadata.values:

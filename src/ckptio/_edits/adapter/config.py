@@ -38,9 +38,8 @@ class LoraConfig(msgspec.Struct):
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        return _for_module(self.alpha_pattern, module, self.lora_alpha) / (
-            math.sqrt(rank) if self.use_rslora else rank
-        )
+        alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 def _for_module(patterns: Mapping[str, float] | None, module: str, default: float) -> float:

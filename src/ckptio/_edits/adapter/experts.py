@@ -43,13 +43,9 @@ def updated_experts(
         raise PlanError(f"the shapes {list(a.shape)} and {list(b.shape)} are not those of rank {rank}")
     count = a.shape[0] // rank
     # An expert has consecutive rows of A, but interleaved columns of B.
-    factors = [
-        (
-            _rows(a, range(e * rank, (e + 1) * rank)),
-            layout.narrow(b, [range(b.shape[0]), range(e, b.shape[1], count)]),
-        )
-        for e in range(count)
-    ]
+    rows_of_a = (_rows(a, range(e * rank, (e + 1) * rank)) for e in range(count))
+    columns_of_b = (layout.narrow(b, [range(b.shape[0]), range(e, b.shape[1], count)]) for e in range(count))
+    factors = list(zip(rows_of_a, columns_of_b))
     if name := names.find(f"{path}.{parameter}"):
         stack = nodes[name]
         if len(stack.shape) != 3 or stack.shape[0] != count:
@@ -62,11 +58,8 @@ def updated_experts(
         yield name, layout.concat([layout.reshape(matrix, (1, *matrix.shape)) for matrix in each], 0)
         return
     half = b.shape[0] // 2
-    parts = (
-        {DOWN: range(b.shape[0])}
-        if parameter == DOWN
-        else {"gate_proj": range(half), "up_proj": range(half, 2 * half)}
-    )
+    halves = {"gate_proj": range(half), "up_proj": range(half, 2 * half)}
+    parts = {DOWN: range(b.shape[0])} if parameter == DOWN else halves
     if names.find(f"{path}.{count}.{DOWN}.weight"):
         raise PlanError(f"it has {count:,} experts, and the base has more")
     for expert, (own_a, own_b) in enumerate(factors):
@@ -77,7 +70,5 @@ def updated_experts(
                 raise PlanError(
                     f"its factors do not make the base's {quote(name)}, {list(nodes[name].shape)}"
                 )
-            yield (
-                name,
-                updated(nodes[name], own_a, _rows(own_b, rows), scale, turned=False, rounds_twice=True),
-            )
+            own_rows = _rows(own_b, rows)
+            yield name, updated(nodes[name], own_a, own_rows, scale, turned=False, rounds_twice=True)

@@ -54,10 +54,8 @@ class _Merge:
 
     def _is_copy(self, module: str) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
-        return any(
-            f".{saved}." in f".{module}." or module.endswith(saved)
-            for saved in self._settings.modules_to_save or ()
-        )
+        saved = self._settings.modules_to_save or ()
+        return any(f".{each}." in f".{module}." or module.endswith(each) for each in saved)
 
     def replace_base_layers(self, module: str, tensors: dict[str, Node]) -> None:
         """These are the base's own tensors as training left them, so they go before any update."""
@@ -72,9 +70,8 @@ class _Merge:
             self.nodes |= dict(experts.updated_experts(self.nodes, self._names, *stacked, a, b, settings))
             return
         name = self._place(f"{module}.weight")
-        is_parameter = any(
-            f".{module}.weight".endswith(f".{each}") for each in settings.target_parameters or ()
-        )
+        targets = settings.target_parameters or ()
+        is_parameter = any(f".{module}.weight".endswith(f".{each}") for each in targets)
         key = f"{module}.weight" if is_parameter else module
         if a.shape[:1] != (settings.rank(key),) or not a.count:
             raise PlanError(
@@ -94,9 +91,8 @@ class _Merge:
         )
         if "lora_B.bias" in tensors:
             bias = self._place(f"{module}.bias")
-            self.nodes[bias] = updates.with_added(
-                self.nodes[bias], tensors.pop("lora_B.bias"), settings.scale(key)
-            )
+            change = tensors.pop("lora_B.bias")
+            self.nodes[bias] = updates.with_added(self.nodes[bias], change, settings.scale(key))
 
     def _train_tokens(self, module: str, rows: Node) -> None:
         indices, name = self._settings.trainable_token_indices, self._place(f"{module}.weight")
@@ -104,9 +100,8 @@ class _Merge:
             owners = [module, *(each.removesuffix(".weight") for each in self._sharing(name))]
             indices = next((v for owner in owners for k, v in indices.items() if owner.endswith(k)), None)
         # PEFT gives a tied head the embedding's new rows too.
-        self.nodes |= dict.fromkeys(
-            self._sharing(name), updates.with_rows(self.nodes[name], indices or (), rows)
-        )
+        trained = updates.with_rows(self.nodes[name], indices or (), rows)
+        self.nodes |= dict.fromkeys(self._sharing(name), trained)
 
     def apply(self, module: str, tensors: dict[str, Node]) -> None:
         for a, b in _FACTORS:
@@ -124,11 +119,8 @@ class _Merge:
         if self._tie:
             self._finish_tie(*self._tie)
         if self.grown:
-            rows = {
-                name: node.shape[0]
-                for name, node in self.nodes.items()
-                if vocabulary.has_a_row_for_each_token(name)
-            }
+            names = filter(vocabulary.has_a_row_for_each_token, self.nodes)
+            rows = {name: self.nodes[name].shape[0] for name in names}
             if short := [name for name, count in rows.items() if count != self.grown]:
                 raise PlanError(f"it grows the vocabulary to {self.grown:,}, but has no {quote_list(short)}")
             self.changed_settings["vocab_size"] = self.grown

@@ -60,9 +60,8 @@ def updated(
         )
     if turned := matrix.shape != shape or (turned and shape == shape[::-1]):
         factors = [_turned(factor) for factor in reversed(factors)]
-    result: Node = Map(
-        FLOAT32, matrix.shape, "low_rank", (matrix, *factors), (repr(scale), int(rounds_twice))
-    )
+    args = repr(scale), int(rounds_twice)
+    result: Node = Map(FLOAT32, matrix.shape, "low_rank", (matrix, *factors), args)
     result = _rescaled(result, magnitude, turned) if magnitude else result
     return layout.reshape(casting.cast("the weight", result, weight.dtype), weight.shape)
 
@@ -85,9 +84,7 @@ def with_rows(weight: Node, indices: Sequence[int], rows: Node) -> Node:
     rows, rest = casting.cast("the rows", rows, weight.dtype), list(map(range, width))
     pieces, start = list[Node](), 0
     for index, place in sorted({index: place for place, index in enumerate(indices)}.items()):
-        pieces += (
-            layout.narrow(weight, [range(start, index), *rest]),
-            layout.narrow(rows, [range(place, place + 1), *rest]),
-        )
+        pieces.append(layout.narrow(weight, [range(start, index), *rest]))
+        pieces.append(layout.narrow(rows, [range(place, place + 1), *rest]))
         start = index + 1
     return layout.concat([*pieces, layout.narrow(weight, [range(start, count), *rest])], 0)

@@ -26,9 +26,8 @@ class Tie(NamedTuple):
 
 def tie_in(nodes: Mapping[str, Node], config: Mapping[str, Any]) -> Tie | None:
     embeddings, heads = list(filter(_EMBEDDING.search, nodes)), list(filter(_HEAD.search, nodes))
-    said = next(
-        (c["tie_word_embeddings"] for c in nested_configs(config) if "tie_word_embeddings" in c), None
-    )
+    key = "tie_word_embeddings"
+    said = next((part[key] for part in nested_configs(config) if key in part), None)
     if not embeddings or said is False:
         return None
     embedding = min(embeddings, key=len)
