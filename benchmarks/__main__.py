@@ -1,4 +1,4 @@
-"""Run the benchmarks, and write their table and chart."""
+"""Run the benchmarks, and print every row, and write the tables and the chart for the docs."""
 
 import os
 import platform
@@ -8,24 +8,25 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.harness import Row, arguments, data_folder, table
+from benchmarks.harness import Row, arguments, data_folder, ranges, table
 
-NAMES = (
-    "loading",
-    "modules",
-    "remote",
-    "converting",
-    "editing",
-    "schemes",
-    "casting",
-    "stats",
-    "gguf_speed",
-    "scaling",
-    "bulk",
-    "inventory",
-    "ranks",
-    "gpu",
-)
+TITLES = {
+    "loading": "Loading",
+    "modules": "Loading into a torch module",
+    "remote": "Streaming and listing from a store",
+    "converting": "Converting",
+    "editing": "Editing a 2 GB model",
+    "schemes": "Quantised schemes, on a 4096 × 4096 matrix",
+    "casting": "Casting 256 MB of float32, on one thread",
+    "stats": "Statistics",
+    "gguf_speed": "GGUF, with blocks of a 4096 × 4096 matrix",
+    "scaling": "Many tensors",
+    "bulk": "Bulk conversion",
+    "inventory": "Scans, and runs with nothing to do",
+    "ranks": "Joining ranks",
+    "gpu": "Loading onto a GPU",
+}
+_KERNELS = ("schemes", "casting", "gguf_speed")
 _PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")
 
 
@@ -38,17 +39,20 @@ def _machine() -> str:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--only", nargs="+", choices=TITLES, default=TITLES)
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
+    sections = [_machine()]
     with data_folder(given.data, given.tiny) as data:
         for name in given.only:
             print(f"running {name}", file=sys.stderr)
-            rows += import_module(f"benchmarks.{name}").run(data, given.tiny)
-            (given.out / "results.md").write_text(f"{_machine()}\n\n{table(rows)}\n")
-    print(table(rows))
+            if own := import_module(f"benchmarks.{name}").run(data, given.tiny):
+                rows += own
+                print(table(own), end="\n\n", flush=True)
+                sections += [f"### {TITLES[name]}", (ranges if name in _KERNELS else table)(own)]
+                (given.out / "results.md").write_text("\n\n".join(sections) + "\n")
     chart.draw(rows, given.out / "results.png")
 
 

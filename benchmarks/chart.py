@@ -18,6 +18,8 @@ def _colour(row: Row) -> str:
 
 def draw(rows: Sequence[Row], path: Path) -> None:
     jobs = [job for job in by_job(rows) if {_OURS, _PEER} <= set(map(_colour, job))]
+    if not jobs:
+        return
     half = -(-len(jobs) // 2)
     columns = [column for column in (jobs[:half], jobs[half:]) if column]
     tallest = max(sum(len(job) + 2 for job in column) for column in columns)

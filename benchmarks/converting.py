@@ -88,7 +88,7 @@ class OnDisk:
         contenders["ckptio --dry-run"] = self._ours("bf16-200MB", "--dry-run")
         *rows, start = self._race("Ten times the data (process)", contenders, compare=False)
         for row in rows:
-            row.note = f"{row.seconds - start.seconds:.3f} s beyond starting up"
+            row.note = f"of which starting up takes {start.seconds:.2f} s"
         return rows
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -111,23 +111,54 @@ def by_job(rows: Sequence[Row]) -> Iterator[list[Row]]:
     return (list(group) for _, group in groupby(rows, lambda row: row.job))
 
 
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table, without the columns that are empty."""
+    columns = [column for column in zip(header, ["---"] * len(header), *rows) if any(column[2:])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns))
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.3g}" if seconds < 100 else f"{seconds:.0f}"
+
+
 def table(rows: Sequence[Row]) -> str:
-    """Markdown."""
-    lines = ["| Job | Contender | Seconds | Ratio | CPU s | Peak MB | Note |", "|---" * 7 + "|"]
+    """A line for each row."""
+    lines = [
+        [
+            row.job if row is group[0] else "",
+            row.contender,
+            _seconds(row.seconds),
+            "" if row is group[0] else f"{row.seconds / group[0].seconds:.2f}",
+            f"{row.cpu:.2f}" if row.cpu else "",
+            f"{row.peak / 1e6:.0f}" if row.peak else "",
+            row.note,
+        ]
+        for group in by_job(rows)
+        for row in group
+    ]
+    return _markdown(["Job", "Contender", "Seconds", "Ratio", "CPU s", "Peak MB", "Note"], lines)
+
+
+def _span(values: Iterable[float], spell: Callable[[float], str]) -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(spell, ordered[:1] + ordered[-1:])))
+
+
+def ranges(rows: Sequence[Row]) -> str:
+    """A line for all the jobs that start with the same word and have the same peer."""
+    alike: dict[tuple[str, str], list[list[Row]]] = {}
     for group in by_job(rows):
-        for row in group:
-            ratio, is_first = row.seconds / group[0].seconds, row is group[0]
-            cells = [
-                row.job if is_first else "",
-                row.contender,
-                f"{row.seconds:.3g}" if row.seconds < 100 else f"{row.seconds:.0f}",
-                "" if is_first else f"{ratio:.2f}",
-                f"{row.cpu:.2f}" if row.cpu else "",
-                f"{row.peak / 1e6:.0f}" if row.peak else "",
-                row.note,
-            ]
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        alike.setdefault((group[0].job.split()[0], group[1].contender if group[1:] else ""), []).append(group)
+    lines = [
+        [
+            f"{word}, {len(groups)} kinds" if groups[1:] else groups[0][0].job,
+            _span((group[0].seconds for group in groups), _seconds),
+            peer,
+            _span((group[1].seconds / group[0].seconds for group in groups if peer), "{:.2f}".format),
+        ]
+        for (word, peer), groups in alike.items()
+    ]
+    return _markdown(["Job", "ckptio's seconds", "Peer", "Ratio"], lines)
 
 
 def arguments(description: str | None = None) -> argparse.ArgumentParser:

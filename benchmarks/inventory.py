@@ -1,7 +1,6 @@
 """Looking after a bucket over the shaped link: `scan`, and a bulk run that has nothing to do.
 
-If CKPTIO_BASELINE names the `src` folder of another version, the run is compared with that one. Otherwise it
-is compared with one that plans every job, as a recipe makes it do.
+The run is compared with one that plans every job, as a recipe makes it do.
 """
 
 import json
@@ -60,11 +59,11 @@ def _loop(job: str, link: S3, stock: Stock) -> Row:
     return Row(job, "a loop of ckptio.open", seconds, note=f"scaled up from {len(sample)} repos")
 
 
-def _bulk(link: S3, stock: Stock, *flags: str, env: dict[str, str] | None = None) -> dict[str, Any]:
+def _bulk(link: S3, stock: Stock, *flags: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "ckptio", "bulk", stock.source.url(), stock.dest.url(), "--json"]
     done = subprocess.run(
         [*command, "--subtree", "auto", *flags],
-        env=os.environ | link.env | (env or {}),
+        env=os.environ | link.env,
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
@@ -75,14 +74,12 @@ def _bulk(link: S3, stock: Stock, *flags: str, env: dict[str, str] | None = None
     return summary
 
 
-def _rerun(
-    job: str, name: str, link: S3, stock: Stock, *flags: str, env: dict[str, str] | None = None
-) -> Row:
+def _rerun(job: str, name: str, link: S3, stock: Stock, *flags: str) -> Row:
     def sent() -> int:
         return int(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
     before, start = sent(), time.perf_counter()
-    summary = _bulk(link, stock, *flags, env=env)
+    summary = _bulk(link, stock, *flags)
     # Each byte crosses the loopback twice: to the relay, and from it.
     seconds, each = time.perf_counter() - start, (sent() - before) / 2 / len(stock.repos)
     assert summary["converted"] == summary["bytes"] == 0
@@ -107,12 +104,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
             _bulk(server, stock)
         job = f"Bulk with nothing to do: {len(large.repos):,} mixed repos, shaped link"
         rows.append(_rerun(job, "ckptio", far, large))
-        if baseline := os.environ.get("CKPTIO_BASELINE"):
-            rows.append(_rerun(job, "the baseline version", far, large, env={"PYTHONPATH": baseline}))
-        else:
-            rows.append(
-                _rerun(job, "planning every job", far, large, "--recipe", f"{__spec__.name}:unchanged")
-            )
+        rows.append(_rerun(job, "planning every job", far, large, "--recipe", f"{__spec__.name}:unchanged"))
         return [*rows, _rerun(job, "ckptio", far, small)]
 
 
