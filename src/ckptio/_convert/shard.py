@@ -129,7 +129,8 @@ class _Output:
 
     def _copy(self, copy: Copy) -> None:
         self.sink.copy(copy.source, copy.offset, copy.length)
-        self._copied.append(Copied(self._size, copy.length, copy.source.url, *copy.source.pin, copy.offset))
+        url, pin = copy.source.url, copy.source.pin
+        self._copied.append(Copied(self._size, copy.length, url, pin.size, pin.version, copy.offset))
         self._size += copy.length
         self._advance(copy.length)
 

@@ -99,7 +99,7 @@ def _document(value: Spec | Task | Extra | str, *, portable: bool) -> _Document:
             if portable and not blob.store.portable:
                 raise not_portable("a signed URL, a filesystem object or an in-memory store")
             url = blob.url if portable else blob.url.encode(errors="backslashreplace").decode()
-            return _FileBlob(url, *blob.pin)
+            return _FileBlob(url, blob.pin.size, blob.pin.version)
         assert isinstance(blob, Memory)
         if portable and not blob.portable:
             raise not_portable("arrays in memory")

@@ -113,7 +113,7 @@ class DiskCache:
         def part(start: int, end: int) -> list[memoryview]:
             return first(after(buffers, start - offset), end - start)
 
-        key, done = _digest(identity, *pin), offset
+        key, done = _digest(identity, pin.size, pin.version), offset
         gaps: list[list[int]] = []
 
         def lack(until: int) -> None:
@@ -141,7 +141,7 @@ class DiskCache:
 
     def keep(self, identity: str, pin: FileVersion, offset: int, data: memoryview) -> None:
         """Store these bytes, ignoring disk errors."""
-        key = _digest(identity, *pin)
+        key = _digest(identity, pin.size, pin.version)
         try:
             while data:
                 piece = data[: _ENTRY_BYTES - offset % _ENTRY_BYTES]

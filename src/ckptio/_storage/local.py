@@ -55,7 +55,7 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 
 def _info(status: os.stat_result) -> FileVersion:
-    return FileVersion(status.st_size, str(status.st_mtime_ns))
+    return FileVersion(status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
 
 def _next_step(buffers: Sequence[memoryview], length: int) -> Sequence[memoryview]:

@@ -42,10 +42,13 @@ class Conflict(Exception):
     """A commit found another file at its name than it expected. The sink can still commit."""
 
 
-class FileVersion(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class FileVersion:
     size: int
     version: str
     """Changes when the content does; empty if the store gives no such thing."""
+    modified: float = field(default=0.0, compare=False)
+    """When it was written, in seconds since 1970. Listings give it; 0 means that it is not known."""
 
 
 class Expected(NamedTuple):

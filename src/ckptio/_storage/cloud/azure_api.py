@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
@@ -50,8 +51,10 @@ def parse_page(reply: Reply) -> Page:
         if marks_folder((each.tag, each.text) for each in blob.iterfind("Metadata/*")):
             page.folders.append(_name(blob))
         else:
-            size, etag = (blob.findtext(f"Properties/{name}", "") for name in ("Content-Length", "Etag"))
-            page.files[_name(blob)] = FileVersion(int(size), quoted_etag(etag))
+            names = "Content-Length", "Etag", "Last-Modified"
+            size, etag, date = (blob.findtext(f"Properties/{name}", "") for name in names)
+            modified = parsedate_to_datetime(date).timestamp() if date else 0.0
+            page.files[_name(blob)] = FileVersion(int(size), quoted_etag(etag), modified)
     return page
 
 

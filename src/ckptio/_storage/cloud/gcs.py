@@ -14,7 +14,7 @@ from ckptio._storage.objects import Page, StoredObject, bucket_and_key
 from ckptio._storage.store import Location, Sink
 from ckptio._storage.web.reply import Reply
 
-_LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
+_LISTED_FIELDS = "items(name,size,generation,timeCreated),prefixes,nextPageToken"
 
 
 class GcsFile(CloudFile):

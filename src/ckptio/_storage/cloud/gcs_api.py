@@ -1,6 +1,7 @@
 """The addresses and the replies of GCS's JSON API."""
 
 from contextlib import suppress
+from datetime import datetime
 
 import msgspec
 from msgspec import Struct
@@ -12,16 +13,18 @@ from ckptio._storage.store import FileVersion
 from ckptio._storage.web.reply import Reply
 
 
-class _Object(Struct):
+class _Object(Struct, rename="camel"):
     name: str
     size: int
     generation: int
     etag: str = ""
     metadata: dict[str, str | None] | None = None
+    time_created: datetime | None = None
 
     @property
     def info(self) -> FileVersion:
-        return FileVersion(self.size, str(self.generation))
+        created = self.time_created.timestamp() if self.time_created else 0.0
+        return FileVersion(self.size, str(self.generation), created)
 
 
 class _Objects(Struct, rename="camel"):

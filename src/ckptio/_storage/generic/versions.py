@@ -3,6 +3,7 @@
 import ftplib
 import posixpath
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from fsspec.implementations.ftp import FTPFileSystem
@@ -12,27 +13,22 @@ from ckptio._storage.store import FileVersion
 
 Details = dict[str, Any]
 
-_OLD_PLAN_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "blob_id",
-    "CRC",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
-)
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
+_OLD_PLAN_KEYS = ("ETag", "etag", "generation", "blob_id", "CRC", *_TIME_KEYS)
 # The generation comes first, since GCS changes the ETag with the metadata too. FTP's time is "modify".
 _KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime")
 
 
-def pin_of(details: Details, keys: tuple[str, ...] = _KEYS) -> FileVersion:
-    version = next((details[key] for key in keys if details.get(key)), "")
+def _first_of(details: Details, keys: tuple[str, ...]) -> Any:
+    value = next((details[key] for key in keys if details.get(key)), "")
     # Some filesystems give a time as a number in one call and as a datetime in another.
-    return FileVersion(
-        details.get("size") or 0, str(version.timestamp() if hasattr(version, "timestamp") else version)
-    )
+    return value.timestamp() if isinstance(value, datetime) else value
+
+
+def pin_of(details: Details, keys: tuple[str, ...] = _KEYS) -> FileVersion:
+    time = _first_of(details, _TIME_KEYS)
+    modified = time if isinstance(time, int | float) else 0.0
+    return FileVersion(details.get("size") or 0, str(_first_of(details, keys)), modified)
 
 
 def has_pin(details: Details, pin: FileVersion) -> bool:

@@ -18,6 +18,11 @@ from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.workers import parallel_map
 
 
+def _listed(entry: Mapping[str, Any]) -> FileVersion:
+    modified = entry["LastModified"].timestamp() if "LastModified" in entry else 0.0
+    return FileVersion(entry["Size"], quoted_etag(entry.get("ETag", "")), modified)
+
+
 class S3File(WebFile):
     store: "S3Store"
 
@@ -64,14 +69,8 @@ class S3Store(ObjectStore):
         following = page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
         if page.get("IsTruncated") and not following:
             raise StorageError(f"cannot list {self.url(path)}: the store gives no way to ask for the rest")
-        return Page(
-            {
-                each["Key"]: FileVersion(each["Size"], quoted_etag(each.get("ETag", "")))
-                for each in page.get("Contents", [])
-            },
-            [each["Prefix"] for each in page.get("CommonPrefixes", [])],
-            following,
-        )
+        files = {each["Key"]: _listed(each) for each in page.get("Contents", [])}
+        return Page(files, [each["Prefix"] for each in page.get("CommonPrefixes", [])], following)
 
     def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         # Directory buckets list in no order.
