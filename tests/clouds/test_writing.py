@@ -9,6 +9,7 @@ from safetensors.numpy import load, save
 import ckptio
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
+from support.switches import KINDS, Update
 from support.updates import HOW, assert_update_fails_harmlessly
 from support.values import assert_same, random_arrays
 
@@ -52,6 +53,18 @@ def test_a_failed_update_leaves_the_old_model(cloud, tmp_path, how):
 
     options = {"update": True, "max_shard_size": 1, "dest_options": cloud.options}
     assert_update_fails_harmlessly(tmp_path, cloud.url("out"), stored, how, **options)
+
+
+@KINDS
+def test_an_update_that_is_cut_off_leaves_one_model_or_the_other(cloud, tmp_path, kind):
+    def stored(prefix):
+        return {
+            name.removeprefix(prefix): cloud.get(name) for name in cloud.names() if name.startswith(prefix)
+        }
+
+    update = Update(tmp_path, kind, dest_options=cloud.options)
+    update.stop_at_each_request(cloud.relay, cloud.url, stored, lambda call, forward: cloud.denial())
+    assert set(update.states) == {"old", "switching", "new"}
 
 
 def test_a_shard_of_real_parts(cloud):

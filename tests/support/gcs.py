@@ -7,6 +7,7 @@ import threading
 from base64 import b64encode
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import count
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -32,6 +33,7 @@ class _Object:
     settings: dict
     generation: int = field(default_factory=lambda: next(_generations))
     metageneration: int = 1
+    created: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def resource(self, bucket, name):
         return self.settings | {
@@ -43,6 +45,7 @@ class _Object:
             "metageneration": str(self.metageneration),
             "etag": b64encode(f"{self.generation}/{self.metageneration}".encode()).decode(),
             "crc32c": _crc32c(self.data),
+            "timeCreated": self.created.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "updated": "2024-01-01T00:00:00.000Z",
         }
 

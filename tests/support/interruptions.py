@@ -16,13 +16,16 @@ INTERRUPTED, FAILED = 130, 2
 
 
 @contextmanager
-def at_step(number, action):
-    """Calls `action` just before the given change to the disk. Yields a list that then holds something."""
+def at_step(number, action, stays=False):
+    """Calls `action` just before the given change to the disk. Yields a list that then holds something.
+
+    A trouble that `stays`, as a full disk does, also comes before each later change but a deletion.
+    """
     steps, reached = itertools.count(), []
 
     def counted(function):
         def step(*args, **kwargs):
-            if next(steps) == number:
+            if next(steps) == number or (stays and reached and function.__name__ != "unlink"):
                 reached.append(number)
                 action()
             return function(*args, **kwargs)

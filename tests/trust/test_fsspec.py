@@ -1,5 +1,6 @@
 """Other fsspec filesystems: their URLs, their versions, and their use from other processes."""
 
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -258,7 +259,7 @@ def test_a_refusal_in_the_words_of_gcsfs_is_access_denied():
 def test_the_first_releases_pin_is_known_and_honoured():
     place = locate("box/model.safetensors", filesystem=(fs := Forgetful()))
     assert place.stat().version == "1"
-    assert place.current(place.stat()._replace(version="1.0")).read(0, 8) == fs.data[:8]
+    assert place.current(dataclasses.replace(place.stat(), version="1.0")).read(0, 8) == fs.data[:8]
 
 
 @pytest.mark.parametrize("change", ["replaced", "deleted"])

@@ -86,11 +86,8 @@ def test_a_local_write_survives(tmp_path, scene, trouble):
                 else:
                     assert not reached
                     break
-            assert not list(dest.rglob("*.ckptio-partial"))
-        if (found := what_opens(dest)) not in whole:
-            # Two files cannot change at once: one that replaces a model is there a moment before its config.
-            assert old and "max_shard_size" not in options and found[0] == contents(NEW), step
-            assert "did not finish" in ckptio.verify(dest).problems[0]
+            assert list(dest.glob(".ckptio/*.switch.json")) or not list(dest.rglob("*.ckptio-partial"))
+        assert what_opens(dest) in whole, step
         receipted = [dest / path.name.removesuffix(".receipt.json") for path in dest.glob("*/*.receipt.json")]
         kept = {path: stamp for path, stamp in stamps(dest).items() if path in receipted}
         ckptio.convert(source, dest, **options)

@@ -109,7 +109,8 @@ def test_a_source_that_changes_its_kind_leaves_nothing_old(source, out, old, new
         for name in KINDS[kind][1:]:
             (source / name).write_text('{"unet": ["diffusers", "X"]}')
         (source / "README.md").write_text(kind)
-        assert ckptio.convert(source, out, update=True).action == ("update" if seed else "write")
+        allow = [f"source-lost-{what}" for what in ("config", "module", "weights")]
+        assert ckptio.convert(source, out, update=True, allow=allow).action == ("update" if seed else "write")
         shutil.rmtree(out.with_name("clean"), ignore_errors=True)
         assert_as_new(source, out)
 
@@ -151,7 +152,14 @@ def test_lost_weights_and_folders_that_were_carried_over_go(source, out):
     assert len(ckptio.convert(source, out).copied) == 5
     shutil.rmtree(source / "extras")
     (source / "projector.safetensors").unlink()
-    ckptio.convert(source, out, update=True)
+    with pytest.raises(ckptio.DoubtError) as caught:
+        ckptio.convert(source, out, update=True)
+    lost = {note.code: note.subjects for note in caught.value.notes}
+    assert lost == {
+        "source-lost-module": ("extras/head.safetensors",),
+        "source-lost-weights": ("projector.safetensors",),
+    }
+    ckptio.convert(source, out, update=True, allow=list(lost))
     assert_as_new(source, out)
 
 

@@ -1,6 +1,6 @@
 """`ckptio.plan`, `ckptio.convert` and `ckptio.write`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from ckptio._api.checkpoint import Checkpoint, model_of
 from ckptio._api.options import parsed, takes_options
 from ckptio._api.plan import Plan
 from ckptio._convert import planner
+from ckptio._convert.switch import finishing_switches
 from ckptio._core.errors import blaming
 from ckptio._core.json import strict
 from ckptio._core.notes import warn_of
@@ -54,6 +55,7 @@ def convert(
     *,
     weights: Iterable[float] | None = None,
     progress: Progress = None,
+    on_plan: Callable[[Plan], object] | None = None,
     **options: Any,
 ) -> Report:
     """Convert a checkpoint or a repo, or resume doing so. It is `plan`, and then `Plan.run`.
@@ -61,6 +63,7 @@ def convert(
     Args:
         source, dest, weights: As for `plan`.
         progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
+        on_plan: Called with the plan, before it runs.
 
     >>> ckptio.convert("model", "out", cast="bfloat16").status
     'converted'
@@ -68,7 +71,11 @@ def convert(
     bfloat16
     """
     modes = {name: options.pop(name) for name in MODES if name in options}
-    return plan(source, dest, weights=weights, **options).run(progress=progress, **modes)
+    with finishing_switches(dest, parsed(options | modes)):
+        planned = plan(source, dest, weights=weights, **options)
+    if on_plan:
+        on_plan(planned)
+    return planned.run(progress=progress, **modes)
 
 
 @takes_options(_WRITE_OPTIONS)

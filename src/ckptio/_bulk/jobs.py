@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from ckptio._core.errors import ArgumentError, error_prefix
 from ckptio._core.notes import Note
 from ckptio._core.options import Options
 from ckptio._records.report import Report
+from ckptio._repo import filenames
 from ckptio._storage.chains import links_of
 from ckptio._storage.redact import redact
 
@@ -62,12 +62,20 @@ class Job(NamedTuple):
     notes: tuple[Note, ...] = ()
     nested: tuple[str, ...] = ()
     """The paths in this job's repo that other jobs convert into its destination."""
+    spared: tuple[str, ...] = ()
+    """The paths from its destination that other jobs read."""
     problem: str = ""
     """Why it cannot run beside the others."""
     path: str | None = None
     """Its source's path under the prefix, if it was found there."""
     may_be_done: bool = True
     """False if a listing has shown that no outcome is recorded for it."""
+
+    @property
+    def other_inputs(self) -> list[str]:
+        """The places that its own options name."""
+        own = (self.options.get(name) for name in _PLACES)
+        return [absolute(place, self.folder) for place in own if isinstance(place, str)]
 
     @property
     def shown(self) -> dict[str, Any]:
@@ -114,37 +122,66 @@ def _job(number: int, pair: Any) -> Job:
     return Job(absolute(source), absolute(dest), (source, dest), options, folder, tuple(unknown_keys(row)))
 
 
+def _above(place: str) -> Iterator[str]:
+    while place := place.rpartition("/")[0]:
+        yield place
+
+
 def _nested(places: list[tuple[str, str]]) -> dict[str, list[str]]:
     """By destination, the value of `Job.nested`."""
     sources = {dest: source for source, dest in places}
     found: dict[str, list[str]] = {}
     for source, dest in places:
-        outer = dest
-        while outer := outer.rpartition("/")[0]:
+        for outer in _above(dest):
             if outer in sources:
                 paths = dest.removeprefix(f"{outer}/"), source.removeprefix(f"{sources[outer]}/")
                 found.setdefault(outer, []).extend(path for path in paths if path != source)
     return found
 
 
+def _has_other(readers: Mapping[str, set[int]], place: str, number: int) -> bool:
+    return any(each != number for each in readers.get(place, ()))
+
+
+def _spared(dests: list[str], readers: Mapping[str, set[int]]) -> list[set[str]]:
+    """For each destination, the value of `Job.spared`. `readers` has the numbers of each input's jobs."""
+    numbers = {dest: number for number, dest in enumerate(dests)}
+    spared = [
+        {""} if any(_has_other(readers, outer, number) for outer in _above(dest)) else set[str]()
+        for number, dest in enumerate(dests)
+    ]
+    for place, jobs in readers.items():
+        # A file is read with the config and the tokenizer beside it.
+        folder = place.rpartition("/")[0] if filenames.parse(place.rpartition("/")[2]) else place
+        for outer in (folder, *_above(folder)):
+            if outer in numbers and jobs != {numbers[outer]}:
+                spared[numbers[outer]].add(folder[len(outer) + 1 :])
+    return spared
+
+
 def vetted(pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = ()) -> list[Job]:
     """Each job that would get in another's way has a `problem`.
 
-    The `unchosen` jobs do not run, but a repo must not carry them over as its own files either.
+    The `unchosen` jobs do not run, but their sources are inputs too, and no repo's own files.
     """
     jobs = [_job(number, pair) for number, pair in enumerate(pairs, 1)]
-    places = [(identity(job.source), identity(job.dest)) for job in jobs]
-    sources = Counter(source for source, _ in places)
+    places = [(identity(source), identity(dest)) for source, dest in (*(job[:2] for job in jobs), *unchosen)]
+    dests = [dest for _, dest in places[: len(jobs)]]
+    readers: dict[str, set[int]] = {}
+    for number, (source, _) in enumerate(places):
+        for place in (source, *map(identity, jobs[number].other_inputs if number < len(jobs) else ())):
+            readers.setdefault(place, set()).add(number)
     writers: dict[str, list[Job]] = {}
-    for job, (_, dest) in zip(jobs, places):
+    for job, dest in zip(jobs, dests):
         writers.setdefault(dest, []).append(job)
-    nested = _nested([*places, *((identity(source), identity(dest)) for source, dest in unchosen)])
-    checked = []
-    for job, (source, dest) in zip(jobs, places):
+    nested, checked = _nested(places), []
+    for number, (job, dest, spared) in enumerate(zip(jobs, dests, _spared(dests, readers))):
         if rival := next((other for other in writers[dest] if other is not job), None):
             clash = f"the destination of {rival.shown['source']}"
         else:
-            clash = "the source of another job" if sources[dest] > (source == dest) else ""
+            clash = "the source of another job" if _has_other(readers, dest, number) else ""
         problem = clash and f"{job.shown['dest']} is also {clash}: give each job a destination of its own"
-        checked.append(job._replace(nested=tuple(nested.get(dest, ())), problem=problem))
+        checked.append(
+            job._replace(nested=tuple(nested.get(dest, ())), spared=tuple(spared), problem=problem)
+        )
     return checked

@@ -86,7 +86,7 @@ def _version(info: FileVersion | None) -> str | None:
     """The version, without the quotes that replies give an ETag and listings do not."""
     if info and not info.version:
         raise _Unsure
-    return info and info.version.strip('"')
+    return info.version.strip('"') if info else None
 
 
 def _of_file(info: FileVersion | None) -> str:

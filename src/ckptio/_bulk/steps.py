@@ -15,6 +15,7 @@ from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
 from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
+from ckptio._convert.switch import finishing_switches
 from ckptio._core.errors import Error, PlanError, type_name
 from ckptio._core.notes import DoubtError
 from ckptio._core.options import Options
@@ -93,9 +94,9 @@ class Begin(JobStep):
         outcomes = Outcomes(job, options)
         if job.may_be_done and (report := outcomes.unchanged()):
             return report
-        with watch.noting() as seen:
-            planned = plan([job.source], job.dest, options, nested=job.nested)
-        run = decided(planned.within(memory))
+        with finishing_switches(job.dest, options), watch.noting() as seen:
+            planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
+        run = decided(planned.within(memory), is_mirror=job.path is not None)
         if options.dry_run:
             return forecast(run)
         if not (run.is_done or self.does_all or _can_travel(run, options)):
@@ -139,9 +140,7 @@ class Finish(JobStep):
             return None
         written = {file: pickle.loads(each.pickled) for file, each in self.shards.items()}
         run = replace(run, planned=run.planned.within(memory)).having_written(written)
-        if retry:
-            run.lease.ledger.clear_partial(run.found.stamps.keys() - run.staged.keys(), run.lease.name)
-        run = finish(run)
+        run = finish(run, is_retry=retry)
         if self.basis is None:
             return run.report()
         return Outcomes(self.job, self.job.options_within(shared)).saved(self.basis, run)

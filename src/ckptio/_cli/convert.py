@@ -9,7 +9,6 @@ import ckptio
 from ckptio._cli import output
 from ckptio._cli.flags import Flags
 from ckptio._core.errors import ArgumentError, quote_list
-from ckptio._core.options import MODES
 from ckptio._core.sizes import counted, format_size
 
 
@@ -51,14 +50,18 @@ def _print_report(report: "ckptio.Report", plan: "ckptio.Plan") -> None:
 
 
 def _carry_out(source: str | list[str], dest: str, keywords: dict[str, Any], as_json: bool) -> None:
-    modes = {name: keywords.pop(name) for name in MODES}
-    plan = ckptio.plan(source, dest, **keywords)
-    if modes["dry_run"] and not as_json:  # It is shown even if the run would then be refused.
-        _print_plan(plan)
-    report = plan.run(**modes)
+    plans: list[ckptio.Plan] = []
+
+    def on_plan(plan: "ckptio.Plan") -> None:
+        plans.append(plan)
+        if keywords["dry_run"] and not as_json:  # It is shown even if the run would then be refused.
+            _print_plan(plan)
+
+    report = ckptio.convert(source, dest, on_plan=on_plan, **keywords)
+    (plan,) = plans
     if not as_json:
         _print_report(report, plan)
-    elif modes["dry_run"]:
+    elif keywords["dry_run"]:
         tasks = [
             {"file": t.file, "format": t.format, "nbytes": t.nbytes, "names": t.names} for t in plan.tasks
         ]

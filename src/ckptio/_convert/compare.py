@@ -10,7 +10,7 @@ from ckptio._records import checksums
 from ckptio._records.lease import Lease
 from ckptio._records.records import Receipt, Stamp
 from ckptio._records.spec import Extra, Task
-from ckptio._storage.store import Expected, File, FileVersion, Sink
+from ckptio._storage.store import Expected, File, FileVersion, Sink, Staged
 
 
 class _Differs(Exception):
@@ -35,8 +35,8 @@ class _Comparing(Sink):
     def copy(self, source: File, offset: int, length: int) -> None:
         self._head = self._head[:0]
 
-    def stage(self) -> None:
-        pass
+    def stage(self) -> Staged:
+        raise NotImplementedError
 
     def commit(self, expected: Expected | None = None) -> FileVersion:
         return self._stored.pin
@@ -59,7 +59,8 @@ def receipt_if_held(
         options = replace(options, server_copy=bool(known and known.copied), strict=False)
         job = shard.ShardWrite(work, stamp, spec.crcs.get(work.file, ()), Lease(ledger, "", ""), options)
         with suppress(_Differs):
-            expected = shard.attempt(job, Meter(0), None, lambda sink, _: sink.commit(), _Comparing(stored))
+            comparing = _Comparing(stored)
+            expected = shard.attempt(job, Meter(0), None, lambda sink, _: sink.commit(), lambda _: comparing)
     if expected and known and expected.copied == known.copied:
         return expected if expected.xxh3 == known.xxh3 else None
     return expected if expected and not expected.copied and checksums.matches(stored, expected) else None

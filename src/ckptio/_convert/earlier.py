@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptio._core.errors import NotFoundError, StorageError
 from ckptio._records import checksums
 from ckptio._records.ledger import Ledger
-from ckptio._records.records import Claim, Receipt
+from ckptio._records.records import Claim, Receipt, Switch
 from ckptio._repo.filenames import is_weights
 from ckptio._storage.store import File, Location, is_relative
 
@@ -16,7 +16,14 @@ from ckptio._storage.store import File, Location, is_relative
 class Earlier:
     """The receipts in some `claims`. `own` is the claim of the output that is to be written."""
 
-    def __init__(self, ledger: Ledger, own: Claim | None, claims: Iterable[Claim], is_streamed: bool) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        own: Claim | None,
+        claims: Iterable[Claim],
+        switches: Iterable[Switch],
+        is_streamed: bool,
+    ) -> None:
         self._ledger, self._own, self.is_streamed = ledger, own, is_streamed
         self._receipts: dict[str, list[Receipt]] = {}
         self._unfinished: set[str] = set()
@@ -26,6 +33,8 @@ class Earlier:
                 self._receipts.setdefault(file, []).append(receipt)
             self._written.update(claim.receipts, claim.superseded)
             self._unfinished.update(() if claim.finished else filter(is_weights, claim.files))
+        for file, change in (each for switch in switches for each in switch.changes.items()):
+            self._receipts.setdefault(file, []).append(change.receipt)
 
     @property
     def files(self) -> list[str]:

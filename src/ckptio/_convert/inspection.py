@@ -1,5 +1,6 @@
 """Step 2, inspect: the state of each file at the destination. Nothing here writes."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
@@ -7,17 +8,19 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from ckptio._convert import safety
+from ckptio._convert import safety, shard
 from ckptio._convert.compare import receipt_if_held
 from ckptio._convert.earlier import Earlier, in_other_outputs, were_carried_here
 from ckptio._convert.planner import Planned
+from ckptio._convert.safety import is_within
 from ckptio._core.errors import FormatError
+from ckptio._core.limits import Limits
 from ckptio._formats import registry
-from ckptio._records import plan_json
-from ckptio._records.records import Claim, Receipt, Stamp
+from ckptio._records import checksums, plan_json
+from ckptio._records.records import Claim, Receipt, Stamp, Switch
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._repo import filenames
-from ckptio._storage.store import File, FileVersion, Listing
+from ckptio._storage.store import File, FileVersion, Listing, Location
 from ckptio._storage.workers import parallel_map
 
 T = TypeVar("T")
@@ -75,6 +78,11 @@ class Inspection(NamedTuple):
     """Whether a run may have been there."""
     is_handed_over: bool
     """Whether all that is in the way was carried here by the conversion of the folder above."""
+    standing: list[Claim]
+    """The claims of the whole outputs that this one would replace."""
+    switches: dict[str, Switch]
+    broken: list[str]
+    """The source's JSON files that do not parse, and that would replace others."""
 
     @property
     def receipts(self) -> dict[str, Receipt]:
@@ -174,9 +182,11 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
     is_comparable = not earlier.is_streamed and (may_be_same or not is_shard)
     if is_comparable and (receipt := receipt_if_held(planned, work, stamp, stored, unedited)):
         is_recorded = bool(unedited and unedited.is_of(stamp))
-        return Finding(FileState.CURRENT, replace(receipt, stored_version=stored.pin.version), is_recorded)
+        was_there = unedited.was_there if unedited else not (was_claimed or planned.options.overwrite)
+        receipt = replace(receipt, stored_version=stored.pin.version, was_there=was_there)
+        return Finding(FileState.CURRENT, receipt, is_recorded)
     if unedited and not earlier.is_streamed:
-        return Finding(FileState.OUTDATED, unedited)
+        return Finding(FileState.FOREIGN) if unedited.was_there else Finding(FileState.OUTDATED, unedited)
     was_ours = earlier.wrote(file, receipts) and not earlier.is_streamed
     return Finding(FileState.EDITED if was_ours else FileState.FOREIGN)
 
@@ -191,8 +201,8 @@ def _lacking(
     waiting = [path for note in spec.notes if note.code in _STILL_IN_SOURCE for path in note.subjects]
 
     def find(file: str) -> Finding | None:
-        receipts = earlier.receipts(file, is_shard=False)
-        if any(file == path or (path.endswith("/") and file.startswith(path)) for path in waiting):
+        receipts = [each for each in earlier.receipts(file, is_shard=False) if not each.was_there]
+        if any(is_within(file, path) for path in waiting):
             return Finding(FileState.WAITING, receipts[0]) if receipts else None
         if (receipt := earlier.unedited((top / file).current(present.get(file)), receipts)) is None:
             return None
@@ -206,6 +216,35 @@ def _lacking(
     return {file: found for file, found in zip(own, map_files(planned, find, own)) if found}
 
 
+def _is_broken(extra: Extra, limits: Limits) -> bool:
+    name = extra.file.rpartition("/")[2]
+    is_loaded = name.endswith(".json") and (name in filenames.LOADED_NAMES or filenames.is_config(name))
+    if not is_loaded or extra.content.nbytes > limits.max_json_bytes:
+        return False
+    try:
+        json.loads(b"".join(map(bytes, checksums.data_of([shard.content_of(extra)]))))
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _adopt_carried(folder: Location, findings: dict[str, Finding]) -> None:
+    """Files that were there already are ours after all, if converting the folder above carried them here."""
+    new = {file: each.receipt for file, each in findings.items() if each.receipt and not each.is_recorded}
+    theirs = {file: receipt for file, receipt in new.items() if receipt.was_there}
+    if theirs and were_carried_here(folder, theirs):
+        for file, receipt in theirs.items():
+            findings[file] = findings[file]._replace(receipt=replace(receipt, was_there=False))
+
+
+def _records(planned: Planned) -> tuple[Claim | None, FileVersion | None, dict[str, Switch]]:
+    spec, ledger, _ = planned
+    claim, version = ledger.claim(spec.claim_name)
+    if spec.families:
+        return claim, version, ledger.switches()
+    return claim, version, ledger.switches(spec.claim_name) if claim else {}
+
+
 def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | None = None) -> Inspection:
     """Look at the destination. `is_streamed` data comes from the caller, so no stamp vouches for it.
 
@@ -215,16 +254,16 @@ def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | 
     work = spec.work
     stamps = again.stamps if again else {file: plan_json.stamp_of(each) for file, each in work.items()}
     present, has_records = _list_files(planned)
-    claim, version = ledger.claim(spec.claim_name) if has_records and not again else (None, None)
+    claim, version, switches = _records(planned) if has_records else (None, None, {})
     if again:
         claim, version, has_records = again.claim, again.claim_version, again.has_records
     states = dict(_in_the_way(spec, present))
     stale = {file for file, state in states.items() if state is FileState.STALE}
     claims = [] if is_streamed else _claims_that_count(planned, claim, present, stale)
-    earlier = Earlier(ledger, claim, claims, is_streamed)
+    earlier = Earlier(ledger, claim, claims, switches.values(), is_streamed)
 
     def examine(file: str) -> Finding:
-        if is_streamed and (claim is None or claim.finished):
+        if is_streamed and (claim is None or claim.stands):
             return Finding(FileState.FOREIGN)
         stored = (ledger.folder / file).current(present[file])
         return _examine(planned, work[file], stamps[file], stored, earlier)
@@ -241,4 +280,14 @@ def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | 
     safety.protect(safety.source_locations(spec.nodes), [ledger.folder / f for f in (*work, *stale, *ours)])
     others = [f for f, found in findings.items() if f not in ours and found.state is not FileState.REDO]
     is_handed_over = bool(others) and were_carried_here(ledger.folder, others)
-    return Inspection(stamps, present, findings, claim, version, has_records, is_handed_over)
+    _adopt_carried(ledger.folder, findings)
+    outdated = [
+        each
+        for each in spec.extras
+        if each.file in findings and findings[each.file].state is FileState.OUTDATED
+    ]
+    broken = [each.file for each in outdated if _is_broken(each, planned.options.limits or Limits())]
+    standing = [each for each in claims if each.stands]
+    return Inspection(
+        stamps, present, findings, claim, version, has_records, is_handed_over, standing, switches, broken
+    )

@@ -10,6 +10,7 @@ from ckptio._checks.tensors import misnamed_variant, tensor_notes
 from ckptio._convert import safety
 from ckptio._convert.companions import Companions, companions
 from ckptio._convert.layout import Sharder
+from ckptio._convert.origins import inputs_in, origins
 from ckptio._convert.source_crcs import crcs_by_shard
 from ckptio._convert.target import Target, target_of
 from ckptio._core.collector import collector_paused
@@ -66,17 +67,22 @@ def plan(
     *,
     weights: Sequence[float] = (1,),
     nested: Collection[str] | None = None,
+    spared: Collection[str] = (),
 ) -> Planned:
     """Open the sources, edit them, and lay the result out. Several sources are averaged with these `weights`.
 
-    A job of a bulk run gives `nested`, the paths in its repo that other jobs convert.
+    A job of a bulk run gives `nested`, the paths in its repo that other jobs convert, and `spared`, the
+    paths from its destination's folder that they read.
     """
     target = target_of(dest, options)
     models = [_opened(source, target, options) for source in sources]
     with error_prefix(models[0].url) if models[0].url else nullcontext():
         model = edited(models, weights, options, is_job=nested is not None)
         log.info("planning %s -> %s", model.url or "tensors", target.location.url)
-        return lay_out(model, target, options, nested=nested or ())
+        # An edit may narrow a source to one of its folders.
+        whole = [] if target.is_file else [source for each in (*models, model) for source in each.inputs]
+        spared = {*spared, *inputs_in(target.folder, whole)}
+        return lay_out(model, target, options, nested=nested or (), spared=spared)
 
 
 def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator[Note]:
@@ -134,6 +140,7 @@ def lay_out(
     *,
     nested: Collection[str] = (),
     protected: Sequence[Location] = (),
+    spared: Collection[str] = (),
     keeps_order: bool = False,
 ) -> Planned:
     """The plan for a model that has had its edits. It raises for what no option would allow.
@@ -174,6 +181,9 @@ def lay_out(
         tuple(others.extras),
         tuple(in_order([*notes, *others.notes])),
         crcs_by_shard(tasks),
+        origins(model),
+        tuple(sorted(spared)),
     )
-    safety.protect_from_plan([*protected, *others.read], spec, target.folder)
+    lent = [file.location for file in model.files.fallback.values()]
+    safety.protect_from_plan([*protected, *others.read, *lent], spec, target.folder)
     return Planned(spec, Ledger(target.folder), replace(options.only((*STORED, *MODES)), limits=model.limits))

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from ckptio._convert import shard, source_crcs
+from msgspec.structs import replace as evolve
+
+from ckptio._convert import shard, source_crcs, switch
 from ckptio._convert.decision import Decision, decide
 from ckptio._convert.estimate import file_sizes
 from ckptio._convert.inspection import FileState, Inspection, inspect, map_files
@@ -17,13 +19,13 @@ from ckptio._core.errors import Error, PlanError
 from ckptio._core.log import log
 from ckptio._core.notes import in_order
 from ckptio._core.progress import Meter, Progress, metered
-from ckptio._records import plan_json
+from ckptio._records import checksums, plan_json
 from ckptio._records.lease import Lease
-from ckptio._records.records import Claim, Receipt
+from ckptio._records.records import Change, Claim, Receipt, Switch
 from ckptio._records.report import Report
-from ckptio._records.spec import Extra, Task
+from ckptio._records.spec import Extra, Task, literal
 from ckptio._repo import filenames
-from ckptio._storage.store import FileVersion, Sink
+from ckptio._storage.store import FileVersion, Staged
 from ckptio._storage.workers import parallel_map, uncancellable
 from ckptio._stream.budget import shards_at_once
 
@@ -41,8 +43,10 @@ class Run:
     claim_version: FileVersion | None = None
     is_streamed: bool = False
     """Whether the data comes from the caller."""
-    staged: Mapping[str, Sink] = field(default_factory=dict)
-    """The shards among the `receipts` that are not yet on show."""
+    is_mirror: bool = False
+    """Whether it is a job of a run over a prefix."""
+    staged: Mapping[str, Staged] = field(default_factory=dict)
+    """The files among the `receipts` that are not yet on show."""
     written: int = 0
 
     @property
@@ -58,11 +62,11 @@ class Run:
 
     @property
     def is_staged(self) -> bool:
-        """Whether there is an earlier output, which must stand until every new shard has been written."""
+        """Whether there is an earlier output, which must stand until every new file has been written."""
         return self.decision.action == "update"
 
-    def writing(self, task: Task) -> shard.ShardWrite:
-        """All that the writer of one shard needs."""
+    def writing(self, task: Task | Extra) -> shard.ShardWrite:
+        """All that the writer of one file needs."""
         spec, _, options = self.planned
         stamp, crcs = self.found.stamps[task.file], spec.crcs.get(task.file, ())
         return shard.ShardWrite(task, stamp, crcs, self.lease.for_file(task.file), options, self.is_staged)
@@ -89,77 +93,82 @@ class Run:
         )
 
 
-def decided(planned: Planned, *, is_streamed: bool = False) -> Run:
-    """Inspect the destination and decide. The run has changed nothing yet, and a dry run ends here."""
-    planned.options.refuse_doubts(planned.spec.notes)  # These need no look at the destination.
+def decided(planned: Planned, *, is_streamed: bool = False, is_mirror: bool = False) -> Run:
+    """Inspect the destination and decide. A dry run ends here; any other first finishes a stopped switch."""
+    spec, ledger, options = planned
+    if any(map(options.stops_at, spec.notes)):  # These doubts spare the inspection.
+        switch.finish_if_able(ledger, None if spec.families else spec.claim_name, options)
+        options.refuse_doubts(spec.notes)
     found = inspect(planned, is_streamed=is_streamed)
-    decision = decide(planned.spec, found, planned.options)
-    lease = Lease(planned.ledger, planned.spec.claim_name, os.urandom(16).hex())
-    return Run(planned, found, decision, lease, decision.done, found.claim_version, is_streamed)
+    if found.switches and not options.dry_run:
+        switch.finish_switches(ledger, found.switches)
+        found = inspect(planned, is_streamed=is_streamed)
+    decision = decide(spec, found, options, is_mirror=is_mirror)
+    lease = Lease(ledger, spec.claim_name, os.urandom(16).hex())
+    return Run(planned, found, decision, lease, decision.done, found.claim_version, is_streamed, is_mirror)
 
 
 def forecast(run: Run) -> Report:
     """The report of a dry run."""
     sizes = file_sizes(run.planned)
-    left = {*_withdrawn(run), *(sizes.keys() - run.receipts.keys())}
+    left = sizes.keys() - run.receipts.keys()
+    if run.is_staged:
+        left |= sizes.keys() & switch.to_withdraw(run.planned.spec, left, run.decision.deleted)
     would_write, would_delete = sum(sizes[file] for file in left), sorted(run.decision.deleted)
     return run.report(
         status="planned", bytes=sum(sizes.values()), would_write=would_write, would_delete=would_delete
     )
 
 
-def _claimed(run: Run, *, finished: bool) -> Run:
-    """Save the run's claim. An unfinished one also remembers what earlier runs wrote."""
-    spec, _, options = run.planned
-    stamps = run.found.stamps
-    # If this run stops and the source then changes, nothing else shows that the small files are ours.
-    pending = [] if finished else [each for each in spec.small_files if each.file not in run.receipts]
-    expected = map_files(
-        run.planned, lambda each: shard.receipt_of_extra(each, stamps[each.file], options), pending
-    )
-    claim = Claim(
-        {file: stamp.fingerprint for file, stamp in stamps.items()},
-        spec.tasks[0].format,
+def _finished_claim(run: Run) -> Claim:
+    spec = run.planned.spec
+    return Claim(
+        {file: stamp.fingerprint for file, stamp in run.found.stamps.items()},
+        spec.format,
         spec.is_beside_source,
-        finished,
-        receipts={file: run.receipts[file] for file in stamps} if finished else {},
-        superseded=run.decision.kept if finished else run.found.receipts,
+        finished=True,
+        receipts={file: run.receipts[file] for file in run.found.stamps if file in run.receipts},
+        superseded=run.decision.kept,
         run=run.lease.run,
         whole_folder=spec.has_whole_folder,
         source=plan_json.hash_of_url(spec.source) if spec.source else "",
-        pending={each.file: receipt for each, receipt in zip(pending, expected)},
+        origins=spec.origins,
     )
-    version = run.lease.save(claim, run.claim_version, fsync=options.fsync and not finished)
-    return replace(run, claim_version=version)
 
 
-def _withdrawn(run: Run) -> list[str]:
-    """The files to delete first, so that nothing presents a mixture of old and new shards as one model."""
-    spec, present = run.planned.spec, run.found.present
-    pending = {task.file for task in run.tasks}.union(run.staged)
-    marks = list(filenames.FOLDER_INDEXES) if spec.is_pipeline and pending else []
-    for family in spec.families:
-        if family.count > 1 and pending.intersection(family.files):
-            if family.index is None:
-                marks += [file for file in family.files if file in pending]
-            elif family.index in run.receipts or present.keys() & pending.intersection(family.files):
-                marks.append(family.index)
-    return [file for file in marks if file in present and file in run.found.stamps]
+def _opening_claim(run: Run) -> Claim:
+    """The claim of a run that has yet to finish. It also remembers what earlier runs wrote."""
+    (spec, _, options), found = run.planned, run.found
+    claim = evolve(_finished_claim(run), finished=False, receipts={}, superseded=found.receipts)
+    if run.is_staged or (found.claim and found.claim.stands):
+        old = next(iter(found.standing), None)
+        is_update = found.claim is None or found.claim.stands
+        return evolve(
+            claim, is_update=is_update, source=old.source if old else "", origins=old.origins if old else {}
+        )
+    # If this run stops and the source then changes, nothing else shows that the small files are ours.
+    small = [each for each in spec.small_files if each.file not in run.receipts and not each.is_large]
+    expected = map_files(
+        run.planned, lambda each: shard.receipt_of_extra(each, found.stamps[each.file], options), small
+    )
+    return evolve(claim, pending={each.file: receipt for each, receipt in zip(small, expected)})
+
+
+def _claimed(run: Run, claim: Claim) -> Run:
+    fsync = run.planned.options.fsync and not claim.finished
+    return replace(run, claim_version=run.lease.save(claim, run.claim_version, fsync=fsync))
 
 
 def _with_extras(run: Run, extras: Iterable[Extra]) -> Run:
-    """Write those of the small files that are not yet right."""
-    options, left = run.planned.options, [extra for extra in extras if extra.file not in run.receipts]
-    receipts = map_files(
-        run.planned,
-        lambda each: shard.write_extra(each, run.found.stamps[each.file], run.lease, options),
-        left,
-    )
-    if written := {extra.file: receipt for extra, receipt in zip(left, receipts)}:
-        run.lease.confirm(written, weights=False)
-    for file, receipt in written.items() if options.verify else ():
-        shard.read_back(run.lease.ledger, file, receipt, options.memory)
-    return run.having_written({file: shard.Written(receipt) for file, receipt in written.items()})
+    """Write or stage those of the small files that are not yet right."""
+    left = [extra for extra in extras if extra.file not in run.receipts]
+    memory = run.planned.options.memory // max(1, sum(extra.is_large for extra in left))
+    within = replace(run, planned=run.planned.within(memory))
+    results = map_files(run.planned, lambda each: shard.write(within.writing(each), Meter(0)), left)
+    written = {extra.file: each for extra, each in zip(left, results)}
+    if written and not run.is_staged:
+        run.lease.confirm({file: each.receipt for file, each in written.items()}, weights=False)
+    return run.having_written(written)
 
 
 def begin(run: Run) -> Run:
@@ -169,15 +178,15 @@ def begin(run: Run) -> Run:
         log.info("%s is already converted", spec.dest)
         if not all(each.is_recorded for each in run.found.findings.values()):
             with suppress(Error):  # Without the new receipts, the next run only compares the bytes again.
-                run = _claimed(run, finished=True)
+                run = _claimed(run, _finished_claim(run))
         return run
-    claim, run = run.found.claim, _claimed(run, finished=False)
+    claim, run = run.found.claim, _claimed(run, _opening_claim(run))
     has_rivals = spec.has_whole_folder and run.lease.revoke_others()
-    if has_rivals or (claim and (run.is_streamed or not run.found.resumes)):
+    if has_rivals or (claim and not claim.finished and (run.is_streamed or not run.found.resumes)):
         # The run that had the destination until now may have written more since we looked.
         try:
             found = inspect(run.planned, is_streamed=run.is_streamed, again=run.found)
-            decision = decide(spec, found, options)
+            decision = decide(spec, found, options, is_mirror=run.is_mirror)
         except PlanError:
             run.lease.give_back(claim)
             raise
@@ -189,8 +198,10 @@ def begin(run: Run) -> Run:
     lease = replace(run.lease, replaces=frozenset(stamps.keys() & present.keys()), expected_contents=expected)
     log.info("%s: %d of %d shards are left to write", spec.dest, len(run.tasks), len(spec.tasks))
     # An upload cannot begin before its claim, but a claim's own temporary file can.
-    if claim or (run.found.has_records and not ledger.folder.store.remote):
-        ledger.clear_partial([*stamps, *(claim.files if claim else ())], lease.name)
+    if (claim and not claim.finished) or (run.found.has_records and ledger.folder.store.stages_in_files):
+        ledger.clear_partial([*stamps, *run.found.receipts, *(claim.files if claim else ())], lease.name)
+    if claim and not claim.finished and claim.is_update:
+        ledger.clear_trials(claim.files)
     for file in (task.file for task in spec.tasks if task.file in findings):
         if not findings[file].is_recorded:
             ledger.save_receipt(file, run.receipts[file])
@@ -202,37 +213,66 @@ def begin(run: Run) -> Run:
 
 
 def abandon(run: Run) -> None:
-    """Leave the earlier output as it was, claim and all, after a staged run has failed before its switch."""
+    """After a failure, leave an earlier output as it was, claim and all, and no stray in a rival's."""
     with suppress(Error), uncancellable():
         if run.is_staged:
             run.lease.check()
-            run.lease.ledger.clear_partial(run.found.stamps)
+            run.lease.ledger.clear_partial([*run.found.stamps, *run.decision.deleted])
             run.lease.give_back(run.found.claim)
+        else:
+            run.lease.take_back([task.file for task in run.tasks])
 
 
-def _switched(run: Run) -> Run:
-    """Put the staged shards in the place of the old ones."""
-    (spec, ledger, _), withdrawn = run.planned, _withdrawn(run)
-    tasks = [task for task in spec.tasks if task.file in run.staged]
+def _switch_for(run: Run) -> tuple[Run, Switch]:
+    """Stage the small files, and make sure that nobody has edited what is to be replaced."""
+    (spec, ledger, options), deleted, stamps = run.planned, run.decision.deleted, run.found.stamps
+    withdrawn = switch.to_withdraw(spec, {*run.staged, *(stamps.keys() - run.receipts.keys())}, deleted)
+    run = _with_extras(run, [extra for extra in spec.small_files if extra.file not in withdrawn])
+    shards = {task.file for task in spec.tasks}
+    changes = {f: Change(run.receipts[f], each, is_shard=f in shards) for f, each in run.staged.items()}
+    for extra in (extra for extra in spec.small_files if extra.file in withdrawn):
+        content = b"".join(map(bytes, checksums.data_of([shard.content_of(extra)], options.memory)))
+        receipt = shard.receipt_of_extra(literal(extra.file, content), stamps[extra.file], options)
+        changes[extra.file] = Change(run.receipts.get(extra.file, receipt), content=content)
+    before = switch.versions(ledger, (*changes, *deleted))
+    for file, info in before.items():
+        run.lease.check_unmodified(file, info, changes[file].receipt if file in changes else None)
+    return run, Switch(_finished_claim(run), changes, withdrawn, deleted, before)
 
-    def commit(task: Task) -> Receipt:
-        receipt, staged = run.receipts[task.file], run.staged[task.file]
-        return shard.commit_staged(run.writing(task), receipt, staged, may_redo=not run.is_streamed)
+
+def _recovered(run: Run) -> Run | None:
+    """The finished run, if its switch had begun and can be brought to an end."""
+    ledger, name = run.lease.ledger, run.lease.name
+    run.lease.check()
+    switch.finish_switches(ledger, ledger.switches(name))
+    claim, version = ledger.claim(name)
+    if not (claim and claim.finished):
+        return None
+    written = run.written + sum(each.size for f, each in claim.receipts.items() if f not in run.receipts)
+    return replace(run, receipts=claim.receipts, staged={}, claim_version=version, written=written)
+
+
+def _switched(run: Run, record: Switch) -> Run:
+    (spec, _, options), lease = run.planned, run.lease
+
+    def rewrite(file: str) -> Receipt:
+        return shard.write(run.writing(spec.work[file])._replace(is_staged=False), Meter(0)).receipt
 
     try:
-        for file in withdrawn:
-            run.lease.delete(file)
-        # Old weights keep their own config for as long as they last.
-        if not (spec.has_index or run.decision.deleted or run.staged.keys() & run.found.present.keys()):
-            run = _with_extras(run, spec.small_files)
-        committed = dict(zip((task.file for task in tasks), map_files(run.planned, commit, tasks)))
+        claim, version = switch.carry_out(
+            lease, record, None if run.is_streamed else rewrite, fsync=options.fsync
+        )
     except BaseException:
+        # Ctrl-C or a passing fault need not leave the model unloadable until the next run.
         with suppress(Error), uncancellable():
-            run.lease.check()
-            ledger.clear_partial(run.staged)
+            if _recovered(run) is None and not lease.ledger.switches(lease.name):
+                abandon(run)
         raise
-    receipts = {file: each for file, each in run.receipts.items() if file not in withdrawn}
-    return replace(run, receipts=receipts | committed, staged={})
+    inline = [file for file, each in record.changes.items() if not each.staged]
+    for file in inline if options.verify else ():
+        shard.read_back(lease.ledger, file, claim.receipts[file], options.memory)
+    written = run.written + sum(claim.receipts[file].size for file in inline)
+    return replace(run, receipts=claim.receipts, staged={}, claim_version=version, written=written)
 
 
 def _publishing_order(extra: Extra) -> int:
@@ -241,11 +281,13 @@ def _publishing_order(extra: Extra) -> int:
     return 2 if extra.file in filenames.FOLDER_INDEXES else int(parsed is not None and parsed.role == "index")
 
 
-def finish(run: Run) -> Run:
-    """Publish the model, once the run has a receipt for each of its tasks."""
-    if run.is_done:
-        return run
-    (spec, ledger, options), deleted, claim = run.planned, run.decision.deleted, run.found.claim
+def finish(run: Run, *, is_retry: bool = False) -> Run:
+    """Publish the model, once the run has a receipt for each of its tasks. A retry follows a lost worker."""
+    if finished := run if run.is_done else is_retry and _recovered(run):
+        return finished
+    (spec, ledger, options), claim, record = run.planned, run.found.claim, None
+    if is_retry:
+        ledger.clear_partial(run.found.stamps.keys() - run.staged.keys(), run.lease.name)
     log.info("publishing %s", spec.dest)
     try:
         source_crcs.check_shared(spec, run.receipts, options.memory)
@@ -253,19 +295,21 @@ def finish(run: Run) -> Run:
         if options.verify and not (claim and claim.finished):
             for file, receipt in run.decision.done.items():
                 shard.read_back(ledger, file, receipt, options.memory)
+        run = replace(run, claim_version=run.lease.check())
+        if run.is_staged:
+            run, record = _switch_for(run)
     except BaseException:
         abandon(run)
         raise
-    run = replace(run, claim_version=run.lease.check())
-    run = _switched(run) if run.staged else run
-    # An old index goes before its shards, so that it never names a missing one.
-    map_files(run.planned, run.lease.delete, [file for file in deleted if file.endswith(".json")])
-    if not spec.has_index:  # the new weights are already on show, so their config cannot wait
-        run = _with_extras(run, spec.small_files)
-    map_files(run.planned, run.lease.delete, [file for file in deleted if not file.endswith(".json")])
-    for _, extras in groupby(sorted(spec.small_files, key=_publishing_order), _publishing_order):
-        run = _with_extras(run, extras)
-    return _claimed(run, finished=True)
+    if record:
+        run = _switched(run, record)
+    else:
+        for _, extras in groupby(sorted(spec.small_files, key=_publishing_order), _publishing_order):
+            run = _with_extras(run, extras)
+        run = _claimed(run, _finished_claim(run))
+    for name in run.found.switches:  # Their data was lost, and this run has replaced what they left.
+        ledger.end_switch(name)
+    return run
 
 
 def write_all(

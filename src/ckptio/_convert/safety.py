@@ -16,14 +16,22 @@ def identities(locations: Iterable[Location]) -> set[str]:
     return {identity for location in locations for identity in location.identities()}
 
 
+def is_within(file: str, path: str) -> bool:
+    """Whether the file is at this path or below it. Everything is below the empty path."""
+    return not path or f"{file}/".startswith(f"{path.removesuffix('/')}/")
+
+
+def changing_an_input(url: str) -> PlanError:
+    return PlanError(
+        f"this would change or delete {url}, which is one of the source's files: choose another destination"
+    )
+
+
 def protect(protected: Iterable[Location], touched: Iterable[Location]) -> None:
     untouchable = identities(protected)
     for location in touched:
         if location.identities() & untouchable:
-            raise PlanError(
-                f"this would change or delete {location.url}, which is one of the source's files: "
-                "choose another destination"
-            )
+            raise changing_an_input(location.url)
 
 
 def protect_from_plan(protected: Sequence[Location], spec: Spec, folder: Location) -> None:

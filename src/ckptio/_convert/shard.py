@@ -13,7 +13,7 @@ from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._core.blobs import Memory
 from ckptio._core.errors import NotFoundError, StorageError, quote
 from ckptio._core.log import log
-from ckptio._core.nodes import Stored
+from ckptio._core.nodes import Stored, byte_range
 from ckptio._core.notes import Note, noted
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
@@ -25,7 +25,7 @@ from ckptio._records.lease import Lease
 from ckptio._records.ledger import Ledger
 from ckptio._records.records import Copied, Receipt, Stamp
 from ckptio._records.spec import Crc, Extra, Task
-from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, FileVersion, Location, Sink
+from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, FileVersion, Location, Sink, Staged
 from ckptio._storage.workers import check_cancelled, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
@@ -37,30 +37,38 @@ Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
 _Publish = Callable[[Sink, Receipt], FileVersion]
 
 
-class ShardWrite(NamedTuple):
-    """One task of a run, with all that it takes to write it."""
+class _Damaged(StorageError):
+    pass
 
-    task: Task
+
+class ShardWrite(NamedTuple):
+    """One file of a run, with all that it takes to write it."""
+
+    task: Task | Extra
     stamp: Stamp
     crcs: Sequence[Crc]
     lease: Lease
     options: Options
     is_staged: bool = False
-    """Whether the shard is to stay unseen until `commit_staged`, so that the old model stands until then."""
+    """Whether the file is to stay unseen until the switch, so that the old model stands until then."""
 
 
 class Written(NamedTuple):
     receipt: Receipt
-    staged: Sink | None = None
-    """What publishes the shard, if that is yet to be done."""
+    staged: Staged | None = None
+    """Where the data waits, if it is not yet on show."""
 
 
-def budget_of(task: Task, dest: Location, memory: int) -> Writing:
-    return Writing.of(memory, remote=dest.store.remote, writer=writer_for(task.format).working_bytes)
+def budget_of(task: Task | Extra, dest: Location, memory: int) -> Writing:
+    working = writer_for(task.format).working_bytes if isinstance(task, Task) else 0
+    return Writing.of(memory, remote=dest.store.remote, writer=working)
 
 
-def segments_of(task: Task, dest: Location, options: Options) -> Sequence[Segment | Copy]:
+def segments_of(task: Task | Extra, dest: Location, options: Options) -> Sequence[Segment | Copy]:
     """The file's layout. If its format has none ahead of the data, only the tensors that it stores."""
+    if isinstance(task, Extra):
+        whole = [Entry(task.file, content_of(task))]
+        return with_copies(whole, dest.store) if options.server_copy and task.is_large else whole
     writer = writer_for(task.format)
     if isinstance(writer, StreamWriter):
         return writer.stored(task.shard)
@@ -84,7 +92,7 @@ def _read(
                 yield Piece(by_name[part.name], part.start * block, count, buffer[part.at : part.end])
 
 
-def _create(dest: Location, size: int, options: Options) -> Sink:
+def _create(dest: Location, options: Options, size: int) -> Sink:
     upload = Writing.of(options.memory, remote=dest.store.remote).upload
     return dest.store.create(dest.path, size=size, memory=upload, fsync=options.fsync)
 
@@ -181,22 +189,26 @@ def overflow_notes(receipts: Iterable[Receipt]) -> list[Note]:
 
 
 def attempt(
-    job: ShardWrite, meter: Meter, supplier: Supplier | None, publish: _Publish, sink: Sink | None = None
+    job: ShardWrite,
+    meter: Meter,
+    supplier: Supplier | None,
+    publish: _Publish,
+    create: Callable[[int], Sink],
 ) -> Receipt:
-    """Compute the shard's bytes, pass them to the `sink` or else to a new file, and `publish` that."""
+    """Compute the file's bytes into the sink that `create` gives for their size, and `publish` that."""
     task, stamp, crcs, lease, options, _ = job
-    dest, overflowed, writer = lease.ledger.folder / task.file, set[str](), writer_for(task.format)
+    dest, overflowed = lease.ledger.folder / task.file, set[str]()
     seen, reading = source_crcs.watching(crcs), budget_of(task, dest, options.memory).reading
     supplier = supplier or partial(_read, overflowed, seen, reading)
     segments = segments_of(task, dest, options)
     entries = [each for each in segments if isinstance(each, Entry)]
     with (
-        closing(_Output(sink or _create(dest, sum(map(size_of, segments)), options), meter)) as output,
+        closing(_Output(create(sum(map(size_of, segments))), meter)) as output,
         closing(supplier(entries)) as supplied,
     ):
         pieces = output.metered(supplied)
         try:
-            if isinstance(writer, StreamWriter):
+            if isinstance(task, Task) and isinstance(writer := writer_for(task.format), StreamWriter):
                 for data in writer.encode(task.shard, pieces):
                     output.write(data)
             else:
@@ -212,58 +224,78 @@ def attempt(
             raise
 
 
-def _record(job: ShardWrite, receipt: Receipt) -> Receipt:
-    """Save the receipt of a shard that was just committed, and read the shard back if that is asked for."""
-    with job.lease.naming_takeover(), uncancellable():  # another shard's failure must not cost us this one
-        job.lease.confirm({job.task.file: receipt}, weights=True)
-        job.lease.save_receipt(job.task.file, receipt)
-    if job.options.verify:
-        read_back(job.lease.ledger, job.task.file, receipt, job.options.memory)
-    return receipt
-
-
-def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Written:
-    """Write the shard, then its receipt. It is safe to repeat, since a task always gives the same bytes."""
-    dest, staged = job.lease.ledger.folder / job.task.file, list[Sink]()
-
-    def publish(sink: Sink, receipt: Receipt) -> FileVersion:
-        if not job.is_staged:
-            return job.lease.commit(job.task.file, sink.commit, receipt)
-        sink.stage()
-        staged.append(sink)
-        return receipt.info
-
-    log.info("writing %s", dest.url)
+def _send(
+    job: ShardWrite, meter: Meter, supplier: Supplier | None, publish: _Publish, to: Location
+) -> Receipt:
+    send = partial(attempt, job, meter, supplier, publish, partial(_create, to, job.options))
     with job.lease.naming_takeover():
         try:
-            receipt = attempt(job, meter, supplier, publish)
+            return send()
         except CopyRefused as refusal:
-            log.info("the store does not copy parts of %s (%s): streaming it", dest.url, refusal)
-            dest.store.copies = False
-            receipt = attempt(job, meter, supplier, publish)
+            log.info("the store does not copy parts of %s (%s): streaming it", to.url, refusal)
+            to.store.copies = False
         except NotFoundError:
             # The last act of a run that we took over from can drop our parts, as any commit does on Azure.
             if supplier:
                 raise
             job.lease.check()
-            receipt = attempt(job, meter, supplier, publish)
-    return Written(receipt, *staged) if staged else Written(_record(job, receipt))
+        return send()
 
 
-def commit_staged(job: ShardWrite, receipt: Receipt, staged: Sink, *, may_redo: bool) -> Receipt:
-    """Publish a staged shard. If the store has lost it, or only now refuses its copies, write it again."""
+def _stage(job: ShardWrite, meter: Meter, supplier: Supplier | None) -> Written:
+    staged = list[Staged]()
+
+    def keep(sink: Sink, receipt: Receipt) -> FileVersion:
+        staged.append(sink.stage())
+        return receipt.info
+
+    receipt = _send(job, meter, supplier, keep, job.lease.ledger.folder / job.task.file)
+    return Written(receipt, staged[-1])
+
+
+def _stage_checked(job: ShardWrite, meter: Meter, supplier: Supplier | None) -> Written:
+    """Stage the file, and read it back before anything is replaced."""
+    file, ledger = job.task.file, job.lease.ledger
+    dest, store = ledger.folder / file, ledger.folder.store
+    if store.stages_in_files:
+        receipt, staged = _stage(job, meter, supplier)
+        assert staged
+        hidden = Location(store, store.staged_path(dest.path, staged.name))
+        _check(hidden.current(), dest, receipt, job.options.memory)
+        return Written(receipt, staged)
+    trial = ledger.trial_location(file)
     try:
-        with job.lease.naming_takeover():
-            info = job.lease.commit(job.task.file, staged.commit, receipt)
-    except (NotFoundError, CopyRefused):
-        if not may_redo:
-            raise
-        job.lease.ledger.clear_partial([job.task.file])
-        return write(job._replace(is_staged=False), Meter(0)).receipt
-    return _record(job, replace(receipt, stored_version=info.version))
+        receipt = _send(job, meter, supplier, lambda sink, _: sink.commit(), trial)
+        _check(stored := trial.current(receipt.info), dest, receipt, job.options.memory)
+        copying = job._replace(task=Extra(file, byte_range(stored, 0, stored.size)), crcs=())
+        return Written(replace(receipt, stored_version=""), _stage(copying, Meter(0), None).staged)
+    finally:
+        with suppress(StorageError), uncancellable():
+            store.delete(trial.path)
 
 
-def _content(extra: Extra) -> Stored:
+def write(job: ShardWrite, meter: Meter, supplier: Supplier | None = None) -> Written:
+    """Write the file, and a shard's receipt. It is safe to repeat, as a task always gives the same bytes."""
+    file, lease = job.task.file, job.lease
+    if is_shard := isinstance(job.task, Task):
+        log.info("writing %s", (lease.ledger.folder / file).url)
+    if job.is_staged:
+        return (_stage_checked if job.options.verify else _stage)(job, meter, supplier)
+
+    def publish(sink: Sink, receipt: Receipt) -> FileVersion:
+        return lease.commit(file, sink.commit, receipt)
+
+    receipt = _send(job, meter, supplier, publish, lease.ledger.folder / file)
+    if is_shard:
+        with lease.naming_takeover(), uncancellable():  # another shard's failure must not cost us this one
+            lease.confirm({file: receipt}, weights=True)
+            lease.save_receipt(file, receipt)
+    if job.options.verify:
+        read_back(lease.ledger, file, receipt, job.options.memory)
+    return Written(receipt)
+
+
+def content_of(extra: Extra) -> Stored:
     """The bytes of a small file. They are fetched once, for planning, for its checksum and for writing."""
     content, blob = extra.content, extra.content.blob
     if isinstance(blob, File) and 0 < blob.size <= HEAD_BYTES:
@@ -274,31 +306,27 @@ def _content(extra: Extra) -> Stored:
 def receipt_of_extra(extra: Extra, stamp: Stamp, options: Options) -> Receipt:
     """The receipt that writing the file would give, but for the version."""
     return Receipt(
-        stamp.fingerprint, extra.content.nbytes, "", checksums.digest([_content(extra)], options.memory)
+        stamp.fingerprint, extra.content.nbytes, "", checksums.digest([content_of(extra)], options.memory)
     )
 
 
-def write_extra(extra: Extra, stamp: Stamp, lease: Lease, options: Options) -> Receipt:
-    entry, dest = Entry(extra.file, _content(extra)), lease.ledger.folder / extra.file
-    reading = Writing.of(options.memory, remote=dest.store.remote).reading
-    with (
-        lease.naming_takeover(),
-        closing(_Output(_create(dest, entry.node.nbytes, options), Meter(0))) as output,
-        closing(_read(set(), None, reading, [entry])) as pieces,
-    ):
-        output.lay_out([entry], pieces)
-        return output.commit(lambda sink, new: lease.commit(extra.file, sink.commit, new), stamp, set())
+def _check(stored: File, dest: Location, receipt: Receipt, memory: int) -> None:
+    """Raise unless the `stored` file, which is or will be at `dest`, is the one in the receipt."""
+    found = list(checksums.mismatches(stored, receipt, memory=memory))
+    if any(each.is_certain for each in found):
+        raise _Damaged(f"{dest.url} does not read back as it was written: run the command again")
+    if found:
+        raise StorageError(f"cannot verify {dest.url}: {found[0].text}")
 
 
 def read_back(ledger: Ledger, file: str, receipt: Receipt, memory: int) -> None:
-    """Check a file that was just written. A wrong one is deleted, or a later run would take it for done."""
+    """Check a file that is on show. A wrong one is deleted, or a later run would take it for done."""
     location = ledger.folder / file
-    found = list(checksums.mismatches(location.current(receipt.info), receipt, memory=memory))
-    if any(each.is_certain for each in found):
+    try:
+        _check(location.current(receipt.info), location, receipt, memory)
+    except _Damaged:
         remedy = "Delete it, and run the command again"
         with suppress(StorageError):
             ledger.delete(file)
             remedy = "It has been deleted: run the command again"
-        raise StorageError(f"{location.url} does not read back as it was written. {remedy}")
-    if found:
-        raise StorageError(f"cannot verify {location.url}: {found[0].text}")
+        raise StorageError(f"{location.url} does not read back as it was written. {remedy}") from None

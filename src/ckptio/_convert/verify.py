@@ -65,14 +65,17 @@ def _receipts(source: Input, result: Verification) -> dict[File, Receipt]:
             return Ledger(file.location.parent).receipt(file.location.name)
         return None
 
-    claims = []
+    ledger, claims = Ledger(source.folder), []
     with suppress(AccessDeniedError):  # one may read files yet have no right to list them
-        claims = Ledger(source.folder).claims() if source.is_repo else []
+        claims = ledger.claims() if source.is_repo else []
     for claim in claims:
         files = {name: (source.folder / name).file() for name in claim.files if is_relative(name)}
         if set(files.values()).intersection(weights):
-            if not claim.finished:
+            # Until an update's switch, the earlier output stands.
+            if not claim.finished and (not claim.is_update or ledger.switches()):
                 result.problems.append(f"a conversion to {source.folder.url} did not finish: run it again")
+            elif claim.is_update:
+                found |= {files[name]: each for name, each in claim.superseded.items() if name in files}
             found |= {files[name]: receipt for name, receipt in claim.receipts.items() if name in files}
     rest = [file for file in weights if file not in found]
     return found | {file: receipt for file, receipt in zip(rest, parallel_map(own, rest)) if receipt}

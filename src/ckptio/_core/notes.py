@@ -37,7 +37,6 @@ CODES = {
     "partial-source": Code("doubt", "name the folder or the index of the whole model"),
     "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
     "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
-    "source-lost-config": Code("doubt", "put it back", guards_output=True),
     "subtree-unsure": Code("doubt", "name the model with --subtree PREFIX"),
     "tokenizer-missing": Code("doubt", "save the run's tokenizer beside the adapter"),
     "uncoded": Code("doubt"),
@@ -46,6 +45,14 @@ CODES = {
     "variant-misnamed": Code("doubt", "rename the source's files, or cast to the variant's type"),
     "weights-left-out": Code("doubt", "convert them too"),
     "wrapper-prefix": Code("doubt", "strip it with --subtree auto"),
+    "other-source": Code("doubt", "give each source a destination of its own", guards_output=True),
+    "source-broken-config": Code("doubt", "save it again", guards_output=True),
+    "source-unreadable": Code("doubt", "mend the link or the permissions", guards_output=True),
+    "upload-in-progress": Code("doubt", "wait for the rest", guards_output=True),
+    **dict.fromkeys(
+        ("source-lost-config", "source-lost-module", "source-lost-tokenizer", "source-lost-weights"),
+        Code("doubt", "put back what is missing", guards_output=True),
+    ),
     **dict.fromkeys(
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
         config-left-out crcs-unchecked extension-differs fused-layers-parted glob-unmatched keep-unmatched

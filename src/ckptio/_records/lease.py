@@ -4,7 +4,7 @@ The claim names the run that may write. No run can tell a killed one from a slow
 claim over and never waits. The earlier run finds that out around its next commit, and stops.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -135,10 +135,16 @@ class Lease:
     def save_receipt(self, file: str, receipt: Receipt) -> None:
         self.commit(receipt_path(file), partial(self.ledger.save_receipt, file, receipt))
 
-    def delete(self, file: str) -> None:
-        if file in self.expected_contents:
-            self.check_unmodified(file, (self.ledger.folder / file).stat())
-        self.ledger.delete(file)
+    def take_back(self, shards: Iterable[str]) -> None:
+        """If another run has taken over, delete those of our new shards that it does not want.
+
+        An upload that was cancelled may have arrived all the same.
+        """
+        claim, _ = self.ledger.claim(self.name)
+        if claim is None or claim.run != self.run:
+            wanted = {file for each in self.ledger.claims() if each.run for file in each.files}
+            for file in set(shards) - wanted - self.replaces:
+                self.ledger.delete(file)
 
     def confirm(self, written: Mapping[str, Receipt], *, weights: bool) -> None:
         """Check the claim after a commit. If it has gone, take back what could spoil the other model."""

@@ -7,9 +7,10 @@ from typing import TypeVar
 import msgspec
 
 from ckptio._core.errors import NotFoundError, SourceChangedError, UnsupportedError
-from ckptio._records.records import VERSION, Claim, Outcome, Receipt, Record
-from ckptio._repo.filenames import STATE_FOLDER
+from ckptio._records.records import VERSION, Claim, Outcome, Receipt, Record, Switch
+from ckptio._repo.filenames import STATE_FOLDER, SWITCH_SUFFIX
 from ckptio._storage.store import Expected, FileVersion, Location, is_relative
+from ckptio._storage.workers import parallel_map
 
 R = TypeVar("R", bound=Record)
 CLAIM_SUFFIX, OUTCOME_SUFFIX = ".run.json", ".outcome.json"
@@ -38,9 +39,13 @@ def _load(location: Location, kind: type[R]) -> tuple[R | None, FileVersion | No
         return None, file.pin
 
 
-def receipt_path(file: str) -> str:
+def _record_path(file: str, suffix: str) -> str:
     folder, slash, name = file.rpartition("/")
-    return f"{folder}{slash}{STATE_FOLDER}/{name}.receipt.json"
+    return f"{folder}{slash}{STATE_FOLDER}/{name}{suffix}"
+
+
+def receipt_path(file: str) -> str:
+    return _record_path(file, ".receipt.json")
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,13 @@ class Ledger:
         """The claim, with the version of its file."""
         return _load(self.claim_location(name), Claim)
 
-    def claim_names(self) -> list[str]:
+    def _names(self, suffix: str) -> list[str]:
         listing = (self.folder / STATE_FOLDER).list()
         files = sorted(listing.files) if listing else []
-        return [name.removesuffix(CLAIM_SUFFIX) for name in files if name.endswith(CLAIM_SUFFIX)]
+        return [name.removesuffix(suffix) for name in files if name.endswith(suffix)]
+
+    def claim_names(self) -> list[str]:
+        return self._names(CLAIM_SUFFIX)
 
     def claims(self) -> list[Claim]:
         return [claim for name in self.claim_names() if (claim := self.claim(name)[0])]
@@ -69,6 +77,30 @@ class Ledger:
     ) -> FileVersion:
         """Replace the version that was `seen`, or raise `Conflict`."""
         return self.claim_location(name).put(msgspec.json.encode(claim), fsync=fsync, expected=Expected(seen))
+
+    def _switch_location(self, name: str) -> Location:
+        return self.folder / STATE_FOLDER / f"{name}{SWITCH_SUFFIX}"
+
+    def switches(self, name: str | None = None) -> dict[str, Switch]:
+        """The switches that have not ended, by their claims' names: all of them, or the named one."""
+        names = [name] if name else self._names(SWITCH_SUFFIX)
+        return {each: found for each in names if (found := _load(self._switch_location(each), Switch)[0])}
+
+    def save_switch(self, name: str, switch: Switch, *, fsync: bool) -> None:
+        self._switch_location(name).put(msgspec.json.encode(switch), fsync=fsync)
+
+    def end_switch(self, name: str) -> None:
+        self.folder.store.delete(self._switch_location(name).path)
+
+    def trial_location(self, file: str) -> Location:
+        """Where a new file can be read back, in a store whose staged data cannot be."""
+        return self.folder / _record_path(file, ".trial")
+
+    def clear_trials(self, files: Iterable[str]) -> None:
+        if not self.folder.store.stages_in_files:
+            paths = [self.trial_location(file).path for file in files if is_relative(file)]
+            self.folder.store.clear_partial(paths)
+            parallel_map(self.folder.store.delete, paths)
 
     def receipt(self, file: str) -> Receipt | None:
         return _load(self.folder / receipt_path(file), Receipt)[0]
@@ -89,7 +121,7 @@ class Ledger:
         """Remove what killed writers left of these files, of their receipts and of the named claim."""
         names = sorted(filter(is_relative, set(files)))
         records = [self.folder / receipt_path(name) for name in names]
-        records += [self.claim_location(claim)] if claim else []
+        records += [self.claim_location(claim), self._switch_location(claim)] if claim else []
         paths = [(self.folder / name).path for name in names]
         self.folder.store.clear_partial(paths, [each.path for each in records])
 

@@ -1,4 +1,4 @@
-"""What a conversion leaves under `.ckptio/`: a claim, each shard's receipt, and a bulk job's outcome."""
+"""What a conversion leaves under `.ckptio/`: claims, receipts, an update's switch and a job's outcome."""
 
 from typing import Annotated, Literal
 
@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptio._core.notes import Note
-from ckptio._storage.store import FileVersion
+from ckptio._storage.store import FileVersion, Staged, is_relative
 
 VERSION = 2
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -53,6 +53,8 @@ class Receipt(Record):
     revisions: dict[str, int] = {}
     sources: str = ""
     """Empty if that is not known."""
+    was_there: bool = False
+    """Whether somebody else had already put these bytes there, so that the file is not ours to delete."""
 
     def __post_init__(self) -> None:
         edges = [*(edge for copy in self.copied for edge in (copy.at, copy.at + copy.length)), self.size]
@@ -69,6 +71,14 @@ class Receipt(Record):
 
     def is_of(self, stamp: Stamp) -> bool:
         return (self.fingerprint, self.revisions) == (stamp.fingerprint, stamp.revisions)
+
+
+class Origin(Struct, frozen=True):
+    """The source's files that one model of an output is made from."""
+
+    files: dict[str, FileVersion]
+    beside: list[str]
+    """The other weights in their folder."""
 
 
 class Claim(Record):
@@ -91,6 +101,42 @@ class Claim(Record):
     """A hash of its URL, which tells an earlier output under another name from a neighbour."""
     pending: dict[str, Receipt] = {}
     """Until it is finished, what the small files will hold. They get no receipts of their own."""
+    origins: dict[str, Origin] = {}
+    """By the model's folder in the output."""
+    is_update: bool = False
+    """Whether an earlier output stands until this one is finished. `source` and `origins` are then its."""
+
+    @property
+    def stands(self) -> bool:
+        """Whether a whole output was there when this claim was saved."""
+        return self.finished or self.is_update
+
+
+class Change(Struct):
+    """One new file of an update."""
+
+    receipt: Receipt
+    staged: Staged | None = None
+    content: bytes = b""
+    """The whole of a config or an index, which is not staged: Azure drops a deleted blob's blocks."""
+    is_shard: bool = False
+
+
+class Switch(Record):
+    """All that it takes to put an update's files in the place of the old ones, with no source."""
+
+    claim: Claim
+    """The finished one, but for the receipts of the `changes`."""
+    changes: dict[str, Change]
+    withdrawn: list[str]
+    """The files without which nothing loads. They go first, in this order, and come back last."""
+    deleted: list[str]
+    before: dict[str, FileVersion]
+    """Those of all these files that were there."""
+
+    def __post_init__(self) -> None:
+        if not all(map(is_relative, (*self.changes, *self.withdrawn, *self.deleted))):
+            raise ValueError("it names a file outside its folder")
 
 
 class Dependency(Struct, frozen=True, array_like=True):

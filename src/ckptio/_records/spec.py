@@ -8,9 +8,13 @@ from ckptio._core.blobs import Memory
 from ckptio._core.caching import cached_attribute
 from ckptio._core.nodes import Node, Stored, byte_range
 from ckptio._core.notes import Note
+from ckptio._core.sizes import MIB
 from ckptio._formats.base import Entry, Metadata, Shard
 from ckptio._formats.registry import writer_for
+from ckptio._records.records import Origin
 from ckptio._repo import filenames
+
+_LARGE_FILE = 64 * MIB
 
 
 class Task(Struct, frozen=True):
@@ -97,6 +101,11 @@ class Extra(Struct, frozen=True):
     def nodes(self) -> list[Node]:
         return [self.content]
 
+    @property
+    def is_large(self) -> bool:
+        """Whether the store may copy it, and it is not to be read a second time for a checksum."""
+        return self.content.nbytes > _LARGE_FILE
+
 
 def literal(file: str, data: bytes) -> Extra:
     return Extra(file, byte_range(Memory(data), 0, len(data)))
@@ -116,6 +125,13 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
     notes: tuple[Note, ...]
     crcs: dict[str, tuple[Crc, ...]] = {}
     """By shard, what its sources say of the bytes that it reads. No fingerprint covers these."""
+    origins: dict[str, Origin] = {}
+    spared: tuple[str, ...] = ()
+    """The paths from `folder` that are inputs, with "" for the folder itself."""
+
+    @property
+    def format(self) -> str:
+        return self.tasks[0].format
 
     @property
     def is_pipeline(self) -> bool:

@@ -21,6 +21,8 @@ VARIANT_DTYPES = {".fp16": "float16", ".bf16": "bfloat16", ".fp32": "float32"}
 CONFIG, ADAPTER_CONFIG, NATIVE_CONFIG = "config.json", "adapter_config.json", "params.json"
 FOLDER_INDEXES = PIPELINE_INDEX, MODULES = "model_index.json", "modules.json"
 """They name the folders of a diffusers pipeline, and of a sentence-transformers model."""
+ENTRY_NAMES = (CONFIG, PIPELINE_INDEX, ADAPTER_CONFIG, NATIVE_CONFIG, MODULES)
+"""A loader starts from one of these."""
 VOCABULARY_NAMES = frozenset(
     """tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt
     merges.txt tokenizer.model spiece.model sentencepiece.bpe.model""".split()  # noqa: SIM905
@@ -31,7 +33,7 @@ LOADED_NAMES = VOCABULARY_NAMES | {
     *(f"{kind}_config.json" for kind in ("generation", "preprocessor", "processor", "scheduler")),
 }
 """The files beside the weights that loaders look for."""
-STATE_FOLDER = ".ckptio"
+STATE_FOLDER, SWITCH_SUFFIX = ".ckptio", ".switch.json"
 # Megatron keeps a run's arguments in this file, inside its distributed checkpoint.
 RUN_ARGUMENTS = "common.pt"
 
@@ -52,6 +54,10 @@ _KNOWN_VARIANT = re.compile(
 )
 _RANK = re.compile(
     r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I
+)
+_TOKENIZER_FILE = re.compile(
+    r"(^|/)(chat_template\.json|additional_chat_templates/.+\.jinja|tekken\.json|tokenizer\.model\.v\w+"
+    r"|[^/]*\.(tiktoken|spm)|\w*preprocessor_config\.json)$"
 )
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
@@ -191,6 +197,12 @@ def output_name(name: str, parsed: WeightName) -> str | None:
 
 def is_config(name: str) -> bool:
     return name in (CONFIG, NATIVE_CONFIG, PIPELINE_INDEX, MODULES) or name.endswith("_config.json")
+
+
+def is_tokenizer_file(path: str) -> bool:
+    """Whether loaders take this file for part of a model's tokenizer, chat template or processor."""
+    name = path.rpartition("/")[2]
+    return name in LOADED_NAMES.difference(ENTRY_NAMES) or _TOKENIZER_FILE.search(path) is not None
 
 
 def is_companion(name: str) -> bool:

@@ -34,6 +34,11 @@ class StoredFolder:
     def __truediv__(self, name: str) -> "StoredFolder":
         return StoredFolder(self.location / name, self._hidden)
 
+    @property
+    def is_own_destination(self) -> bool:
+        """Whether our earlier output lies here beside its source, and is being overlooked."""
+        return bool(self._hidden)
+
     @cached_attribute
     def listing(self) -> Listing | None:
         listing = self.location.list()

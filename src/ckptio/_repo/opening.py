@@ -29,6 +29,7 @@ from ckptio._repo.filenames import CONFIG, PIPELINE_INDEX
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.model import Component, Model
+from ckptio._repo.switching import refuse_half_switched
 from ckptio._storage.store import File, Listing, Location
 
 
@@ -93,6 +94,8 @@ def _open_parts(location: Location, format: str | None) -> WeightFiles | None:
 
 
 def _open_folder(folder: StoredFolder, format: str | None) -> Input:
+    if not folder.is_own_destination:
+        refuse_half_switched(folder.location, folder.listing)
     location, found, notes = folder.location, folder.classify(format), list[Note]()
     if found.kind is not Kind.PIPELINE:
         weights = _open_weights(folder, found, format, notes)

@@ -7,12 +7,23 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import MIB
 from ckptio._storage.buffers import after, first
-from ckptio._storage.store import HEAD_BYTES, Conflict, Expected, File, FileVersion, Listing, Sink, Store
+from ckptio._storage.store import (
+    HEAD_BYTES,
+    Conflict,
+    Expected,
+    File,
+    FileVersion,
+    Listing,
+    Sink,
+    Staged,
+    Store,
+)
 from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -153,14 +164,16 @@ def _reserve(descriptor: int, size: int) -> None:
 
 
 class LocalSink(Sink):
-    def __init__(self, path: str, partial: str, size: int, fsync: bool) -> None:
+    def __init__(self, path: str, partial: str, size: int, fsync: bool, *, is_staged: bool = False) -> None:
         self._path, self._partial, self._size, self._fsync = path, partial, size, fsync
-        self._written = self._flushing = 0
-        self._is_staged = False
-        with _explained("write", path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._file = open(partial, "xb")  # noqa: SIM115
-        _reserve(self._file.fileno(), size)
+        self._written, self._flushing = size * is_staged, 0
+        self._file: BinaryIO = io.BytesIO()
+        self._is_staged = is_staged
+        if not is_staged:
+            with _explained("write", path):
+                os.makedirs(os.path.dirname(partial), exist_ok=True)
+                self._file = open(partial, "xb")  # noqa: SIM115
+            _reserve(self._file.fileno(), size)
 
     def write(self, data: bytes | memoryview) -> None:
         with _explained("write", self._path):
@@ -171,10 +184,7 @@ class LocalSink(Sink):
                     os.posix_fadvise(self._file.fileno(), self._flushing, 0, os.POSIX_FADV_DONTNEED)
                 self._flushing = self._written
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_file": io.BytesIO()}
-
-    def stage(self) -> None:
+    def stage(self) -> Staged:
         if not self._is_staged:
             with _explained("write", self._path):
                 self._file.flush()
@@ -184,12 +194,19 @@ class LocalSink(Sink):
                     os.fsync(self._file.fileno())
                 self._file.close()
             self._is_staged = True
+        name = os.path.relpath(self._partial, os.path.dirname(self._path))
+        return Staged(self._written, with_slashes(name))
 
     def commit(self, expected: Expected | None = None) -> FileVersion:
         folder = os.path.dirname(self._path)
         self.stage()
         with _explained("write", self._path):
+            if not os.path.exists(self._partial):
+                raise NotFoundError(f"cannot write {self._path}: its unfinished file has been deleted")
+            os.makedirs(folder, exist_ok=True)
             with _locked(folder):
+                if os.path.isdir(self._path):
+                    _remove_empty(self._path)
                 found = _info(os.stat(self._path)) if os.path.exists(self._path) else None
                 if expected and expected.info != found:
                     raise Conflict
@@ -206,6 +223,12 @@ class LocalSink(Sink):
             self._file.close()
         with suppress(OSError):
             os.unlink(self._partial)
+
+
+def _remove_empty(top: str) -> None:
+    """Remove a folder that has no file in it at any depth, to make way for a file of its name."""
+    for folder, _, _ in os.walk(top, topdown=False):
+        os.rmdir(folder)
 
 
 @contextmanager
@@ -257,10 +280,12 @@ class LocalStore(Store):
                         listing.files[entry.name] = _info(entry.stat())
                     elif not entry.is_symlink() or not _leads_back(entry.path):
                         listing.folders.append(entry.name)
-                except OSError:
+                except OSError as error:
                     # A broken link is listed, so that reading it names it. A file deleted meanwhile is not.
                     if entry.is_symlink():
                         listing.files[entry.name] = FileVersion(0, "")
+                    elif not isinstance(error, FileNotFoundError):
+                        raise
         return listing
 
     def _names_in(self, folder: str) -> Iterable[str]:
@@ -272,10 +297,17 @@ class LocalStore(Store):
         return os.path.isdir(path)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
-        return LocalSink(path, self.partial_path(path), size, fsync)
+        # Where an old file still has the name of this one's folder, it is written beside that file.
+        above = os.path.dirname(path)
+        while not os.path.lexists(above) and above != os.path.dirname(above):
+            above = os.path.dirname(above)
+        return LocalSink(path, self.partial_path(above if os.path.isfile(above) else path), size, fsync)
+
+    def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
+        return LocalSink(path, self.staged_path(path, staged.name), staged.size, fsync, is_staged=True)
 
     def delete(self, path: str) -> None:
-        with _explained("delete", path), suppress(FileNotFoundError):
+        with _explained("delete", path), suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
 
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptio._storage.store import FileVersion, Listing
+from ckptio._storage.store import FileVersion, Listing, Sink, Staged
 from ckptio._storage.web.store import WebStore
 
 # The ARN of one of S3's access points stands for a bucket, and has slashes of its own.
@@ -43,10 +43,25 @@ def quoted_etag(etag: str) -> str:
     return bare and f'"{bare}"'
 
 
+class ResumableSink(Sink):
+    @abstractmethod
+    def resume(self, staged: Staged) -> None:
+        """Become the sink that has `staged` this."""
+
+
 class ObjectStore(WebStore):
     """Paths are `bucket/key`, taken literally. Azure calls a bucket a container."""
 
     writable = True
+    stages_in_files = False
+
+    @abstractmethod
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> ResumableSink: ...
+
+    def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
+        upload = self.create(path, size=staged.size, memory=0, fsync=fsync)
+        upload.resume(staged)
+        return upload
 
     @abstractmethod
     def describe(self, path: str) -> StoredObject:

@@ -71,6 +71,17 @@ class KnownListings(Protocol):
     def lacks(self, file: "Location") -> bool: ...
 
 
+@dataclass(frozen=True)
+class Staged:
+    """A whole file that a store holds unseen. It is plain data, so any later process can commit it."""
+
+    size: int
+    name: str
+    """Of its hidden file, from the folder that it is to appear in; or of its upload."""
+    writer: str = ""
+    parts: Sequence[Any] = ()
+
+
 class Sink(ABC):
     """A file being written. Nothing appears at its name before `commit`."""
 
@@ -87,8 +98,8 @@ class Sink(ABC):
         raise CopyRefused
 
     @abstractmethod
-    def stage(self) -> None:
-        """Store all the data, still unseen. The sink then pickles, and its commit is short and sends none."""
+    def stage(self) -> Staged:
+        """Store all the data, still unseen. The commit is then short, and sends none."""
 
     @abstractmethod
     def commit(self, expected: Expected | None = None) -> FileVersion:
@@ -109,6 +120,8 @@ class Store(ABC):
     """Whether another process can reach these files from their URLs and its own credentials."""
     copies = False
     """Whether the store is believed to assemble files from ranges of its own."""
+    stages_in_files = True
+    """Whether what is staged is a hidden file, which can be read."""
     shares_worker = False
     """Whether so many files are written at once that each need not hide its own waiting."""
     tree: KnownListings | None = None
@@ -207,6 +220,19 @@ class Store(ABC):
         """Start a file of about `size` bytes, holding at most about `memory` of them at a time."""
         raise NotImplementedError
 
+    def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
+        """The sink that has `staged` this. Its commit raises `NotFoundError` if the data is gone."""
+        raise NotImplementedError
+
+    def staged_path(self, path: str, name: str) -> str:
+        """The path of a hidden file by its `name` in a record, which is a stranger's text."""
+        folder = self.split(path)[0]
+        while name.startswith("../"):
+            folder, name = self.split(folder)[0], name[3:]
+        if "/" in name or not (is_relative(name) and name.endswith(PARTIAL_SUFFIX)):
+            raise NotFoundError(f"cannot write {self.url(path)}: {quote(name)} is no staged file")
+        return self.join(folder, name)
+
     def delete(self, path: str) -> None:
         """Remove just that file, if it exists."""
         raise NotImplementedError
@@ -302,6 +328,13 @@ class Location:
 
     def identities(self) -> set[str]:
         return self.store.identities(self.path)
+
+    def path_to(self, other: "Location") -> str | None:
+        """The path from here down to `other`, which is empty if they are one place; None if there is none."""
+        tops, places = self.identities(), other.identities()
+        starts = [top.rstrip("/") + "/" for top in tops]
+        paths = (place.removeprefix(top) for top in starts for place in places if place.startswith(top))
+        return "" if tops & places else next(paths, None)
 
     def put(self, data: bytes, *, fsync: bool = True, expected: Expected | None = None) -> FileVersion:
         """Write a small file, whole or not at all."""

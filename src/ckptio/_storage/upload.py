@@ -16,8 +16,8 @@ from typing import Any, Generic, TypeVar
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._core.sizes import KIB, MIB, round_up
-from ckptio._storage.objects import ObjectStore
-from ckptio._storage.store import MOST_PARTS, Conflict, Expected, FileVersion, Sink
+from ckptio._storage.objects import ObjectStore, ResumableSink
+from ckptio._storage.store import MOST_PARTS, Conflict, Expected, FileVersion, Staged
 from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 P = TypeVar("P")
@@ -69,8 +69,8 @@ class Body:
         return b64encode(digest.digest()).decode()
 
 
-class Upload(Sink, Generic[P]):
-    """Sends a file in parts, or in one request if it is small. `P` names a part to the store at the end."""
+class Upload(ResumableSink, Generic[P]):
+    """Sends a file in parts, or in one request if it is small. `P` names a part, as plain data."""
 
     def __init__(self, store: ObjectStore, path: str, size: int, memory: int) -> None:
         self._store, self._path, self._memory = store, path, memory
@@ -81,6 +81,8 @@ class Upload(Sink, Generic[P]):
         self._pending_bytes = self._size = 0
         self._parts: list[Future[P]] = []
         self._sent: list[P] = []
+        self._id = ""
+        """What the store calls the upload, if it names it."""
         self._in_flight: deque[Future[P]] = deque()
         self._workers = Workers(CONNECTIONS)
         self._writer = os.urandom(12).hex()
@@ -96,6 +98,10 @@ class Upload(Sink, Generic[P]):
     @abstractmethod
     def _send_part(self, number: int, body: Body) -> P:
         """Upload one part, on any of many threads. The numbers start at 1."""
+
+    def _gathered(self, parts: list[P]) -> list[P]:
+        """Do all that can be done before the commit, and give the parts that it is to name."""
+        return parts
 
     @abstractmethod
     def _complete(self, parts: list[P], expected: Expected | None) -> str:
@@ -158,15 +164,17 @@ class Upload(Sink, Generic[P]):
             while len(self._in_flight) > max(1, min(CONNECTIONS, self._memory // self._part - 1)):
                 self._in_flight.popleft().result()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parts": [], "_in_flight": deque(), "_workers": None}
-
-    def stage(self) -> None:
+    def stage(self) -> Staged:
         """Send the data as parts, even if there is only one: an unfinished upload is seen by nobody."""
-        if not self._sent:
-            self._send_pending()
-            self._sent = gather(self._parts)
+        self._send_pending()
+        if self._parts and not self._sent:
+            self._sent = self._gathered(gather(self._parts))
             self._workers.close()
+        return Staged(self._size, self._id, self._writer, self._sent)
+
+    def resume(self, staged: Staged) -> None:
+        self._size, self._id, self._writer = staged.size, staged.name, staged.writer
+        self._sent = list(staged.parts)
 
     def commit(self, expected: Expected | None = None) -> FileVersion:
         if not (self._parts or self._sent):
@@ -177,7 +185,6 @@ class Upload(Sink, Generic[P]):
         return FileVersion(self._size, self._complete(self._sent, expected))
 
     def abort(self) -> None:
-        if not self._sent:
-            self._workers.close()
+        self._workers.close()
         with suppress(Error), uncancellable():
             self._discard()

@@ -12,7 +12,7 @@ from ckptio._storage.cloud.azure_account import AzureAccount, check_options
 from ckptio._storage.cloud.azure_upload import AzureUpload
 from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape, flatten
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key, quoted_etag
-from ckptio._storage.store import FileVersion, Location, Sink
+from ckptio._storage.store import FileVersion, Location
 from ckptio._storage.web.reply import Reply
 
 _ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
@@ -63,7 +63,7 @@ class AzureStore(CloudStore):
         request = Request("GET", escape(bucket_and_key(path)[0]), query)
         return self.call("list", path, request, azure_api.parse_page)
 
-    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> AzureUpload:
         return AzureUpload(self, path, size, memory)
 
 

@@ -11,7 +11,7 @@ from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_o
 from ckptio._storage.cloud.gcs_upload import GcsUpload
 from ckptio._storage.cloud.store import CloudFile, CloudStore, Request, escape, flatten
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key
-from ckptio._storage.store import Location, Sink
+from ckptio._storage.store import Location
 from ckptio._storage.web.reply import Reply
 
 _LISTED_FIELDS = "items(name,size,generation,timeCreated),prefixes,nextPageToken"
@@ -62,7 +62,7 @@ class GcsStore(CloudStore):
         query = {"prefix": prefix, "delimiter": delimiter, "pageToken": following, "fields": _LISTED_FIELDS}
         return self.call("list", path, Request("GET", gcs_api.objects_in(path), query), gcs_api.parse_page)
 
-    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> GcsUpload:
         return GcsUpload(self, path, size, memory)
 
 

@@ -27,7 +27,7 @@ _CONTENT_TYPE = "application/octet-stream"
 
 
 class _TemporaryObject(NamedTuple):
-    path: str
+    name: str
     generation: str
 
 
@@ -53,8 +53,6 @@ class GcsUpload(Upload[_TemporaryObject]):
         super().__init__(store, path, size, memory)
         self._prefix = store.partial_path(path).removesuffix(PARTIAL_SUFFIX)
         self._temporary: list[str] = []
-        self._sources: list[_TemporaryObject] = []
-        """What the last request composes. It is kept for another commit, as it has used up the parts."""
 
     def _new_temporary(self, label: str) -> str:
         self._temporary.append(path := f"{self._prefix}-{label}{PARTIAL_SUFFIX}")
@@ -82,7 +80,8 @@ class GcsUpload(Upload[_TemporaryObject]):
             body.pieces.clear()  # an error's traceback must not hold the data
 
     def _compose(self, path: str, pieces: list[_TemporaryObject], expected: Expected | None) -> str:
-        sources = [{"name": bucket_and_key(each.path)[1], "generation": each.generation} for each in pieces]
+        keys = [bucket_and_key(self._store.staged_path(self._path, name))[1] for name, _ in pieces]
+        sources = [{"name": key, "generation": generation} for key, (_, generation) in zip(keys, pieces)]
         # Sources that are deleted this way are not kept, and billed, under the bucket's soft delete policy.
         wanted = {"sourceObjects": sources, "destination": self._metadata(), "deleteSourceObjects": True}
         body, headers = Body([memoryview(msgspec.json.encode(wanted))]), {"Content-Type": "application/json"}
@@ -95,21 +94,25 @@ class GcsUpload(Upload[_TemporaryObject]):
     def _send_part(self, number: int, body: Body) -> _TemporaryObject:
         path = self._new_temporary(str(number))
         # The condition keeps a try that arrives late from replacing the generation that we note.
-        return _TemporaryObject(path, self._insert(path, body, Expected(None)))
+        return _TemporaryObject(self._store.split(path)[1], self._insert(path, body, Expected(None)))
 
     def _merge(self, pieces: list[_TemporaryObject]) -> _TemporaryObject:
-        path = self._new_temporary(pieces[0].path[len(self._prefix) + 1 : -len(PARTIAL_SUFFIX)] + "m")
-        return _TemporaryObject(path, self._compose(path, pieces, Expected(None)))
+        path = self._new_temporary(pieces[0].name.removesuffix(PARTIAL_SUFFIX).rpartition("-")[2] + "m")
+        return _TemporaryObject(self._store.split(path)[1], self._compose(path, pieces, Expected(None)))
+
+    def _gathered(self, parts: list[_TemporaryObject]) -> list[_TemporaryObject]:
+        while len(parts) > _MOST_SOURCES:
+            groups = [parts[at : at + _MOST_SOURCES] for at in range(0, len(parts), _MOST_SOURCES)]
+            parts = parallel_map(self._merge, groups, CONNECTIONS)
+        return parts
 
     def _complete(self, parts: list[_TemporaryObject], expected: Expected | None) -> str:
-        self._sources = self._sources or parts
-        while (count := len(self._sources)) > _MOST_SOURCES:
-            groups = [self._sources[at : at + _MOST_SOURCES] for at in range(0, count, _MOST_SOURCES)]
-            self._sources = parallel_map(self._merge, groups, CONNECTIONS)
-        version = self._compose(self._path, self._sources, expected)
+        paths = [self._store.staged_path(self._path, name) for name, _ in parts]
+        self._temporary = self._temporary or paths  # Another process made them.
+        version = self._compose(self._path, parts, expected)
         # The file is whole, so a failure to tidy up is not the upload's.
         with suppress(StorageError):
-            self._store.describe(self._sources[0].path)  # "not found", if the store has deleted the parts
+            self._store.describe(paths[0])  # "not found", if the store has deleted the parts
             log.info("the store keeps the parts of %s: deleting them", self._store.url(self._path))
             self._discard()
         return version

@@ -28,6 +28,7 @@ from ckptio._storage.store import (
     Listing,
     Location,
     Sink,
+    Staged,
     Store,
 )
 
@@ -155,9 +156,14 @@ class FsspecStore(Store):
 class GenericSink(Sink):
     """Writes under a temporary name, since closing an fsspec file publishes it even after an error."""
 
-    def __init__(self, store: "GenericStore", path: str) -> None:
-        self._store, self._path, self._partial = store, path, store.partial_path(path)
-        self._url = store.url(path)
+    def __init__(self, store: "GenericStore", path: str, staged: Staged | None = None) -> None:
+        self._store, self._path, self._url = store, path, store.url(path)
+        self._partial = store.staged_path(path, staged.name) if staged else store.partial_path(path)
+        self._file: Any = io.BytesIO()
+        self._size = staged.size if staged else 0
+        if staged:
+            store.describe(self._partial)  # Not every filesystem's `mv` says that a file is missing.
+            return
         with store.turn, translate_errors("write", self._url):
             with suppress(FileExistsError):
                 store.fs.makedirs(store.split(path)[0], exist_ok=True)
@@ -166,11 +172,12 @@ class GenericSink(Sink):
     def write(self, data: bytes | memoryview) -> None:
         with self._store.turn, translate_errors("write", self._url):
             self._file.write(data)
+        self._size += len(data)
 
-    def stage(self) -> None:
+    def stage(self) -> Staged:
         with self._store.turn, translate_errors("write", self._url):
             self._file.close()
-        self._file = io.BytesIO()  # An fsspec file that was written does not pickle.
+        return Staged(self._size, self._store.split(self._partial)[1])
 
     def commit(self, expected: Expected | None = None) -> FileVersion:
         fs = self._store.fs
@@ -229,6 +236,9 @@ class GenericStore(FsspecStore):
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return GenericSink(self, path)
+
+    def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
+        return GenericSink(self, path, staged)
 
     def delete(self, path: str) -> None:
         with suppress(NotFoundError), self.turn, translate_errors("delete", self.url(path)):

@@ -12,7 +12,7 @@ from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.s3.client import Client, is_directory_bucket, target
 from ckptio._storage.s3.session import check_options
 from ckptio._storage.s3.upload import WRITER_ENTRY, S3Upload, abort_uploads
-from ckptio._storage.store import File, FileVersion, Location, Sink
+from ckptio._storage.store import File, FileVersion, Location
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.workers import parallel_map
@@ -80,7 +80,7 @@ class S3Store(ObjectStore):
         same = isinstance(source.store, S3Store) and source.store.endpoint == self.endpoint
         return same and source.pin.version.startswith('"')
 
-    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
+    def create(self, path: str, *, size: int, memory: int, fsync: bool) -> S3Upload:
         return S3Upload(self, self.client, path, size, memory)
 
     def delete(self, path: str) -> None:

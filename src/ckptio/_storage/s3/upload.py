@@ -46,8 +46,7 @@ class S3Upload(Upload[_PartEntry]):
     def __init__(self, store: ObjectStore, client: Client, path: str, size: int, memory: int) -> None:
         super().__init__(store, path, size, memory)
         self._client, self._location = client, Location(store, path)
-        self._id: str | None = None
-        """Empty from when we ask for it until we know it."""
+        self._has_started = False
         self._copied_from: set[File] = set()
         self._algorithm = client.settings_for("upload_part").get("ChecksumAlgorithm")
         """If the user chose one, botocore computes it."""
@@ -115,7 +114,7 @@ class S3Upload(Upload[_PartEntry]):
         return str(self._write("put_object", expected, body.crc32(), Body=body).get("ETag", ""))
 
     def _start(self) -> None:
-        self._id = ""
+        self._has_started = True
         theirs = self._client.settings_for("create_multipart_upload").get("Metadata", {})
         metadata = {**theirs, WRITER_ENTRY: self._writer}
         self._id = self._call("create_multipart_upload", Metadata=metadata)["UploadId"]
@@ -171,14 +170,13 @@ class S3Upload(Upload[_PartEntry]):
             if stored != self._size:
                 raise CopyRefused("it copied other ranges than were asked for")
 
-    def stage(self) -> None:
-        is_new = not self._sent
-        super().stage()
+    def _gathered(self, parts: list[_PartEntry]) -> list[_PartEntry]:
         try:
-            if is_new and self._copied_from:
+            if self._copied_from:
                 self._check_copies()
         except StorageError as error:
             raise CopyRefused(error) from None
+        return parts
 
     def _complete(self, parts: list[_PartEntry], expected: Expected | None) -> str:
         params: dict[str, Any] = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
@@ -193,5 +191,5 @@ class S3Upload(Upload[_PartEntry]):
     def _discard(self) -> None:
         if self._id:
             self._call("abort_multipart_upload", cleanup=True, UploadId=self._id)
-        elif self._id is not None:
+        elif self._has_started:  # We never learnt its name.
             abort_uploads(self._client, self._path, cleanup=True)
