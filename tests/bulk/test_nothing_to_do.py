@@ -44,7 +44,7 @@ def run(monkeypatch):
 def repo(folder, arrays=None):
     (folder / "docs").mkdir(parents=True)
     save_file(arrays or random_arrays(), folder / "model.safetensors")
-    for name in ("config.json", "vocab.txt", "docs/card.md"):
+    for name in ("config.json", "notes.txt", "docs/card.md"):
         (folder / name).write_text("{}")
     return folder
 
@@ -65,7 +65,7 @@ CHANGES = {
     "a carried file": lambda root: change(root / "in/docs/card.md"),
     "a new file": lambda root: change(root / "in/docs/more.md"),
     "a new folder": lambda root: change(root / "in/more/card.md"),
-    "a lost file": lambda root: (root / "in/vocab.txt").unlink(),
+    "a lost file": lambda root: (root / "in/notes.txt").unlink(),
     "a lost output": lambda root: (root / "out/model.safetensors").unlink(),
     "a lost output in a folder": lambda root: (root / "out/docs/card.md").unlink(),
     "a cut output": lambda root: os.truncate(root / "out/model.safetensors", 50),
@@ -86,7 +86,7 @@ def test_every_change_is_noticed(run, tmp_path, name):
     assert is_known_done(run(source, out))
 
 
-@pytest.mark.parametrize("name", ["vocab.txt", "pytorch_model.bin"])
+@pytest.mark.parametrize("name", ["notes.txt", "pytorch_model.bin"])
 def test_an_edit_or_a_rival_at_the_destination_is_still_refused(run, tmp_path, name):
     source, out = repo(tmp_path / "in"), tmp_path / "out"
     run(source, out)
@@ -140,11 +140,11 @@ def test_the_report_is_the_same_and_strict_is_obeyed(run, tmp_path):
 def test_a_file_that_a_plain_run_kept_is_deleted_by_an_update(run, tmp_path):
     source, out = repo(tmp_path / "in"), tmp_path / "out"
     run(source, out)
-    (source / "vocab.txt").unlink()
+    (source / "notes.txt").unlink()
     run(source, out)
     assert is_known_done(run(source, out))
     assert run(source, out, update=True)[0].action == "update"
-    assert not (out / "vocab.txt").exists()
+    assert not (out / "notes.txt").exists()
 
 
 def test_a_change_in_an_adapter_or_in_borrowed_files_is_noticed(run, tmp_path):
@@ -160,9 +160,9 @@ def test_a_change_in_an_adapter_or_in_borrowed_files_is_noticed(run, tmp_path):
         run(source, out, **options)
         assert ckptio.open(out)["q.weight"].to_numpy().mean() == alpha
         assert is_known_done(run(source, out, **options))
-    change(tmp_path / "base/vocab.txt", b"new")
+    change(tmp_path / "base/notes.txt", b"new")
     run(source, out, **options)
-    assert (out / "vocab.txt").read_text() == "new"
+    assert (out / "notes.txt").read_text() == "new"
 
 
 def test_a_loose_file_depends_on_the_neighbours_that_planning_asked_for(run, tmp_path):
@@ -216,7 +216,7 @@ def test_in_a_bucket_no_weights_are_read_and_nothing_is_written(run, bucket, tmp
 
 def test_verify_catches_a_store_that_keeps_other_bytes(run, bucket, tmp_path):
     source = repo(tmp_path / "in")
-    for victim in ("model-00002-of-00002.safetensors", "vocab.txt"):
+    for victim in ("model-00002-of-00002.safetensors", "notes.txt"):
 
         def spoil(call, forward, key=f"out/{victim}"):
             status, headers, body = forward()

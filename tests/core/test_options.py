@@ -167,7 +167,9 @@ def test_with_json_an_error_is_json_too(cli, arguments, kind, cause):
 
 
 def test_a_report_that_cannot_be_saved_leaves_one_document(cli, tmp_path):
-    (tmp_path / "blocking.py").write_text("import os\ndef recipe(model): os.mkdir('r.jsonl'); return model")
+    (tmp_path / "blocking.py").write_text(
+        "import os\ndef recipe(model): os.makedirs('r.jsonl'); open('r.jsonl/x', 'x'); return model"
+    )
     done = cli("bulk", "in", "out", "--report", "r.jsonl", "--recipe", "blocking:recipe", "--json")
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["converted"], answer["error_type"]) == (2, 1, "StorageError")

@@ -1,6 +1,7 @@
 """What each release stored still runs, resumes and verifies, and unchanged work is skipped."""
 
 import json
+import os
 import shutil
 
 import pyarrow.parquet as pq
@@ -48,6 +49,17 @@ def test_an_interrupted_run_resumes(name, tmp_path):
     assert plan(name, out).run().status == "converted"
     assert files_in(out) == files_in(DATA / name)
     assert before == {path: path.stat().st_ino for path in before}
+
+
+def test_a_stored_switch_is_finished_without_its_source(tmp_path):
+    out = shutil.copytree(DATA / "switching", tmp_path / "out")
+    (record,) = out.glob(".ckptio/*.switch.json")
+    # On a disk a version is a time, which git does not keep.
+    for name in ("model-00002-of-00003.safetensors", "model-00003-of-00003.safetensors"):
+        os.utime(out / name, ns=(0, int(json.loads(record.read_text())["before"][name]["version"])))
+    with pytest.raises(ckptio.NotFoundError):
+        ckptio.convert(tmp_path / "gone", out, update=True)
+    assert files_in(out) == files_in(DATA / "sharded") and ckptio.verify(out, deep=True).ok
 
 
 def test_a_version_2_plan_runs(tmp_path):

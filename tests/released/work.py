@@ -115,6 +115,20 @@ def _keep_interrupted(name, dest):
         ckptio.convert(f"{SITE}/{source}", dest, memory="1MiB", progress=_stop, **options)
 
 
+def _keep_switch(dest):
+    """From 0.2.0: an update from the output `repo` to the output `sharded`, stopped inside its switch."""
+    plan("repo", dest).run()
+    replace = os.replace
+
+    def stop(old, new):
+        if new.endswith("00002-of-00003.safetensors"):
+            raise PermissionError
+        replace(old, new)
+
+    with mock.patch.object(os, "replace", stop), suppress(ckptio.StorageError):
+        plan("sharded", dest).run(update=True)
+
+
 def _keep_bulk_run(folder):
     folder.mkdir()
     for report in ("report.jsonl", "report.parquet"):
@@ -130,5 +144,7 @@ if __name__ == "__main__":
         for name, folder in INTERRUPTED.items():
             if not (DATA / folder).exists():
                 _keep_interrupted(name, DATA / folder)
+        if not (DATA / "switching").exists():
+            _keep_switch(DATA / "switching")
         for name in sys.argv[1:]:
             _keep_bulk_run(DATA / name)

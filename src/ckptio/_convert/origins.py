@@ -1,6 +1,6 @@
 """What a plan notes of its inputs, so that a run spares them and a later one can tell how they changed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 
 from ckptio._core.errors import StorageError
@@ -11,7 +11,12 @@ from ckptio._repo.model import Model
 from ckptio._storage.store import Listing, Location
 
 
-def _origin(weights: WeightFiles, source: Input) -> Origin:
+def _plain(name: str) -> str:
+    """A local file's name may not be Unicode, and a record must be."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _origin(weights: WeightFiles, source: Input, read: Set[str]) -> Origin:
     files = [file for file in weights.files if not file.path.endswith(".json")]
     folder = files[0].location.parent if files else weights.folder
     listing = (weights.listing or source.listing) if folder == weights.folder else None
@@ -19,13 +24,19 @@ def _origin(weights: WeightFiles, source: Input) -> Origin:
         with suppress(StorageError):
             listing = folder.list()
     listed = (listing or Listing()).files
-    own = {file.location.name: listed.get(file.location.name) or file.pin for file in files}
-    return Origin(own, sorted(filenames.weights_among(listed.keys() - own.keys())))
+    # A name is taken from the URL, which has no secrets.
+    own = {
+        _plain(file.url.rpartition("/")[2]): listed.get(file.location.name) or file.pin
+        for file in files
+        if file.location.name in listed or file.url in read
+    }
+    return Origin(own, sorted(set(map(_plain, filenames.weights_among(listed))) - own.keys()))
 
 
-def origins(model: Model) -> dict[str, Origin]:
-    source = model.source
-    return {name: _origin(each, source) for name, each in source.weights.items()} if source else {}
+def origins(model: Model, read: Iterable[Location]) -> dict[str, Origin]:
+    """A file that is neither listed nor `read` is left out, as its version would cost a request."""
+    source, urls = model.source, {location.url for location in read}
+    return {name: _origin(each, source, urls) for name, each in source.weights.items()} if source else {}
 
 
 def inputs_in(folder: Location, inputs: Iterable[Input]) -> set[str]:

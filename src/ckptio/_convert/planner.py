@@ -158,8 +158,8 @@ def lay_out(
     notes += _notes_on_target(model, target, options)
     model = model.with_tensors(dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.
-    protected = [*protected, *safety.source_locations(list(model.stored.values()))]
-    protected += [file.location for each in model.inputs for file in each.files]
+    read = safety.source_locations(list(model.stored.values()))
+    protected = [*protected, *read, *(file.location for each in model.inputs for file in each.files)]
     source_folders = safety.identities({each.parent.url: each.parent for each in protected}.values())
     tasks: list[Task] = []
     families: dict[Family, Component] = {}
@@ -181,7 +181,7 @@ def lay_out(
         tuple(others.extras),
         tuple(in_order([*notes, *others.notes])),
         crcs_by_shard(tasks),
-        origins(model),
+        origins(model, read),
         tuple(sorted(spared)),
     )
     lent = [file.location for file in model.files.fallback.values()]

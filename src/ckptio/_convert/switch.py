@@ -27,7 +27,7 @@ from ckptio._storage.workers import CONNECTIONS, parallel_map
 R = TypeVar("R")
 
 
-class _Lost(StorageError):
+class _DataGone(StorageError):
     """The staged data of a file is gone, or somebody has written another file in its place."""
 
 
@@ -75,7 +75,7 @@ def _commit(ledger: Ledger, switch: Switch, file: str, fsync: bool) -> Receipt:
         found = location.stat()
         if found is None or not holds(location.current(found), change.receipt):
             cause = "its new data is gone" if found == expected.info else "another program has written it"
-            raise _Lost(f"cannot replace {location.url}, as {cause}: run the command again") from None
+            raise _DataGone(f"cannot replace {location.url}, as {cause}: run the command again") from None
         info = found
     return replace(change.receipt, stored_version=info.version)
 
@@ -117,7 +117,7 @@ def carry_out(
             return _commit(ledger, switch, file, fsync)
         except StorageError as error:
             # Some stores refuse parts of unequal size, as copies give, and say so only now.
-            if rewrite is None or not (isinstance(error, _Lost) or change.receipt.copied):
+            if rewrite is None or not (isinstance(error, _DataGone) or change.receipt.copied):
                 raise
             lease.check()
             ledger.clear_partial([file])
@@ -154,7 +154,7 @@ def finish_switches(ledger: Ledger, switches: dict[str, Switch]) -> None:
             try:
                 commit = partial(_commit, ledger, switch, fsync=True)
                 lease.save(_perform(lease, switch, commit, _gone(switch, now)), version)
-            except _Lost as error:
+            except _DataGone as error:
                 log.info("%s", error)
                 continue
             ledger.clear_partial(switch.changes, name)

@@ -56,8 +56,8 @@ _RANK = re.compile(
     r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I
 )
 _TOKENIZER_FILE = re.compile(
-    r"(^|/)(chat_template\.json|additional_chat_templates/.+\.jinja|tekken\.json|tokenizer\.model\.v\w+"
-    r"|[^/]*\.(tiktoken|spm)|\w*preprocessor_config\.json)$"
+    r"(^|/)(chat_template\.j(son|inja)|additional_chat_templates/.+\.jinja|tekken\.json|tokenizer\.model\.v\w+"
+    r"|[^/]*\.(tiktoken|spm)|\w*processor_config\.json)$"
 )
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
@@ -202,7 +202,7 @@ def is_config(name: str) -> bool:
 def is_tokenizer_file(path: str) -> bool:
     """Whether loaders take this file for part of a model's tokenizer, chat template or processor."""
     name = path.rpartition("/")[2]
-    return name in LOADED_NAMES.difference(ENTRY_NAMES) or _TOKENIZER_FILE.search(path) is not None
+    return name in VOCABULARY_NAMES or _TOKENIZER_FILE.search(path) is not None
 
 
 def is_companion(name: str) -> bool:

@@ -225,6 +225,14 @@ class LocalSink(Sink):
             os.unlink(self._partial)
 
 
+def _file_above(path: str) -> str | None:
+    """The file that has the name of one of this path's folders."""
+    above = os.path.dirname(path)
+    while not os.path.lexists(above) and above != os.path.dirname(above):
+        above = os.path.dirname(above)
+    return above if os.path.isfile(above) else None
+
+
 def _remove_empty(top: str) -> None:
     """Remove a folder that has no file in it at any depth, to make way for a file of its name."""
     for folder, _, _ in os.walk(top, topdown=False):
@@ -298,10 +306,11 @@ class LocalStore(Store):
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         # Where an old file still has the name of this one's folder, it is written beside that file.
-        above = os.path.dirname(path)
-        while not os.path.lexists(above) and above != os.path.dirname(above):
-            above = os.path.dirname(above)
-        return LocalSink(path, self.partial_path(above if os.path.isfile(above) else path), size, fsync)
+        return LocalSink(path, self.partial_path(_file_above(path) or path), size, fsync)
+
+    def check_writable(self, path: str) -> None:
+        if file := _file_above(path):
+            raise StorageError(f"cannot write {path}: {file} is a file, and not a folder")
 
     def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
         return LocalSink(path, self.staged_path(path, staged.name), staged.size, fsync, is_staged=True)
