@@ -9,7 +9,7 @@ from ckptio._api.options import parsed, takes_options
 from ckptio._bulk.batch import Batch
 from ckptio._bulk.choice import Choice
 from ckptio._bulk.job_lines import read_jobs
-from ckptio._bulk.jobs import identity, vetted
+from ckptio._bulk.jobs import assigned_to, identity, vetted
 from ckptio._bulk.mirror import Mirror, find_jobs
 from ckptio._bulk.result import BulkReport
 from ckptio._core.errors import ArgumentError, Error, blaming
@@ -19,6 +19,7 @@ from ckptio._core.options import as_texts
 from ckptio._core.progress import Progress
 from ckptio._records import rows
 from ckptio._records.report import Report
+from ckptio._storage.owners import assign, assigned, takes
 from ckptio._storage.urls import StorageOptions, Url
 
 if TYPE_CHECKING:
@@ -59,13 +60,22 @@ def bulk(
     ['converted', 'converted']
     """
     # All that can be checked comes first, since a typing error must not wait for a long listing.
-    batch = Batch(parsed(options, in_bulk=True), workers, engine, address)
+    settings = parsed(options, in_bulk=True)
     choice = Choice(as_texts(only), as_texts(skip), latest)
     file = os.fspath(jobs) if isinstance(jobs, str | os.PathLike) else None
     if (source is None) != (dest is None) or (source is None) == (jobs is None):
         raise ArgumentError("give either SRC_PREFIX and DEST_PREFIX, or --jobs FILE")
     if jobs is not None and any(choice):
         raise ArgumentError("--only, --skip and --latest choose under a prefix: with --jobs, edit the list")
+    with blaming("jobs", Error):
+        storage = settings.source_options if file and takes(file, settings.source_options) else None
+        listed: Any = jobs if file is None else read_jobs(file, storage)
+        own = vetted(listed or ())
+    if jobs is None:
+        settings = assigned(settings, [source], [dest], outputs=[report])
+    else:
+        settings = assigned_to(own, settings, file, report)
+    batch = Batch(settings, workers, engine, address)
     with blaming("report", Error):
         if report and file and identity(file) == identity(os.fspath(report)):
             raise ArgumentError("the report would replace the list of jobs: give it another name")
@@ -73,9 +83,7 @@ def bulk(
     if source is not None and dest is not None:
         found = find_jobs(os.fspath(source), os.fspath(dest), batch.options, choice)
     else:
-        with blaming("jobs", Error):
-            listed: Any = jobs if file is None else read_jobs(file, batch.options.source_options)
-            found = Mirror(own := vetted(listed), BulkReport(len(own)))
+        found = Mirror(own, BulkReport(len(own)))
     return batch.run(found, location, progress, on_change or id)
 
 
@@ -104,7 +112,8 @@ def convert_many(
     >>> [report.status for report in ckptio.convert_many(jobs, workers=1, cast="bfloat16")]
     ['converted', 'converted']
     """
-    batch, listed = Batch(parsed(options, in_bulk=True), workers, engine, address), vetted(jobs)
+    settings, listed = parsed(options, in_bulk=True), vetted(jobs)
+    batch = Batch(assigned_to(listed, settings), workers, engine, address)
     batch.check(listed)
 
     def reports() -> Generator[Report, None, None]:
@@ -140,6 +149,7 @@ def scan(
     from ckptio._bulk.inventory import COLUMNS, inventory
     from ckptio._explore.marking import marked
 
+    storage_options = assign(storage_options, [prefix], [report])
     with blaming("report", Error):
         location = rows.checked_location(report, storage_options) if report else None
     found, notes = inventory(prefix, storage_options, limits, Choice(as_texts(only), as_texts(skip)))

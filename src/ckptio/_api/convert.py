@@ -18,6 +18,7 @@ from ckptio._edits.average import checked_weights
 from ckptio._formats.base import Metadata
 from ckptio._records.report import Report
 from ckptio._repo.metadata import without_hashes
+from ckptio._storage.owners import assigned
 from ckptio._storage.urls import Url
 
 Sources = Url | Checkpoint | Sequence[Url | Checkpoint]
@@ -45,7 +46,9 @@ def plan(source: Sources, dest: Url, *, weights: Iterable[float | str] | None = 
     with blaming("weights"):
         numbers = checked_weights(weights, len(given))
     sources: list[Any] = [model_of(each) if isinstance(each, Checkpoint) else each for each in given]
-    return Plan(planner.plan(sources, dest, parsed(options, _PLAN_OPTIONS), weights=numbers))
+    urls = [each.url if isinstance(each, Checkpoint) else each for each in given]
+    settings = assigned(parsed(options, _PLAN_OPTIONS), urls[:1], [dest], urls[1:])
+    return Plan(planner.plan(sources, dest, settings, weights=numbers))
 
 
 @takes_options()

@@ -7,8 +7,10 @@ from ckptio._api.checkpoint import Checkpoint, from_model, model_of
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import warn_of
+from ckptio._core.shared_options import SharedOptions
 from ckptio._formats import registry
 from ckptio._repo.opening import open_model
+from ckptio._storage.owners import assign
 from ckptio._storage.urls import StorageOptions, Url, locate
 
 
@@ -37,6 +39,8 @@ def open(
     """
     if format is not None:
         registry.named(format)
+    if isinstance(storage_options, SharedOptions):
+        storage_options = assign(storage_options, [url])
     location = locate(url, storage_options, limits, filesystem)
     location.store.use_cache(cache)
     model = open_model(location, format)

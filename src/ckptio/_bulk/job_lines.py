@@ -13,7 +13,6 @@ from ckptio._core.errors import ArgumentError, error_prefix, quote
 from ckptio._core.notes import CODES, Note, noted, warn_of
 from ckptio._core.options import OPTIONS, as_texts
 from ckptio._records.rows import COLUMNS
-from ckptio._storage.redact import redact
 from ckptio._storage.urls import StorageOptions, locate
 
 _FORBIDDEN = {name for name, option in OPTIONS.items() if option.type.in_json is None}
@@ -77,8 +76,7 @@ def read_jobs(url: str, storage: StorageOptions | None) -> list[dict[str, Any]]:
         places = {key: row.get(key) if isinstance(row, dict) else None for key in ("source", "dest")}
         if not all(place and isinstance(place, str) for place in places.values()):
             raise ArgumentError(
-                f"line {number:,} of {name}, {quote(redact(line))}, {problem}: write one "
-                '{"source": "...", "dest": "..."} a line'
+                f'line {number:,} of {name} {problem}: write one {{"source": "...", "dest": "..."}} a line'
             )
         with error_prefix(f"line {number:,} of {name}"):
             jobs.append(places | options_in(row))

@@ -1,7 +1,6 @@
 """The jobs of a bulk run: each one's places and options, and which of them would collide."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,28 +12,30 @@ from ckptio._core.notes import Note
 from ckptio._core.options import Options
 from ckptio._records.report import Report
 from ckptio._repo import filenames
-from ckptio._storage.chains import links_of
-from ckptio._storage.redact import redact
+from ckptio._storage.addresses import Address
+from ckptio._storage.chains import is_url, links_of
+from ckptio._storage.cloud.azure_address import AzureAddress
+from ckptio._storage.owners import assigned, takes
+from ckptio._storage.redact import shown
 
 _PLACES = ("adapter", "files_from")
-_URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
-# There a "?" is part of the key, and without what follows a row would name another repo.
-_PLAIN_KEY = re.compile(r"(?!.*::)(s3a?|gs|gcs)://[\w.-]+/", re.DOTALL)
 
 
 def absolute(place: str, folder: str | None = None) -> str:
     """A worker's current folder may not be ours. A final slash has a meaning, and stays."""
-    return place if _URL.match(place) else os.path.join(folder or os.getcwd(), os.path.expanduser(place))
-
-
-def _shown(place: str) -> str:
-    return redact(place) if _URL.match(place) and not _PLAIN_KEY.match(place) else place
+    return place if is_url(place) else os.path.join(folder or os.getcwd(), os.path.expanduser(place))
 
 
 def identity(place: str) -> str:
     """The same for two spellings of one place."""
     place = place.removeprefix("file://")
-    return re.sub("^s3a:", "s3:", place).rstrip("/") if _URL.match(place) else os.path.realpath(place)
+    if not is_url(place):
+        return os.path.realpath(place)
+    address = Address.parse(place)
+    if address.kind == "az":
+        blob = AzureAddress.parse(place)
+        return f"az://{blob.account.host if blob.account else ''}/{blob.path}"
+    return (f"{address.kind}://{address.place}" if address.kind in ("s3", "gs") else place).rstrip("/")
 
 
 def allowed_for(path: str, options: Options) -> Options:
@@ -80,7 +81,7 @@ class Job(NamedTuple):
     @property
     def shown(self) -> dict[str, Any]:
         """Reports name a job as it was given, less any credentials."""
-        return {"source": _shown(self.given[0]), "dest": _shown(self.given[1])}
+        return {"source": shown(self.given[0]), "dest": shown(self.given[1])}
 
     def options_within(self, shared: Options) -> Options:
         """The run's options with the job's own. A job may take less than the run allows, and never more."""
@@ -93,8 +94,22 @@ class Job(NamedTuple):
         return allowed_for(path, options) if options.allow else options
 
     def ended(self, report: Report) -> Report:
-        own = {name: _shown(value) if name in _PLACES else value for name, value in self.options.items()}
+        own = {name: shown(value) if name in _PLACES else value for name, value in self.options.items()}
         return replace(report, **self.shown, notes=[*self.notes, *report.notes], options=own)
+
+
+def assigned_to(
+    jobs: Sequence[Job], options: Options, file: str | None = None, report: object = None
+) -> Options:
+    """The run's options, with those for storage tied to one store and host each, wherever the jobs lead.
+
+    The `file` that lists the jobs comes first, as it was opened with the source's options if it `takes` them.
+    """
+    sources, dests = [job.source for job in jobs], [job.dest for job in jobs]
+    inputs = [job.options.get(name) for job in jobs if job.options for name in _PLACES]
+    if file and takes(file, options.source_options):
+        sources, inputs = [file], [*sources, *inputs]
+    return assigned(options, sources, dests, inputs, [report])
 
 
 def failure(error: str, error_type: str, doubts: Sequence[Note] = ()) -> Report:
@@ -110,9 +125,8 @@ def _job(number: int, pair: Any) -> Job:
         if not all(place and isinstance(place, str) and "\0" not in place for place in (source, dest)):
             raise ValueError
     except (TypeError, ValueError):
-        raise ArgumentError(
-            f"job {number:,} is not a (source, dest) pair of paths or URLs: {redact(repr(pair))[:200]}"
-        ) from None
+        # The message leaves the job out, as it may hold a secret.
+        raise ArgumentError(f"job {number:,} is not a (source, dest) pair of paths or URLs") from None
     if any(link.startswith("memory://") for link in (*links_of(source), *links_of(dest))):
         raise ArgumentError(f"job {number:,} uses memory://, which workers cannot reach: use ckptio.convert")
     row = pair if isinstance(pair, Mapping) else {}

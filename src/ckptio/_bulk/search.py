@@ -109,7 +109,7 @@ class Sorted(NamedTuple):
     foreign: list[str]
     """Loose models of other frameworks."""
     odd: list[str]
-    """The checkpoints whose paths are not plain, such as `a::b`."""
+    """The checkpoints whose paths are not plain, such as `a//b`."""
     notes: list[Note]
 
 

@@ -29,7 +29,8 @@ def diff(
     b_option: options.BPairs = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ."""
-    left, right = flags.open(a, dequantize, a_option, cast), flags.open(b, dequantize, b_option)
+    left = flags.open(a, dequantize, flags.storage_with(a_option, [b]), cast)
+    right = flags.open(b, dequantize, flags.storage_with(b_option, [a]))
     rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
     equal = all(row["status"] == "equal" for row in rows)
     if flags.as_json:

@@ -1,7 +1,9 @@
 """What the program says when it could not run."""
 
+import re
 import sys
 import traceback
+from typing import Any
 
 import ckptio
 from ckptio._cli import options, output
@@ -29,6 +31,14 @@ def as_ckptio_error(error: Exception) -> ckptio.Error:
         return ckptio.StorageError(str(error))
     traceback.print_exception(error)
     return ckptio.Error(f"unexpected {type(error).__name__}, which is a bug in ckptio")
+
+
+def hide_arguments(error: Any) -> None:
+    """Take URLs and storage options out of a usage error. Typer quotes the words that it has no place for."""
+    if hasattr(error, "format_message"):
+        for word in sorted(sys.argv[1:], key=len, reverse=True):
+            if found := re.match(r"[\w+.:-]+?(://|=)(?=.)", word):
+                error.message = error.message.replace(word, f"{found[0]}…")
 
 
 def as_fields(error: ckptio.Error) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +11,7 @@ import ckptio
 from ckptio._cli import options
 from ckptio._core.errors import ArgumentError, blaming, quote
 from ckptio._core.options import EDITS, OPTIONS, Option
+from ckptio._core.shared_options import SharedOptions
 
 _FROM_PAIRS: dict[str, Any] = {"source_options": options.SourcePairs, "dest_options": options.DestPairs}
 
@@ -29,11 +30,17 @@ class Flags:
         self.as_json, self.pairs, self.limits = as_json, storage_option, options.limits(limit)
         self.storage = options.storage(storage_option)
 
+    def storage_with(self, own: list[str] | None, beside: Sequence[str] = ()) -> SharedOptions:
+        """The storage options of one side, given its `own`."""
+        side = SharedOptions(options.storage(self.pairs, own))
+        side.shared, side.own, side.beside = self.storage, options.storage(own), beside
+        return side
+
     def open(
-        self, url: str, dequantize: bool, own: list[str] | None = None, cast: str | None = None
+        self, url: str, dequantize: bool, storage: SharedOptions | None = None, cast: str | None = None
     ) -> ckptio.Checkpoint:
-        """Open a checkpoint to look at. `own` are the storage options for it alone."""
-        checkpoint = ckptio.open(url, storage_options=options.storage(self.pairs, own), limits=self.limits)
+        """Open a checkpoint to look at."""
+        checkpoint = ckptio.open(url, storage_options=storage or self.storage, limits=self.limits)
         if dequantize:  # A cast then rounds only once.
             checkpoint = checkpoint.dequantize("float32" if cast else None)
         if cast and (method := checkpoint.quantization):
@@ -65,7 +72,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def wrapped(**given: Any) -> None:
         flags = Flags(**{name: given.pop(name) for name in shared})
         if keywords := {flag.name: given.pop(flag.name) for flag in added}:
-            stores = {name: options.storage(flags.pairs, keywords[name]) for name in _FROM_PAIRS}
+            stores = {name: flags.storage_with(keywords[name]) for name in _FROM_PAIRS}
             given["keywords"] = keywords | stores | {"limits": flags.limits}
         command(flags, **given)
 

@@ -9,9 +9,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import ckptio
 from ckptio._cli import bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
@@ -28,6 +29,15 @@ _COMMANDS = (
     bulk.bulk,
     verify.verify,
 )
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            failures.hide_arguments(error)
+            raise
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,6 +65,7 @@ def _start_quickly() -> None:
 def application(wanted: Sequence[str] = ()) -> typer.Typer:
     """With just the wanted command, if it is one: typer builds a validator for every option that it knows."""
     app = typer.Typer(
+        cls=_Commands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

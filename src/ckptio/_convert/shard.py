@@ -13,7 +13,7 @@ from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._core.blobs import Memory
 from ckptio._core.errors import NotFoundError, StorageError, quote
 from ckptio._core.log import log
-from ckptio._core.nodes import Stored, byte_range
+from ckptio._core.nodes import Stored, byte_range, sources
 from ckptio._core.notes import Note, noted
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
@@ -26,7 +26,7 @@ from ckptio._records.ledger import Ledger
 from ckptio._records.records import Copied, Receipt, Stamp
 from ckptio._records.spec import Crc, Extra, Task
 from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, FileVersion, Location, Sink, Staged
-from ckptio._storage.workers import check_cancelled, uncancellable
+from ckptio._storage.workers import check_cancelled, parallel_map, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs
@@ -201,6 +201,8 @@ def attempt(
     seen, reading = source_crcs.watching(crcs), budget_of(task, dest, options.memory).reading
     supplier = supplier or partial(_read, overflowed, seen, reading)
     segments = segments_of(task, dest, options)
+    copies = [each for each in sources(task.nodes) if isinstance(each, File) and each.may_be_a_copy]
+    parallel_map(lambda file: file.check_whole(), copies)
     entries = [each for each in segments if isinstance(each, Entry)]
     with (
         closing(_Output(create(sum(map(size_of, segments))), meter)) as output,

@@ -22,6 +22,7 @@ from ckptio._records.records import Count, Stamp
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._records.validation import check_spec
 from ckptio._storage.chains import Chain
+from ckptio._storage.owners import assign
 from ckptio._storage.store import File, FileVersion, Location
 from ckptio._storage.urls import StorageOptions, locate
 from ckptio._stream.codecs.decoders import REVISIONS
@@ -56,6 +57,10 @@ class _Document(Struct, omit_defaults=True):
     nodes: Raw = Raw()
     """Each after its inputs. Those, and the tensors of the body, may be a `Ref` to one of them."""
     options: Raw = Raw()
+
+
+class _Origin(Struct):
+    source: str | None = None
 
 
 class _StoredOptions(Struct):
@@ -166,6 +171,9 @@ def dumps(spec: Spec, options: Options) -> str:
 def _blobs(document: _Document, storage: StorageOptions | None, limits: Limits) -> list[Blob]:
     blobs: list[Blob] = []
     folders: dict[str, Location] = {}
+    if storage:
+        urls = [blob.url for blob in document.blobs if isinstance(blob, _FileBlob)]
+        storage = assign(storage, [msgspec.json.decode(document.body, type=_Origin).source], urls)
 
     def reopen(url: str, pin: FileVersion) -> File:
         place = Chain.parse(url).split()

@@ -7,9 +7,11 @@ import re
 from inspect import signature
 from typing import NamedTuple
 
-from ckptio._storage.redact import QUERY
+from ckptio._storage.addresses import KINDS, Address
 
 _HEAD = re.compile(r"([^/]*)://([^/?]*)")
+# Where the next link starts, from the surest sign to the least. An archive's member may have "::" too.
+_NEXT_LINK = (re.compile(r"::(?=[\w+.-]+://)"), re.compile(r"::(?=[/~]|\.\.?/)"), re.compile("::"))
 
 
 def is_protocol(name: str) -> bool:
@@ -29,13 +31,35 @@ def _takes(link: str, argument: str) -> bool:
     return bool(link) and argument in signature(kind.__init__).parameters
 
 
+def _wraps(link: str) -> bool:
+    """Whether the link names a cache, an archive or the like, which needs another link after it."""
+    protocol = link.partition("://")[0]
+    if protocol in KINDS or not re.fullmatch(r"[\w+.-]+", protocol) or not is_protocol(protocol):
+        return False
+    from fsspec import get_filesystem_class
+    from fsspec.implementations.cached import CachingFileSystem
+
+    try:
+        is_cache = issubclass(get_filesystem_class(protocol), CachingFileSystem)
+    except ImportError:
+        return True  # Opening it names the package to install.
+    return is_cache or _takes(link, "fo") or _takes(link, "target_protocol")
+
+
 def links_of(url: str) -> list[str]:
     """Split a chain. `::` makes one only after a cache, an archive or the like, and is otherwise a name's."""
-    first, *rest = url.split("::")
-    if not rest:
-        return [url]
-    bare = not first.partition("://")[2] and is_protocol(first.removesuffix("://"))
-    return [first, *rest] if bare or _takes(first, "fo") or _takes(first, "target_protocol") else [url]
+    links = []
+    while "::" in url and _wraps(link := url.partition("::")[0]):
+        if link.partition("://")[2] and not _wraps(url.split("::")[1]):
+            link = url[: next(found for sign in _NEXT_LINK if (found := sign.search(url))).start()]
+        links.append(link)
+        url = url[len(link) + 2 :]
+    return [*links, url]
+
+
+def is_url(text: str) -> bool:
+    """Whether it is a URL or a chain, and no local path."""
+    return bool(Address.parse(text).start) or len(links_of(text)) > 1
 
 
 class Chain(NamedTuple):
@@ -64,9 +88,9 @@ class Chain(NamedTuple):
 
     def below(self, name: str) -> str:
         """The URL of something in this folder, with the folder's credentials."""
-        cut = query.start() if (query := QUERY.search(self.link)) else len(self.link)
-        folder = self.link[:cut].removesuffix("/")
-        return self.with_link(f"{folder}/{name}{self.link[cut:]}")
+        query = Address.parse(self.link).query
+        folder = self.link.removesuffix(query).removesuffix("/")
+        return self.with_link(f"{folder}/{name}{query}")
 
     def split(self) -> tuple[str, str] | None:
         """The URL of a folder that holds this file, and the name in it. An archive's members get its root."""

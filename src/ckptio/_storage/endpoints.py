@@ -13,6 +13,11 @@ def origin(url: str) -> str:
 
 
 def endpoint_name(url: str) -> str:
-    """A name that all spellings of one S3 store share. AWS has one set of buckets for all its regions."""
-    host = urlsplit(url).netloc.lower().replace("localhost", "127.0.0.1")
-    return "aws" if host.endswith(".amazonaws.com") else host.removesuffix(":443").removesuffix(":80")
+    """A name that all spellings of one store share. A cloud has one set of buckets for all its regions."""
+    host = urlsplit(url).netloc.rpartition("@")[2].lower().replace("localhost", "127.0.0.1")
+    host = host.removesuffix(":443").removesuffix(":80")
+    if host.endswith(".amazonaws.com"):
+        return "aws-us-gov" if "us-gov-" in host else "aws"
+    if host.endswith(".amazonaws.com.cn"):
+        return "aws-cn"
+    return "google" if host.endswith(".googleapis.com") else host

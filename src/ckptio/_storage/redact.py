@@ -2,14 +2,20 @@
 
 import re
 
-# A lone name before "@" is a token only in HTTP: elsewhere it is a user, a container or a repo.
-_TOKEN = r"(?:(?<=http://)|(?<=https://))[^/\s]*@"
-# An archive has no login, and the colons of `zip://model::a@2.zip` make a chain.
-_PASSWORD = r"(?<=://)(?<!\bzip://)(?<!\btar://)[^/\s:]*:[^/\s]*@"
-_LOGIN = re.compile(f"{_TOKEN}|{_PASSWORD}", re.IGNORECASE)
-QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+from ckptio._storage.addresses import Address, signature_at
+from ckptio._storage.chains import links_of
+
+_ADDRESS_OR_QUERY = re.compile(r"\b[a-zA-Z][\w+.-]+://[^\s'\"]*|\?[^\s'\"]*")
 
 
-def redact(text: object) -> str:
-    """`text` without the passwords, tokens and queries of the URLs in it."""
-    return QUERY.sub("", _LOGIN.sub("", str(text)))
+def shown(url: str) -> str:
+    """A path, a URL or a chain, without its passwords, tokens and signatures."""
+    return "::".join(Address.parse(link).shown for link in links_of(url))
+
+
+def redact(message: object) -> str:
+    """A library's or a server's message, with the addresses that it quotes as `shown` gives them."""
+    return _ADDRESS_OR_QUERY.sub(
+        lambda found: found[0][: signature_at(found[0])] if found[0][0] == "?" else shown(found[0]),
+        str(message),
+    )

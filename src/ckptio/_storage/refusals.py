@@ -13,6 +13,10 @@ class RejectedError(StorageError):
     """The store does not take the request in this form. It may take it without an optional header."""
 
 
+class UnsupportedRequestError(RejectedError):
+    """The store says that it lacks a feature that the request uses."""
+
+
 class Reason(Enum):
     DENIED = auto()
     EXPIRED = auto()

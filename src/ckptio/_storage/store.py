@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,6 +25,7 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._core.process import process_lock
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage import watch
+from ckptio._storage.chains import links_of
 from ckptio._storage.workers import CONNECTIONS, HEADER_THREADS, check_cancelled, parallel_map
 
 HEAD_BYTES = 256 * KIB
@@ -269,7 +271,9 @@ def _stem(partial_path: str) -> str:
 def is_relative(name: str) -> bool:
     """Whether a stranger's file name is sure to stay inside its folder."""
     parts = name.replace("\\", "/").split("/")
-    return not (".." in parts or "" in parts or "::" in name or name[1:2] == ":" or "\0" in name)
+    # To Windows, a:b is a file on the drive a.
+    has_drive = name[1:2] == ":" if os.name == "nt" else re.match(r"[a-zA-Z]:[/\\]", name)
+    return not (".." in parts or "" in parts or has_drive or "\0" in name or len(links_of(name)) > 1)
 
 
 def check_relative(name: str) -> None:
@@ -350,6 +354,9 @@ class Location:
 class File(Source):
     """The checked read: fill these buffers from this range of this version, or raise."""
 
+    may_be_a_copy = False
+    """Whether `check_whole` can have anything to do."""
+
     def __init__(self, store: Store, path: str, pin: FileVersion | None) -> None:
         self.store, self.path, self._pin = store, path, pin
         self.url, self.remote, self.limits = store.url(path), store.remote, store.limits
@@ -419,6 +426,9 @@ class File(Source):
     def look_up(self) -> FileVersion:
         """The pin, for a caller that wants none of the content."""
         return self.pin
+
+    def check_whole(self) -> None:
+        """Raise if the bytes come from a copy that fails its hash. It may read all of that copy."""
 
     def _check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:

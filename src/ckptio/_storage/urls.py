@@ -5,48 +5,45 @@ import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ckptio._core.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
 from ckptio._core.limits import Limits
-from ckptio._storage.chains import is_protocol
+from ckptio._storage.addresses import KINDS, Address, hub_address
+from ckptio._storage.chains import links_of
 from ckptio._storage.local import LocalStore, with_slashes
-from ckptio._storage.redact import redact
+from ckptio._storage.options import flattened, foreign_names
+from ckptio._storage.redact import redact, shown
+from ckptio._storage.services import Assigned
 from ckptio._storage.store import Location
 
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
-_SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(://|::)")
-# Each scheme's module, and the extra that it needs.
+# Each kind's module, and the extra that it needs.
 _OWN_STORES = {
     "http": ("web.site", None),
-    "https": ("web.site", None),
     "s3": ("s3.store", "s3"),
-    "s3a": ("s3.store", "s3"),
     "hf": ("web.hub", "hf"),
-    **dict.fromkeys(("gs", "gcs"), ("cloud.gcs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("cloud.azure", "azure")),
+    "gs": ("cloud.gcs", "gcs"),
+    "az": ("cloud.azure", "azure"),
 }
 # The fsspec packages that these modules stand in for.
-_STOCK_PACKAGES = {"cloud.gcs": "gcsfs", "cloud.azure": "adlfs"}
+_STOCK_PACKAGES = {"gs": "gcsfs", "az": "adlfs"}
 _STOCK_CLOUDS = {
     "s3fs.core.S3FileSystem": "s3",
     "gcsfs.core.GCSFileSystem": "gs",
     "gcsfs.extended_gcsfs.ExtendedGcsFileSystem": "gs",
     "adlfs.spec.AzureBlobFileSystem": "az",
 }
-_HUB_PAGE = re.compile(
-    r"/(?P<repo>(?:(?:datasets|spaces)/)?[\w.-]+/[\w.-]+)"
-    r"(?:/(?:blob|tree|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?P<path>/.*)?)?/?"
-)
 
 
 def locate(
     url: Url, options: StorageOptions | None = None, limits: Limits | None = None, filesystem: Any = None
 ) -> Location:
     """The place that a URL names, in a new store with its own pins and its own count of traffic."""
-    text, options, limits = os.fspath(url), options or {}, limits or Limits()
+    text, limits = os.fspath(url), limits or Limits()
+    options = options.of(text) if isinstance(options, Assigned) else options or {}
     if not text:
         raise ArgumentError("the path is empty")
     if url == "-":
@@ -55,26 +52,32 @@ def locate(
         )
     if not isinstance(limits, Limits):
         raise TypeError(f"limits must be a ckptio.Limits, not a {type(limits).__name__}")
+    links = [Address.parse(link) for link in links_of(text)]
+    start, scheme = links[0].start, links[0].scheme
+    if start.endswith(":/"):
+        if not os.path.exists(start):
+            raise ArgumentError(
+                f"a URL needs two slashes after {start[:-1]!r}. pathlib drops one: give URLs as text"
+            )
+        scheme, links = "", []
+    for link in links:
+        link.check()
     if filesystem is not None:
         if options:
             raise ArgumentError("give storage_options or a filesystem, not both")
         return _in_filesystem(text, filesystem, limits)
-    if re.match(r"(s3|hf|gs|https?):/[^/]", text) and not os.path.exists(text.partition("/")[0]):
-        raise ArgumentError(
-            f"a URL needs two slashes after {text.partition('/')[0]!r}. pathlib drops one: give URLs as text"
-        )
-    match = _SCHEME.match(text)
-    if match is None or (match[2] == "::" and not is_protocol(match[1])):
+    if len(links) > 1:
+        return _through_fsspec(text, options, limits)
+    if not scheme:
         return _local(text, limits)
-    scheme = match[1].lower()
-    if match[2] == "://" and scheme in ("file", "local"):
-        path = text[match.end() :].removeprefix("localhost")
+    if scheme in ("file", "local"):
+        path = links[0].place.removeprefix("localhost")
         # Path.as_uri() quotes, and fsspec does not.
         return _local(path if os.path.lexists(path) else unquote(path), limits)
-    if match[2] == "::" or scheme not in _OWN_STORES or _is_taken_over(scheme):
+    if scheme not in KINDS or _is_taken_over(scheme):
         return _through_fsspec(text, options, limits)
     text = scheme + text[len(scheme) :]
-    if page := _hub_address(text, options):
+    if page := hub_address(text, flattened(options, "hf").get("endpoint")):
         text, scheme = page, "hf"
     return _own(scheme, text, options, limits) or _through_fsspec(text, options, limits)
 
@@ -93,7 +96,7 @@ def _is_taken_over(scheme: str) -> bool:
     """Whether the program has registered another filesystem for GCS or Azure, which takes other options."""
     from fsspec.registry import known_implementations, registry
 
-    if (stock := _STOCK_PACKAGES.get(_OWN_STORES[scheme][0])) is None:
+    if (stock := _STOCK_PACKAGES.get(KINDS[scheme])) is None:
         return False
     named = known_implementations.get(scheme, {}).get("class", stock)
     return bool((registry[scheme].__module__ if scheme in registry else named).partition(".")[0] != stock)
@@ -103,7 +106,11 @@ def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Loca
     """The place in one of our own stores; None if that leaves this URL, with these options, to fsspec."""
     from fsspec.config import conf
 
-    module, extra = _OWN_STORES[scheme]
+    kind = KINDS[scheme]
+    (module, extra), options = _OWN_STORES[kind], flattened(options, kind)
+    # Some stores overlook what they do not know, and would then send another's token as their own.
+    if foreign := foreign_names(kind, options):
+        raise ArgumentError(f"{scheme}:// has no storage option {foreign[0]!r}, which is another store's")
     try:
         store = import_module(f"ckptio._storage.{module}")
     except ImportError:
@@ -116,21 +123,6 @@ def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Loca
     return location
 
 
-def _hub_address(url: str, options: StorageOptions) -> str | None:
-    """The hf:// form of a link to a repo, folder or file on the Hub's site."""
-    if not url.startswith("http"):
-        return None
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        raise ArgumentError(f"{redact(url)!r} is not a valid URL") from None
-    endpoint = urlsplit(options.get("endpoint") or os.environ.get("HF_ENDPOINT", "")).netloc
-    match = _HUB_PAGE.fullmatch(parts.path)
-    if match is None or parts.netloc not in ("huggingface.co", "www.huggingface.co", "hf.co", endpoint):
-        return None
-    return f"hf://{match['repo']}@{match['revision'] or 'main'}{unquote(match['path'] or '')}"
-
-
 def _through_fsspec(url: str, options: StorageOptions, limits: Limits) -> Location:
     from ckptio._storage.generic.mounts import mount
 
@@ -140,14 +132,15 @@ def _through_fsspec(url: str, options: StorageOptions, limits: Limits) -> Locati
         raise
     except Exception as error:
         kind = UnsupportedError if isinstance(error, ImportError | ValueError) else StorageError
-        raise kind(f"cannot reach {redact(url)}: {redact(error)}") from None
+        raise kind(f"cannot reach {shown(url)}: {redact(error)}") from None
 
 
 def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
     """The place in a ready filesystem. Our own stores stand in for the stock ones, but for no subclass."""
-    from ckptio._storage.generic.store import GenericStore
+    from ckptio._storage.generic.store import GenericStore, check_account
     from ckptio._storage.web.site import unknown_options
 
+    check_account(url, fs)
     path = fs._strip_protocol(url)
     kind = f"{type(fs).__module__}.{type(fs).__name__}"
     location: Location | None = None

@@ -8,7 +8,7 @@ from typing import Any
 from fsspec.config import conf
 
 from ckptio._core.errors import ArgumentError, StorageError
-from ckptio._core.process import PerProcess, process_lock
+from ckptio._storage.clients import Clients
 from ckptio._storage.redact import redact
 
 
@@ -35,22 +35,18 @@ class Account(ABC):
         """The headers to add to this request. It renews a token that is about to expire."""
 
 
-_accounts: PerProcess[dict[str, Account]] = PerProcess(dict)
-_lock = process_lock()
+_accounts = Clients[Account]()
 
 
 def connect(kind: type[Account], options: Mapping[str, Any]) -> Account:
     """The account for these options. Equal settings share one, as finding credentials may take seconds."""
     variables = sorted(each for each in os.environ.items() if each[0].startswith(kind.variables))
-    key, known = repr((kind, sorted(options.items()), variables, conf)), _accounts()
     # We run nothing on the filesystem's event loop, and fsspec's own cache overlooks the variables.
     forced = {"asynchronous": False, "loop": None, "skip_instance_cache": True}
-    with _lock():
-        if key not in known or options.get("skip_instance_cache"):
-            try:
-                known[key] = kind({**options, **forced})
-            except Exception as error:
-                failure = ArgumentError if isinstance(error, ValueError | TypeError) else StorageError
-                cause = redact(error) if isinstance(error, ValueError | OSError) else type(error).__name__
-                raise failure(f"cannot set up {kind.service} with these storage options: {cause}") from None
-        return known[key]
+    settings, anew = (kind, options, variables, conf), bool(options.get("skip_instance_cache"))
+    try:
+        return _accounts.get(settings, lambda: kind({**options, **forced}), anew=anew)
+    except Exception as error:
+        failure = ArgumentError if isinstance(error, ValueError | TypeError) else StorageError
+        cause = redact(error) if isinstance(error, ValueError | OSError) else type(error).__name__
+        raise failure(f"cannot set up {kind.service} with these storage options: {cause}") from None

@@ -1,21 +1,18 @@
 """Azure Blob Storage, and Data Lake Storage through the same API."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from ckptio._core.errors import ArgumentError, NotFoundError
 from ckptio._core.limits import Limits
 from ckptio._core.log import log
-from ckptio._storage.cloud import azure_api
-from ckptio._storage.cloud.azure_account import AzureAccount, check_options
+from ckptio._storage.cloud import azure_address, azure_api
+from ckptio._storage.cloud.azure_account import AzureAccount, options_for
 from ckptio._storage.cloud.azure_upload import AzureUpload
-from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape, flatten
+from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key, quoted_etag
 from ckptio._storage.store import FileVersion, Location
 from ckptio._storage.web.reply import Reply
-
-_ACCOUNT_HOST = re.compile(r"(.+)\.(?:dfs|blob)\.core\.windows\.net")
 
 
 class AzureFile(CloudFile):
@@ -42,7 +39,7 @@ class AzureStore(CloudStore):
         return container.join(self._around) + slash + key
 
     def identities(self, path: str) -> set[str]:
-        return {f"abfs://{path}"}  # as adlfs spells it, with no account
+        return {azure_address.identity(self.account().endpoint, path)}
 
     def resource(self, path: str) -> str:
         return escape(path, safe="/")
@@ -69,20 +66,11 @@ class AzureStore(CloudStore):
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
     """The place that the URL names; None for what only adlfs itself can do."""
-    options = check_options(flatten(options, ("az", "abfs", "abfss")))
-    scheme, _, path = url.partition("://")
-    authority, _, rest = path.lstrip("/").partition("/")
-    login, _, host = authority.rpartition("@")
-    account, around = _ACCOUNT_HOST.fullmatch(host), ("abfs://", "")
-    if login:
-        path, around = f"{login.partition(':')[0]}/{rest}", (f"{scheme}://", f"@{host}")
-    elif account:
-        path, around = rest, (f"{scheme}://{host}/", "")
-    if not (path := path.strip("/")):
+    address = azure_address.AzureAddress.parse(url)
+    if not address.path:
         raise ArgumentError("an Azure address needs a container: write az://container/blob")
-    if account and options.setdefault("account_name", account[1]) != account[1]:
-        raise ArgumentError(f"the storage option account_name is not {account[1]!r}, which the address names")
-    if "?versionid=" in path:
+    options = options_for(address, options)
+    if "?versionid=" in address.path:
         log.info("the address names a version: going through adlfs")
         return None
-    return Location(AzureStore(around, options, limits), path)
+    return Location(AzureStore(address.around, options, limits), address.path)

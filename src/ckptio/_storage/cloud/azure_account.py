@@ -1,5 +1,7 @@
 """From adlfs's options to an endpoint and credentials."""
 
+import os
+import re
 import time
 from collections.abc import Mapping
 from email.utils import formatdate
@@ -16,6 +18,7 @@ from fsspec.asyn import get_loop, sync
 from ckptio._core.errors import ArgumentError
 from ckptio._core.process import process_lock
 from ckptio._storage.cloud.accounts import Account
+from ckptio._storage.cloud.azure_address import AccountName, AzureAddress, account_in, account_named_in
 from ckptio._storage.options import SWITCH, TEXT, checked
 
 _API_VERSION = "2021-08-06"
@@ -27,15 +30,53 @@ _TEXTS = (
     *("account_name", "account_key", "account_host", "connection_string", "sas_token"),
     *("client_id", "client_secret", "tenant_id", "location_mode"),
 )
+# What adlfs takes from the environment, where the options lack it.
+_CREDENTIALS = ("connection_string", "account_key", "sas_token", "client_id")
 
 
-def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     given = checked(options, anon=SWITCH, **dict.fromkeys(_TEXTS, TEXT))
     credential = given.get("credential", "")
     keys = str | dict | AzureNamedKeyCredential | AzureSasCredential
     if not (isinstance(credential, keys) or hasattr(credential, "get_token")):
         raise ArgumentError("the storage option credential takes a key, a SAS or one of Azure's credentials")
+    if isinstance(credential, AzureNamedKeyCredential):
+        # Its owner may update it, and the SDK reads it only once.
+        given["credential"] = dict(zip(("account_name", "account_key"), credential.named_key))
     return given
+
+
+def options_for(address: AzureAddress, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked options, with the account and the cloud that the address names."""
+    given, account = _checked(options), address.account
+    if account is None:
+        return given
+    endpoint = given.get("account_host", "")
+    if found := re.search("BlobEndpoint=([^;]*)", given.get("connection_string", ""), re.IGNORECASE):
+        endpoint = found[1]
+    for name in ("connection_string", "account_host", "account_name"):
+        if name in given:
+            chosen = account_named_in({name: given[name], "account_name": given.get("account_name")})
+            address.check(chosen, endpoint, f"the storage option {name}")
+    if account.cloud:
+        return {"account_name": account.name, "account_host": address.host.replace(".dfs.", ".blob.")} | given
+    if re.search("[.:]", account.name) and not endpoint:
+        raise ArgumentError(
+            f"{account} is in none of Azure's clouds: to trust it, give it as the storage option account_host"
+        )
+    return {"account_name": account.name.partition(".")[0]} | given
+
+
+def _unwanted_variables(options: Mapping[str, Any]) -> set[str]:
+    """What must not come from the environment: the call brings its own, or it is another account's."""
+    if not options.keys().isdisjoint(("credential", *_CREDENTIALS)):
+        return {*_CREDENTIALS} - options.keys()
+    unwanted, account = set[str](), account_named_in(options)
+    if account and (text := os.environ.get("AZURE_STORAGE_CONNECTION_STRING")):
+        unwanted |= set() if account.agrees_with(account_in(text)) else {"connection_string"}
+    if account and (name := os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
+        unwanted |= set() if account.agrees_with(AccountName(name.lower())) else {"account_key", "sas_token"}
+    return unwanted
 
 
 class _Resolved(Exception):
@@ -43,6 +84,14 @@ class _Resolved(Exception):
 
 
 class _Resolver(AzureBlobFileSystem):  # type: ignore[misc]
+    def __init__(self, **options: Any) -> None:
+        object.__setattr__(self, "_unwanted", _unwanted_variables(options))
+        super().__init__(**options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # adlfs has no option that keeps it from reading a variable.
+        super().__setattr__(name, None if name in self._unwanted else value)
+
     def do_connect(self) -> None:
         super().do_connect()
         # adlfs would go on to register a cleanup on this process's event loop, and a forked child would

@@ -9,7 +9,8 @@ from ckptio._core.log import log
 from ckptio._storage.cloud import gcs_api
 from ckptio._storage.cloud.gcs_account import GcsAccount, check_options, needs_own_client
 from ckptio._storage.cloud.gcs_upload import GcsUpload
-from ckptio._storage.cloud.store import CloudFile, CloudStore, Request, escape, flatten
+from ckptio._storage.cloud.store import CloudFile, CloudStore, Request, escape
+from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.objects import Page, StoredObject, bucket_and_key
 from ckptio._storage.store import Location
 from ckptio._storage.web.reply import Reply
@@ -52,6 +53,9 @@ class GcsStore(CloudStore):
     def url(self, path: str) -> str:
         return f"gs://{path}"
 
+    def identities(self, path: str) -> set[str]:
+        return {f"{endpoint_name(self.account().endpoint)} {self.url(path)}"}
+
     def resource(self, path: str) -> str:
         return f"{gcs_api.objects_in(path)}/{escape(bucket_and_key(path)[1])}"
 
@@ -68,7 +72,7 @@ class GcsStore(CloudStore):
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
     """The place that the URL names; None for what only gcsfs itself can do."""
-    path, options = url.partition("://")[2].strip("/"), check_options(flatten(options, ("gs", "gcs")))
+    path, options = url.partition("://")[2].strip("/"), check_options(options)
     if not path:
         raise ArgumentError("a GCS address needs a bucket: write gs://bucket/key")
     if needs_own_client(options):

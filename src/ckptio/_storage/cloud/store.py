@@ -41,13 +41,6 @@ def escape(text: str, safe: str = "") -> str:
     return quote(text, safe, errors="surrogateescape")
 
 
-def flatten(options: Mapping[str, Any], schemes: Iterable[str]) -> dict[str, Any]:
-    """Lift out the options that are in a dict under a scheme, where fsspec also takes them."""
-    nested = [scheme for scheme in schemes if isinstance(options.get(scheme), Mapping)]
-    inner = {name: value for scheme in nested for name, value in options[scheme].items()}
-    return inner | {name: value for name, value in options.items() if name not in nested}
-
-
 class CloudStore(ObjectStore):
     def __init__(self, kind: type[Account], options: Mapping[str, Any], limits: Limits) -> None:
         super().__init__(limits, ConnectionSettings())
@@ -61,9 +54,6 @@ class CloudStore(ObjectStore):
     @abstractmethod
     def _explain(self, reply: Reply, anonymous: bool) -> tuple[Reason | None, str]:
         """What a refusal means beyond its status, and the store's words for it, which must hold no secret."""
-
-    def cache_identity(self, path: str) -> str:
-        return f"{self.account().endpoint} {path}"
 
     def send(self, action: str, path: str, request: Request, receive: Receiver | None = None) -> Reply:
         """Send the request once. A refusal is raised."""

@@ -12,13 +12,15 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
 from ckptio._core.limits import Limits
+from ckptio._storage.addresses import Address
 from ckptio._storage.buffers import scatter
-from ckptio._storage.chains import Chain
+from ckptio._storage.chains import Chain, links_of
+from ckptio._storage.cloud import azure_address
 from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic.instances import Instances, innermost, protocols_of, turn_at
 from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
 from ckptio._storage.local import LocalStore
-from ckptio._storage.redact import redact
+from ckptio._storage.redact import redact, shown
 from ckptio._storage.store import (
     HEAD_BYTES,
     Conflict,
@@ -53,6 +55,20 @@ def translate_errors(action: str, url: str) -> Iterator[None]:
         if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (None, 404):
             raise NotFoundError(f"cannot {action} {url}: not found ({cause})") from None
         raise StorageError(f"cannot {action} {url}: {cause}") from None
+
+
+def _azure_endpoint(fs: Any) -> str:
+    """Where an adlfs filesystem connects; empty for any other."""
+    return Address.parse(getattr(getattr(fs, "service_client", None), "url", "")).shown
+
+
+def check_account(url: str, fs: Any) -> None:
+    """Refuse adlfs if it has put a connection string before the account that the address names."""
+    link, inner = links_of(url)[-1], innermost(fs, "")[0]
+    if Address.parse(link).kind == "az" and (endpoint := _azure_endpoint(inner)):
+        settings = {"connection_string": inner.connection_string, "account_host": endpoint}
+        account = azure_address.account_named_in(settings | {"account_name": inner.account_name})
+        azure_address.AzureAddress.parse(link).check(account, endpoint, "the filesystem's connection")
 
 
 class FsspecFile(File):
@@ -99,7 +115,7 @@ class FsspecStore(Store):
         """`root` is the URL that led to the filesystem; where it is empty, the files are not portable."""
         super().__init__(limits)
         self._chain = Chain.parse(root)
-        self.portable = bool(root) and redact(root) == root
+        self.portable = bool(root) and shown(root) == root
         # Kept, so that unpickling a file needs no filesystem and thus no connection.
         self._urls: dict[str, str] = {}
         self._stamped: dict[str, tuple[object, Details]] = {}
@@ -123,7 +139,7 @@ class FsspecStore(Store):
                 self.fs.unstrip_protocol(path) if chain.is_plain else chain.with_path(path)
             )
             # Where the root has no secret, what looks like one is part of a file's name.
-            self._urls[path] = url if self.portable else redact(url)
+            self._urls[path] = url if self.portable else shown(url)
         return self._urls[path]
 
     def gone(self, file: File) -> Error:
@@ -228,7 +244,11 @@ class GenericStore(FsspecStore):
             return LocalStore(self.limits).identities(os.path.abspath(inner))
         if "s3" in fs.protocol and hasattr(fs, "s3"):
             return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{inner}"}
-        url = redact(fs.unstrip_protocol(inner))
+        if "gcs" in protocols_of(fs) and hasattr(fs, "base"):
+            return {f"{endpoint_name(fs.base)} gs://{inner}"}
+        if endpoint := _azure_endpoint(fs):
+            return {azure_address.identity(endpoint, inner)}
+        url = shown(fs.unstrip_protocol(inner))
         if not isinstance(host := getattr(fs, "host", None), str):
             return {url}
         port = fs.storage_options.get("port")

@@ -1,14 +1,20 @@
 """What S3's refusals and botocore's exceptions mean."""
 
+import re
+
 from botocore import exceptions
 
-from ckptio._core.errors import AccessDeniedError, StorageError
+from ckptio._core.errors import AccessDeniedError, StorageError, quote
 from ckptio._storage.redact import redact
-from ckptio._storage.refusals import Reason, not_authorized, refusal
+from ckptio._storage.refusals import Reason, RejectedError, UnsupportedRequestError, not_authorized, refusal
 from ckptio._storage.retry import BadReplyError, RetryableError
 from ckptio._storage.web.reply import Reply
 
-_PASSING = ("RequestTimeout", "SlowDown", "OperationAborted", "ConditionalRequestConflict", "IncompleteBody")
+_PASSING = re.compile(
+    r"RequestTimeout|SlowDown|Throttl|TooManyRequests|(Limit|Throughput)Exceeded|PriorRequestNotComplete"
+    r"|OperationAborted|ConditionalRequestConflict|IncompleteBody"
+)
+_UNSUPPORTED = re.compile(r"not ?implemented|unsupported|not support", re.IGNORECASE)
 _REASONS = {
     "InvalidObjectState": Reason.ARCHIVED,
     **dict.fromkeys(
@@ -28,8 +34,12 @@ def translate(failure: str, error: Exception, *, anonymous: bool) -> Exception:
         reply, code = Reply("", about["HTTPStatusCode"], about["HTTPHeaders"]), details.get("Code") or ""
         detail = f"{code}: {details.get('Message') or ''}".strip(": ")
         refused = refusal(failure, reply, _REASONS.get(code), detail, anonymous=anonymous)
-        if code in _PASSING and reply.status < 500 and isinstance(refused, StorageError):
-            return RetryableError(refused)
+        if _PASSING.search(code) and reply.status < 500 and isinstance(refused, StorageError):
+            # Even if it lasts, it says nothing of the request's form.
+            lasting = StorageError(f"{failure}: the store keeps answering {quote(code)}")
+            return reply.busy() or RetryableError(lasting)
+        if isinstance(refused, RejectedError) and (reply.status == 501 or _UNSUPPORTED.search(detail)):
+            return UnsupportedRequestError(str(refused))
         return reply.busy() or refused
     if isinstance(error, exceptions.NoCredentialsError):
         return AccessDeniedError(

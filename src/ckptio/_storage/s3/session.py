@@ -14,7 +14,7 @@ from botocore.session import Session
 from botocore.utils import parse_timestamp
 
 from ckptio._core.errors import ArgumentError, StorageError
-from ckptio._core.process import PerProcess, process_lock
+from ckptio._storage.clients import Clients
 from ckptio._storage.options import SWITCH, TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.web.settings import ConnectionSettings
@@ -44,13 +44,13 @@ class Connection:
     settings: ConnectionSettings
     options: Mapping[str, Any]
     checks_crc32: bool
-    obeys_conditions: bool = True
+    lacks_conditions: set[str] = field(default_factory=set)
+    """The conditions that the store does not have for a write, by botocore's names."""
     signatures: dict[str, tuple[str, dict[str, str], float]] = field(default_factory=dict)
     """The URL and headers of a signed GET, and when they expire, by path."""
 
 
-_connections: PerProcess[dict[str, Connection]] = PerProcess(dict)
-_lock = process_lock()
+_connections = Clients[Connection]()
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if misplaced := {"region", "region_name"}.intersection(given):
         raise ArgumentError(f"S3 has no option {misplaced.pop()!r}: set region_name inside client_kwargs")
     if unknown := sorted(given.keys() - _KINDS.keys() - _IGNORED - _SESSION_OPTIONS - {"anon", "session"}):
-        raise StorageError(f"S3 has no storage option {unknown[0]!r}: it takes those of s3fs")
+        raise StorageError(f"S3 has no storage option {unknown[0]!r}")
     return given
 
 
@@ -72,11 +72,15 @@ class _BorrowedCredentials:
     def __init__(self, session: Any) -> None:
         self._session = session
 
+    def current(self) -> Any:
+        from fsspec.asyn import get_loop, sync
+
+        return sync(get_loop(), self._session.get_credentials)
+
     def _fetch(self) -> dict[str, str] | None:
         from fsspec.asyn import get_loop, sync
 
-        credentials = sync(get_loop(), self._session.get_credentials)
-        if credentials is None:
+        if (credentials := self.current()) is None:
             return None
         # botocore refreshes 15 minutes before the expiry, so it asks the session again after one.
         expiry = (datetime.now(UTC) + timedelta(minutes=16)).isoformat()
@@ -155,12 +159,11 @@ def _new_connection(options: Mapping[str, Any]) -> Connection:
 
 def connect(options: Mapping[str, Any]) -> Connection:
     """The connection for these options and AWS_* variables. Only the first call for them is costly."""
-    variables = [(name, os.environ[name]) for name in os.environ if name.startswith("AWS_")]
-    key, known = repr((sorted(options.items()), sorted(variables))), _connections()
-    with _lock():
-        if key not in known or options.get("skip_instance_cache"):
-            try:
-                known[key] = _new_connection(options)
-            except Exception as error:
-                raise StorageError(f"cannot set up S3: {redact(error)}") from None
-        return known[key]
+    variables = {name: os.environ[name] for name in os.environ if name.startswith("AWS_")}
+    anew, session = bool(options.get("skip_instance_cache")), options.get("session")
+    try:
+        # A session may have been given other credentials since the last call.
+        borrowed = _BorrowedCredentials(session).current() if session and not options.get("anon") else None
+        return _connections.get((options, variables, borrowed), lambda: _new_connection(options), anew=anew)
+    except Exception as error:
+        raise StorageError(f"cannot set up S3: {redact(error)}") from None

@@ -10,7 +10,7 @@ from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB
 from ckptio._storage.objects import ObjectStore, bucket_and_key
-from ckptio._storage.refusals import RejectedError
+from ckptio._storage.refusals import RejectedError, UnsupportedRequestError
 from ckptio._storage.s3.client import Client, is_directory_bucket, target
 from ckptio._storage.store import Conflict, CopyRefused, Expected, File, FileVersion, Location
 from ckptio._storage.upload import Body, Upload
@@ -58,17 +58,17 @@ class S3Upload(Upload[_PartEntry]):
     def _call_if(
         self, condition: dict[str, str], expected: Expected | None, method: str, **params: Any
     ) -> Any:
-        try:
-            return self._call(method, **params, **condition)
-        except (Conflict, NotFoundError) as error:
-            # A file that is gone fails If-Match with 404.
-            if expected and condition and self._location.stat() != expected.info:
-                raise Conflict from None
-            if isinstance(error, NotFoundError):
-                raise
-            raise RejectedError(
-                f"cannot write {self._location.url}: the store fails a true condition"
-            ) from None
+        # Another writer may have come and gone since the store looked, but hardly three times.
+        for _ in range(3):
+            try:
+                return self._call(method, **params, **condition)
+            except (Conflict, NotFoundError) as error:
+                # A file that is gone fails If-Match with 404.
+                if expected and condition and self._location.stat() != expected.info:
+                    raise Conflict from None
+                if isinstance(error, NotFoundError):
+                    raise
+        raise UnsupportedRequestError(f"cannot write {self._location.url}: the store fails a true condition")
 
     def _write(self, method: str, expected: Expected | None, crc32: int | None = None, **params: Any) -> Any:
         """Make the call with a checksum and a condition, as far as the store takes them.
@@ -76,12 +76,16 @@ class S3Upload(Upload[_PartEntry]):
         CRC-32 is several times as quick as MD5, but some stores reject it and some ignore it.
         """
         learnt, condition = self._client.connection(), _condition(expected)
-        conditions = [condition, {}] if condition and learnt.obeys_conditions else [{}]
+        conditions = [condition, {}] if condition.keys() - learnt.lacks_conditions else [{}]
         checksums = [""] if crc32 is None or self._algorithm else ["CRC32", "MD5"]
         if "CRC32" in checksums and not learnt.checks_crc32 and not is_directory_bucket(self._path):
             checksums.remove("CRC32")
-        rejections = []
+        rejections: list[StorageError] = []
         for tried, checksum in product(conditions, checksums):
+            # The condition keeps other writers out, so it goes only if the store says that it has none.
+            drops_it = tried != conditions[0] and checksum == checksums[0]
+            if drops_it and not isinstance(rejections[-1], UnsupportedRequestError):
+                raise rejections[-1]
             extra = {"ContentMD5": params["Body"].content_md5()} if checksum == "MD5" else {}
             if checksum == "CRC32" and crc32 is not None:
                 extra = {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": b64encode(crc32.to_bytes(4)).decode()}
@@ -94,7 +98,7 @@ class S3Upload(Upload[_PartEntry]):
                 rejections.append(error)
                 continue
             if tried != conditions[0]:
-                learnt.obeys_conditions = False
+                learnt.lacks_conditions.update(condition)
                 log.info("the store takes no conditional writes: going on without them")
             ignored = checksum == "CRC32" and "ChecksumCRC32" not in reply
             if (ignored or checksum != checksums[0]) and not is_directory_bucket(self._path):

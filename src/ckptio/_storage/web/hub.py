@@ -17,16 +17,14 @@ from ckptio._core.errors import (
     StorageError,
     UnsupportedError,
     printable,
-    warn,
 )
 from ckptio._core.limits import Limits
 from ckptio._core.process import process_lock
-from ckptio._storage.local import LocalStore
 from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
 from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Location
-from ckptio._storage.web.hub_cache import HubCache
+from ckptio._storage.web.hub_cache import Download, HubCache
 from ckptio._storage.web.ranged import is_the_file
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.settings import ConnectionSettings
@@ -49,6 +47,8 @@ _TOKEN_ADVICE = "set HF_TOKEN, or run 'hf auth login'"
 class _Sibling(msgspec.Struct):
     rfilename: str
     size: int | None = None
+    oid: str | None = msgspec.field(default=None, name="blobId")
+    lfs: dict[str, Any] | None = None
 
 
 class _Revision(msgspec.Struct):
@@ -60,28 +60,58 @@ class _HubEntry(msgspec.Struct):
     type: str
     path: str
     size: int | None = None
+    oid: str | None = None
+    lfs: dict[str, Any] | None = None
+
+
+def _digest(entry: _Sibling | _HubEntry) -> str:
+    """The hash of the content. For a large file, git's own is only that of a pointer."""
+    return str((entry.lfs.get("sha256") or entry.lfs.get("oid") if entry.lfs else entry.oid) or "")
 
 
 class HubFile(RedirectedFile):
     """A file whose version is the commit. Its ETag belongs to whichever host serves it today."""
 
     store: "HubStore"
-    _downloaded: File | None = None
+    may_be_a_copy = True
+    _downloaded: Download | None = None
 
     def __init__(self, store: "HubStore", path: str, pin: FileVersion | None) -> None:
         super().__init__(store, path, pin)
         self._validator, self._commit = "", store.commit
         self._link_lock = process_lock()
 
-    def _copy_on_disk(self) -> File | None:
+    def _copy_on_disk(self) -> Download | None:
         """The file in the Hugging Face cache. One of another size than the Hub's was cut short or edited."""
-        downloads = self.store.downloads
-        if self._downloaded is None and downloads and (path := downloads.find(self._commit, self.path)):
-            with suppress(StorageError):
-                copy = LocalStore(self.store.limits).file(path)
-                self._pin = self._pin or FileVersion(copy.size, self._commit)
-                self._downloaded = copy if copy.size == self._pin.size else None
+        store = self.store
+        if self._downloaded is None and store.downloads:
+            copy = store.downloads.find(self._commit, self.path, store.digests.get(self.path), store.limits)
+            if copy and self._is_usable(copy):
+                self._pin, self._downloaded = self._pin or FileVersion(copy.size, self._commit), copy
         return self._downloaded
+
+    def _is_usable(self, copy: Download) -> bool:
+        if self._pin and copy.size != self._pin.size:
+            return False
+        # A small file is checked before any of it is used, so the Hub can still stand in for it.
+        with suppress(StorageError):
+            return bool(copy.size > HEAD_BYTES or constants.HF_HUB_OFFLINE or copy.is_sound())
+        return False
+
+    def _check_copy(self, copy: Download) -> None:
+        try:
+            is_sound = copy.is_sound()
+        except StorageError:  # Reading will find that it is gone, and ask the Hub.
+            return
+        if not is_sound:
+            raise StorageError(
+                f"cannot read {self.url}: its copy in the Hugging Face cache is damaged, and does not match "
+                f"its checksum. Delete {copy.file.url}, and run the command again"
+            )
+
+    def check_whole(self) -> None:
+        if copy := self._copy_on_disk():
+            self._check_copy(copy)
 
     def _read_head(self) -> bytes:
         downloads = self.store.downloads
@@ -91,8 +121,11 @@ class HubFile(RedirectedFile):
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         if copy := self._copy_on_disk():
+            # A slice must not cost a pass over the file. From half of it on, that pass costs little more.
+            if 2 * copy.count(length) > copy.size:
+                self._check_copy(copy)
             try:
-                return copy.read_into(offset, buffers)
+                return copy.file.read_into(offset, buffers)
             except StorageError:  # The user may clear that cache at any time.
                 self._downloaded = None
         return super()._fill(offset, buffers, length)
@@ -139,6 +172,8 @@ class HubStore(RedirectingStore):
         self._api = f"{self._endpoint}/api/{kind}/{repo}"
         self._repo = repo if kind == "models" else f"{kind}/{repo}"
         self._sizes: dict[str, int | None] | None = None
+        self.digests: dict[str, str] = {}
+        """The files' hashes, once the repo has been listed."""
         self.commit = revision
         self.downloads: HubCache | None = HubCache(kind, repo)
         if not _COMMIT.fullmatch(revision):
@@ -185,8 +220,8 @@ class HubStore(RedirectingStore):
 
         return Retry(self, "list", url).run(attempt)
 
-    def _fetch_tree(self) -> dict[str, int | None]:
-        sizes: dict[str, int | None] = {}
+    def _fetch_tree(self) -> dict[str, _HubEntry]:
+        files: dict[str, _HubEntry] = {}
         asked: set[str] = set()
         address: str | None = f"{self._api}/tree/{self.commit}?recursive=true"
         while address:
@@ -194,37 +229,30 @@ class HubStore(RedirectingStore):
                 raise StorageError(f"cannot list {self.url('')}: the Hub's pages lead in a loop")
             asked.add(address)
             page, address = self._ask(address, list[_HubEntry])
-            sizes |= {each.path: each.size for each in page if each.type == "file"}
-        return sizes
+            files |= {each.path: each for each in page if each.type == "file"}
+        return files
 
-    def _downloaded_revision(self, error: Error) -> tuple[str, dict[str, int | None]] | None:
-        """For when the Hub cannot be asked. Its cache does not record which endpoint a branch came from."""
+    def _take_downloaded_revision(self) -> None:
+        """Let the cache stand for the repo. It does not record which endpoint a branch came from."""
         commit = self.commit
         if self.downloads and not _COMMIT.fullmatch(commit) and self._endpoint == constants.ENDPOINT:
             commit = self.downloads.commit_of(commit)
-        if not (self.downloads and _COMMIT.fullmatch(commit) and (sizes := self.downloads.sizes(commit))):
-            return None
-        if not constants.HF_HUB_OFFLINE:
-            warn(
-                f"{error}. Reading commit {commit[:7]} from the Hugging Face cache instead, which may be "
-                "out of date or lack some files"
-            )
-        return commit, sizes
+        if self.downloads and _COMMIT.fullmatch(commit) and (sizes := self.downloads.sizes(commit)):
+            self.commit, self._sizes = commit, sizes
 
     def _fetch_revision(self) -> dict[str, int | None]:
+        # The cache may be old and hold only some files, so an outage is no reason to go by it.
+        if self._sizes is None and constants.HF_HUB_OFFLINE:
+            self._take_downloaded_revision()
         if self._sizes is None:
-            address = f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true"
-            try:
-                revision, _ = self._ask(address, _Revision)
-            except StorageError as error:
-                # A refusal is an answer, and the downloaded files must not hide it.
-                if type(error) is not StorageError or not (downloaded := self._downloaded_revision(error)):
-                    raise
-                self.commit, self._sizes = downloaded
-                return self._sizes
+            revision, _ = self._ask(
+                f"{self._api}/revision/{quote(self.commit, safe='')}?blobs=true", _Revision
+            )
             self.commit = revision.sha
-            sizes = {each.rfilename: each.size for each in revision.siblings}
-            self._sizes = sizes if 0 < len(sizes) < _MOST_SIBLINGS else self._fetch_tree()
+            siblings = {each.rfilename: each for each in revision.siblings}
+            files = siblings if 0 < len(siblings) < _MOST_SIBLINGS else self._fetch_tree()
+            self.digests = {name: _digest(each) for name, each in files.items()}
+            self._sizes = {name: each.size for name, each in files.items()}
         return self._sizes
 
     def refusal(self, reply: Reply, url: str) -> Error:
@@ -275,7 +303,7 @@ def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
         )
     match = _URL.fullmatch(url.rstrip("/"))
     if match is None:
-        raise ArgumentError(f"{redact(url)!r} is not a Hub address: write hf://owner/repo[@revision][/path]")
+        raise ArgumentError(f"{url!r} is not a Hub address: write hf://owner/repo[@revision][/path]")
     revision = unquote(match["revision"] or options.get("revision") or "main")
     store = HubStore(match["kind"] or "models", match["repo"], revision, options, limits)
     return Location(store, match["path"] or "")

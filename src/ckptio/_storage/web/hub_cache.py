@@ -1,12 +1,59 @@
 """What the Hugging Face libraries have already downloaded. ckptio reads it, and never writes there."""
 
+import hashlib
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from ckptio._core.errors import StorageError
+from ckptio._core.limits import Limits
+from ckptio._core.process import process_lock
+from ckptio._core.sizes import MIB
+from ckptio._storage.local import LocalStore
 from ckptio._storage.store import is_relative
+
+# SHA-256 for a large file, and git's SHA-1 for any other.
+_DIGEST = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
+
+_sound: set[tuple[object, ...]] = set()
+"""The blobs that this process has checked. A worker opens one anew for each shard that it writes."""
+
+
+class Download:
+    """One downloaded file, with the hash that it should have, if that is known."""
+
+    def __init__(self, path: str, digest: str, limits: Limits) -> None:
+        self.file = LocalStore(limits).file(path)
+        self.size, self._digest, self._read = self.file.size, digest, 0
+        self._key = path, digest, self.file.pin, os.stat(path).st_ctime_ns
+        self._is_damaged, self._lock = False, process_lock()
+
+    def count(self, length: int) -> int:
+        """Note a read, and return how much has been read so far."""
+        self._read += length
+        return self._read
+
+    def _hash(self) -> str:
+        is_gits = len(self._digest) == 40
+        running = (
+            hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False) if is_gits else hashlib.sha256()
+        )
+        buffer = memoryview(bytearray(min(MIB, self.size)))
+        for offset in range(0, self.size, MIB):
+            self.file.read_into(offset, [piece := buffer[: self.size - offset]])
+            running.update(piece)
+        return running.hexdigest()
+
+    def is_sound(self) -> bool:
+        """Whether it has its hash. The first call reads all of it."""
+        with self._lock():
+            if _DIGEST.fullmatch(self._digest) and not (self._is_damaged or self._key in _sound):
+                self._is_damaged = self._hash() != self._digest
+                _sound.update(() if self._is_damaged else [self._key])
+            return not self._is_damaged
 
 
 class HubCache:
@@ -24,9 +71,15 @@ class HubCache:
             return self._path("refs", revision).read_text().strip() if is_relative(revision) else ""
         return ""
 
-    def find(self, commit: str, name: str) -> str | None:
+    def find(self, commit: str, name: str, digest: str | None, limits: Limits) -> Download | None:
+        """The file, if it is there. Without the Hub's `digest`, the name of its blob serves as that."""
         path = self._path("snapshots", commit, name)
-        return os.path.realpath(path) if is_relative(name) and os.path.isfile(path) else None
+        if is_relative(name) and os.path.isfile(path):
+            with suppress(OSError, StorageError):
+                # That blob may itself be a link, to one that is named by another kind of hash.
+                blob = path.readlink().name if path.is_symlink() else ""
+                return Download(os.path.realpath(path), digest or blob, limits)
+        return None
 
     def lacks(self, commit: str, name: str) -> bool:
         """Whether the Hub is known to have no such file at that commit."""

@@ -1,0 +1,105 @@
+"""Deciding which one store and host, of all that a call reaches, a set of storage options is for."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckptio._core.errors import ArgumentError
+from ckptio._core.options import Options
+from ckptio._core.shared_options import SharedOptions
+from ckptio._storage.addresses import KINDS
+from ckptio._storage.cloud.azure_address import account_named_in
+from ckptio._storage.options import foreign_names, is_section
+from ckptio._storage.services import Assigned, Service, service_of
+
+
+def _services(places: Iterable[object], options: Mapping[str, Any]) -> list[Service]:
+    """The servers that the places lead to. What is no address, such as an open checkpoint, leads to none."""
+    urls = dict.fromkeys(os.fspath(each) for each in places if isinstance(each, str | os.PathLike))
+    return [each for each in dict.fromkeys(service_of(url, options) for url in urls) if each.kind]
+
+
+def _takes(service: Service, options: Mapping[str, Any]) -> bool:
+    """Whether nothing in the options shows that they are another's."""
+    if service.kind == "s3" and "token" in options and options.keys().isdisjoint(("key", "username")):
+        return False  # S3's token goes with a key.
+    if service.kind == "az" and (account := account_named_in(options)):
+        return account.name == service.host.partition(".")[0]
+    return not foreign_names(service.kind, options)
+
+
+def _owner(options: Mapping[str, Any], ranks: Sequence[list[Service]]) -> Service:
+    """The one service that takes the options, in the first rank that has any."""
+    takers = ([each for each in rank if _takes(each, options)] for rank in ranks)
+    # If none does, the first is left to say what is wrong with them.
+    owner, *rivals = next(filter(None, takers), ranks[0]) or [Service("")]
+    if rivals:
+        raise ArgumentError(
+            f"the storage options could be for {owner} or for {rivals[0]}, and a credential must go to only "
+            "one. Give them for one side (--source-option, --dest-option, --a-option, --b-option) or under "
+            "a store's scheme (s3.KEY=VALUE), or give each host a run of its own"
+        )
+    return owner
+
+
+def _with_owners(
+    options: Mapping[str, Any], *ranks: Sequence[object]
+) -> Iterator[tuple[Service | None, Mapping[str, Any]]]:
+    """The options that stand under each scheme are a set of their own, and the rest are another."""
+    sections = {name: value for name, value in options.items() if is_section(name, value)}
+    if rest := {name: value for name, value in options.items() if name not in sections}:
+        yield _owner(rest, [_services(rank, rest) for rank in ranks]), rest
+    for name, section in sections.items():
+        kind = KINDS.get(name, name)
+        own = [[each for each in _services(rank, {name: section}) if each.kind == kind] for rank in ranks]
+        if any(own):
+            yield _owner(section, list(filter(None, own))), {name: section}
+        elif name not in KINDS:
+            yield None, {name: section}
+
+
+def assign(
+    options: Mapping[str, Any] | None,
+    first: Sequence[object],
+    others: Sequence[object] = (),
+    across: Sequence[object] = (),
+) -> Assigned:
+    """The options, tied to one of the `first` places, or to one of the `others` if none of those takes them.
+
+    Options that were given for a whole command may also be for the places `across`, on its other side.
+    """
+    if isinstance(options, Assigned):
+        return options
+    result, own = Assigned(), options or {}
+    sets: list[tuple[Service | None, Mapping[str, Any]]] = []
+    if isinstance(options, SharedOptions):
+        own = options.own
+        sets += _with_owners(options.shared, [*first, *others, *across, *options.beside])
+    for owner, each in (*sets, *_with_owners(own, first, others)):
+        result.setdefault(owner, []).append(each)
+    return result
+
+
+def takes(url: str, options: Mapping[str, Any] | None) -> bool:
+    """Whether the place is on a server that the options may be for."""
+    return any(_takes(service, options or {}) for service in _services([url], options or {}))
+
+
+def assigned(
+    options: Options,
+    sources: Sequence[object],
+    dests: Sequence[object],
+    inputs: Sequence[object] = (),
+    outputs: Sequence[object] = (),
+) -> Options:
+    """A conversion's options, with the storage options of each side tied to their owner.
+
+    `inputs` and `outputs` are what it reads and writes besides.
+    """
+    inputs = [*inputs, options.adapter, options.files_from]
+    return replace(
+        options,
+        source_options=assign(options.source_options, sources, inputs, [*dests, *outputs]),
+        dest_options=assign(options.dest_options, dests, outputs, [*sources, *inputs]),
+    )
