@@ -67,6 +67,9 @@ def bulk(
         raise ArgumentError("give either SRC_PREFIX and DEST_PREFIX, or --jobs FILE")
     if jobs is not None and any(choice):
         raise ArgumentError("--only, --skip and --latest choose under a prefix: with --jobs, edit the list")
+    with blaming("report", Error):
+        if report and file and identity(file) == identity(os.fspath(report)):
+            raise ArgumentError("the report would replace the list of jobs: give it another name")
     with blaming("jobs", Error):
         storage = settings.source_options if file and takes(file, settings.source_options) else None
         listed: Any = jobs if file is None else read_jobs(file, storage)
@@ -77,8 +80,6 @@ def bulk(
         settings = assigned_to(own, settings, file, report)
     batch = Batch(settings, workers, engine, address)
     with blaming("report", Error):
-        if report and file and identity(file) == identity(os.fspath(report)):
-            raise ArgumentError("the report would replace the list of jobs: give it another name")
         location = rows.checked_location(report, batch.options.dest_options) if report else None
     if source is not None and dest is not None:
         found = find_jobs(os.fspath(source), os.fspath(dest), batch.options, choice)

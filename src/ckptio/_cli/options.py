@@ -113,7 +113,7 @@ def storage(*groups: list[str] | None) -> dict[str, Any]:
             value = json.loads(text.lower() if text in ("True", "False") else text)
         except ValueError:
             value = text
-        is_text = (last in _TEXT_KEYS or outer == ["headers"]) and not isinstance(value, bool)
+        is_text = (last in _TEXT_KEYS or outer[-1:] == ["headers"]) and not isinstance(value, bool)
         level = options
         for name in outer:
             level = level.setdefault(name, {})

@@ -20,8 +20,11 @@ LOCAL = ("", "file", "local", "memory")
 
 _WITHOUT_HOST = (*LOCAL, "zip", "tar", "dir")
 _IN_BUCKETS = ("s3", "gs", "az", "hf")
-# pathlib drops one of the two slashes.
-_START = re.compile(rf"([a-z][\w+.-]+)://|({'|'.join(KINDS)}|s?ftp):/", re.IGNORECASE)
+_SCHEME = re.compile(r"([a-z][\w+.-]+)://?$", re.IGNORECASE)
+# A slip must not turn a URL into a path, which is shown whole: pathlib drops one of the two slashes, and a
+# space or a misspelt cache may stand before the scheme.
+_START = re.compile(rf"[^/]*[\w+.-]{{2}}://|({'|'.join(KINDS)}|s?ftp):/", re.IGNORECASE)
+_HUB_TOKEN = re.compile(r"hf_[a-zA-Z0-9]{30,}@")
 _HOST = r"(?:[\w.%-]*|\[[^\]/]*\])(?::\d+)?"
 _BEFORE_HOST = re.compile(rf"@{_HOST}(?=[/?#]|$)")
 _BEFORE_SURE_HOST = re.compile(r"@(?:[\w.-]+(?:\.[a-z]{2,}|:\d+)|\d+(?:\.\d+){3})/", re.IGNORECASE)
@@ -70,7 +73,7 @@ class Address(NamedTuple):
         if whole.scheme in _WITHOUT_HOST:
             return whole
         login = rest[: _login_length(whole.kind, rest)]
-        if ":" not in login and whole.kind not in ("http", "s3", "gs"):
+        if not (":" in login or whole.kind in ("http", "s3", "gs") or _HUB_TOKEN.fullmatch(login)):
             login = ""
         rest = rest[len(login) :]
         end = len(re.split("[?#]", rest, maxsplit=1)[0]) if whole.kind == "http" else signature_at(rest)
@@ -78,7 +81,7 @@ class Address(NamedTuple):
 
     @property
     def scheme(self) -> str:
-        return self.start.partition(":")[0].lower()
+        return found[1].lower() if (found := _SCHEME.search(self.start)) else ""
 
     @property
     def kind(self) -> str:
@@ -89,8 +92,11 @@ class Address(NamedTuple):
         return self.start + self.place
 
     def check(self) -> None:
-        """Refuse a secret that the store would take for part of a name, and so show or send astray."""
-        if self.kind in _IN_BUCKETS and self.login:
+        """Refuse what a store would misread, so that it might show a secret or send one astray."""
+        if self.scheme and not _SCHEME.match(self.start):
+            before = self.start[: self.start.lower().rindex(self.scheme)]
+            problem = f"{before!r} before its scheme, which is neither a cache nor an archive"
+        elif self.kind in _IN_BUCKETS and self.login:
             problem = "credentials before an '@', which this store takes only as storage options"
         elif re.search("[/?#]|::", self.login):
             problem = (

@@ -36,6 +36,12 @@ def foreign_names(kind: str, options: Mapping[str, Any]) -> list[str]:
     return sorted(name for name, value in options.items() if name in theirs and value is not None)
 
 
+def only_kind(options: Mapping[str, Any]) -> str | None:
+    """The kind of store that the options are for, if their names fit no other."""
+    kinds = [kind for kind in _NAMES if not foreign_names(kind, options)]
+    return kinds[0] if len(kinds) == 1 else None
+
+
 def is_section(name: str, value: object) -> bool:
     """Whether this is a dict of options under a scheme, as fsspec takes them for the links of a chain."""
     return isinstance(value, Mapping) and name not in _ALL_NAMES and (name in KINDS or is_protocol(name))

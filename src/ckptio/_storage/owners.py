@@ -10,7 +10,7 @@ from ckptio._core.options import Options
 from ckptio._core.shared_options import SharedOptions
 from ckptio._storage.addresses import KINDS
 from ckptio._storage.cloud.azure_address import account_named_in
-from ckptio._storage.options import foreign_names, is_section
+from ckptio._storage.options import foreign_names, is_section, only_kind
 from ckptio._storage.services import Assigned, Service, service_of
 
 
@@ -22,18 +22,20 @@ def _services(places: Iterable[object], options: Mapping[str, Any]) -> list[Serv
 
 def _takes(service: Service, options: Mapping[str, Any]) -> bool:
     """Whether nothing in the options shows that they are another's."""
-    if service.kind == "s3" and "token" in options and options.keys().isdisjoint(("key", "username")):
-        return False  # S3's token goes with a key.
     if service.kind == "az" and (account := account_named_in(options)):
         return account.name == service.host.partition(".")[0]
     return not foreign_names(service.kind, options)
 
 
-def _owner(options: Mapping[str, Any], ranks: Sequence[list[Service]]) -> Service:
-    """The one service that takes the options, in the first rank that has any."""
-    takers = ([each for each in rank if _takes(each, options)] for rank in ranks)
-    # If none does, the first is left to say what is wrong with them.
-    owner, *rivals = next(filter(None, takers), ranks[0]) or [Service("")]
+def _owner(options: Mapping[str, Any], first: list[Service], others: list[Service]) -> Service:
+    """The one service that the options are for."""
+    takers = [each for each in first or others if _takes(each, options)]
+    # A `token` or `headers` that the source has no use for may be a slip, and is no less secret for that.
+    takers = takers or [each for each in others if each.kind == only_kind(options) and _takes(each, options)]
+    if len(takers) > 1 and options.keys() == {"token"}:
+        takers = [each for each in takers if each.kind != "s3"]  # S3's token goes with a key.
+    # If none takes them, the first is left to say what is wrong with them.
+    owner, *rivals = takers or first[:1] or [Service("")]
     if rivals:
         raise ArgumentError(
             f"the storage options could be for {owner} or for {rivals[0]}, and a credential must go to only "
@@ -44,30 +46,30 @@ def _owner(options: Mapping[str, Any], ranks: Sequence[list[Service]]) -> Servic
 
 
 def _with_owners(
-    options: Mapping[str, Any], *ranks: Sequence[object]
+    options: Mapping[str, Any], first: Sequence[object], others: Sequence[object]
 ) -> Iterator[tuple[Service | None, Mapping[str, Any]]]:
     """The options that stand under each scheme are a set of their own, and the rest are another."""
     sections = {name: value for name, value in options.items() if is_section(name, value)}
     if rest := {name: value for name, value in options.items() if name not in sections}:
-        yield _owner(rest, [_services(rank, rest) for rank in ranks]), rest
+        yield _owner(rest, _services(first, rest), _services(others, rest)), rest
     for name, section in sections.items():
-        kind = KINDS.get(name, name)
-        own = [[each for each in _services(rank, {name: section}) if each.kind == kind] for rank in ranks]
+        kind, named = KINDS.get(name, name), {name: section}
+        own = [[each for each in _services(rank, named) if each.kind == kind] for rank in (first, others)]
         if any(own):
-            yield _owner(section, list(filter(None, own))), {name: section}
+            yield _owner(section, own[0] or own[1], own[1]), named
         elif name not in KINDS:
-            yield None, {name: section}
+            yield None, named
 
 
 def assign(
     options: Mapping[str, Any] | None,
     first: Sequence[object],
     others: Sequence[object] = (),
-    across: Sequence[object] = (),
+    across: tuple[Sequence[object], Sequence[object]] = ((), ()),
 ) -> Assigned:
-    """The options, tied to one of the `first` places, or to one of the `others` if none of those takes them.
+    """The options, tied to one of the `first` places, or to one of the `others` if only that can be meant.
 
-    Options that were given for a whole command may also be for the places `across`, on its other side.
+    Those that were given for a whole command may also be for the places `across`, on its other side.
     """
     if isinstance(options, Assigned):
         return options
@@ -75,7 +77,7 @@ def assign(
     sets: list[tuple[Service | None, Mapping[str, Any]]] = []
     if isinstance(options, SharedOptions):
         own = options.own
-        sets += _with_owners(options.shared, [*first, *others, *across, *options.beside])
+        sets += _with_owners(options.shared, [*first, *across[0], *options.beside], [*others, *across[1]])
     for owner, each in (*sets, *_with_owners(own, first, others)):
         result.setdefault(owner, []).append(each)
     return result
@@ -100,6 +102,6 @@ def assigned(
     inputs = [*inputs, options.adapter, options.files_from]
     return replace(
         options,
-        source_options=assign(options.source_options, sources, inputs, [*dests, *outputs]),
-        dest_options=assign(options.dest_options, dests, outputs, [*sources, *inputs]),
+        source_options=assign(options.source_options, sources, inputs, (dests, outputs)),
+        dest_options=assign(options.dest_options, dests, outputs, (sources, inputs)),
     )

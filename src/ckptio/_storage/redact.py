@@ -5,7 +5,8 @@ import re
 from ckptio._storage.addresses import Address, signature_at
 from ckptio._storage.chains import links_of
 
-_ADDRESS_OR_QUERY = re.compile(r"\b[a-zA-Z][\w+.-]+://[^\s'\"]*|\?[^\s'\"]*")
+# A quote ends an address, unless a word goes on after it.
+_ADDRESS_OR_QUERY = re.compile(r"(?:\b[a-zA-Z][\w+.-]+://|\?)(?:[^\s'\"]|'(?=[\w%]))*")
 
 
 def shown(url: str) -> str:

@@ -110,7 +110,10 @@ def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Loca
     (module, extra), options = _OWN_STORES[kind], flattened(options, kind)
     # Some stores overlook what they do not know, and would then send another's token as their own.
     if foreign := foreign_names(kind, options):
-        raise ArgumentError(f"{scheme}:// has no storage option {foreign[0]!r}, which is another store's")
+        raise ArgumentError(
+            f"{scheme}:// has no storage option {foreign[0]!r}. If it is for another place, give it under "
+            "that store's scheme, as in hf.token=TOKEN or {'hf': {'token': TOKEN}}"
+        )
     try:
         store = import_module(f"ckptio._storage.{module}")
     except ImportError:

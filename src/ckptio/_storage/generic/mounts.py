@@ -38,7 +38,10 @@ def mount(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
     tail = address.place[odd.start() :] + address.query if odd else ""
     link = chain.link.removesuffix(tail) + ("_" if tail else "")
     fs, path = url_to_fs(chain.with_link(link), **_unshared(options))
-    path = path[:-1] + tail if tail else path
+    if tail:
+        # Where a filesystem keeps the whole name, it may spell such a path in a way of its own.
+        own = fs._strip_protocol(url) if chain.is_plain else ""
+        path = own if own.endswith(tail) else path[:-1] + tail
     check_account(url, fs)
     return Location(GenericStore(fs, url, limits), path.rstrip("/") or path)
 

@@ -14,7 +14,7 @@ _PASSING = re.compile(
     r"RequestTimeout|SlowDown|Throttl|TooManyRequests|(Limit|Throughput)Exceeded|PriorRequestNotComplete"
     r"|OperationAborted|ConditionalRequestConflict|IncompleteBody"
 )
-_UNSUPPORTED = re.compile(r"not ?implemented|unsupported|not support", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"not ?implemented|unsupported|not support|if-(none-)?match", re.IGNORECASE)
 _REASONS = {
     "InvalidObjectState": Reason.ARCHIVED,
     **dict.fromkeys(

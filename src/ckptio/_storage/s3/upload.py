@@ -68,7 +68,9 @@ class S3Upload(Upload[_PartEntry]):
                     raise Conflict from None
                 if isinstance(error, NotFoundError):
                     raise
-        raise UnsupportedRequestError(f"cannot write {self._location.url}: the store fails a true condition")
+        # Some stores compare the ETag with its quotes, and so have no If-Match that can hold.
+        kind = UnsupportedRequestError if "IfMatch" in condition else StorageError
+        raise kind(f"cannot write {self._location.url}: the store fails a true condition")
 
     def _write(self, method: str, expected: Expected | None, crc32: int | None = None, **params: Any) -> Any:
         """Make the call with a checksum and a condition, as far as the store takes them.
