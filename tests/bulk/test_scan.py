@@ -66,7 +66,7 @@ def test_each_repo_has_a_row(prefix, store, request):
         "cut\x1b": (None, "broken"),
         "bad-config": ("model", "broken"),
         "bare": (None, "broken"),
-        "a::b": (None, "unsupported"),
+        "a::b": ("model", "ok"),
         "keras": (None, "unsupported"),
         "loose.msgpack": (None, "unsupported"),
     }
@@ -106,7 +106,7 @@ def test_the_command_has_totals_filters_and_a_report(prefix, tmp_path, cli):
     done = cli("scan", prefix)
     assert done.returncode == 0
     assert "\x1b" not in done.stdout
-    assert "by status: 6 ok" in done.stdout
+    assert "by status: 7 ok" in done.stdout
     assert f"pickles: {prefix}/last.ckpt" in done.stdout
     flags = ["--only", "p*", "--only", "typo", "--skip", "*pe", "--report", tmp_path / "r.parquet"]
     done = cli("scan", prefix, *flags, "--json")

@@ -14,7 +14,7 @@ from azure.storage.blob import generate_container_sas
 from safetensors.numpy import load, save
 
 import ckptio
-from ckptio._core.errors import AccessDeniedError
+from ckptio._core.errors import AccessDeniedError, ArgumentError
 from ckptio._storage.store import Conflict, Expected
 from ckptio._storage.urls import locate
 from support.clouds import ACCOUNT, KEY, Azure, azurite
@@ -45,9 +45,72 @@ def test_the_account_stays_in_urls(azure, form):
     assert location.identities() == locate(plain, azure.options).identities()
 
 
-def test_the_url_names_the_account():
-    store = locate("abfss://box@dummy.dfs.core.windows.net/m", {"anon": True}).store
-    assert store.account().endpoint == "https://dummy.blob.core.windows.net"
+CLOUDS = ["core.windows.net", "core.usgovcloudapi.net", "core.chinacloudapi.cn"]
+OTHER = f"DefaultEndpointsProtocol=https;AccountName=other;AccountKey={KEY};EndpointSuffix=core.windows.net"
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"CONNECTION_STRING": OTHER},
+        {"ACCOUNT_NAME": "other", "ACCOUNT_KEY": KEY},
+        {"ACCOUNT_NAME": "other", "SAS_TOKEN": "sig=other"},
+    ],
+    ids=" ".join,
+)
+def test_the_url_names_the_account_and_its_cloud(cloud, variables, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
+    account = locate(f"abfss://box@dummy.dfs.{cloud}/m", {"anon": True}).store.account()
+    assert (account.endpoint, account.anonymous) == (f"https://dummy.blob.{cloud}", True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"connection_string": OTHER},
+        {"connection_string": OTHER.replace("other", "dummy").replace(*CLOUDS[:2])},
+        {"account_name": "other", "anon": True},
+        {"account_host": "other.blob.core.windows.net", "anon": True},
+    ],
+)
+def test_options_for_another_account_are_refused(options):
+    with pytest.raises(ArgumentError, match="names the account 'dummy"):
+        locate("abfss://box@dummy.dfs.core.windows.net/m", options)
+
+
+def test_a_chain_is_not_led_to_another_account(monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", OTHER)
+    with pytest.raises(ArgumentError, match="names the account 'chained"):
+        locate("simplecache::abfs://box@chained.dfs.core.windows.net/m")
+
+
+def test_a_host_outside_azure_gets_no_credential():
+    with pytest.raises(ArgumentError, match="none of Azure's clouds"):
+        locate("abfss://box@dummy.dfs.example/m", {"sas_token": "sig=dummy"})
+
+
+def test_accounts_and_clouds_are_places_of_their_own():
+    urls = [f"abfs://box@{name}.dfs.{cloud}/m" for name in ("raw", "served") for cloud in CLOUDS]
+    places = [locate(url, {"anon": True}).identities() for url in urls]
+    assert len(set().union(*places)) == len(urls)
+    assert locate("az://box/m", {"account_name": "raw", "anon": True}).identities() == places[0]
+
+
+def test_each_call_signs_with_its_own_key(monkeypatch):
+    def signer(credential):
+        account = locate("az://box/m", {"account_name": "dummy", "credential": credential}).store.account()
+        return account.authorize("GET", f"{account.endpoint}/box/m", {})["Authorization"].partition(":")[0]
+
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", OTHER)
+    for number in range(100):
+        assert signer(AzureNamedKeyCredential(f"c{number}", KEY)) == f"SharedKey c{number}"
+    credential = AzureNamedKeyCredential("first", KEY)
+    assert signer(credential) == "SharedKey first"
+    credential.update("renewed", KEY)
+    assert signer(credential) == "SharedKey renewed"
 
 
 def test_a_folder_marker_is_not_a_file(azure):

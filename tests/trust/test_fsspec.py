@@ -107,6 +107,20 @@ def test_passwords_tokens_and_queries_go(text, shown):
     assert redact(text) == shown
 
 
+@pytest.mark.parametrize("name", ["1:1", "a::b", "a?lr=1", "a#b"])
+@pytest.mark.parametrize("root", ["ftp://{}", "ftp://me:hunter2@{}", "simplecache::ftp://{}"])
+def test_an_odd_name_is_read_and_shown_whole(ftp, served, root, name):
+    (served / "raw/a").rename(served / "raw" / name)
+    (served / "raw/a").mkdir()
+    (served / MODEL).write_bytes(save(DECOY))
+    url = f"{root.format(ftp.host)}/raw/{name}"
+    assert_same(checkpoint := ckptio.open(url), ARRAYS)
+    assert checkpoint.url == url.replace("me:hunter2@", "")
+    jobs = ckptio.bulk(f"{root.format(ftp.host)}/raw", served / "out", only=[name], workers=1).jobs
+    assert [job.error for job in jobs] == [None]
+    assert_same(load_shards(served / "out" / name), ARRAYS)
+
+
 # Each folder's URL, with the URL of its model.
 URLS = [
     ("ftp://{host}/raw/a", "ftp://{host}/{model}"),

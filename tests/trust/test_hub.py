@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from hashlib import sha1, sha256
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
@@ -243,9 +244,11 @@ def downloaded(hub_server, tmp_path_factory, monkeypatch):
     for folder in ("blobs", "refs", f"snapshots/{OLD}"):
         (repo / folder).mkdir(parents=True)
     (repo / "refs/main").write_text(OLD)
-    for number, file in enumerate((hub_server.root / OLD).iterdir()):
-        (repo / f"blobs/{number}").write_bytes(file.read_bytes())
-        (repo / "snapshots" / OLD / file.name).symlink_to(f"../../blobs/{number}")
+    for file in (hub_server.root / OLD).iterdir():
+        data = file.read_bytes()
+        blob = (sha256(data) if file.name in SHARDS else sha1(b"blob %d\0%s" % (len(data), data))).hexdigest()
+        (repo / "blobs" / blob).write_bytes(data)
+        (repo / "snapshots" / OLD / file.name).symlink_to(f"../../blobs/{blob}")
     return repo / "snapshots" / OLD
 
 
@@ -280,16 +283,42 @@ def test_downloaded_files_open_offline(hub_server, downloaded, monkeypatch, revi
     assert not hub_server.log
 
 
-def test_downloaded_files_stand_in_for_a_hub_that_is_down_but_not_for_one_that_refuses(
-    hub_server, downloaded
-):
-    with pytest.raises(ckptio.StorageError, match="access denied"):
-        ckptio.open("hf://owner/repo", storage_options=hub_server.options | {"token": "wrong"})
-    hub_server.fail("error_500")
+@pytest.mark.parametrize("revision", ["", f"@{OLD}"])
+@pytest.mark.parametrize("fault", ["error_500", "busy_503", "hang_up", "login_page", "denied"])
+def test_downloaded_files_do_not_stand_in_for_a_hub_that_fails(hub_server, downloaded, fault, revision):
+    hub_server.fail(fault)
     limits = ckptio.Limits(retry_seconds=0)
-    with pytest.warns(UserWarning, match="commit aaaaaaa from the Hugging Face cache"):
-        checkpoint = ckptio.open("hf://owner/repo", storage_options=hub_server.options, limits=limits)
-    assert_same(checkpoint.to_numpy(), ARRAYS)
+    with pytest.raises(ckptio.StorageError, match="hf://owner/repo"):
+        ckptio.open(f"hf://owner/repo{revision}", storage_options=hub_server.options, limits=limits)
+
+
+def damage(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_damaged_download_is_not_read_whole(hub_server, downloaded, tmp_path, monkeypatch, is_offline):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+    assert_same(hub_server.open().to_numpy(), ARRAYS)
+    damage(downloaded / min(SHARDS))
+    options = {"source_options": hub_server.options}
+    for read in (
+        lambda: hub_server.open().to_numpy(),
+        lambda: list(hub_server.open().chunks(chunk_size="64KiB")),
+        # Such a task may be all that a worker reads of the file.
+        lambda: ckptio.convert("hf://owner/repo", tmp_path / "out", select=min(ARRAYS), **options),
+    ):
+        with pytest.raises(ckptio.StorageError, match=r"damaged.*Delete .*/blobs/"):
+            read()
+    assert not list(tmp_path.glob("out/*.safetensors"))
+
+
+def test_a_small_damaged_download_is_fetched_again(hub_server, downloaded, tmp_path):
+    damage(downloaded / "a b#c.txt")
+    ckptio.convert("hf://owner/repo", tmp_path / "out", source_options=hub_server.options)
+    assert (tmp_path / "out/a b#c.txt").read_text() == OLD
+    assert resolved(hub_server) == [quote("a b#c.txt")]
 
 
 def test_the_disk_cache_needs_only_the_revision(hub_server, tmp_path_factory):

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import time
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -113,6 +114,29 @@ def test_a_store_without_conditional_writes_is_written_to(store, bucket, habit):
     convert(store, bucket, LARGE, overwrite=True)
     assert_same(stored(bucket), LARGE)
     assert ckptio.verify(bucket.url("out"), deep=True, storage_options=store.options).ok
+
+
+@pytest.mark.parametrize("times", [2, 1000], ids=["passing", "lasting"])
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        *((400, code) for code in ("ThrottlingException", "RequestLimitExceeded", "InvalidRequest", "Busy")),
+        (403, "SignatureDoesNotMatch"),
+        (412, "PreconditionFailed"),
+        (503, "SlowDown"),
+    ],
+)
+def test_no_other_refusal_drops_a_condition(store, bucket, status, code, times):
+    faults = [s3_error(status, code, **{"Retry-After": 0})] * times
+    store.intercept = lambda call, forward: faults.pop() if faults and call.name == "put" else forward()
+    with suppress(ckptio.StorageError):
+        convert(store, bucket, SMALL, "a", limits=ckptio.Limits(retry_seconds=0.1))
+    faults.clear()
+    convert(store, bucket, SMALL, "b")
+    claim = store.calls("put")[0].key
+    guarded = [call for call in store.calls("put") if call.key in (claim, "b/model.safetensors")]
+    assert all("If-None-Match" in call.headers or "If-Match" in call.headers for call in guarded)
+    assert guarded[-1].key == "b/model.safetensors"
 
 
 @pytest.mark.parametrize("algorithm", ["SHA256", "CRC32", "SHA1"])

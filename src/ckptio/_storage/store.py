@@ -25,7 +25,7 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._core.process import process_lock
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage import watch
-from ckptio._storage.chains import links_of
+from ckptio._storage.chains import is_url
 from ckptio._storage.workers import CONNECTIONS, HEADER_THREADS, check_cancelled, parallel_map
 
 HEAD_BYTES = 256 * KIB
@@ -273,11 +273,12 @@ def is_relative(name: str) -> bool:
     parts = name.replace("\\", "/").split("/")
     # To Windows, a:b is a file on the drive a.
     has_drive = name[1:2] == ":" if os.name == "nt" else re.match(r"[a-zA-Z]:[/\\]", name)
-    return not (".." in parts or "" in parts or has_drive or "\0" in name or len(links_of(name)) > 1)
+    return not (".." in parts or "" in parts or has_drive or "\0" in name)
 
 
 def check_relative(name: str) -> None:
-    if not is_relative(name):
+    # A file that gives a chain as a name means another place by it.
+    if not is_relative(name) or is_url(name):
         raise FormatError(f"it names the file {quote(name)}, which is not a plain path inside its own folder")
 
 
