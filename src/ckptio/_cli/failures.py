@@ -37,7 +37,7 @@ def hide_arguments(error: Any) -> None:
     """Take URLs and storage options out of a usage error. Typer quotes the words that it has no place for."""
     if hasattr(error, "format_message"):
         for word in sorted(sys.argv[1:], key=len, reverse=True):
-            if found := re.match(r"[\w+.:-]+?(://|=)(?=.)", word):
+            if found := re.match(r"[^/]+?(://|=)(?=.)", word):
                 error.message = error.message.replace(word, f"{found[0]}…")
 
 
