@@ -121,15 +121,18 @@ def test_they_do_not_follow_a_list_of_jobs_to_its_sources(hosts, tmp_path):
     assert who_saw_it(own, other) == [True, False]
 
 
-@pytest.mark.parametrize("command", ["bulk", "diff"])
-def test_options_that_fit_two_hosts_go_to_neither(hosts, cli, tmp_path, command):
-    urls = [host.url("bucket") for host in hosts]
-    jobs = [{"source": url, "dest": f"{tmp_path}/out{number}"} for number, url in enumerate(urls)]
-    (tmp_path / "jobs").write_text("\n".join(map(json.dumps, jobs)))
-    places = urls if command == "diff" else ["--jobs", tmp_path / "jobs"]
-    done = cli(command, *places, "-o", f"headers.Key={SECRET}")
-    assert done.returncode == 2 and "could be for" in done.stderr
+def test_options_that_fit_two_hosts_go_to_neither(hosts, tmp_path):
+    jobs = [(host.url("bucket"), tmp_path / f"out{number}") for number, host in enumerate(hosts)]
+    with pytest.raises(ckptio.Error, match="could be for"):
+        ckptio.convert_many(jobs, workers=1, source_options=HEADERS)
     assert not any(host.log for host in hosts)
+
+
+@pytest.mark.parametrize("command", ["convert", "diff"])
+def test_a_token_for_a_whole_command_goes_to_neither_of_two_stores(web, cli, command):
+    env = {"HF_ENDPOINT": web.url(), "STORAGE_EMULATOR_HOST": web.url(), "NO_GCE_CHECK": "true"}
+    done = cli(command, "hf://owner/repo", "gs://bucket/m", "-o", f"token={SECRET}", env=env)
+    assert done.returncode == 2 and "could be for" in done.stderr and not web.log
 
 
 class Secret:

@@ -76,8 +76,10 @@ def assign(
     result, own = Assigned(), options or {}
     sets: list[tuple[Service | None, Mapping[str, Any]]] = []
     if isinstance(options, SharedOptions):
-        own = options.own
-        sets += _with_owners(options.shared, [*first, *across[0], *options.beside], [*others, *across[1]])
+        own, kinds = options.own, {each.kind for each in _services(first, options)}
+        # The two sides of a diff were both named, and share the options if they are stores of one kind.
+        rivals = [url for url in options.beside if service_of(url, options).kind not in kinds]
+        sets += _with_owners(options.shared, [*first, *across[0], *rivals], [*others, *across[1]])
     for owner, each in (*sets, *_with_owners(own, first, others)):
         result.setdefault(owner, []).append(each)
     return result
