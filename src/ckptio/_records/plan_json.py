@@ -59,7 +59,7 @@ class _Document(Struct, omit_defaults=True):
     options: Raw = Raw()
 
 
-class _Origin(Struct):
+class _NamedSource(Struct):
     source: str | None = None
 
 
@@ -173,7 +173,7 @@ def _blobs(document: _Document, storage: StorageOptions | None, limits: Limits) 
     folders: dict[str, Location] = {}
     if storage:
         urls = [blob.url for blob in document.blobs if isinstance(blob, _FileBlob)]
-        storage = assign(storage, [msgspec.json.decode(document.body, type=_Origin).source], urls)
+        storage = assign(storage, [msgspec.json.decode(document.body, type=_NamedSource).source], urls)
 
     def reopen(url: str, pin: FileVersion) -> File:
         place = Chain.parse(url).split()
