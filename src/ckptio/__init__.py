@@ -31,8 +31,9 @@ _LATE = {
     "Chunk": "_stream.chunks",
     "Plan": "_api.plan",
     "Report": "_records.report",
+    "Verification": "_convert.verify",
     "diff": "_api.diff",
-    **dict.fromkeys(("Verification", "verify"), "_convert.verify"),
+    "verify": "_api.verify",
     **dict.fromkeys(("bulk", "convert_many", "scan"), "_api.bulk"),
     **dict.fromkeys(("convert", "plan", "write"), "_api.convert"),
 }
@@ -42,8 +43,9 @@ if TYPE_CHECKING:
     from ckptio._api.convert import convert as convert, plan as plan, write as write
     from ckptio._api.diff import diff as diff
     from ckptio._api.plan import Plan as Plan
+    from ckptio._api.verify import verify as verify
     from ckptio._bulk.result import BulkReport as BulkReport
-    from ckptio._convert.verify import Verification as Verification, verify as verify
+    from ckptio._convert.verify import Verification as Verification
     from ckptio._records.report import Report as Report
     from ckptio._stream.chunks import Chunk as Chunk
 else:

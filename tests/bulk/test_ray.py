@@ -26,3 +26,12 @@ def test_a_cluster_finishes_after_losing_one_of_its_two_nodes(tmp_path):
     ):
         assert status == 2
         assert cause in message
+
+
+def test_a_run_ends_as_a_local_one_does_whatever_befalls_it(tmp_path):
+    if not can_isolate():
+        pytest.skip("Ray runs only in a network namespace, and none can be made here")
+    done = run_isolated("-m", "tests.bulk.mishaps", tmp_path, capture_output=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-5000:]
+    for number in range(4):
+        assert_same(load_file(tmp_path / f"d/r{number}/model.safetensors"), random_arrays(seed=number))

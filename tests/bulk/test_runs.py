@@ -238,9 +238,9 @@ def recipe(model):
         # The workers hold the pipe too, so it ends only when they have.
         printed, said = driver.communicate(timeout=120)
     assert b"Traceback" not in said
+    rows = list(map(json.loads, (tmp_path / "r.jsonl").read_text().splitlines()))
+    assert [(row["error_type"], row["retryable"]) for row in rows] == [("Interrupted", True)] * 3
     if stop == signal.SIGTERM:
-        rows = list(map(json.loads, (tmp_path / "r.jsonl").read_text().splitlines()))
-        assert [(row["status"], row["error_type"]) for row in rows] == [("failed", "Interrupted")] * 3
         assert json.loads(printed)["jobs"] == rows
         assert b"the same command goes on" in said
     assert driver.returncode not in (0, 1)

@@ -101,3 +101,14 @@ def test_a_stored_report_lists_jobs_that_count_as_done(name, report, tmp_path, m
     assert files_in(tmp_path / "run") == files_in(DATA / name)
     stored = json.loads((DATA / name / "report.jsonl").read_text().splitlines()[0])
     assert list(stored) == list(result.rows[0])[: len(stored)] and not any(job.codes for job in result.jobs)
+
+
+@pytest.mark.parametrize("report", ["report.jsonl", "report.parquet"])
+def test_a_version_2_report_lists_its_jobs_among_other_rows(report, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(DATA / "sources/repo", "in/repo")
+    stored = pq.read_table(DATA / "report-2/report.parquet").to_pylist()
+    assert {row["status"] for row in stored} == {"converted", "failed", "passed_over", "orphan"}
+    result = ckptio.bulk(jobs=DATA / "report-2" / report if report.endswith(".jsonl") else stored, workers=1)
+    assert {job.dest: job.status for job in result.jobs} == {"out/repo": "converted", "out/cut": "failed"}
+    assert list(stored[0]) == list(result.rows[0])[: len(stored[0])]

@@ -7,15 +7,19 @@ A name as its argument adds a bulk run.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
 
 import ckptio
+from ckptio._records import rows
+from ckptio._storage.urls import locate
 from support.web import FileHandler, serving
 
 DATA, SITE = Path(__file__).with_name("data"), "http://localhost:1"
@@ -136,6 +140,21 @@ def _keep_bulk_run(folder):
         subprocess.run(command, input="\n".join(map(json.dumps, JOBS)), text=True, cwd=folder)
 
 
+def _keep_report(folder):
+    """The report of a run over a prefix, with a row of each kind. Its paths are made relative."""
+    with TemporaryDirectory() as temporary:
+        source, out = Path(temporary, "in"), Path(temporary, "out")
+        for name in ("repo", "gone"):
+            shutil.copytree(DATA / "sources/repo", source / name)
+        ckptio.bulk(source, out, only="gone")
+        (source / "gone").rename(source / "bare")
+        (source / "bare/model.safetensors").unlink()
+        (source / "cut.pt").touch()
+        found = json.loads(json.dumps(ckptio.bulk(source, out).rows).replace(f"{temporary}/", ""))
+    for report in ("report.jsonl", "report.parquet"):
+        rows.save(found, locate(folder / report))
+
+
 if __name__ == "__main__":
     with served_sources():
         for name in WORK:
@@ -146,5 +165,7 @@ if __name__ == "__main__":
                 _keep_interrupted(name, DATA / folder)
         if not (DATA / "switching").exists():
             _keep_switch(DATA / "switching")
+        if not (DATA / f"report-{rows.VERSION}").exists():
+            _keep_report(DATA / f"report-{rows.VERSION}")
         for name in sys.argv[1:]:
             _keep_bulk_run(DATA / name)

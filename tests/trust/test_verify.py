@@ -106,3 +106,26 @@ def test_the_command_exits_with_0_1_or_2(repo, cli):
     assert failed.returncode == 1 and SHARD in json.loads(failed.stdout)["problems"][0]
     absent = cli("verify", repo / "absent.safetensors")
     assert absent.returncode == 2 and "Traceback" not in absent.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "is_stray"),
+    [
+        ("model-00002-of-00002.safetensors", "layers.0.weight", True),
+        ("model-00003-of-00003.safetensors", "other", True),
+        ("old.safetensors", "layers.0.weight", True),
+        ("value_head.safetensors", "head", False),
+        ("model.fp16.safetensors", "layers.0.weight", False),
+        ("consolidated.safetensors", "layers.0.weight", False),
+        ("backup/model.safetensors.old", "layers.0.weight", False),
+    ],
+)
+def test_a_stray_is_what_a_loader_that_globs_would_mix_in(repo, tmp_path, name, tensor, is_stray):
+    ckptio.convert(repo, whole := tmp_path / "whole")
+    for folder in (whole, repo) if name == "old.safetensors" else (whole,):
+        (folder / name).parent.mkdir(exist_ok=True)
+        save_file({tensor: ARRAYS["layers.1.weight"]}, folder / name)
+    problems = ckptio.verify(whole).problems
+    assert [problem.startswith(f"{whole / name} is a stray") for problem in problems] == [True] * is_stray
+    # An index keeps such a loader from the other files.
+    assert ckptio.verify(repo).ok and ckptio.verify(whole / "model.safetensors").ok

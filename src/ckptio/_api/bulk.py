@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ckptio._api.options import parsed, takes_options
@@ -17,6 +18,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.notes import warn_of
 from ckptio._core.options import as_texts
 from ckptio._core.progress import Progress
+from ckptio._core.sizes import parse_duration
 from ckptio._records import rows
 from ckptio._records.report import Report
 from ckptio._storage.owners import assign, assigned, takes
@@ -37,6 +39,7 @@ def bulk(
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     latest: bool = False,
+    min_age: float | str | timedelta | None = None,
     report: Url | None = None,
     workers: int | None = None,
     engine: str = "local",
@@ -52,6 +55,7 @@ def bulk(
         jobs: In place of those, a file of JSON Lines, or the jobs as `convert_many` takes them.
         only, skip: Globs of the paths under the prefix to convert, and to leave.
         latest: Of a run with no final model, convert only the highest-numbered step.
+        min_age: Pass over the repos with a file younger than this: seconds, or text such as "15m" or "2h".
         report: A .jsonl or .parquet file that gets a row for each job, even if the run is interrupted.
         workers, engine, address, progress: As for `convert_many`.
         on_change: Called with the result so far, once the jobs are known and after each one ends.
@@ -61,12 +65,16 @@ def bulk(
     """
     # All that can be checked comes first, since a typing error must not wait for a long listing.
     settings = parsed(options, in_bulk=True)
-    choice = Choice(as_texts(only), as_texts(skip), latest)
+    with blaming("min_age"):
+        seconds = 0 if min_age is None else parse_duration(min_age)
+    choice = Choice(as_texts(only), as_texts(skip), latest, seconds)
     file = os.fspath(jobs) if isinstance(jobs, str | os.PathLike) else None
     if (source is None) != (dest is None) or (source is None) == (jobs is None):
         raise ArgumentError("give either SRC_PREFIX and DEST_PREFIX, or --jobs FILE")
     if jobs is not None and any(choice):
-        raise ArgumentError("--only, --skip and --latest choose under a prefix: with --jobs, edit the list")
+        raise ArgumentError(
+            "--only, --skip, --latest and --min-age choose under a prefix: with --jobs, edit the list"
+        )
     with blaming("report", Error):
         if report and file and identity(file) == identity(os.fspath(report)):
             raise ArgumentError("the report would replace the list of jobs: give it another name")
@@ -113,7 +121,7 @@ def convert_many(
     >>> [report.status for report in ckptio.convert_many(jobs, workers=1, cast="bfloat16")]
     ['converted', 'converted']
     """
-    settings, listed = parsed(options, in_bulk=True), vetted(jobs)
+    settings, listed = parsed(options, in_bulk=True), vetted(filter(rows.is_job, jobs))
     batch = Batch(assigned_to(listed, settings), workers, engine, address)
     batch.check(listed)
 

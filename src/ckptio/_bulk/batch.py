@@ -8,8 +8,10 @@ from functools import partial
 
 import cloudpickle
 
+from ckptio._bulk.beside import with_folder
+from ckptio._bulk.detached import ray_engine
 from ckptio._bulk.driver import Driver
-from ckptio._bulk.engine import Engine, default_workers
+from ckptio._bulk.engine import ClusterLost, Engine, default_workers
 from ckptio._bulk.jobs import Job, failure, with_absolute_places
 from ckptio._bulk.mirror import Mirror
 from ckptio._bulk.outcomes import Outcomes, Trees
@@ -30,6 +32,15 @@ from ckptio._storage.workers import CONNECTIONS, parallel_map
 # Reports come out, and an interruption loses at most this many.
 _JOBS_CHECKED_AT_ONCE = 1024
 _INTERRUPTED = failure("the run was interrupted: the same command goes on from here", "Interrupted")
+_UNDER_WAY = failure("the run is under way, or was killed: the same command goes on from here", "Interrupted")
+
+
+def _stopped_by(error: BaseException) -> Report:
+    """The report of a job that was unfinished when this ended the run."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return _INTERRUPTED
+    kind = "Interrupted" if isinstance(error, ClusterLost) else type_name(error)
+    return failure(f"the run stopped: {redact(error)}", kind)
 
 
 def engine_named(name: str, workers: int | None, memory: int, address: str | None) -> Callable[[], Engine]:
@@ -40,9 +51,7 @@ def engine_named(name: str, workers: int | None, memory: int, address: str | Non
         if name not in ("local", "ray"):
             raise ArgumentError(f"the engine is 'local' or 'ray', not {name!r}")
     if name == "ray":
-        from ckptio._bulk.cluster import Cluster
-
-        return partial(Cluster, workers, memory, address)
+        return ray_engine(workers, memory, address)
     if address:
         raise ArgumentError("--address names a Ray cluster: give --engine ray (engine='ray') too")
     check_platform()
@@ -68,10 +77,21 @@ class Batch:
                     raise ArgumentError("a job may not widen what the run can do: give --update for the run")
                 check_options(job.options_within(self.options))
 
-    def _unchanged(self, job: Job, trees: Trees) -> tuple[Job, Report | None]:
+    def _unchanged(
+        self, job: Job, trees: Trees, folders: dict[str, Report | None]
+    ) -> tuple[Job, Report | None]:
+        """`folders` keeps what is known of those beside the jobs, since many jobs may share one."""
+
+        def outcomes_of(each: Job) -> Outcomes:
+            return Outcomes(each, each.options_within(self.options), trees)
+
         def look() -> tuple[bool, Report | None]:
-            outcomes = Outcomes(job, job.options_within(self.options), trees)
-            return outcomes.may_exist(), outcomes.unchanged()
+            report = (outcomes := outcomes_of(job)).unchanged()
+            for folder in job.beside:
+                if report and folder.dest not in folders:
+                    folders[folder.dest] = outcomes_of(folder).unchanged()
+                report = report and (done := folders[folder.dest]) and with_folder(report, done, folder.way)
+            return outcomes.may_exist(), report
 
         (may_exist, report), effort = measured(look)
         if report:
@@ -80,16 +100,21 @@ class Batch:
 
     def _sift(self, jobs: list[Job], trees: Trees, left: list[Job]) -> Iterator[tuple[Job, Report]]:
         """Report the jobs that the listings of both prefixes show to be done, and put the rest in `left`."""
+        look = partial(self._unchanged, trees=trees, folders={})
         for start in range(0, len(jobs), _JOBS_CHECKED_AT_ONCE):
             some, threads = jobs[start : start + _JOBS_CHECKED_AT_ONCE], CONNECTIONS if any(trees) else 1
-            looked = parallel_map(partial(self._unchanged, trees=trees), some, threads)
+            looked = parallel_map(look, some, threads)
             left += [job for job, report in looked if report is None]
             yield from ((job, report) for job, report in looked if report)
 
     def reports(
-        self, jobs: list[Job], progress: Progress, trees: Trees | None = None
+        self,
+        jobs: list[Job],
+        progress: Progress,
+        trees: Trees | None = None,
+        on_start: Callable[[], object] = lambda: None,
     ) -> Generator[tuple[Job, Report], None, None]:
-        """Run the jobs, and yield each with its report as it ends."""
+        """Run the jobs, and yield each with its report as it ends. `on_start` comes before any worker."""
         yield from ((job, job.ended(failure(job.problem, "PlanError"))) for job in jobs if job.problem)
         left = [job for job in jobs if not job.problem]
         if trees is not None:
@@ -97,6 +122,7 @@ class Batch:
             yield from self._sift(sound, trees, left)
         if not left:
             return
+        on_start()
         engine = self._start()
         try:
             with metered(False if self.options.dry_run else progress, "converting", 0) as meter:
@@ -115,27 +141,32 @@ class Batch:
         self.check(found.jobs)
         result = found.result
         warn_of(note for note in result.notes if note.level != "doubt")
-        unfinished = Counter(job.given for job in found.jobs)
+
+        def unfinished(cause: Report) -> list[Report]:
+            if len(result.jobs) == result.total:
+                return []
+            ended, left = Counter((each.source, each.dest) for each in result.jobs), []
+            for job in found.jobs:
+                ended[names := (job.shown["source"], job.shown["dest"])] -= 1
+                left += [job.ended(cause)] if ended[names] < 0 else []
+            return left
+
+        def save() -> None:
+            # Saved before the work too, so that no kill leaves an earlier run's report to pass for this one.
+            if report:
+                rows.save(replace(result, jobs=[*result.jobs, *unfinished(_UNDER_WAY)]).rows, report)
+
         try:
             on_change(result)
-            with closing(self.reports(found.jobs, progress, found.trees)) as reports:
-                for job, ended in reports:
-                    unfinished[job.given] -= 1
-                    result.jobs.append(ended)
+            with closing(self.reports(found.jobs, progress, found.trees, save)) as reports:
+                for _, outcome in reports:
+                    result.jobs.append(outcome)
                     on_change(result)
         except BaseException as error:
-            is_interrupt = isinstance(error, KeyboardInterrupt)
-            if not (is_interrupt or result.jobs):  # A run that could not start spares the last report.
-                raise
-            stopped = failure(f"the run stopped: {redact(error)}", type_name(error))
-            for job in found.jobs:
-                unfinished[job.given] -= 1
-                if unfinished[job.given] >= 0:
-                    result.jobs.append(job.ended(_INTERRUPTED if is_interrupt else stopped))
+            result.jobs += unfinished(_stopped_by(error))
             raise
         finally:
-            if report and len(result.jobs) == result.total:
-                rows.save(result.rows, report)
+            save()
         result.notes += (unmatched := list(unmatched_everywhere(result.jobs)))
         warn_of(unmatched)
         return result

@@ -1,10 +1,10 @@
-"""Choosing among the repos under a prefix: `--only`, `--skip` and `--latest`."""
+"""Choosing among the repos under a prefix: `--only`, `--skip`, `--latest` and `--min-age`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ckptio._bulk.search import ancestors, join
+from ckptio._bulk.survey import ancestors, join
 from ckptio._core.errors import PlanError, quote
 from ckptio._core.notes import Note, noted
 from ckptio._repo.classify import FolderMap
@@ -22,6 +22,8 @@ class Choice(NamedTuple):
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
     latest: bool = False
+    min_age: float = 0
+    """In seconds."""
 
     def takes(self, path: str) -> bool:
         is_wanted = not self.only or any(path_matches(path, glob) for glob in self.only)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptio._bulk.beside import with_folder
 from ckptio._bulk.engine import Engine, Lost
 from ckptio._bulk.jobs import Job, failure
 from ckptio._bulk.steps import Begin, Effort, Finish, JobStep, RemainingSteps, Write, run_batch
@@ -42,6 +43,8 @@ class _Open:
     written: int = 0
     action: JobAction | None = None
     effort: Effort = field(default_factory=Effort)
+    so_far: tuple[Report, str] | None = None
+    """While a folder beside it is carried, the job's report until then and the way to that folder."""
 
     def __str__(self) -> str:
         """For the log, so without credentials."""
@@ -61,6 +64,7 @@ class Driver:
         self._queue: deque[_Queued] = deque()
         self._in_flight: dict[Hashable, list[_Queued]] = {}
         self._open = 0
+        self._carried: set[str] = set()
         self._ended: list[tuple[Job, Report]] = []
         self._meter, self._jobs = meter, len(jobs)
         self._sized_jobs = self._sized_bytes = 0
@@ -105,7 +109,8 @@ class Driver:
         log.debug("%s: queued the step %s", owner, _label(step))
         owner.steps += 1
         # A job's new shards take room beside its old ones until it is finished.
-        (self._queue.appendleft if isinstance(step, Finish) else self._queue.append)(_Queued(owner, step))
+        is_urgent = isinstance(step, Finish) or owner.so_far
+        (self._queue.appendleft if is_urgent else self._queue.append)(_Queued(owner, step))
 
     def _take(self, most: int) -> list[_Queued]:
         """The steps from the head of the queue that one worker can run at once."""
@@ -179,9 +184,16 @@ class Driver:
             return self._enqueue(owner, last)
         if isinstance(last, Finish) and owner.action == "update":
             return self._enqueue(owner, replace(last, has_failed=True))
+        written = owner.written if owner.report.status == "failed" else owner.report.bytes
+        report = replace(owner.report, bytes=written, action=owner.action or owner.report.action)
+        report = with_folder(owner.so_far[0], report, owner.so_far[1]) if owner.so_far else report
+        for folder in () if report.status == "failed" else owner.job.beside:
+            if folder.dest not in self._carried:  # Of the jobs that share it, the first to succeed takes it.
+                self._carried.add(folder.dest)
+                owner.so_far, owner.report, owner.action, owner.written = (report, folder.way), None, None, 0
+                return self._enqueue(owner, Begin(folder, does_all=True))
         self._open -= 1
-        report, seconds = owner.report, time.monotonic() - owner.start
+        seconds = time.monotonic() - owner.start
         log.info("%s: %s after %.1f s", owner, report.status, seconds)
-        written = owner.written if report.status == "failed" else report.bytes
-        report = replace(report, bytes=written, seconds=seconds, action=owner.action or report.action)
-        return self._ended.append((owner.job, replace(owner.job.ended(report), **owner.effort._asdict())))
+        report = replace(owner.job.ended(report), seconds=seconds, **owner.effort._asdict())
+        return self._ended.append((owner.job, report))

@@ -18,6 +18,10 @@ class Lost(NamedTuple):
     cause: str
 
 
+class ClusterLost(PlanError):
+    """The cluster cannot be reached, through no fault of any job."""
+
+
 class Engine(Protocol):
     """Runs each call once, in a process of its own. Retrying is the caller's business."""
 
@@ -27,7 +31,7 @@ class Engine(Protocol):
     def submit(self, function: Callable[..., object], *args: object) -> Hashable: ...
 
     def wait(self) -> list[tuple[Hashable, Any]]:
-        """At least one call that has ended, by its ticket, with its result or `Lost`."""
+        """Wait a while, and give the calls that have ended: each one's ticket, and its result or `Lost`."""
 
     def cancel(self) -> None:
         """Stop whatever is in flight, and give the workers back."""

@@ -1,16 +1,17 @@
 """A scan: what each repo under a prefix is, from listings and headers."""
 
 import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import xxhash
 
 from ckptio._bulk import search
 from ckptio._bulk.choice import Choice
+from ckptio._bulk.survey import ancestors, join, surveyed
 from ckptio._checks.source import split_inputs
 from ckptio._checks.tensors import empty_parameters
 from ckptio._core.errors import Error, FormatError, LimitError, UnsupportedError
@@ -32,7 +33,7 @@ from ckptio._repo.opening import open_model
 from ckptio._repo.training import OPTIMIZER
 from ckptio._storage.store import Listing, Location
 from ckptio._storage.urls import StorageOptions, Url, locate
-from ckptio._storage.workers import CONNECTIONS, parallel_map
+from ckptio._storage.workers import CONNECTIONS
 
 COLUMNS: rows.Columns = {
     "source": "string",
@@ -141,9 +142,9 @@ def _files_by_repo(listings: Mapping[str, Listing], paths: set[str]) -> dict[str
     """Each repo's files. A file belongs to the nearest repo above it, unless it has a row of its own."""
     found: dict[str, list[str]] = defaultdict(list)
     for folder, held in listings.items():
-        above = (folder, *(top for top, _ in search.ancestors(folder)))
+        above = (folder, *(top for top, _ in ancestors(folder)))
         if (owner := next((top for top in above if top in paths), None)) is not None:
-            own = [path for name in held.files if (path := search.join(folder, name)) not in paths]
+            own = [path for name in held.files if (path := join(folder, name)) not in paths]
             found[owner] += [path.removeprefix(f"{owner}/") if owner else path for path in own]
     return found
 
@@ -152,25 +153,20 @@ def inventory(
     prefix: Url, options: StorageOptions | None, limits: Limits | None, choice: Choice
 ) -> tuple[list[Row], list[Note]]:
     """The rows, and any warnings."""
-    survey = search.survey(os.fspath(prefix), locate(prefix, options, limits))
+    survey = surveyed(os.fspath(prefix), locate(prefix, options, limits))
     found = search.sort_out(survey)
     paths = {*(path for path, _ in found.paths), *found.weightless, *found.foreign, *found.odd}
     files, folders = _files_by_repo(survey.listings, paths), survey.listings
-    own = threading.local()
 
-    def describe(path: str) -> Row:
+    def describe(root: Location, path: str) -> Row:
         if path in found.odd:
             source = f"{survey.root.url.rstrip('/')}/{path}"
             cause = {"status": "unsupported", "error": "its path is not a plain one: rename it"}
             return dict.fromkeys(COLUMNS) | {"source": source, "pickles": []} | cause
-        # A store keeps only so many headers, and threads that shared one would push out each other's.
-        if not hasattr(own, "root"):
-            own.root = locate(prefix, options, limits) if survey.tree else survey.root
-            own.root.store.tree = survey.tree
-        return _describe(own.root / path, files.get(path, []) if path in folders else None)
+        return _describe(root / path, files.get(path, []) if path in folders else None)
 
     if not paths:
         raise survey.nothing_found(found.notes)
     chosen = sorted(filter(choice.takes, paths))
     notes = choice.check(paths, bool(chosen), survey.root.url)
-    return parallel_map(describe, chosen, CONNECTIONS if survey.root.store.remote else 1), notes
+    return survey.visit(describe, chosen, partial(locate, prefix, options, limits), CONNECTIONS), notes

@@ -12,7 +12,7 @@ import msgspec
 from ckptio._core.errors import ArgumentError, error_prefix, quote
 from ckptio._core.notes import CODES, Note, noted, warn_of
 from ckptio._core.options import OPTIONS, as_texts
-from ckptio._records.rows import COLUMNS
+from ckptio._records.rows import COLUMNS, is_job
 from ckptio._storage.urls import StorageOptions, locate
 
 _FORBIDDEN = {name for name, option in OPTIONS.items() if option.type.in_json is None}
@@ -55,7 +55,7 @@ def unknown_keys(row: Mapping[Any, Any]) -> list[Note]:
 
 
 def read_jobs(url: str, storage: StorageOptions | None) -> list[dict[str, Any]]:
-    """The jobs in a file, or with "-" on standard input. The rows of a report are jobs too."""
+    """The jobs in a file, or with "-" on standard input. A report's rows of jobs are jobs too."""
     if url == "-":
         name, data = url, sys.stdin.buffer.read()
     else:
@@ -73,6 +73,8 @@ def read_jobs(url: str, storage: StorageOptions | None) -> list[dict[str, Any]]:
             row, problem = json.loads(line), "lacks a source or a dest"
         except (ValueError, RecursionError) as error:
             row, problem = None, f"is not JSON ({getattr(error, 'msg', error)})"
+        if not is_job(row):
+            continue
         places = {key: row.get(key) if isinstance(row, dict) else None for key in ("source", "dest")}
         if not all(place and isinstance(place, str) for place in places.values()):
             raise ArgumentError(

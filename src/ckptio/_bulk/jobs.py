@@ -71,6 +71,10 @@ class Job(NamedTuple):
     """Its source's path under the prefix, if it was found there."""
     may_be_done: bool = True
     """False if a listing has shown that no outcome is recorded for it."""
+    beside: "tuple[Job, ...]" = ()
+    """The folders to carry over once it has succeeded."""
+    way: str = ""
+    """For such a folder, the path to it from that job's destination."""
 
     @property
     def other_inputs(self) -> list[str]:

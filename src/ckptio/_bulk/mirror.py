@@ -1,7 +1,7 @@
 """The jobs that mirror one prefix under another."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import posixpath
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckptio._bulk import choice, search
@@ -9,16 +9,15 @@ from ckptio._bulk.choice import Choice
 from ckptio._bulk.jobs import Job, allowed_for, vetted
 from ckptio._bulk.outcomes import Trees
 from ckptio._bulk.result import BulkReport
-from ckptio._bulk.search import Sorted, Survey, ancestors, join
-from ckptio._core.errors import Error
+from ckptio._bulk.search import Sorted
+from ckptio._bulk.survey import Survey, is_within, join, surveyed, url_below
+from ckptio._core.errors import UnsupportedError
 from ckptio._core.notes import doubt_error, noted
 from ckptio._core.options import Options
+from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo.classify import Kind
-from ckptio._repo.config import json_if_present, names_a_model
-from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
-from ckptio._storage.workers import parallel_map
 
 
 class Mirror(NamedTuple):
@@ -39,27 +38,31 @@ def _orphans(sources: Survey, found: Sorted, outputs: Survey, chosen: Choice) ->
     """The outputs that nothing under the source stands for, whether or not that is a job today."""
     alive = {folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.entry}
     alive |= {join(folder, output) for folder, each in found.maps.items() for output in each.loose.values()}
-    for folder in sorted(outputs.claimed - alive):
-        above = [folder, *(top for top, _ in ancestors(folder))]
-        if chosen.takes(folder) and sources.locked.isdisjoint(above):
-            yield outputs.url(folder)
+    for folder in sorted(outputs.claimed.keys() - alive - found.carried):
+        if chosen.takes(folder) and not is_within(folder, sources.locked):
+            yield folder
 
 
-def _lacking_weights(sources: Survey, found: Sorted, folders: list[str]) -> list[str]:
-    """Those whose config names an architecture, and that have no weights at all, in them or below them."""
-    holders = [
-        folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.not_checkpoints
-    ]
-    with_weights = {*holders, *(top for folder in holders if folders for top, _ in ancestors(folder))}
+def _to_carry(found: Sorted, outputs: Survey, chosen: Choice) -> dict[str, list[str]]:
+    """`found.beside`, less what is skipped, and less what was a model until it lost its weights."""
+    unskipped = Choice(skip=chosen.skip).takes
+    left = {each for each in found.carried if set(outputs.claimed.get(each, ())) - {CARRIED_CLAIM}}
+    left |= {each for each in found.carried if not unskipped(each)}
+    return {path: [each for each in folders if each not in left] for path, folders in found.beside.items()}
 
-    def is_model(folder: str) -> bool:
-        names = (name for name in (CONFIG, ADAPTER_CONFIG) if name in found.maps[folder].listing.files)
-        with suppress(Error):
-            return any(names_a_model(json_if_present(sources.root / folder / name)) for name in names)
-        return False
 
-    bare = [folder for folder in folders if folder not in with_weights]
-    return [folder for folder, is_so in zip(bare, parallel_map(is_model, bare)) if is_so]
+def _age_test(sources: Survey, found: Sorted, min_age: float) -> Callable[[str], bool]:
+    """What tells whether a folder or a loose checkpoint is too young. What is carried with it counts too."""
+    if min_age and not sources.newest and any(each.files for each in sources.listings.values()):
+        raise UnsupportedError(
+            f"--min-age cannot be used on {sources.root.url}, as its listing gives no times for its files"
+        )
+
+    def is_young(path: str) -> bool:
+        times = map(sources.modified, (path, *found.beside.get(path, ())))
+        return min_age > 0 and max(times) > max(0, sources.started - min_age)
+
+    return is_young
 
 
 def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirror:
@@ -67,36 +70,64 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
     output = locate(dest, options.dest_options, options.limits)
     output.store.check_writable(output.path)
     in_place = bool(root.identities() & output.identities())
-    sources = search.survey(source, root, _below(root, output))
+    sources = surveyed(source, root, _below(root, output))
     found = search.sort_out(sources, in_place=in_place)
     paths, weightless, notes = found.paths, found.weightless, found.notes
     if in_place:  # What an earlier run made of x.pt is not another repo.
         made = {to for path, to in paths if path != to and to in sources.claimed}
         paths = [(path, to) for path, to in paths if path not in made]
-    if not paths:
+    is_young = _age_test(sources, found, chosen.min_age)
+    if not (paths or is_young("")):
         raise sources.nothing_found(notes)
-    taken = [(path, to) for path, to in paths if chosen.takes(path)]
+    every = [*(path for path, _ in paths), *weightless] or [""]
+    young = {path for path in every if chosen.takes(path) and is_young(path)}
+    taken = [(path, to) for path, to in paths if chosen.takes(path) and path not in young]
     if chosen.latest:
         last = set(choice.latest([to for _, to in taken], {to for _, to in paths}, found.maps))
         taken = [(path, to) for path, to in taken if to in last]
         # The last step stands for its run.
         runs = {run for path in last for run, _ in choice.steps_in(path, found.maps)}
         weightless = [folder for folder in weightless if folder not in runs]
-    notes += chosen.check([*(path for path, _ in paths), *weightless], bool(taken), root.url)
-    outputs = sources if in_place else search.survey(dest, output, _below(output, root))
-    passed_over, errors = list(filter(chosen.takes, weightless)), []
-    for folder in _lacking_weights(sources, found, passed_over):
+    notes += chosen.check(every, bool(taken or young), root.url)
+    outputs = sources if in_place else surveyed(dest, output, _below(output, root))
+    found = found._replace(beside={} if in_place else _to_carry(found, outputs, chosen))
+    orphans = list(_orphans(sources, found, outputs, chosen))
+    # An upload may so far have brought nothing that shows a folder to be a repo.
+    young |= {folder for folder in orphans if folder in found.maps and is_young(folder)}
+    weightless, errors = [each for each in weightless if chosen.takes(each) and each not in young], []
+    for folder in search.lacking_weights(sources, found, weightless):
         url = (root / folder).url
         notes.append(doubt := noted("no-weights", f"{url} has a model's config, and no weights", [url]))
         errors += [str(doubt_error([doubt]))] if allowed_for(folder, options).stops_at(doubt) else []
 
     def pair(path: str, to: str) -> tuple[str, str]:
-        folder = search.url_below(output, dest, to)
+        folder = url_below(output, dest, to)
         may_pass_for_a_file = "." in folder.rpartition("/")[2]
         return sources.url(path), folder + "/" * may_pass_for_a_file
 
-    jobs = vetted([pair(*each) for each in taken], [pair(*each) for each in set(paths).difference(taken)])
-    orphans = list(_orphans(sources, found, outputs, chosen))
-    result = BulkReport(len(jobs), [], list(map(sources.url, passed_over)), orphans, notes, errors)
-    jobs = [job._replace(path=path) for job, (path, _) in zip(jobs, taken)]
+    carried = sorted({folder for path, _ in taken for folder in found.beside.get(path, ())})
+    unchosen = [pair(*each) for each in set(paths).difference(taken)]
+    checked = vetted([pair(*each) for each in (*taken, *zip(carried, carried))], unchosen)
+    folders = dict(zip(carried, checked[len(taken) :]))
+
+    def placed(job: Job, path: str, to: str) -> Job:
+        own = (
+            (folders[each], posixpath.relpath(f"/{each}", f"/{to}")) for each in found.beside.get(path, ())
+        )
+        beside = tuple(folder._replace(path=path, way=way) for folder, way in own)
+        problem = next(filter(None, (each.problem for each in (job, *beside))), "")
+        return job._replace(path=path, beside=beside, problem=problem)
+
+    jobs = [placed(job, *each) for job, each in zip(checked, taken)]
+    behind = [] if in_place else search.left_behind(sources, found)
+    behind = [path for path in behind if chosen.takes(path) and not is_within(path, young)]
+    result = BulkReport(
+        len(jobs),
+        passed_over=list(map(sources.url, sorted([*weightless, *young]))),
+        orphans=[outputs.url(folder) for folder in orphans if folder not in young],
+        notes=notes,
+        errors=errors,
+        too_young=list(map(sources.url, sorted(young))),
+        left_behind=[(root / path).url for path in behind],
+    )
     return Mirror(jobs, result, Trees(sources.tree, outputs.tree))

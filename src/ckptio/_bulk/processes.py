@@ -20,17 +20,22 @@ from ckptio._core.errors import PlanError, UnsupportedError
 from ckptio._core.log import log
 from ckptio._storage.workers import Cancelled, Workers
 
-# Ctrl-C reaches every process of the terminal, and is the driver's to act on.
+# Ctrl-C reaches every process of the terminal, and is the driver's to act on. SIG_IGN would be inherited by
+# Ray's workers, whose tasks could then not be cancelled.
 _BOOT = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[3:]; "
-    f"from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
+    "import signal, sys; signal.signal(signal.SIGINT, lambda *_: None); sys.path[:] = sys.argv[3:]; "
+    "from {0.__module__} import {0.__name__} as main; main(*map(int, sys.argv[1:3]))"
 )
 _CLEAN_UP_SECONDS = 15
 
 
+def can_have_children() -> bool:
+    """A `Child` inherits a socket and a signal mask, and Windows can pass on neither."""
+    return hasattr(signal, "pthread_sigmask")
+
+
 def check_platform() -> None:
-    """Workers inherit a socket and a signal mask, and Windows can pass on neither."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if not can_have_children():
         raise UnsupportedError(
             "bulk runs on local processes need Linux or macOS: on Windows, convert each checkpoint by itself"
         )
@@ -76,8 +81,10 @@ def serve(descriptor: int, log_level: int) -> None:
             thread.submit(answer, *driver.recv())
 
 
-class _Worker:
-    def __init__(self) -> None:
+class Child:
+    """A process that runs `main`, with the descriptor of its end of `connection` and the log's level."""
+
+    def __init__(self, main: Callable[[int, int], None]) -> None:
         self.connection, theirs = Pipe()
         with theirs, ExitStack() as stack:
             # The child inherits this, which covers it until it can ignore Ctrl-C for itself.
@@ -86,7 +93,7 @@ class _Worker:
             # Level 0 would mean "as the root logger" in the worker, where here it means everything.
             arguments = [theirs.fileno(), max(1, log.getEffectiveLevel()), *sys.path]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *map(str, arguments)],
+                [sys.executable, "-c", _BOOT.format(main), *map(str, arguments)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a recipe prints is not one of our results
@@ -107,15 +114,15 @@ class _Worker:
 class Processes:
     def __init__(self, workers: int) -> None:
         self._width = workers
-        self._idle: list[_Worker] = []
-        self._busy: dict[Connection, _Worker] = {}
+        self._idle: list[Child] = []
+        self._busy: dict[Connection, Child] = {}
 
     def width(self) -> int:
         return self._width
 
     def submit(self, function: Callable[..., object], *args: object) -> Hashable:
         try:
-            worker = self._idle.pop() if self._idle else _Worker()
+            worker = self._idle.pop() if self._idle else Child(serve)
         except OSError as error:
             raise PlanError(
                 f"cannot start worker {len(self._busy) + 1:,}: {error.strerror}. Lower --workers"
@@ -125,7 +132,7 @@ class Processes:
             worker.connection.send((function, args))
         return worker.connection
 
-    def _receive(self, worker: _Worker) -> list[tuple[Hashable, Any]]:
+    def _receive(self, worker: Child) -> list[tuple[Hashable, Any]]:
         """The call that has ended, or nothing if the worker only logged."""
         try:
             message = worker.connection.recv()

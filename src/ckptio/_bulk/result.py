@@ -10,6 +10,9 @@ from ckptio._core.sizes import counted
 from ckptio._records import rows
 from ckptio._records.report import Report
 
+_WEIGHTLESS = noted("passed-over", "it has no weights to convert")
+_YOUNG = noted("passed-over", "it has a file that is younger than --min-age")
+
 
 @dataclass
 class BulkReport:
@@ -18,10 +21,12 @@ class BulkReport:
     Args:
         total: The number of jobs.
         jobs: The report of each job that has ended, failed ones too.
-        passed_over: The folders that have a config and no weights to convert.
+        passed_over: The folders that have a config and no weights to convert, and the `too_young`.
         orphans: The outputs whose source is gone.
         notes: What to know of the run as a whole.
         errors: Why the run has failed apart from its jobs: a doubt about a folder that was passed over.
+        too_young: The sources that have a file younger than `min_age`.
+        left_behind: The files under the prefix that are in no job.
 
     >>> result = ckptio.bulk("model", "out", workers=1)
     >>> result, result.failed, result.rows[0]["action"]
@@ -34,6 +39,8 @@ class BulkReport:
     orphans: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    too_young: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> list[Report]:
@@ -45,8 +52,14 @@ class BulkReport:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """The jobs as the rows of a report."""
-        return list(map(rows.row, self.jobs))
+        """The rows of a report: the jobs, and then what was passed over and the orphans."""
+        reasons = dict.fromkeys(self.passed_over, _WEIGHTLESS) | dict.fromkeys(self.too_young, _YOUNG)
+        reasons |= {note.subjects[0]: note for note in self.notes if note.code == "no-weights"}
+        return [
+            *map(rows.row, self.jobs),
+            *(rows.folder_row(rows.PASSED_OVER, url, None, [reasons[url]]) for url in self.passed_over),
+            *(rows.folder_row(rows.ORPHAN, None, url) for url in self.orphans),
+        ]
 
     def __repr__(self) -> str:
         statuses = Counter(job.status for job in self.jobs)

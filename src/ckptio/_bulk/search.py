@@ -1,101 +1,19 @@
-"""Finding every repo and lone checkpoint under a prefix, from the names in one recursive listing."""
+"""Finding every repo and lone checkpoint under a prefix, from the names in its survey."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from ckptio._core.errors import AccessDeniedError, PlanError, UnsupportedError, quote_list
+from ckptio._bulk import beside
+from ckptio._bulk.survey import Survey, ancestors, is_within, join
+from ckptio._core.errors import Error, quote_list
 from ckptio._core.notes import Note, noted
-from ckptio._records.ledger import CLAIM_SUFFIX
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, Kind, affects_classification, classify
-from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES, STATE_FOLDER
-from ckptio._storage.chains import Chain
-from ckptio._storage.store import FileVersion, Listing, Location, is_relative
-from ckptio._storage.tree import Tree, listing_in
-
-# Beyond this many files in a folder, only those are kept that say what it is.
-_MOST_PLAIN_FILES = 64
-
-
-def url_below(top: Location, typed: str, path: str) -> str:
-    # A URL that we print has lost its password.
-    return (top / path).url if top.store.portable else Chain.parse(typed).below(path)
-
-
-def ancestors(folder: str) -> Iterator[tuple[str, str]]:
-    """Each folder above, nearest first, with the name of its child on the way down."""
-    while folder:
-        folder, _, child = folder.rpartition("/")
-        yield folder, child
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
-
-
-@dataclass
-class Survey:
-    """What lies under a prefix. Folders go by their paths from it."""
-
-    typed: str
-    root: Location
-    tree: Tree | None
-    """The whole listing, where asking again would cost requests."""
-    listings: dict[str, Listing] = field(default_factory=lambda: {"": Listing()})
-    claimed: set[str] = field(default_factory=set)
-    """The folders that a conversion has written to."""
-    locked: set[str] = field(default_factory=set)
-    """Those that we may not list."""
-
-    def url(self, path: str) -> str:
-        return url_below(self.root, self.typed, path)
-
-    def nothing_found(self, notes: list[Note]) -> PlanError:
-        return PlanError(
-            f"found no repo or checkpoint under {self.root.url}"
-            + "".join(f"; {note}" for note in notes)
-            + ". It must be a folder or a prefix; for one file, use ckptio ls or ckptio convert"
-        )
-
-
-def _local_files(
-    survey: Survey, wanted: Callable[[str], bool], folder: str = ""
-) -> Iterator[tuple[str, FileVersion]]:
-    """Every file below a folder on a disk. Each folder costs a listing, so unwanted ones are left."""
-    listing = (survey.root / folder).list() or Listing()
-    yield from ((join(folder, name), info) for name, info in listing.files.items())
-    for name in listing.folders:
-        if name == STATE_FOLDER or wanted(join(folder, name)):
-            try:
-                yield from _local_files(survey, wanted, join(folder, name))
-            except AccessDeniedError:
-                if name not in (STATE_FOLDER, "lost+found"):
-                    survey.locked.add(join(folder, name))
-                    listing_in(survey.listings, join(folder, name))
-
-
-def survey(typed: str, root: Location, without: str | None = None) -> Survey:
-    """List the prefix, apart from hidden folders and the one at the path `without`."""
-    if typed.startswith("http") and root.list() is None:
-        raise UnsupportedError(f"{root.url} cannot be listed: name each checkpoint in a file, with --jobs")
-
-    def wanted(folder: str) -> bool:
-        return "/." not in f"/{folder}" and not (without and f"{folder}/".startswith(f"{without}/"))
-
-    found = Survey(typed, root, Tree(root) if root.store.remote else None)
-    for path, info in root.store.walk(root.path) if found.tree else _local_files(found, wanted):
-        if found.tree:
-            found.tree.add(path, info)
-        folder, _, name = path.rpartition("/")
-        above, _, last = folder.rpartition("/")
-        if last == STATE_FOLDER and name.endswith(CLAIM_SUFFIX) and wanted(above):
-            found.claimed.add(above)
-        elif wanted(folder):
-            files = listing_in(found.listings, folder).files
-            if len(files) < _MOST_PLAIN_FILES or affects_classification(name):
-                files[name] = info
-    return found
+from ckptio._repo.classify import FolderMap, Kind, classify
+from ckptio._repo.config import json_if_present, names_a_model
+from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES
+from ckptio._storage.store import Listing, is_relative
+from ckptio._storage.workers import parallel_map
 
 
 class Sorted(NamedTuple):
@@ -111,6 +29,12 @@ class Sorted(NamedTuple):
     odd: list[str]
     """The checkpoints whose paths are not plain, such as `a//b`."""
     notes: list[Note]
+    beside: dict[str, list[str]]
+    """By a job's path, the folders of the tokenizers and processors beside it. Jobs may share one."""
+
+    @property
+    def carried(self) -> set[str]:
+        return {folder for folders in self.beside.values() for folder in folders}
 
 
 def _classified(survey: Survey, folder: str, in_place: bool) -> FolderMap:
@@ -147,10 +71,16 @@ def _is_job(folder: str, maps: dict[str, FolderMap], is_inside_repo: bool) -> bo
     return found.kind not in (Kind.LOOSE, Kind.NONE)
 
 
+def _with_weights(maps: dict[str, FolderMap]) -> set[str]:
+    """The folders that have weights of any kind, in them or below them."""
+    holders = [folder for folder, each in maps.items() if each.kind is not Kind.NONE or each.not_checkpoints]
+    return {*holders, *(top for folder in holders for top, _ in ancestors(folder))}
+
+
 def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
     """Classify each folder, and say which folders and files are jobs."""
     maps = {folder: _classified(survey, folder, in_place) for folder in sorted(survey.listings)}
-    result, unused = Sorted(maps, [], [], [], [], []), list[str]()
+    result, unused = Sorted(maps, [], [], [], [], [], {}), list[str]()
     repos: set[str] = set()  # Each answers for what is below it: carried over, or reported as left out.
     explained: set[str] = set()  # Below these, a config without weights is no news.
     for folder, found in maps.items():
@@ -177,14 +107,55 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
             result.weightless.append(folder)
         else:
             result.foreign.extend(join(folder, name) for name in files if filenames.is_foreign_model(name))
-    if unused:
+    result.odd.extend(path for path, to in result.paths if path and not all(map(is_relative, (path, to))))
+    result = result._replace(paths=[each for each in result.paths if each[0] not in result.odd])
+    if folders := beside.tokenizer_folders(maps):
+        with_weights = _with_weights(maps)
+        result.beside.update(
+            beside.by_job((each for each in folders if each not in with_weights), result.paths)
+        )
+    carried = result.carried
+    if unused := [path for path in unused if not is_within(path, carried)]:
         text = (
             f"passed over {quote_list(unused)}: data, an optimizer's state, another framework's copy of the "
             "weights, or a config that is no one checkpoint's. To convert such a file, list it with --jobs"
         )
         result.notes.append(noted("passed-over", text, unused))
-    result.odd.extend(path for path, to in result.paths if path and not all(map(is_relative, (path, to))))
     if result.odd:
         text = f"passed over {quote_list(result.odd)}, which cannot be mirrored as plain paths"
         result.notes.append(noted("passed-over", text, result.odd))
-    return result._replace(paths=[each for each in result.paths if each[0] not in result.odd])
+    return result._replace(weightless=[each for each in result.weightless if not is_within(each, carried)])
+
+
+def left_behind(survey: Survey, found: Sorted) -> Iterator[str]:
+    """The paths of the files that are in no job."""
+    jobs = [path for path, _ in found.paths]
+    loose = [path for path in jobs if path not in found.maps]
+    taken = {join(path.rpartition("/")[0], name) for path in loose for name in survey.files_of(path)}
+    repos = {*jobs, *found.carried}
+    # An index stands for its folder, and a step of ranks that has no config takes its run's files.
+    repos |= {path.rpartition("/")[0] for path in loose if path.endswith(".json")}
+    for step in (path for path in jobs if path in found.maps and found.maps[path].ranks):
+        run, _, name = step.rpartition("/")
+        own, shared = (CONFIG in found.maps[each].listing.files for each in (step, run))
+        repos.update([run] if shared and not own and filenames.is_step_folder(name) else [])
+    for folder, each in found.maps.items():
+        if not is_within(folder, repos):
+            paths = (
+                join(folder, name) for name in sorted([*each.listing.files, *survey.others.get(folder, ())])
+            )
+            yield from (path for path in paths if path not in taken)
+
+
+def lacking_weights(survey: Survey, found: Sorted, folders: list[str]) -> list[str]:
+    """Those whose config names an architecture, and that have no weights at all, in them or below them."""
+    with_weights = _with_weights(found.maps) if folders else set()
+
+    def is_model(folder: str) -> bool:
+        names = (name for name in (CONFIG, ADAPTER_CONFIG) if name in found.maps[folder].listing.files)
+        with suppress(Error):
+            return any(names_a_model(json_if_present(survey.root / folder / name)) for name in names)
+        return False
+
+    bare = [folder for folder in folders if folder not in with_weights]
+    return [folder for folder, is_so in zip(bare, parallel_map(is_model, bare)) if is_so]

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from ckptio._bulk.jobs import Job, failure
 from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
+from ckptio._convert.carrying import plan_carrying
 from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
 from ckptio._convert.switch import finishing_switches
@@ -95,7 +96,10 @@ class Begin(JobStep):
         if job.may_be_done and (report := outcomes.unchanged()):
             return report
         with finishing_switches(job.dest, options), watch.noting() as seen:
-            planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
+            if job.way:
+                planned = plan_carrying(job.source, job.dest, options, job.spared)
+            else:
+                planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
         run = decided(planned.within(memory), is_mirror=job.path is not None)
         if options.dry_run:
             return forecast(run)

@@ -17,6 +17,7 @@ from ckptio._core.sizes import counted, format_size
 
 _LOG_SECONDS = 30
 _MOST_SHOWN = 20
+_LISTS = ("passed_over", "too_young", "left_behind", "orphans", "errors")
 
 
 def _print_some(label: str, texts: list[str], where: str) -> None:
@@ -49,7 +50,7 @@ class _Display:
 
     def follow(self, result: "ckptio.BulkReport") -> None:
         self.result = result
-        if not result.total:
+        if not (result.total or result.passed_over):
             output.message("warning", "the list of jobs is empty")
         for job in result.jobs[self._ended :]:
             self._ended, self._failed = self._ended + 1, self._failed + bool(job.error)
@@ -67,8 +68,8 @@ class _Display:
             output.message("progress", f"{self}, {format_size(done)} of about {format_size(total)}")
 
     def conclude(self, as_json: bool, error: ckptio.Error | None = None) -> None:
-        """Print the summary, unless the run could not start."""
-        if (result := self.result) is None or len(result.jobs) < result.total:
+        """Print the summary, unless the run ended before its jobs were known."""
+        if (result := self.result) is None:
             return
         statuses = ["planned", "failed"] if self._dry_run else ["converted", "skipped", "failed"]
         counts = {status: sum(job.status == status for job in result.jobs) for status in statuses}
@@ -79,16 +80,20 @@ class _Display:
         if as_json:
             figures = {"bytes": written, "seconds": round(seconds, 3)}
             figures |= {"would_write": left} if self._dry_run else {}
-            lists = {name: getattr(result, name) for name in ("passed_over", "orphans", "errors")}
+            lists = {name: getattr(result, name) for name in _LISTS}
             cause = failures.as_fields(error) if error else {}
-            output.as_json({**counts, **figures, **lists, "jobs": result.rows, **cause})
+            output.as_json({**counts, **figures, **lists, "jobs": result.rows[: result.total], **cause})
             return
         for action in ("write", "update") if self._dry_run else ():
             forecasts = [_forecast(job) for job in result.jobs if job.action == action]
             _print_some(f"would {action}", forecasts, "--report")
-        _print_some("passed over, as it has no weights to convert", result.passed_over, "--json")
+        weightless = sorted(set(result.passed_over).difference(result.too_young))
+        _print_some("passed over, as it has no weights to convert", weightless, "--json")
+        _print_some("passed over, as it is younger than --min-age", result.too_young, "--json")
+        _print_some("left behind, as it is in no job", result.left_behind, "--json")
         _print_some("kept, though its source is gone", result.orphans, "--json")
-        failed = [_about(job, job.error) for job in result.failed if job.error_type != "Interrupted"]
+        # The other jobs were cut short with the run, whose cause is printed once.
+        failed = [_about(job, job.error) for job in result.jobs[: self._ended] if job.error]
         _print_some("failed", [*result.errors, *failed], "--report")
         summary = ", ".join(f"{count:,} {status}" for status, count in counts.items())
         moved = f"{format_size(written)} written in {seconds:.1f} s"
@@ -136,17 +141,21 @@ def bulk(
     latest: Annotated[
         bool, typer.Option("--latest", help="Of a run with no final model, only the highest-numbered step.")
     ] = False,
+    min_age: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Pass over repos with a file younger than this, such as 15m."),
+    ] = None,
 ) -> None:
     """Convert every repo under a prefix. The same command skips what is finished and resumes the rest."""
     display = _Display(keywords["dry_run"])
-    keywords |= {"jobs": jobs, "only": only or (), "skip": skip or (), "latest": latest, "report": report}
-    keywords |= {"workers": workers, "engine": engine, "address": address, "on_change": display.follow}
+    keywords |= {"jobs": jobs, "only": only or (), "skip": skip or (), "latest": latest, "min_age": min_age}
+    keywords |= {"workers": workers, "engine": engine, "address": address, "report": report}
     try:
         with (
             terminal_bar(display) if sys.stderr.isatty() else nullcontext(display.log) as progress,
-            redirect_stdout(sys.stderr),  # where Ray prints its news
+            redirect_stdout(sys.stderr),  # what a recipe's module prints is not one of our results
         ):
-            result = ckptio.bulk(source, dest, progress=progress, **keywords)
+            result = ckptio.bulk(source, dest, progress=progress, on_change=display.follow, **keywords)
     except KeyboardInterrupt:
         display.conclude(flags.as_json)
         advice = "What is finished stays, and the same command goes on from here"

@@ -14,6 +14,7 @@ from ckptio._repo import hazards
 from ckptio._repo.companions import LeftOut, collect
 from ckptio._repo.config import WEIGHTS_KEY, naming_weights, rewritten
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, Role
+from ckptio._repo.inputs import Input
 from ckptio._repo.model import Component, Model
 from ckptio._storage.store import Location
 
@@ -36,6 +37,14 @@ def _notes_on(left_out: Mapping[str, LeftOut]) -> Iterator[Note]:
     if large := [path for path, each in left_out.items() if each.role is Role.SIDE]:
         text = f"left out {quote_list(large)}, which the model may need"
         yield noted("weights-left-out", text, large, "convert or copy them too")
+
+
+def folder_files(folder: Location, dest: Location) -> Companions:
+    """The files to carry over from a folder that has no weights."""
+    files, left_out = collect(Input(folder, folder, {}, True), dest)
+    extras = [Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()]
+    notes = [*_notes_on(left_out), *hazards.notes_on(files)]
+    return Companions(extras, notes, [file.location for file in files.values()])
 
 
 def companions(

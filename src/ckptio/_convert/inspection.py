@@ -112,7 +112,7 @@ def map_files(planned: Planned, function: Callable[[T], R], items: Iterable[T]) 
 
 def _list_files(planned: Planned) -> tuple[dict[str, FileVersion], bool]:
     spec, top = planned.spec, planned.ledger.folder
-    if not spec.families:  # one file, perhaps among millions that are not worth listing
+    if spec.is_file:  # one file, perhaps among millions that are not worth listing
         info = (top / spec.tasks[0].file).stat()
         return {spec.tasks[0].file: info} if info else {}, True
     listings = map_files(planned, lambda name: (top / name).list() or Listing(), spec.folders)
@@ -240,7 +240,7 @@ def _adopt_carried(folder: Location, findings: dict[str, Finding]) -> None:
 def _records(planned: Planned) -> tuple[Claim | None, FileVersion | None, dict[str, Switch]]:
     spec, ledger, _ = planned
     claim, version = ledger.claim(spec.claim_name)
-    if spec.families:
+    if not spec.is_file:
         return claim, version, ledger.switches()
     return claim, version, ledger.switches(spec.claim_name) if claim else {}
 

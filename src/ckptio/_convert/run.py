@@ -97,7 +97,7 @@ def decided(planned: Planned, *, is_streamed: bool = False, is_mirror: bool = Fa
     """Inspect the destination and decide. A dry run ends here; any other first finishes a stopped switch."""
     spec, ledger, options = planned
     if any(map(options.stops_at, spec.notes)):  # These doubts spare the inspection.
-        switch.finish_if_able(ledger, None if spec.families else spec.claim_name, options)
+        switch.finish_if_able(ledger, spec.claim_name if spec.is_file else None, options)
         options.refuse_doubts(spec.notes)
     found = inspect(planned, is_streamed=is_streamed)
     if found.switches and not options.dry_run:

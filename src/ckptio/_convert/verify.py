@@ -1,12 +1,13 @@
-"""`ckptio.verify`: is this checkpoint whole?"""
+"""Is this checkpoint whole?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from zlib_ng.zlib_ng import crc32
 
 from ckptio._checks import source as source_checks
+from ckptio._checks.strays import strays
 from ckptio._checks.tensors import empty_parameters, misnamed_variant
 from ckptio._core.errors import AccessDeniedError, FormatError, NotFoundError
 from ckptio._core.limits import Limits
@@ -16,26 +17,28 @@ from ckptio._core.notes import doubts_of
 from ckptio._formats import registry
 from ckptio._records import checksums
 from ckptio._records.ledger import Ledger
-from ckptio._records.records import Receipt
+from ckptio._records.records import Claim, Receipt
+from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.prepare import located, prepare
-from ckptio._storage.store import File, is_relative
-from ckptio._storage.urls import StorageOptions, Url, locate
+from ckptio._storage.store import File, Location, is_relative
 from ckptio._storage.workers import HEADER_THREADS, parallel_map
 from ckptio._stream.pipeline import pieces_of
 
 
 @dataclass
 class Verification:
-    """What `ckptio.verify` found. It is true if there are no problems.
+    """What `ckptio.verify` found. It is true if there are no problems and no errors.
 
     Args:
         url: What was checked.
         problems: What is damaged or missing.
         unchecked: What a deep check had nothing to compare with.
         doubts: Why the files, though undamaged, may not be a model that loads.
+        repos: For a prefix, the result of each repo. The other lists then hold those of them all.
+        errors: For a prefix, why some repos could not be checked.
 
     >>> result = ckptio.verify("model", deep=True)
     >>> result.ok, result.problems, len(result.unchecked)
@@ -46,13 +49,27 @@ class Verification:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    repos: "list[Verification]" = field(default_factory=list, repr=False)
+    errors: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not self.problems and not self.errors
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+def _claimed(ledger: Ledger, claim: Claim, result: Verification) -> dict[File, Receipt]:
+    """The receipts that a claim has for its files."""
+    receipts = claim.receipts
+    # Until an update's switch, the earlier output stands.
+    if not claim.finished and (not claim.is_update or ledger.switches()):
+        result.problems.append(f"a conversion to {ledger.folder.url} did not finish: run it again")
+    elif claim.is_update:
+        receipts = claim.superseded | receipts
+    names = (name for name in claim.files if name in receipts and is_relative(name))
+    return {(ledger.folder / name).file(): receipts[name] for name in names}
 
 
 def _receipts(source: Input, result: Verification) -> dict[File, Receipt]:
@@ -69,14 +86,8 @@ def _receipts(source: Input, result: Verification) -> dict[File, Receipt]:
     with suppress(AccessDeniedError):  # one may read files yet have no right to list them
         claims = ledger.claims() if source.is_repo else []
     for claim in claims:
-        files = {name: (source.folder / name).file() for name in claim.files if is_relative(name)}
-        if set(files.values()).intersection(weights):
-            # Until an update's switch, the earlier output stands.
-            if not claim.finished and (not claim.is_update or ledger.switches()):
-                result.problems.append(f"a conversion to {source.folder.url} did not finish: run it again")
-            elif claim.is_update:
-                found |= {files[name]: each for name, each in claim.superseded.items() if name in files}
-            found |= {files[name]: receipt for name, receipt in claim.receipts.items() if name in files}
+        if {(source.folder / name).file() for name in claim.files if is_relative(name)}.intersection(weights):
+            found |= _claimed(ledger, claim, result)
     rest = [file for file in weights if file not in found]
     return found | {file: receipt for file, receipt in zip(rest, parallel_map(own, rest)) if receipt}
 
@@ -118,6 +129,11 @@ def _check_model(model: Model, source: Input, result: Verification) -> None:
     for weights in source.weights.values():
         contents, writer = weights.contents, registry.named(weights.format).writer
         result.problems += source_checks.misleads_loader(weights) if source.is_repo else ()
+        result.problems += [
+            f"{(weights.folder / name).url} is a stray: it is no part of the model, yet a loader that takes "
+            "every such file would mix it in. Delete it, or move it away"
+            for name in strays(weights)
+        ]
         result.doubts += doubts_of(
             misnamed_variant(weights.name.variant if weights.name else "", contents.tensors.values())
         )
@@ -125,27 +141,26 @@ def _check_model(model: Model, source: Input, result: Verification) -> None:
             result.doubts.append(problem)
 
 
-def verify(
-    url: Url,
-    *,
-    deep: bool = False,
-    storage_options: StorageOptions | None = None,
-    limits: Limits | None = None,
-) -> Verification:
-    """Check a checkpoint's headers, lengths and index.
+def _check_receipts(receipts: Mapping[File, Receipt], deep: bool, result: Verification) -> None:
+    is_remote = any(file.location.store.remote for file in receipts)
+    parallel_map(_look_up, receipts, HEADER_THREADS if is_remote else 1)
+    for file, receipt in receipts.items():
+        for text, is_certain in checksums.mismatches(file, receipt, deep=deep):
+            (result.problems if is_certain else result.unchecked).append(text)
 
-    Damage is a problem in the result. Failing to reach the files at all is an error.
 
-    Args:
-        url: A file, a folder, an index or a Hub repo.
-        deep: Also read the data, and check every checksum there is.
-        storage_options: The credentials and settings of the store.
-        limits: Caps on what a file or a server may ask of ckptio.
+def verify_carried(folder: Location, deep: bool) -> Verification:
+    """Check a folder that a bulk run carried over, such as a tokenizer's."""
+    folder.store.use_cache(False)
+    result, ledger = Verification(folder.url), Ledger(folder)
+    # A torn claim is that of a run which did not finish.
+    claim = ledger.claim(CARRIED_CLAIM)[0] or Claim({}, "")
+    _check_receipts(_claimed(ledger, claim, result), deep, result)
+    return result
 
-    >>> ckptio.verify("model").ok
-    True
-    """
-    location = locate(url, storage_options, limits)
+
+def verify_one(location: Location, deep: bool) -> Verification:
+    """Check one checkpoint. Damage is a problem in the result, and failing to reach the files is an error."""
     location.store.use_cache(False)  # A copy says nothing of the files themselves.
     result = Verification(location.url)
     try:
@@ -154,15 +169,10 @@ def verify(
         located(model.stored, model.limits)
         _check_model(model, model.source, result)
         receipts = _receipts(model.source, result)
-        parallel_map(_look_up, receipts, HEADER_THREADS if location.store.remote else 1)
-        for file, receipt in receipts.items():
-            for text, is_certain in checksums.mismatches(file, receipt, deep=deep):
-                (result.problems if is_certain else result.unchecked).append(text)
+        _check_receipts(receipts, deep, result)
         if deep:
             log.info("reading the data of %s", location.url)
             _check_data(model, model.source, set(receipts), result)
     except FormatError as error:
         result.problems.append(str(error))
-    finally:
-        location.store.close()
     return result

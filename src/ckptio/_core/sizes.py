@@ -1,7 +1,9 @@
-"""Byte counts as people write them."""
+"""Byte counts and durations as people write them."""
 
+import math
 import operator
 import re
+from datetime import timedelta
 from fractions import Fraction
 
 from ckptio._core.errors import ArgumentError
@@ -9,6 +11,9 @@ from ckptio._core.errors import ArgumentError
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER = r"\d{1,30}(?:\.\d{1,30})?"
+_SPAN = rf"({_NUMBER}) ?([smhdw]) ?"
 
 
 def parse_size(size: float | str) -> int:
@@ -27,6 +32,26 @@ def parse_size(size: float | str) -> int:
             f"{size!r} is not a size: give a positive count of bytes, or text such as '16MiB'"
         )
     return count
+
+
+def parse_duration(duration: float | str | timedelta) -> float:
+    """Seconds, from a number of them, a `timedelta`, or text such as "90s", "15m" or "1h30m"."""
+    seconds = math.nan
+    if isinstance(duration, timedelta):
+        seconds = duration.total_seconds()
+    elif not isinstance(duration, str):
+        seconds = (
+            duration if isinstance(duration, int | float) and not isinstance(duration, bool) else seconds
+        )
+    elif re.fullmatch(_NUMBER, duration):
+        seconds = float(duration)
+    elif re.fullmatch(f"({_SPAN})+", duration):
+        seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(_SPAN, duration))
+    if not 0 <= seconds < math.inf:
+        raise ArgumentError(
+            f"{duration!r} is not a duration: give seconds, or text such as '90s', '15m', '1h30m' or '2d'"
+        )
+    return seconds
 
 
 def format_size(count: float) -> str:

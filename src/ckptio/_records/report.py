@@ -10,6 +10,8 @@ from ckptio._core.notes import Note, views_of
 from ckptio._core.sizes import counted, format_size
 
 JobAction = Literal["write", "update", "keep", "refuse"]
+# A missing file and a denial have names of their own, though they are a `StorageError` too.
+_MAY_PASS = ("StorageError", "SourceChangedError", "WorkerDied", "Interrupted")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Report:
         source, dest: Their URLs, without credentials.
         status, action: What happened, and what was or would be done at the destination.
         error, error_type: For a bulk job that failed, the cause and the name of its class.
+        retryable: For such a job, whether the fault is the store's or the run's, so that it may pass.
         files, copied: The URL of each file of the output, and the paths of those that were carried over.
         bytes, seconds: What this run wrote, and how long it took. In a dry run, the size of the whole output.
         notes: What to know of the result. `codes`, `warnings`, `doubts` and `left_out` are views of them.
@@ -48,13 +51,15 @@ class Report:
     requests: int | None = None
     retries: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    retryable: bool | None = field(init=False)
     codes: list[str] = field(init=False)
     warnings: list[str] = field(init=False)
     doubts: list[str] = field(init=False)
     left_out: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
-        vars(self).update(views_of(self.notes))
+        retryable = self.error_type in _MAY_PASS if self.error_type else None
+        vars(self).update(views_of(self.notes), retryable=retryable)
 
     def _outcome(self) -> str:
         output = f"{counted(len(self.files), 'file')}, {format_size(self.bytes)}"

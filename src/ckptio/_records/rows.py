@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
+from ckptio._core.notes import Note
 from ckptio._records.report import Report
 from ckptio._storage.store import Conflict, Expected, Location
 from ckptio._storage.urls import StorageOptions, Url, locate
@@ -14,7 +15,8 @@ from ckptio._storage.urls import StorageOptions, Url, locate
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 1
+VERSION = 2
+ORPHAN, PASSED_OVER = "orphan", "passed_over"
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet")
 
 Columns = Mapping[str, str]
@@ -39,6 +41,7 @@ COLUMNS: Columns = {
     "would_write": "int64",
     "would_delete": "strings",
     "codes": "strings",
+    "retryable": "bool",
 }
 
 
@@ -51,6 +54,19 @@ def row(report: Report) -> dict[str, Any]:
         "report_version": VERSION,
     }
     return {name: values[name] for name in COLUMNS} | report.options
+
+
+def folder_row(
+    status: str, source: str | None, dest: str | None, notes: Sequence[Note] = ()
+) -> dict[str, Any]:
+    """The row of an orphan, or of a source that was passed over."""
+    idle = row(Report(source=source, dest="", status="skipped", notes=notes))
+    return idle | {"status": status, "dest": dest}
+
+
+def is_job(line: object) -> bool:
+    """Whether an item of a list of jobs is meant as one, which not every row of a report is."""
+    return not (isinstance(line, Mapping) and line.get("status") in (ORPHAN, PASSED_OVER))
 
 
 def _try_writing(location: Location) -> None:

@@ -15,6 +15,8 @@ from ckptio._records.records import Origin
 from ckptio._repo import filenames
 
 _LARGE_FILE = 64 * MIB
+CARRIED_CLAIM = "files"
+"""The name of the claim of an output that has no weights."""
 
 
 class Task(Struct, frozen=True):
@@ -120,7 +122,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
     """`dest`, or the folder that holds it if it is one file."""
     tasks: tuple[Task, ...]
     families: tuple[Family, ...]
-    """Empty if `dest` is one file."""
+    """Empty if `dest` is one file, or has no weights."""
     extras: tuple[Extra, ...]
     notes: tuple[Note, ...]
     crcs: dict[str, tuple[Crc, ...]] = {}
@@ -131,7 +133,11 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def format(self) -> str:
-        return self.tasks[0].format
+        return self.tasks[0].format if self.tasks else ""
+
+    @property
+    def is_file(self) -> bool:
+        return bool(self.tasks) and not self.families
 
     @property
     def is_pipeline(self) -> bool:
@@ -149,10 +155,12 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def has_whole_folder(self) -> bool:
         """Whether the folder is to hold this model alone."""
-        return bool(self.families) and not self.is_beside_source
+        return not self.is_file and not self.is_beside_source
 
     @property
     def claim_name(self) -> str:
+        if not self.tasks:
+            return CARRIED_CLAIM
         if self.is_pipeline or not self.families:
             return filenames.PIPELINE_INDEX if self.families else self.tasks[0].file
         return f"{self.families[0].stem}{self.families[0].variant}{self.families[0].extension}"
@@ -160,7 +168,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def folders(self) -> list[str]:
         """Those that hold its files. There are none if the destination is one file."""
-        return sorted({"", *(file.rpartition("/")[0] for file in self.files)}) if self.families else []
+        return [] if self.is_file else sorted({"", *(file.rpartition("/")[0] for file in self.files)})
 
     def _index_of(self, family: Family) -> Extra:
         shards = set(family.files)
