@@ -10,7 +10,7 @@ from ckptio._bulk.jobs import Job, allowed_for, vetted
 from ckptio._bulk.outcomes import Trees
 from ckptio._bulk.result import BulkReport
 from ckptio._bulk.search import Sorted
-from ckptio._bulk.survey import Survey, is_within, join, surveyed, url_below
+from ckptio._bulk.survey import Survey, is_within, surveyed, url_below
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.notes import doubt_error, noted
 from ckptio._core.options import Options
@@ -36,10 +36,13 @@ def _below(root: Location, other: Location) -> str | None:
 
 def _orphans(sources: Survey, found: Sorted, outputs: Survey, chosen: Choice) -> Iterator[str]:
     """The outputs that nothing under the source stands for, whether or not that is a job today."""
-    alive = {folder for folder, each in found.maps.items() if each.kind is not Kind.NONE or each.entry}
-    alive |= {join(folder, output) for folder, each in found.maps.items() for output in each.loose.values()}
-    for folder in sorted(outputs.claimed.keys() - alive - found.carried):
-        if chosen.takes(folder) and not is_within(folder, sources.locked):
+    for folder in outputs.claimed.keys() - {to for _, to in found.paths} - found.carried:
+        above, _, name = folder.rpartition("/")
+        own, outer = found.maps.get(folder), found.maps.get(above)
+        is_alive = (own and (own.kind is not Kind.NONE or own.entry)) or (
+            outer and name in outer.loose.values()
+        )
+        if not is_alive and chosen.takes(folder) and not is_within(folder, sources.locked):
             yield folder
 
 
@@ -123,11 +126,11 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
     behind = [path for path in behind if chosen.takes(path) and not is_within(path, young)]
     result = BulkReport(
         len(jobs),
-        passed_over=list(map(sources.url, sorted([*weightless, *young]))),
-        orphans=[outputs.url(folder) for folder in orphans if folder not in young],
+        passed_over=sources.shown([*weightless, *young]),
+        orphans=outputs.shown(set(orphans) - young),
         notes=notes,
         errors=errors,
-        too_young=list(map(sources.url, sorted(young))),
-        left_behind=[(root / path).url for path in behind],
+        too_young=sources.shown(young),
+        left_behind=sources.shown(behind),
     )
     return Mirror(jobs, result, Trees(sources.tree, outputs.tree))

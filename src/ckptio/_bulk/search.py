@@ -141,9 +141,7 @@ def left_behind(survey: Survey, found: Sorted) -> Iterator[str]:
         repos.update([run] if shared and not own and filenames.is_step_folder(name) else [])
     for folder, each in found.maps.items():
         if not is_within(folder, repos):
-            paths = (
-                join(folder, name) for name in sorted([*each.listing.files, *survey.others.get(folder, ())])
-            )
+            paths = (join(folder, name) for name in (*each.listing.files, *survey.others.get(folder, ())))
             yield from (path for path in paths if path not in taken)
 
 

@@ -67,6 +67,10 @@ class Survey:
     def url(self, path: str) -> str:
         return url_below(self.root, self.typed, path)
 
+    def shown(self, paths: Iterable[str]) -> list[str]:
+        """Their URLs in order, without credentials."""
+        return [(self.root / path).url for path in sorted(paths)]
+
     def add(self, folder: str, name: str, info: FileVersion) -> None:
         files = listing_in(self.listings, folder).files
         if len(files) < _MOST_PLAIN_FILES or affects_classification(name):
