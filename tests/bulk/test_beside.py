@@ -8,6 +8,9 @@ import pytest
 from safetensors.numpy import save
 
 import ckptio
+from ckptio._api.options import parsed
+from ckptio._convert.carrying import plan_carrying
+from ckptio._convert.run import run_here
 from support.values import files_in, random_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -87,6 +90,37 @@ def test_a_carried_folder_is_kept_in_step_as_any_output(tmp_path, run, monkeypat
     assert [repo.url for repo in ckptio.verify(tmp_path / "out").repos if not repo.ok] == [str(out)]
     shutil.rmtree(source)
     assert (run(update=True).orphans, len(files_in(out))) == ([str(out)], 2)
+
+
+@pytest.mark.parametrize(
+    ("damage", "code"),
+    [(os.unlink, "source-lost-tokenizer"), (lambda path: os.truncate(path, 1), "source-broken-config")],
+)
+def test_a_folder_that_has_got_worse_replaces_nothing(tmp_path, run, damage, code):
+    put(tmp_path / "in", MLFLOW)
+    run()
+    before = files_in(tmp_path / "out")
+    damage(tmp_path / "in" / TOKENIZER / "tokenizer.json")
+    assert [job.codes for job in run(update=True).failed] == [[code]]
+    assert files_in(tmp_path / "out") == before
+
+
+def test_a_tokenizer_does_not_load_in_the_middle_of_its_switch(tmp_path, monkeypatch):
+    source, out, seen = tmp_path / "in", tmp_path / "out", []
+
+    def carry(text):
+        put(source, "tokenizer_config.json vocab.json merges.txt", text)
+        run_here(plan_carrying(str(source), str(out), parsed({"update": True}), ()), False)
+
+    def watched(*args, replace=os.replace, **keywords):
+        replace(*args, **keywords)
+        seen.append({path.name: path.read_text() for path in out.glob("[a-z]*")})
+
+    carry("[1]")
+    monkeypatch.setattr(os, "replace", watched)
+    carry("[22]")
+    loadable = {frozenset(each.values()) for each in seen if "tokenizer_config.json" in each}
+    assert loadable == {frozenset(["[1]"]), frozenset(["[22]"])}
 
 
 def test_a_folder_waits_for_a_job_that_succeeds(tmp_path, run):

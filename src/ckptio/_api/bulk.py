@@ -81,7 +81,7 @@ def bulk(
     with blaming("jobs", Error):
         storage = settings.source_options if file and takes(file, settings.source_options) else None
         listed: Any = jobs if file is None else read_jobs(file, storage)
-        own = vetted(listed or ())
+        own = vetted(filter(rows.is_job, listed or ()))
     if jobs is None:
         settings = assigned(settings, [source], [dest], outputs=[report])
     else:

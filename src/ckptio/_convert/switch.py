@@ -45,7 +45,8 @@ def to_withdraw(spec: Spec, written: Collection[str], deleted: Collection[str]) 
         return []
     folders = {"", *(file.rpartition("/")[0] for file in (*written, *deleted))}
     paths = ((file, *file.rpartition("/")[::2]) for file in (*spec.files, *deleted))
-    entries = [file for file, folder, name in paths if folder in folders and _is_entry(name)]
+    is_entry = _is_entry if spec.tasks else filenames.is_config  # A tokenizer's loader starts from its own.
+    entries = [file for file, folder, name in paths if folder in folders and is_entry(name)]
     if not any(file in spec.files for file in entries):
         entries += [task.file for task in spec.tasks if task.file in written][:1]
     first = [name for name in filenames.ENTRY_NAMES if name in entries]
