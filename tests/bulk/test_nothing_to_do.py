@@ -123,13 +123,25 @@ def test_options_code_recipes_and_functions_plan_again(run, tmp_path, monkeypatc
     assert [run(source, out)[1] for _ in "12"] == [True, False]
 
 
+def test_another_choice_of_files_plans_again(run, tmp_path):
+    source, out = repo(tmp_path / "in"), tmp_path / "out"
+    change(source / ".env"), change(source / "notes.md")
+    for options, expected in (
+        ({}, {"notes.md"}),
+        ({"include_files": ".env"}, {".env", "notes.md"}),
+        ({"include_files": ".env", "exclude_files": "*.md"}, {".env"}),
+    ):
+        assert [run(source, out, update=True, **options)[1] for _ in "12"] == [True, False]
+        assert {name for name in (".env", "notes.md") if (out / name).exists()} == expected
+
+
 def test_the_report_is_the_same_and_strict_is_obeyed(run, tmp_path):
     source = repo(tmp_path / "in", {"module.w": np.full(4, 1e9, "f4")})
     change(source / ".env"), change(source / "optimizer.pt")
     options = {"cast": "float16", "allow": ["wrapper-prefix", "cast-overflow"]}
     first, _ = run(source, tmp_path / "out", **options)
     again, planned = run(source, tmp_path / "out", **options)
-    assert (len(first.doubts), len(first.warnings), list(first.left_out)) == (2, 3, ["optimizer.pt"])
+    assert (len(first.doubts), len(first.warnings), list(first.left_out)) == (2, 2, [".env", "optimizer.pt"])
     assert not planned
     assert again == replace(first, status="skipped", action="keep", bytes=0, seconds=0)
     assert run(source, tmp_path / "out", **options, dry_run=True)[0].bytes == first.bytes

@@ -12,7 +12,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ckptio
-from ckptio._repo import companions
 from released.work import DATA
 from support.models import lay_out, loaded, saved, tiny
 from support.values import assert_same, files_in, load_shards
@@ -136,12 +135,6 @@ def test_one_file_cannot_hold_the_weights_beside_the_model(repo, tmp_path):
     assert "'spk_dict.pt'" in ckptio.plan(repo(REPO | SIDE), tmp_path / "m.safetensors").doubts[0]
 
 
-def test_large_weights_beside_the_model_are_a_doubt(repo, out, monkeypatch):
-    monkeypatch.setattr(companions, "_LARGEST", 50)
-    (doubt,) = ckptio.convert(repo(REPO | SIDE), out, strict=False).doubts
-    assert "'spk_dict.pt'" in doubt and "'codec/'" in doubt and not (out / "codec").exists()
-
-
 @pytest.mark.parametrize("order", [["", "codec"], ["codec", ""], "bulk"])
 def test_a_folder_that_another_job_converts_is_left_to_it(repo, out, order):
     source = repo(REPO | {"codec/config.json": {}, "codec/pytorch_model.bin": OTHER})
@@ -223,11 +216,9 @@ def test_a_name_that_tells_the_loader_something_is_kept(repo, out, name, options
     assert list(files_in(out)) == [expected]
 
 
-def test_a_variant_that_no_longer_fits_its_name_is_a_doubt(repo, out):
-    source = repo({"model.fp16.safetensors": {"w": torch.ones(2).half()}})
-    assert not ckptio.plan(source, out, cast="float16").doubts
-    assert "'fp16', but hold bfloat16" in ckptio.convert(source, out, cast="bfloat16", strict=False).doubts[0]
-    assert list(files_in(out)) == ["model.fp16.safetensors"] and ckptio.verify(out).doubts
+def test_verify_doubts_a_variant_that_does_not_fit_its_name(repo):
+    source = repo({"model.fp16.safetensors": {"w": torch.ones(2).bfloat16()}})
+    assert "'fp16', but hold bfloat16" in ckptio.verify(source).doubts[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"cast": "float16"}, {"exclude": "a.*"}])

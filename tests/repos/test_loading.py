@@ -125,8 +125,7 @@ def test_a_wrapped_training_checkpoint_loads(tmp_path):
     assert torch.equal(logits(load(type(model), tmp_path / "out")), logits(model))
 
 
-@pytest.mark.parametrize(("variant", "cast"), [(None, None), ("fp16", None), (None, "bfloat16")])
-def test_a_diffusers_pipeline_loads(variant, cast, tmp_path):
+def small_pipeline():
     import diffusers
 
     torch.manual_seed(0)
@@ -134,20 +133,53 @@ def test_a_diffusers_pipeline_loads(variant, cast, tmp_path):
     unet = diffusers.UNet2DModel(
         8, down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",), **blocks
     )
-    pipeline = diffusers.LDMPipeline(diffusers.VQModel(**blocks), unet, diffusers.DDIMScheduler())
+    return diffusers.LDMPipeline(diffusers.VQModel(**blocks), unet, diffusers.DDIMScheduler())
+
+
+def assert_pipeline_loads(folder, pipeline, variant, dtype):
+    loaded = type(pipeline).from_pretrained(folder, variant=variant, use_safetensors=True, dtype=dtype)
+    for name in ("unet", "vqvae"):
+        expected = {key: value.to(dtype) for key, value in pipeline.components[name].state_dict().items()}
+        assert_same(loaded.components[name].state_dict(), expected)
+    return loaded
+
+
+@pytest.mark.parametrize("size", ["5GB", "10kB"])
+def test_each_variant_of_a_pipeline_loads(size, tmp_path):
+    plain, halved = small_pipeline(), small_pipeline().to(torch.float16)
+    plain.save_pretrained(tmp_path / "in", safe_serialization=False)
+    halved.save_pretrained(tmp_path / "in", safe_serialization=False, variant="fp16")
+    ckptio.convert(tmp_path / "in", tmp_path / "out", max_shard_size=size)
+    assert_pipeline_loads(tmp_path / "out", plain, None, torch.float32)
+    assert_pipeline_loads(tmp_path / "out", halved, "fp16", torch.float32)
+
+
+def test_a_lone_variant_of_a_pipeline_loads_under_its_new_type(tmp_path):
+    (halved := small_pipeline().to(torch.float16)).save_pretrained(tmp_path / "in", variant="fp16")
+    ckptio.convert(tmp_path / "in", tmp_path / "out", cast="bfloat16")
+    assert_pipeline_loads(tmp_path / "out", halved, "bf16", torch.bfloat16)
+
+
+@pytest.mark.parametrize("size", ["5GB", "20kB"])
+def test_each_variant_of_a_model_loads(size, tmp_path):
+    plain, halved = small_llama(), small_llama().half()
+    halved.save_pretrained(tmp_path / "in", variant="fp16", max_shard_size="30kB")
+    ckptio.convert(save_bin(plain, tmp_path / "in"), tmp_path / "out", max_shard_size=size)
+    assert_same(load(type(plain), tmp_path / "out").state_dict(), plain.state_dict())
+    variant = type(plain).from_pretrained(tmp_path / "out", variant="fp16")
+    assert_same(variant.state_dict(), halved.float().state_dict())
+
+
+@pytest.mark.parametrize(("variant", "cast"), [(None, None), ("fp16", None), (None, "bfloat16")])
+def test_a_diffusers_pipeline_loads(variant, cast, tmp_path):
+    pipeline = small_pipeline()
     pipeline.save_pretrained(tmp_path / "in", safe_serialization=False, variant=variant)
     assert {name.partition(".")[0] for name in ckptio.open(tmp_path / "in")} == {"unet", "vqvae"}
 
     ckptio.convert(tmp_path / "in", tmp_path / "out", max_shard_size="10kB", cast=cast)
     assert not [name for name in files_in(tmp_path / "out") if ".bin" in name]
     assert list((tmp_path / "out/unet").glob("*.index*.json"))
-    dtype = getattr(torch, cast or "float32")
-    loaded = diffusers.DiffusionPipeline.from_pretrained(
-        tmp_path / "out", variant=variant, use_safetensors=True, dtype=dtype
-    )
-    for name in ("unet", "vqvae"):
-        expected = {key: value.to(dtype) for key, value in pipeline.components[name].state_dict().items()}
-        assert_same(loaded.components[name].state_dict(), expected)
+    loaded = assert_pipeline_loads(tmp_path / "out", pipeline, variant, getattr(torch, cast or "float32"))
     if not cast:
         ours, theirs = (
             each(num_inference_steps=2, generator=torch.manual_seed(1), output_type="np").images

@@ -43,7 +43,7 @@ def test_small_files_are_carried_and_the_rest_reported(convert, out):
     assert written.pop("model.safetensors")
     assert written == {name: text.encode() for name, text in carried.items()}
     assert set(report.copied) == set(carried)
-    assert set(report.left_out) == {*left, "checkpoint-5/", "onnx/"}
+    assert set(report.left_out) == {*left, "checkpoint-5/", "onnx/", ".git/"}
     assert report.left_out["optimizer.pt"] == "left over from training"
 
 

@@ -290,6 +290,6 @@ def test_pickles_and_secrets_that_are_carried_over_get_a_warning(source, out):
     }
     for name, data in files.items():
         (source / name).write_bytes(data)
-    *_, pickles, secrets = ckptio.plan(source, out).warnings
+    *_, pickles, secrets = ckptio.plan(source, out, include_files=".env*").warnings
     assert pickles.startswith("carried over 'a.bin', 'labels.pkl' unconverted")
     assert secrets.startswith("carried over '.env', which may hold secrets")

@@ -51,8 +51,8 @@ def _named_alone(weights: WeightFiles, model: Model) -> Iterator[Note]:
         yield noted("partial-source", text, [file.url], remedy)
 
 
-def with_role(weights: WeightFiles, role: Role) -> list[str]:
-    return [file for file, found in roles_beside(weights).items() if found is role]
+def with_role(weights: WeightFiles, *roles: Role) -> list[str]:
+    return [file for file, found in roles_beside(weights).items() if found in roles]
 
 
 def input_notes(model: Model) -> Iterator[Note]:
@@ -60,11 +60,14 @@ def input_notes(model: Model) -> Iterator[Note]:
     for source in model.inputs:
         for weights in source.weights.values():
             yield from weights.contents.notes
-            if rivals := with_role(weights, Role.RIVAL):
+            # The output would take a variant's name, though that variant may be the better source.
+            variant = weights.name.variant if weights.name else ""
+            is_renamed = model.dtype and filenames.variant_after_cast(variant, model.dtype) != variant
+            if rivals := with_role(weights, Role.RIVAL, *([Role.VARIANT] if is_renamed else [])):
                 own = quote(weights.files[0].location.name)
                 text = f"{own} was taken, and not {quote_list(rivals)}, with the same tensors"
                 yield noted("ambiguous-source", text, rivals)
-            if strays := with_role(weights, Role.STRAY):
+            if strays := with_role(weights, Role.UNINDEXED):
                 text = f"no index names {quote_list(strays)}, with tensors that the model lacks"
                 yield noted("unindexed-shard", text, strays)
             yield from () if source.is_repo else _named_alone(weights, model)

@@ -1,24 +1,30 @@
 """The files of an output that are not tensors: those that are carried over, and rewritten configs."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
-from ckptio._convert.target import Target
 from ckptio._core.errors import quote, quote_list
 from ckptio._core.nodes import byte_range
 from ckptio._core.notes import Note, noted
-from ckptio._core.sizes import format_size
-from ckptio._formats.registry import DEFAULT
+from ckptio._formats.registry import DEFAULT, writer_for
 from ckptio._records.spec import Extra, Family, literal
 from ckptio._repo import hazards
-from ckptio._repo.companions import LeftOut, collect
+from ckptio._repo.companions import Found, Wanted, collect, secrets_among
 from ckptio._repo.config import WEIGHTS_KEY, naming_weights, rewritten
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, Role
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Component, Model
-from ckptio._storage.store import Location
+from ckptio._repo.variants import Variants
+from ckptio._storage.store import File, Location
 
 _CODES = {Role.OTHER_JOB: "left-out-other-job", Role.UNREADABLE: "left-out-unreadable"}
+_ALARMS = {
+    Role.UNREADABLE: "unreadable-file",
+    Role.MISSING: "missing-file",
+    Role.DAMAGED: "variant-damaged",
+    Role.KEY: "secrets-found",
+}
 
 
 class Companions(NamedTuple):
@@ -28,15 +34,59 @@ class Companions(NamedTuple):
     """The source's files, which must not be written."""
 
 
-def _notes_on(left_out: Mapping[str, LeftOut]) -> Iterator[Note]:
-    for path, (role, size) in left_out.items():
-        reason = role.value + (f" ({format_size(size)})" if size else "")
-        yield noted(_CODES.get(role, "left-out"), reason, [path])
-    if unread := [path for path, each in left_out.items() if each.role is Role.UNREADABLE]:
-        yield noted("unreadable-file", f"left out {quote_list(unread)} ({Role.UNREADABLE.value})", unread)
-    if large := [path for path, each in left_out.items() if each.role is Role.SIDE]:
-        text = f"left out {quote_list(large)}, which the model may need"
-        yield noted("weights-left-out", text, large, "convert or copy them too")
+def _notes_on(found: Found) -> Iterator[Note]:
+    for path, role in found.items():
+        if isinstance(role, Role) and role is not Role.MISSING:  # `left_out` lists only what is there
+            yield noted(_CODES.get(role, "left-out"), role.value, [path])
+    for role, code in _ALARMS.items():
+        if paths := [path for path, each in found.items() if each is role]:
+            yield noted(code, f"left out {quote_list(paths)} ({role.value})", paths)
+
+
+def _own(repo: Input, outputs: Mapping[Family, Component], variants: Variants, wanted: Wanted) -> Found:
+    """What becomes of the source's files, apart from those that are converted."""
+    found = collect(repo, wanted)
+    found |= {path: role for path, role in variants.left_out.items() if found.get(path) is Role.VARIANT}
+    folders = {family.folder for family in outputs}
+    for folder, weights in repo.weights.items():
+        if folder and folder not in folders:
+            found |= {f"{folder}/{file.location.name}": Role.UNSELECTED for file in weights.files}
+    converted = {file.path for file in variants.files}
+    return {path: each for path, each in found.items() if (repo.folder / path).path not in converted}
+
+
+def _lent(model: Model, outputs: Iterable[Family], wanted: Wanted) -> Found:
+    """What becomes of the files of `--files-from`. Its weights are no news where ours have their names."""
+    if (lender := model.files.lender) is None:
+        return {}
+    found = collect(lender.repo, wanted._replace(nested=(), outdated=wanted.outdated | lender.outdated))
+    ours = {file for family in outputs for file in (*family.files, family.index)}
+    ours.update(file.location.name for file in (model.source.files if model.source else ()))
+    return {path: each for path, each in found.items() if path not in ours}
+
+
+def _joined(own: Found, lent: Found) -> Found:
+    """The source's own files come first. Nor does another model's file make up for a broken link."""
+    found = dict(lent)
+    for path, each in own.items():
+        if isinstance(each, File) or each is Role.UNREADABLE or not isinstance(lent.get(path), File):
+            found[path] = each
+    filled = {path.partition("/")[0] + "/" for path, each in own.items() if isinstance(each, File)}
+    return {path: each for path, each in found.items() if path not in filled}
+
+
+def _of_other_inputs(model: Model, found: Found, wanted: Wanted) -> Found:
+    """An adapter's tokenizer, and the secrets beside it, which stay behind with all its other files."""
+    names = (name for each in model.other_inputs if each.listing for name in each.listing.files)
+    result: Found = {name: Role.SECRET for name in names if hazards.is_secret(name) and name not in found}
+    for path, file in model.files.replacing.items():
+        result[path] = Role.EXCLUDED if wanted.choice.excludes(path) else file
+    return result
+
+
+def _is_of(family: Family, path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    return folder == family.folder and family.includes(name)
 
 
 def folder_files(folder: Location, dest: Location) -> Companions:
@@ -48,33 +98,43 @@ def folder_files(folder: Location, dest: Location) -> Companions:
 
 
 def companions(
-    model: Model, target: Target, outputs: Mapping[Family, Component], nested: Collection[str]
+    model: Model, outputs: Mapping[Family, Component], variants: Variants, wanted: Wanted
 ) -> Companions:
     """The other files to write beside the `outputs`, each of which comes with the component that it holds."""
     repo = model.source if any(each.stored for each in outputs.values()) else None
-    in_place = repo is not None and bool(target.folder.identities() & repo.folder.identities())
-    carries = repo is not None and repo.is_repo and not in_place
-    own, left_out = collect(repo, target.folder, nested) if repo and carries else ({}, {})
-    files = model.files.applied_to(own)
-    left_out |= {path: LeftOut(Role.OUTDATED) for path in (*model.files.fallback, *own) if path not in files}
+    in_place = repo is not None and wanted.is_in(repo.folder)
+    wanted = wanted._replace(outdated=model.files.dropped)
+    own = _own(repo, outputs, variants, wanted) if repo and repo.is_repo and not in_place else {}
+    found = _joined(own, _lent(model, outputs, wanted))
+    found |= _of_other_inputs(model, found, wanted)
+    for path, each in found.items():
+        if isinstance(each, File) and any(_is_of(family, path) for family in outputs):
+            found[path] = Role.TAKEN
+    files = {path: each for path, each in found.items() if isinstance(each, File)}
     extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
-    read, notes = [file.location for file in files.values()], [*_notes_on(left_out), *hazards.notes_on(files)]
-    for family, component in outputs.items():
-        config, stored = component.config, component.stored
+    read, notes = [file.location for file in files.values()], [*_notes_on(found), *hazards.notes_on(files)]
+    if secrets := secrets_among(files, wanted.choice):
+        text = f"carried over {quote_list(secrets)}, which may hold secrets"
+        notes.append(noted("secrets-carried", text, secrets, "check before you publish it"))
+    is_default = wanted.extension == writer_for(DEFAULT).extension
+    # Variants share the config of the plain weights, which come first.
+    for family in (next(group) for _, group in groupby(outputs, lambda family: family.folder)):
+        config, stored = outputs[family].config, outputs[family].stored
         is_adapter = "peft_type" in (config.given or ()) or (stored and stored.is_adapter)
         path = family.path(ADAPTER_CONFIG if is_adapter else CONFIG)
-        if not (config.is_required or in_place or path in files):
+        if not (config.is_required or in_place or path in files) or wanted.choice.excludes(path):
             continue
         value = config.value if config.edits else config.readable
         named = (value or {}).get(WEIGHTS_KEY)
-        # Where a folder cannot be listed, the usual names are tried before the config is read.
-        if stored and not stored.listing and type(named) is str and named != stored.files[0].location.name:
+        # A listing shows that the file is gone, unless it lies in a subfolder.
+        is_other = stored and named != stored.files[0].location.name
+        if stored and is_other and type(named) is str and ("/" in named or not stored.listing):
             text = f"the config's {WEIGHTS_KEY} says that transformers loads {quote(named)}"
             notes.append(noted("config-mismatch", text, [named], "name that file instead"))
         if not in_place:  # there it goes on naming the source's weights, which stay
             entry = (family.index or family.files[0]).rpartition("/")[2]
-            value = naming_weights(value, entry if target.format == DEFAULT else None)
-        there = target.folder / path if in_place else files[path].location if path in files else None
+            value = naming_weights(value, entry if is_default else None)
+        there = wanted.dest / path if in_place else files[path].location if path in files else None
         is_same_file = value is not None and config.file and there and there.url == config.file.location.url
         if text_of_config := rewritten(value, config.file.value if config.file and is_same_file else None):
             extras[path] = literal(path, text_of_config)

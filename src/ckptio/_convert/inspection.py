@@ -126,10 +126,12 @@ def _list_files(planned: Planned) -> tuple[dict[str, FileVersion], bool]:
 
 def _in_the_way(spec: Spec, present: Iterable[str]) -> Iterator[tuple[str, FileState]]:
     """The weights that are no part of the output, and whether a loader would mistake them for it."""
-    families = {family.folder: family for family in spec.families}
+    families = {(family.folder, family.variant): family for family in spec.families}
+    firsts = {family.folder: family for family in reversed(spec.families)}
     for path in sorted(set(present).difference(spec.files)):
         folder, _, name = path.rpartition("/")
-        family, parsed = families.get(folder), filenames.weights_among([name]).get(name)
+        parsed = filenames.weights_among([name]).get(name)
+        family = families.get((folder, parsed.variant if parsed else "")) or firsts.get(folder)
         if family is None or (family.beside_source and not family.includes(name)):
             continue
         if family.includes(name) or path == filenames.PIPELINE_INDEX:

@@ -1,6 +1,6 @@
 """Which tensors go into which files, under which names and with which metadata."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from ckptio._core.nodes import Map, Node, first_names
 from ckptio._core.notes import Note, noted
 from ckptio._core.options import Options
 from ckptio._formats.base import Entry, Metadata, Writer, check_name_and_rank, storable_metadata
-from ckptio._formats.registry import writer_for
+from ckptio._formats.registry import DEFAULT, writer_for
 from ckptio._ops import casting
 from ckptio._ops.table import by_product
 from ckptio._records.spec import Family, Task
@@ -22,6 +22,20 @@ from ckptio._repo import filenames
 from ckptio._repo.metadata import has_hashes, without_hashes
 from ckptio._repo.model import Component, Model
 from ckptio._repo.training import is_training_state
+
+
+def told_apart(family: Family, files: Iterable[str]) -> Family:
+    """The family, with an index if a loader that globs would otherwise take more of the output's `files`."""
+    default = writer_for(DEFAULT)
+    if (family.folder, family.stem, family.variant, family.extension) != (
+        "",
+        default.stem,
+        "",
+        default.extension,
+    ):
+        return family
+    beside = {file for file in files if "/" not in file and file.endswith(family.extension)}
+    return replace(family, needs_index=bool(beside.difference(family.files)))
 
 
 @dataclass
@@ -157,6 +171,7 @@ class Sharder:
         name, family = self.component.stored and self.component.stored.name, None
         if not self.target.is_file:
             variant = name.variant if name and name.is_conventional else ""
+            variant = filenames.variant_after_cast(variant, self.model.dtype) if self.model.dtype else variant
             naming = folder, self._stem(), variant, writer.extension
             family = Family(*naming, len(shards), writer.indexed, beside_source)
         files, total = family.files if family else [self.target.location.name], sum(map(len, shards))

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptio._checks import source as source_checks
-from ckptio._checks.tensors import misnamed_variant, tensor_notes
+from ckptio._checks.tensors import tensor_notes
 from ckptio._convert import safety
 from ckptio._convert.companions import Companions, companions
-from ckptio._convert.layout import Sharder
+from ckptio._convert.layout import Sharder, told_apart
 from ckptio._convert.origins import inputs_in, origins
 from ckptio._convert.source_crcs import crcs_by_shard
 from ckptio._convert.target import Target, target_of
@@ -25,9 +25,11 @@ from ckptio._edits.dequantize import refuse_cast_codes
 from ckptio._formats import registry
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import Family, Spec, Task
+from ckptio._repo.companions import FileChoice, Wanted
 from ckptio._repo.filenames import Role
 from ckptio._repo.model import Component, Model
 from ckptio._repo.opening import open_model
+from ckptio._repo.variants import Variants, variants_of
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Url, locate
 
@@ -81,6 +83,7 @@ def plan(
         log.info("planning %s -> %s", model.url or "tensors", target.location.url)
         # An edit may narrow a source to one of its folders.
         whole = [] if target.is_file else [source for each in (*models, model) for source in each.inputs]
+        whole += [model.files.lender.repo] if model.files.lender and not target.is_file else []
         spared = {*spared, *inputs_in(target.folder, whole)}
         return lay_out(model, target, options, nested=nested or (), spared=spared)
 
@@ -103,10 +106,10 @@ def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator
         text = "the destination is one file, so the shard size does not apply"
         yield noted("shard-size-ignored", text, remedy=as_folder)
     weights = model.source.weights.values() if model.source else ()
-    if side := [file for each in weights for file in source_checks.with_role(each, Role.SIDE)]:
+    if side := [file for each in weights for file in source_checks.with_role(each, Role.SIDE, Role.STRAY)]:
         text = f"one file leaves out {quote_list(side)}, which the model may need"
         yield noted("weights-left-out", text, side, "end the destination with '/'")
-    if (is_borrowed := model.files.fallback or model.files.replacing) or model.config.is_required:
+    if (is_borrowed := model.files.lender or model.files.replacing) or model.config.is_required:
         code = "config-not-written" if is_borrowed or model.schemes else "config-left-out"
         yield noted(code, "the destination is one file, so the config is not written", (), as_folder)
 
@@ -156,34 +159,40 @@ def lay_out(
     notes = [*(note for each in model.inputs for note in each.notes), *model.notes]
     notes += [*tensor_notes(model), *source_checks.input_notes(model)]
     notes += _notes_on_target(model, target, options)
+    choice = FileChoice(options.include_files, options.exclude_files)
+    wanted = Wanted(target.folder, registry.writer_for(target.format).extension, choice, nested)
+    variants = Variants() if target.is_file else variants_of(model, wanted)
     model = model.with_tensors(dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.
     read = safety.source_locations(list(model.stored.values()))
     protected = [*protected, *read, *(file.location for each in model.inputs for file in each.files)]
+    protected += [file.location for file in variants.files]
     source_folders = safety.identities({each.parent.url: each.parent for each in protected}.values())
     tasks: list[Task] = []
     families: dict[Family, Component] = {}
     for folder, (component, nodes) in _outputs(model, target, notes).items():
         beside = not source_folders.isdisjoint((target.folder / folder).identities())
-        sharder = Sharder(model, component, nodes, target, options, notes)
-        family, own = sharder.lay_out(folder, beside_source=beside, keeps_order=keeps_order)
-        tasks += own
-        if family:
-            families[family] = component
-            notes += misnamed_variant(family.variant, nodes.values()) if model.dtype else ()
-    others = companions(model, target, families, nested) if families else Companions([], [], [])
+        sharders = [Sharder(model, component, nodes, target, options, notes)]
+        for each in variants.models.get(folder, ()):
+            sharders.append(Sharder(each, each.components[""], each.prepared(), target, options, notes))
+        for sharder in sharders:
+            family, own = sharder.lay_out(folder, beside_source=beside, keeps_order=keeps_order)
+            tasks += own
+            families |= {family: sharder.component} if family else {}
+    others = companions(model, families, variants, wanted) if families else Companions([], [], [])
+    files = [task.file for task in tasks] + [extra.file for extra in others.extras]
     spec = Spec(
         model.url,
         target.location.url,
         target.folder.url,
         tuple(tasks),
-        tuple(families),
+        tuple(told_apart(family, files) for family in families),
         tuple(others.extras),
         tuple(in_order([*notes, *others.notes])),
         crcs_by_shard(tasks),
         origins(model, read),
         tuple(sorted(spared)),
     )
-    lent = [file.location for file in model.files.fallback.values()]
+    lent = model.files.lender.locations if model.files.lender else []
     safety.protect_from_plan([*protected, *others.read, *lent], spec, target.folder)
     return Planned(spec, Ledger(target.folder), replace(options.only((*STORED, *MODES)), limits=model.limits))

@@ -31,6 +31,7 @@ CODES = {
     "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),
     "experts-not-quantized": Code("doubt", "use a tool that knows this architecture"),
     "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
+    "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
     "no-architecture": Code("doubt", "for llama.cpp, use that"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
     "nothing-quantized": Code("doubt", "choose a scheme that fits its shapes"),
@@ -42,7 +43,7 @@ CODES = {
     "uncoded": Code("doubt"),
     "unindexed-shard": Code("doubt", "list them in the index"),
     "unreadable-file": Code("doubt", "mend or delete them"),
-    "variant-misnamed": Code("doubt", "rename the source's files, or cast to the variant's type"),
+    "variant-misnamed": Code("doubt", "rename them, or cast to the variant's type"),
     "weights-left-out": Code("doubt", "convert them too"),
     "wrapper-prefix": Code("doubt", "strip it with --subtree auto"),
     "other-source": Code("doubt", "give each source a destination of its own", guards_output=True),
@@ -57,8 +58,9 @@ CODES = {
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
         config-left-out crcs-unchecked extension-differs fused-layers-parted glob-unmatched keep-unmatched
         metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
-        quantize-spares recipe-leaves-out secrets-carried shard-size-ignored skipped-tensors subtree-chosen
-        ties-dropped ties-kept tiny-memory unknown-key weights-beside""".split(),  # noqa: SIM905
+        quantize-spares recipe-leaves-out secrets-carried secrets-found shard-size-ignored skipped-tensors
+        subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
+        weights-beside""".split(),  # noqa: SIM905
         Code("warning"),
     ),
     **dict.fromkeys(("left-out", "left-out-other-job", "left-out-unreadable"), Code("info")),

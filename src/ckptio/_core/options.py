@@ -113,6 +113,8 @@ class Options:
     ties: str = _option(
         "copy", ValueType(_ties), "copy|drop", "Write a tied weight under each name, or once."
     )
+    include_files: tuple[str, ...] = _option((), _GLOBS, "GLOB", "Carry over these files of the repo too.")
+    exclude_files: tuple[str, ...] = _option((), _GLOBS, "GLOB", "Leave out these files of the repo.")
     # What a run may do.
     allow_skipped: bool = _option(False, _SWITCH, "", "Go on without unreadable tensors.")
     allow: tuple[str, ...] = _option((), _CODES, "CODE", "Go on despite doubts with this code.")

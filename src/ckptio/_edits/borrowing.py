@@ -11,11 +11,11 @@ from ckptio._core.notes import Note, noted
 from ckptio._edits.adapter.vocabulary import tie_in
 from ckptio._edits.dequantize import dequantized
 from ckptio._quant.scheme import FILES, without_scheme
-from ckptio._repo.companions import small_files
 from ckptio._repo.config import Config, ConfigFile, names_a_model
-from ckptio._repo.filenames import CHAT_TEMPLATE, CONFIG, VOCABULARY_NAMES
+from ckptio._repo.filenames import CHAT_TEMPLATE, CONFIG, LOADED_NAMES, VOCABULARY_NAMES, is_companion
+from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
-from ckptio._repo.model import Files, Model
+from ckptio._repo.model import Files, Lender, Model
 from ckptio._repo.opening import open_model
 from ckptio._storage.store import Location
 
@@ -24,8 +24,7 @@ _NOT_LEARNT = re.compile(r"\.(inv_freq|position_ids|masked_bias|attn\.bias)$")
 
 
 def with_tokenizer_of(model: Model, adapter: Input | None) -> Model:
-    found = small_files(adapter.folder) if adapter else {}
-    files = {name: file for name, file in found.items() if name in VOCABULARY_NAMES or name == CHAT_TEMPLATE}
+    files = StoredFolder(adapter.folder).among([*sorted(VOCABULARY_NAMES), CHAT_TEMPLATE]) if adapter else {}
     if files.keys() <= {CHAT_TEMPLATE}:
         text = "the adapter adds tokens, but has no tokenizer, and the base's lacks them"
         return model.with_notes(noted("tokenizer-missing", text))
@@ -37,15 +36,18 @@ def with_files_from(model: Model, folder: Location) -> Model:
     """Add the other repo's files that the model lacks. A neighbour's or a trainer's config gives way."""
     if model.is_pipeline:
         raise PlanError("--files-from suits one model: choose the pipeline's component with --subtree")
-    if not (files := small_files(folder)):
+    stored = StoredFolder(folder)
+    top = stored.listing or stored.probe(sorted(LOADED_NAMES))
+    if not any(map(is_companion, top.files)):
         raise PlanError(f"--files-from found no config, tokenizer or other small file in {folder.url}")
-    own, config = model.config, ConfigFile(folder / CONFIG)
+    own, config, outdated = model.config, ConfigFile(folder / CONFIG), frozenset[str]()
     has_own = own.is_required or (model.source and model.source.is_repo and names_a_model(own.value))
     if not has_own and config.value is not None:
         edits = own.edits if model.quantized else (without_scheme, *own.edits)
-        files = {name: file for name, file in files.items() if model.quantized or name not in FILES}
+        outdated = frozenset(() if model.quantized else FILES)
         model = model.with_config(Config(config, None, edits, is_required=True))
-    return replace(model, files=Files(fallback=files).after(model.files))
+    lender = Lender(Input(folder, folder, {}, True, listing=stored.listing), outdated)
+    return replace(model, files=Files(lender).after(model.files))
 
 
 def differences(model: Model, folder: Location) -> Iterator[Note]:

@@ -63,6 +63,8 @@ class Family(Struct, frozen=True):
     indexed: bool
     beside_source: bool
     """Whether the folder also holds source files, so that its other weights are not in the way."""
+    needs_index: bool = False
+    """Whether even one file gets an index, to tell it from the other weights beside it."""
 
     def includes(self, name: str) -> bool:
         """Whether a file of this name is one of the family's, whatever its number of shards."""
@@ -80,7 +82,7 @@ class Family(Struct, frozen=True):
     @property
     def index(self) -> str | None:
         name = filenames.index_name(self.stem, self.variant, self.extension)
-        return self.path(name) if self.indexed and self.count > 1 else None
+        return self.path(name) if self.indexed and (self.count > 1 or self.needs_index) else None
 
 
 class Crc(Struct, frozen=True, gc=False, array_like=True):
@@ -146,7 +148,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def has_index(self) -> bool:
         """Whether some file other than the weights is the sign that the model is whole."""
-        return self.is_pipeline or any(family.index for family in self.families)
+        return self.is_pipeline or any(each.indexed and each.count > 1 for each in self.families[:1])
 
     @property
     def is_beside_source(self) -> bool:

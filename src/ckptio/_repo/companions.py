@@ -1,29 +1,68 @@
 """The files of a repo that are not its weights: which to carry over, and why to leave the rest."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
-from ckptio._core.sizes import MIB
-from ckptio._repo import filenames, pipelines, roles
+from ckptio._repo import filenames, hazards, pipelines, roles
 from ckptio._repo.filenames import Role
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
+from ckptio._repo.probing import probe_repo
 from ckptio._storage.store import PARTIAL_SUFFIX, File, FileVersion, Listing, Location, is_relative
 
-_LARGEST = 256 * MIB
+Found = dict[str, File | Role]
+"""By path, each file to carry over or the reason to leave it. A folder's path ends in "/"."""
+_WILDCARD = re.compile(r"[*?[]")
 
 
-class LeftOut(NamedTuple):
-    role: Role
-    size: int = 0
-    """Given where that is the reason."""
+def _covers(glob: str, path: str) -> bool:
+    """Whether the glob matches the path, or a folder above it."""
+    above = [path[:end] for at, char in enumerate(path) if char == "/" for end in (at, at + 1)]
+    globs = {glob.removeprefix("./"), glob.removeprefix("**/")}
+    return any(each == glob or fnmatchcase(each, glob) for each in (path, *above) for glob in globs)
 
 
-def _listed(folder: Location) -> Listing:
-    usual = [*sorted(filenames.LOADED_NAMES), "README.md", "LICENSE"]
-    return folder.list() or StoredFolder(folder).probe(usual)
+class FileChoice(NamedTuple):
+    """The globs of `--include-files` and `--exclude-files`."""
+
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+    def includes(self, path: str) -> bool:
+        return any(_covers(glob, path) for glob in self.include)
+
+    def excludes(self, path: str) -> bool:
+        return any(_covers(glob, path) for glob in self.exclude)
+
+    def may_include_in(self, folder: str) -> bool:
+        starts = (_WILDCARD.split(glob.removeprefix("./"))[0] for glob in self.include)
+        return any(start.startswith(folder) or folder.startswith(start) for start in starts)
+
+    @property
+    def named(self) -> list[str]:
+        """The paths that are included by name."""
+        return [glob for glob in self.include if not _WILDCARD.search(glob)]
+
+
+class Wanted(NamedTuple):
+    """What a conversion asks of a repo's files."""
+
+    dest: Location
+    extension: str
+    """That of the output's weights."""
+    choice: FileChoice
+    nested: Collection[str]
+    """The paths that other jobs convert."""
+    outdated: frozenset[str] = frozenset()
+    """The names of the files that an edit has made false."""
+
+    def is_in(self, folder: Location) -> bool:
+        """Whether the output is written into that very folder."""
+        return bool(self.dest.identities() & folder.identities())
 
 
 def _is_adapter(name: str) -> bool:
@@ -31,26 +70,33 @@ def _is_adapter(name: str) -> bool:
     return parsed is not None and parsed.stem == filenames.ADAPTER_STEM
 
 
+def _why_private(name: str) -> Role | None:
+    return Role.SECRET if hazards.is_secret(name) else Role.HIDDEN if hazards.is_hidden(name) else None
+
+
 class _RepoWalk:
-    def __init__(self, repo: Input, dest: Location | None, nested: Collection[str]) -> None:
-        self._repo, self._root, self._dest, self._nested = repo, repo.folder, dest, nested
-        self._destination = dest.identities() if dest else set()
+    def __init__(self, repo: Input, wanted: Wanted) -> None:
+        self._repo, self._root, self._wanted, self._choice = repo, repo.folder, wanted, wanted.choice
+        self._destination = wanted.dest.identities()
         self._used = {file.path for file in repo.files}
-        top = repo.listing or _listed(self._root)
-        self._modules = pipelines.module_folders(self._root, top)
-        # With no listing, a pipeline's index names the folders.
-        self.top = Listing(top.files, top.folders or repo.folders)
+        top = repo.listing or self._root.list()
+        self._listings, self.missing = ({"": top}, []) if top else probe_repo(self._root, self._choice.named)
+        self._modules = pipelines.module_folders(self._root, self._listings[""])
+
+    def _list(self, folder: str) -> Listing:
+        if folder not in self._listings:
+            self._listings[folder] = (self._root / folder).list() or Listing()
+        return self._listings[folder]
 
     def _roles_in(self, folder: str, listing: Listing) -> Mapping[str, Role]:
         if weights := self._repo.weights.get(folder):
             found = dict(roles.roles_beside(weights) if weights.listing else roles.roles_in(weights, listing))
         elif not folder:
-            nbytes = sum(file.size for file in self._repo.files)
-            found = roles.roles_beside_pipeline(self._root, listing.files, nbytes)
+            found = roles.roles_beside_pipeline(self._root, listing.files, self._repo.weights.values())
         elif self._holds_the_model(folder):
             found = dict.fromkeys(filenames.weights_among(listing.files), Role.COPY)
         else:
-            return dict.fromkeys(filenames.weights_among(listing.files), Role.SIDE)
+            return {}
         found |= dict.fromkeys(filter(filenames.is_foreign_weights, listing.files), Role.COPY)
         # Loaders that find an adapter's config beside a base model want the adapter too.
         if not folder and self._used and not any(each.is_adapter for each in self._repo.weights.values()):
@@ -60,73 +106,103 @@ class _RepoWalk:
     def _holds_the_model(self, path: str) -> bool:
         return any(file.startswith(f"{(self._root / path).path}/") for file in self._used)
 
-    def _file(self, path: str, info: FileVersion, role: Role | None) -> File | LeftOut:
-        if filenames.is_leftover(path.rpartition("/")[2]):
-            return LeftOut(Role.LEFTOVER)
-        if role is not None and role is not Role.SIDE:
-            return LeftOut(role)
-        if not is_relative(path) or path in self._nested:
-            return LeftOut(Role.OTHER_JOB if path in self._nested else Role.ODD)
+    def _reason_to_leave(self, name: str, role: Role | None) -> Role | None:
+        if private := _why_private(name):
+            return private
+        if filenames.is_leftover(name):
+            return Role.LEFTOVER
+        is_harmless = role is Role.STRAY and not filenames.is_globbed(name, self._wanted.extension)
+        if role in (None, Role.SIDE) or is_harmless:
+            return Role.OUTDATED if name in self._wanted.outdated else None
+        return role
+
+    def _barred(self, path: str) -> Role | None:
+        """A reason that `--include-files` does not overrule."""
+        if not is_relative(path) or path == filenames.STATE_FOLDER:
+            return Role.ODD
+        return Role.OTHER_JOB if path in self._wanted.nested else None
+
+    def _file(self, path: str, info: FileVersion, role: Role | None) -> File | Role:
+        reason = self._reason_to_leave(path.rpartition("/")[2], role)
+        if reason and not self._choice.includes(path):
+            return reason
+        if reason := self._barred(path) or (Role.EXCLUDED if self._choice.excludes(path) else None):
+            return reason
         # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
-        file = (self._root / path).file(info if info.size else None)
+        return (self._root / path).file(info if info.size else None)
+
+    def looked_into(self, path: str, file: File) -> File | Role:
         try:
-            return LeftOut(role or Role.LARGE, file.size) if file.size > _LARGEST else file
-        except NotFoundError:
-            return LeftOut(Role.UNREADABLE)
+            _ = file.pin
+            return Role.KEY if hazards.holds_key(file) and not self._choice.includes(path) else file
+        except (NotFoundError, AccessDeniedError):
+            return Role.UNREADABLE
 
     def _is_converted_apart(self, path: str) -> bool:
         with suppress(StorageError):  # planning needs no access to the destination
-            listing = (self._dest / path).list() if self._dest else None
+            listing = (self._wanted.dest / path).list()
             return listing is not None and filenames.STATE_FOLDER in listing.folders
         return False
 
-    def _folder(self, path: str) -> Listing | LeftOut:
+    def _reason_to_leave_folder(self, path: str) -> Role | None:
         folder = self._root / path
-        if not is_relative(path):
-            return LeftOut(Role.ODD)
-        if filenames.is_leftover_folder(folder.name) and not self._holds_the_model(path):
-            return LeftOut(Role.LEFTOVER)
-        if path in self._nested:
-            return LeftOut(Role.OTHER_JOB)
-        try:
-            listing = _listed(folder)
-        except AccessDeniedError:
-            return LeftOut(Role.UNREADABLE)
-        if path in self._repo.weights or path in self._modules or self._holds_the_model(path):
-            return listing
+        if private := _why_private(folder.name):
+            return private
+        if path in self._modules:
+            return None
+        if filenames.is_leftover_folder(folder.name):
+            return Role.LEFTOVER
+        listing = self._list(path)
         role = roles.role_of_folder(folder, listing, self._repo.weights.values())
-        if role is not Role.SIDE or not self._used:  # With no weights, only the small files were asked for.
-            return LeftOut(Role.COPY) if role else listing
-        if self._is_converted_apart(path):
-            return LeftOut(Role.OTHER_JOB)
-        # Its config and its small shards would pass for a model without the rest.
-        nbytes = sum(listing.files[name].size for name in filenames.weights_among(listing.files))
-        return LeftOut(Role.SIDE, nbytes) if nbytes > _LARGEST else listing
+        if role is not Role.SIDE or not self._used:  # With no weights, only the other files were asked for.
+            return role and Role.COPY
+        return Role.OTHER_JOB if self._is_converted_apart(path) else None
 
-    def visit(self, prefix: str, listing: Listing) -> Iterator[tuple[str, File | LeftOut]]:
-        found = self._roles_in(prefix[:-1], listing)
+    def _folder(self, path: str, inherited: Role | None) -> Found:
+        whole = f"{path}/"
+        if self._holds_the_model(path):
+            return dict(self.visit(path))
+        if role := self._barred(path) or (Role.EXCLUDED if self._choice.excludes(whole) else None):
+            return {whole: role}
+        try:
+            role = inherited or self._reason_to_leave_folder(path)
+            if role is Role.OTHER_JOB or (role and not self._choice.may_include_in(whole)):
+                return {whole: role}
+            self._list(path)
+        except AccessDeniedError:
+            return {whole: role or Role.UNREADABLE}
+        found = dict(self.visit(path, role))
+        return {whole: role} if role and not any(map(self._choice.includes, found)) else found
+
+    def visit(self, folder: str, inherited: Role | None = None) -> Iterator[tuple[str, File | Role]]:
+        """All below a folder. `inherited` is the reason to leave it, if only some of it is included."""
+        listing, prefix = self._list(folder), folder and f"{folder}/"
+        found = {} if inherited else self._roles_in(folder, listing)
         for name, info in sorted(listing.files.items()):
             if (self._root / (prefix + name)).path not in self._used and not name.endswith(PARTIAL_SUFFIX):
-                yield prefix + name, self._file(prefix + name, info, found.get(name))
+                yield prefix + name, self._file(prefix + name, info, inherited or found.get(name))
         for name in sorted(listing.folders):
-            path = prefix + name
-            if not name.startswith(".") and not (self._root / path).identities() & self._destination:
-                below = self._folder(path)
-                yield from (
-                    [(f"{path}/", below)] if isinstance(below, LeftOut) else self.visit(f"{path}/", below)
-                )
+            is_dest = (self._root / (prefix + name)).identities() & self._destination
+            if name.lower() != filenames.STATE_FOLDER and not is_dest:
+                yield from self._folder(prefix + name, inherited).items()
 
 
-def collect(
-    repo: Input, dest: Location | None = None, nested: Collection[str] = ()
-) -> tuple[dict[str, File], dict[str, LeftOut]]:
-    """The files to carry over and those to leave, by their paths. Other jobs convert the `nested` paths."""
-    walk = _RepoWalk(repo, dest, nested)
-    found = dict(walk.visit("", walk.top))
-    left_out = {path: each for path, each in found.items() if isinstance(each, LeftOut)}
-    return {path: each for path, each in found.items() if isinstance(each, File)}, left_out
+def collect(repo: Input, wanted: Wanted) -> Found:
+    """What becomes of all in the repo but its model's own files, and ckptio's records."""
+    walk = _RepoWalk(repo, wanted)
+    missing = {path: Role.MISSING for path in walk.missing if not wanted.choice.excludes(path)}
+    found = dict(walk.visit(""))
+    files = {path: each for path, each in found.items() if isinstance(each, File)}
+    found.update(
+        zip(files, StoredFolder(repo.folder).map(lambda each: walk.looked_into(*each), files.items()))
+    )
+    return found | missing
 
 
-def small_files(folder: Location) -> dict[str, File]:
-    """Another repo's config, tokenizer and the like, without any of its weights."""
-    return collect(Input(folder, folder, {}, True))[0]
+def secrets_among(carried: Mapping[str, File], choice: FileChoice) -> list[str]:
+    """The files that would have stayed behind as private, but for `--include-files`."""
+    return [
+        path
+        for path, file in carried.items()
+        if choice.includes(path) and (any(map(_why_private, path.split("/"))) or hazards.holds_key(file))
+    ]

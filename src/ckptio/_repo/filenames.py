@@ -12,7 +12,8 @@ from ckptio._formats.base import Format, RankFormat
 from ckptio._formats.diagnose import FOREIGN_WEIGHTS, UNREAD_EXTENSIONS
 
 ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
-_USUAL_STEMS = ("model", "pytorch_model", DIFFUSERS_STEM, ADAPTER_STEM)
+TRANSFORMERS_STEMS = ("model", "pytorch_model")
+_USUAL_STEMS = (*TRANSFORMERS_STEMS, DIFFUSERS_STEM, ADAPTER_STEM)
 # PEFT and diffusers load these under their own names, and never in shards.
 UNSHARDED_STEMS = (ADAPTER_STEM, "pytorch_lora_weights")
 NATIVE_STEM = "consolidated"
@@ -50,8 +51,9 @@ _LEFTOVER = re.compile(
     r"|zero_to_torch\.py|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
 )
 _KNOWN_VARIANT = re.compile(
-    r"(\.((non[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I
+    r"(\.((non?[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I
 )
+_TYPE_IN_VARIANT = re.compile(r"\.((fp|bf|b?float)\d\w*|half)\b", re.I)
 _RANK = re.compile(
     r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I
 )
@@ -72,16 +74,26 @@ class Role(Enum):
     RIVAL = "another version or rank of the model"
     """It has the same tensors under a name that does not say how it differs."""
     PART = "a part of the model"
-    STRAY = "a shard that no index names"
+    UNINDEXED = "a shard that no index names"
     """It has tensors that the model lacks, so it is not left from an earlier save."""
-    SIDE = "large weights of another model"
-    """The model may need them, so they are carried over unless they are large."""
+    STRAY = "stray weights, which a loader could mix into the model"
+    """It has some of the model's tensors."""
+    SIDE = "weights of another model"
+    """The model may need them, so they are carried over."""
+    VARIANT = "a variant, which this cast or edit leaves behind"
+    DAMAGED = "a variant that is damaged or incomplete"
+    UNSELECTED = "none of its tensors was selected"
     LEFTOVER = "left over from training"
     OTHER_JOB = "converted by another job"
     UNREADABLE = "a broken link, or no permission to read it"
-    LARGE = "not a small file"
+    MISSING = "named by a config, and not there"
+    SECRET = "may hold a secret"
+    KEY = "has a key or a token in it"
+    HIDDEN = "hidden, and may hold a tool's login"
+    EXCLUDED = "excluded by name"
     ODD = "not a plain file name"
     OUTDATED = "no longer true of the weights"
+    TAKEN = "named as the output's own weights"
 
 
 class WeightName(NamedTuple):
@@ -208,6 +220,18 @@ def is_tokenizer_file(path: str) -> bool:
 def is_companion(name: str) -> bool:
     """Whether a conversion carries this file over whatever it holds."""
     return not (name.startswith(".") or is_leftover(name) or parse(name) or is_foreign_weights(name))
+
+
+def is_globbed(name: str, extension: str) -> bool:
+    """Whether a loader that globs, as vLLM does, takes this file where the model's end in `extension`."""
+    return name.lower().endswith((extension, *registry.named(registry.DEFAULT).extensions))
+
+
+def variant_after_cast(variant: str, dtype: str) -> str:
+    """`.bf16` for `.fp16`, after a cast to bfloat16. A variant that names no type, such as `.ema`, stays."""
+    new = next((name for name, each in VARIANT_DTYPES.items() if each == dtype), f".{dtype}")
+    is_same = f".{dtype}" in variant.replace(".half", ".float16")
+    return variant if is_same else _TYPE_IN_VARIANT.sub(new, variant)
 
 
 def set_name(shard: str) -> str:

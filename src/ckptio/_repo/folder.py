@@ -1,6 +1,6 @@
 """A folder in a store, which is listed where that is possible and probed by name where it is not."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from typing import TypeVar
 
@@ -94,6 +94,13 @@ class StoredFolder:
         wanted = list(names)
         found = zip(wanted, self.map(self._ask_for, wanted))
         return Listing({name: file.pin for name, file in found if file})
+
+    def among(self, names: Sequence[str]) -> dict[str, File]:
+        """Those of the `names` that are files here."""
+        files = (self.listing or self.probe(names)).files
+        # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
+        pins = {name: files[name] if files[name].size else None for name in names if name in files}
+        return {name: (self.location / name).file(pin) for name, pin in pins.items()}
 
     def classify(self, format: str | None) -> FolderMap:
         """Classify the listing, or else what a few rounds of probing find, the likeliest names first."""

@@ -74,8 +74,6 @@ class Input:
     """Whether the user named the folder or its index, and so means its other files too."""
     notes: list[Note] = field(default_factory=list)
     """What `open` warns of."""
-    folders: list[str] = field(default_factory=list)
-    """All that a pipeline's index names, with weights or without."""
     listing: Listing | None = None
     """What `folder` holds, if opening had to list it."""
 

@@ -20,7 +20,7 @@ from ckptio._quant.weights import ModelScales, Quantized, Scales, all_weights, i
 from ckptio._repo.config import Config, Json
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.prepare import prepare
-from ckptio._storage.store import File, Store
+from ckptio._storage.store import File, Location, Store
 
 if TYPE_CHECKING:
     from ckptio._stream.pipeline import Filled
@@ -62,28 +62,32 @@ class Component:
         return self.stored.scheme_beside if self.stored and files.dropped.isdisjoint(FILES) else None
 
 
+class Lender(NamedTuple):
+    """Another repo, which has files for the paths that the model's own lacks."""
+
+    repo: Input
+    outdated: frozenset[str]
+    """The names of its files that are not true of the model."""
+
+    @property
+    def locations(self) -> list[Location]:
+        """Those of the files at its top, whether or not the model takes them."""
+        return [self.repo.folder / name for name in (self.repo.listing.files if self.repo.listing else ())]
+
+
 @dataclass(frozen=True)
 class Files:
     """How a model's other files differ from those of the repo that it was opened from."""
 
-    fallback: Mapping[str, File] = field(default_factory=dict)
-    """Files of another repo, for the paths that the model's own lacks."""
+    lender: Lender | None = None
     replacing: Mapping[str, File] = field(default_factory=dict)
     dropped: frozenset[str] = frozenset()
     """The names of the files that an edit has made false."""
 
     def after(self, base: "Files") -> "Files":
         """Both sets of changes, with these made last."""
-        return Files(
-            {**base.fallback, **self.fallback},
-            {**base.replacing, **self.replacing},
-            base.dropped | self.dropped,
-        )
-
-    def applied_to(self, own: Mapping[str, File]) -> dict[str, File]:
-        every = {**self.fallback, **own}
-        kept = {path: file for path, file in every.items() if path.rpartition("/")[2] not in self.dropped}
-        return {**kept, **self.replacing}
+        replacing = {**base.replacing, **self.replacing}
+        return Files(self.lender or base.lender, replacing, base.dropped | self.dropped)
 
 
 def _read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:

@@ -114,8 +114,8 @@ def _open_folder(folder: StoredFolder, format: str | None) -> Input:
                 raise
             return None
 
-    weights_by_folder, names = pipelines.open_components(folder, found, open_component)
-    return Input(location, location, weights_by_folder, True, notes, names, folder.listing)
+    weights_by_folder = pipelines.open_components(folder, found, open_component)
+    return Input(location, location, weights_by_folder, True, notes, folder.listing)
 
 
 def _open_weights(
@@ -132,7 +132,7 @@ def _open_weights(
             example = registry.named(registry.DEFAULT).usual_names[0]
             raise NoWeights(f"{folder.location.url} has none of the usual names, such as {example}")
         raise found.error(folder.location.url, format)
-    weights = _open_whole_or_set((folder.location / entry).file(), found.listing, format)
+    weights = open_whole_or_set((folder.location / entry).file(), found.listing, format)
     weights.folder, weights.listing = folder.location, folder.listing
     if folder.listing is not None and weights.name and (strays := _strays(weights, found.listing, format)):
         text = f"{weights.files[0].url} does not cover these weight files beside it: {quote_list(strays)}"
@@ -156,7 +156,7 @@ def _named_by_config(
     return None
 
 
-def _open_whole_or_set(file: File, listing: Listing, format: str | None) -> WeightFiles:
+def open_whole_or_set(file: File, listing: Listing, format: str | None) -> WeightFiles:
     """Open the entry, unless it is an index that was left where the model has since been saved whole."""
     name = filenames.parse(file.location.name)
     whole = filenames.shard_names(*name.family, 1)[0] if name and name.role == "index" else None

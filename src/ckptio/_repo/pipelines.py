@@ -29,8 +29,8 @@ def module_folders(root: Location, listing: Listing) -> list[str]:
 
 def open_components(
     folder: StoredFolder, found: FolderMap, open_one: Callable[[str, bool], WeightFiles | None]
-) -> tuple[dict[str, WeightFiles], list[str]]:
-    """The weights to convert, by their folders, and all the folders that the index names.
+) -> dict[str, WeightFiles]:
+    """The weights to convert, by their folders.
 
     `open_one` gets a folder's name, and whether it must have weights.
     """
@@ -53,4 +53,4 @@ def open_components(
     if not (weights := [(name, each) for name, each in opened if each]):
         raise NoWeights(f"{folder.location.url} is a pipeline, but none of its components has weights")
     # The layers after a sentence-transformer's first are small, and are carried over unchanged.
-    return dict(weights if found.entry == PIPELINE_INDEX else weights[:1]), names
+    return dict(weights if found.entry == PIPELINE_INDEX else weights[:1])

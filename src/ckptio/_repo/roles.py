@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from ckptio._core.errors import Error, StorageError
+from ckptio._core.nodes import Node
 from ckptio._repo import filenames, shards
 from ckptio._repo.filenames import Role, WeightName
 from ckptio._repo.folder import StoredFolder
@@ -14,12 +15,12 @@ from ckptio._storage.store import FileVersion, Listing, Location
 _COPY_FOLDERS = ("original", "onnx", "openvino", "coreml", "gguf", "tflite", "metal", "mlx")
 
 
-def _names_in_file(location: Location) -> Collection[str]:
+def _tensors_in(location: Location) -> Mapping[str, Node]:
     """The file's tensors. There are none if it cannot be read: carrying it over then says why."""
     try:
         return shards.open_file(location.file(), None).contents.tensors
     except Error:
-        return ()
+        return {}
 
 
 def _names_in_folder(location: Location) -> Collection[str]:
@@ -55,17 +56,32 @@ def _is_named_as_copy(name: WeightName, own: WeightName | None) -> bool:
     return name.is_known_variant or is_export or (stems[0] == filenames.NATIVE_STEM != stems[1])
 
 
+def _is_named_as_variant(name: WeightName, own: WeightName | None) -> bool:
+    """Whether a loader that is asked for a variant would take this file in place of the model's own."""
+    # No loader globs for diffusers' files. Elsewhere, `model.old.safetensors` is likelier a stray.
+    is_variant = name.is_known_variant or (name.is_conventional and name.stem == filenames.DIFFUSERS_STEM)
+    if not (own and own.is_known_variant and is_variant) or name.variant in ("", own.variant):
+        return False
+    is_same_kind = name.stem == own.stem or {name.stem, own.stem} <= set(filenames.TRANSFORMERS_STEMS)
+    return is_same_kind and not (name.format.splits_without_index or own.format.splits_without_index)
+
+
 def _role_of_family(weights: WeightFiles, name: WeightName, first: str) -> Role:
     own = weights.name
+    # Whoever names an index wants that set of shards alone.
+    same_model = Role.VARIANT if weights.listing and _is_named_as_variant(name, own) else Role.COPY
     if _is_named_as_copy(name, own) or filenames.format_of_rank(first):
+        return same_model
+    if own is None and name.role == "shard":  # its format knows the files of its folder
         return Role.COPY
-    if own is None:  # its format knows the files of its folder
-        return Role.COPY if name.role == "shard" else Role.SIDE
     # The model's own file was then chosen from its siblings by nothing but the alphabet.
-    is_sibling = (name.stem, name.extension) == (own.stem, own.extension) and not own.is_known_variant
-    if _holds_most_of(_names_in_file(weights.folder / first), weights):
-        return Role.RIVAL if is_sibling else Role.COPY
-    return Role.PART if is_sibling else Role.SIDE
+    is_sibling = own and (name.stem, name.extension) == (own.stem, own.extension) and not own.is_known_variant
+    held = _tensors_in(weights.folder / first)
+    if _holds_most_of(held, weights):
+        return Role.RIVAL if is_sibling else same_model
+    if is_sibling:
+        return Role.PART
+    return Role.SIDE if weights.contents.tensors.keys().isdisjoint(held) else Role.STRAY
 
 
 def roles_in(weights: WeightFiles, listing: Listing) -> dict[str, Role]:
@@ -79,8 +95,8 @@ def roles_in(weights: WeightFiles, listing: Listing) -> dict[str, Role]:
     for family, files in families.items():
         if weights.name and family == weights.name.family:
             for file, name in files.items():
-                held = _names_in_file(weights.folder / file) if name.role == "shard" else ()
-                roles[file] = Role.STRAY if set(held) - weights.contents.tensors.keys() else Role.COPY
+                held = _tensors_in(weights.folder / file) if name.role == "shard" else {}
+                roles[file] = Role.UNINDEXED if set(held) - weights.contents.tensors.keys() else Role.COPY
             continue
         first = min(files, key=lambda file: files[file].precedence())
         # One part settles the matter, and a model may have hundreds.
@@ -96,10 +112,21 @@ def roles_beside(weights: WeightFiles) -> Mapping[str, Role]:
     return weights.roles
 
 
-def roles_beside_pipeline(folder: Location, files: Mapping[str, FileVersion], nbytes: int) -> dict[str, Role]:
-    """The roles of the weights at a pipeline's top. A large one is the whole pipeline again, as one file."""
+def roles_beside_pipeline(
+    folder: Location, files: Mapping[str, FileVersion], models: Collection[WeightFiles]
+) -> dict[str, Role]:
+    """The roles of the weights at a pipeline's top, where publishers keep all of it again as one file."""
+    nodes = [node for model in models for node in model.contents.tensors.values()]
+    shapes, nbytes = {node.shape for node in nodes}, sum(node.nbytes for node in nodes)
+
+    def is_side(file: str) -> bool:
+        # Such a copy has other names and fuses some layers, but many of its shapes are the pipeline's.
+        held = _tensors_in(folder / file).values() if models else ()
+        is_alike = 3 * sum(node.shape in shapes for node in held) >= len(held)
+        return bool(held) and not (is_alike and 4 * files[file].size >= nbytes)
+
     return {
-        file: Role.SIDE if 4 * files[file].size < nbytes and _names_in_file(folder / file) else Role.COPY
+        file: Role.SIDE if is_side(file) else Role.COPY
         for file, name in filenames.weights_among(files).items()
         if not name.may_be_data
     }
