@@ -234,6 +234,16 @@ def test_other_shards_of_each_variant_replace_the_old(repo, out):
     assert [path.name for path in out.glob("*.index*")] == ["model.safetensors.index.json"]
 
 
+@pytest.mark.parametrize("change", [os.unlink, lambda path: os.truncate(path, 100)])
+def test_an_update_keeps_a_variant_that_the_source_has_lost(repo, out, change):
+    ckptio.convert(source := repo(WITH_VARIANT), out)
+    before = files_in(out)
+    change(source / "pytorch_model.fp16.bin")
+    with pytest.raises(ckptio.DoubtError, match=r"'model\.fp16\.safetensors'.*source-lost-weights"):
+        ckptio.convert(source, out, update=True)
+    assert files_in(out) == before
+
+
 def test_a_damaged_variant_gets_a_warning(repo, out):
     report = ckptio.convert(repo(REPO | {"model.fp16.safetensors": "x"}), out)
     assert "variant-damaged" in report.codes and list(report.left_out) == ["model.fp16.safetensors"]
@@ -255,6 +265,8 @@ def test_a_lone_variant_is_named_for_its_new_type(repo, out, variant, cast, expe
     assert not ckptio.convert(source, out, cast=cast, update=True).doubts
     assert sorted(files_in(out)) == ["config.json", f"model.{expected}.safetensors"]
     assert not ckptio.verify(out).doubts
+    ckptio.convert(source, out, update=True)
+    assert sorted(files_in(out)) == ["config.json", f"model.{variant}.safetensors"]
 
 
 def test_a_cast_of_one_of_several_variants_is_a_doubt(repo, out):

@@ -18,7 +18,11 @@ from ckptio._repo.model import Component, Model
 from ckptio._repo.variants import Variants
 from ckptio._storage.store import File, Location
 
-_CODES = {Role.OTHER_JOB: "left-out-other-job", Role.UNREADABLE: "left-out-unreadable"}
+_CODES = {
+    Role.OTHER_JOB: "left-out-other-job",
+    Role.UNREADABLE: "left-out-unreadable",
+    Role.DAMAGED: "left-out-unreadable",
+}
 _ALARMS = {
     Role.UNREADABLE: "unreadable-file",
     Role.MISSING: "missing-file",

@@ -1,6 +1,6 @@
 """The doubts that keep an update from replacing a good output with a worse source's. They take no I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckptio._convert.inspection import FileState, Inspection
 from ckptio._convert.safety import is_within
@@ -43,13 +43,28 @@ def _code_for_losing(file: str, state: FileState, files: Sequence[str]) -> str |
     return next((code for code, names in _NEEDED if name in names and names.isdisjoint(beside)), None)
 
 
+def _variants(paths: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """The folder and the variant of each file of weights that has a usual name."""
+    names = ((path, filenames.parse(path.rpartition("/")[2])) for path in paths)
+    return {path: (path.rpartition("/")[0], n.variant) for path, n in names if n and n.is_conventional}
+
+
+def _lost_variants(spec: Spec, found: Inspection, left_out: Sequence[str]) -> set[str]:
+    """The old files of variants that the source has lost. A lone one may only be changing its name."""
+    old = _variants(found.receipts.keys() & found.present.keys())
+    still = set(_variants([*spec.files, *left_out]).values())
+    staying = {folder for folder, _ in still.intersection(old.values())}
+    return {file for file, each in old.items() if each[1] and each[0] in staying and each not in still}
+
+
 def _lost_files(spec: Spec, found: Inspection, deleted: Sequence[str]) -> Iterator[Note]:
     # The source still has these, and the options or the defaults leave them out.
     left_out = [path for note in spec.notes if note.code == "left-out" for path in note.subjects]
     lost: dict[str, list[str]] = {}
-    files = spec.files
+    files, variants = spec.files, _lost_variants(spec, found, left_out)
     for file in deleted:
-        code = _code_for_losing(file, found.findings[file].state, files)
+        state = found.findings[file].state
+        code = "source-lost-weights" if file in variants else _code_for_losing(file, state, files)
         if code and not any(is_within(file, path) for path in left_out):
             lost.setdefault(code, []).append(file)
     for code, names in lost.items():
