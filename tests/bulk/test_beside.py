@@ -66,6 +66,13 @@ def test_the_command_lists_what_stays_behind(tmp_path, cli):
     assert json.loads(cli(*command, "--json").stdout)["left_behind"] == [f"{tmp_path}/in/spam/MLmodel"]
 
 
+def test_secrets_and_globs_apply_to_a_carried_folder(tmp_path, run):
+    put(tmp_path / "in", f"{MLFLOW} {TOKENIZER}/.env")
+    assert list(run().jobs[0].left_out) == ["../components/tokenizer/.env"]
+    assert run(update=True, include_files=".env", exclude_files="*.txt").ok
+    assert held(tmp_path / "out" / TOKENIZER) == [".env", "tokenizer.json", "tokenizer_config.json"]
+
+
 def test_a_carried_folder_is_kept_in_step_as_any_output(tmp_path, run, monkeypatch):
     source, out = tmp_path / "in" / TOKENIZER, tmp_path / "out" / TOKENIZER
     put(tmp_path / "in", MLFLOW)

@@ -10,8 +10,6 @@ from ckptio._repo.inputs import WeightFiles
 
 # Such a loader looks for the second only where it finds none of the first.
 _GLOBBED = (".safetensors", ".bin")
-# Those of transformers. diffusers and PEFT load their files by name.
-_GLOBBED_STEMS = ("model", "pytorch_model")
 
 
 def _stands_apart(name: WeightName, own: WeightName) -> bool:
@@ -44,7 +42,8 @@ def strays(weights: WeightFiles) -> Iterator[str]:
         if name.role == "shard" and name.family not in indexed:
             yield file
         elif name.extension == own.extension and not _stands_apart(name, own):
-            is_globbed = own.stem in _GLOBBED_STEMS and own.is_known_variant
+            # diffusers and PEFT load their files by name.
+            is_globbed = own.stem in filenames.TRANSFORMERS_STEMS and own.is_known_variant
             is_named = WEIGHTS_KEY in (Config(weights.config_file).readable or {})
             if is_globbed and not is_named and _repeats_tensors(weights, file):
                 yield file

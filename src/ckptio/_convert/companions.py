@@ -10,7 +10,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._formats.registry import DEFAULT, writer_for
 from ckptio._records.spec import Extra, Family, literal
 from ckptio._repo import hazards
-from ckptio._repo.companions import Found, Wanted, collect, secrets_among
+from ckptio._repo.companions import FileChoice, Found, Wanted, collect, secrets_among
 from ckptio._repo.config import WEIGHTS_KEY, naming_weights, rewritten
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, Role
 from ckptio._repo.inputs import Input
@@ -93,12 +93,19 @@ def _is_of(family: Family, path: str) -> bool:
     return folder == family.folder and family.includes(name)
 
 
-def folder_files(folder: Location, dest: Location) -> Companions:
-    """The files to carry over from a folder that has no weights."""
-    files, left_out = collect(Input(folder, folder, {}, True), dest)
+def _carrying(found: Found, choice: FileChoice) -> Companions:
+    files = {path: each for path, each in found.items() if isinstance(each, File)}
+    notes = [*_notes_on(found), *hazards.notes_on(files)]
+    if secrets := secrets_among(files, choice):
+        text = f"carried over {quote_list(secrets)}, which may hold secrets"
+        notes.append(noted("secrets-carried", text, secrets, "check before you publish it"))
     extras = [Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()]
-    notes = [*_notes_on(left_out), *hazards.notes_on(files)]
     return Companions(extras, notes, [file.location for file in files.values()])
+
+
+def folder_files(folder: Location, wanted: Wanted) -> Companions:
+    """The files to carry over from a folder that has no weights."""
+    return _carrying(collect(Input(folder, folder, {}, True), wanted), wanted.choice)
 
 
 def companions(
@@ -114,12 +121,9 @@ def companions(
     for path, each in found.items():
         if isinstance(each, File) and any(_is_of(family, path) for family in outputs):
             found[path] = Role.TAKEN
+    carried, notes, read = _carrying(found, wanted.choice)
+    extras = {extra.file: extra for extra in carried}
     files = {path: each for path, each in found.items() if isinstance(each, File)}
-    extras = {path: Extra(path, byte_range(file, 0, file.size)) for path, file in files.items()}
-    read, notes = [file.location for file in files.values()], [*_notes_on(found), *hazards.notes_on(files)]
-    if secrets := secrets_among(files, wanted.choice):
-        text = f"carried over {quote_list(secrets)}, which may hold secrets"
-        notes.append(noted("secrets-carried", text, secrets, "check before you publish it"))
     is_default = wanted.extension == writer_for(DEFAULT).extension
     # Variants share the config of the plain weights, which come first.
     for family in (next(group) for _, group in groupby(outputs, lambda family: family.folder)):

@@ -36,7 +36,11 @@ def _code_for_losing(file: str, state: FileState, files: Sequence[str]) -> str |
         # Weights of a usual name give way to the new ones. Nothing takes the place of a head or a projector.
         parsed = filenames.parse(name)
         is_side = state is FileState.FORMER and not (parsed and parsed.is_conventional)
-        is_lost = is_side or state is FileState.SPARE
+        # Nor is it a loss where a cast has changed the variant. `_lost_variants` judges the others.
+        is_variant = (
+            parsed and parsed.is_conventional and parsed.variant and any(map(filenames.is_weights, beside))
+        )
+        is_lost = is_side or (state is FileState.SPARE and not is_variant)
         return ("source-lost-module" if folder else "source-lost-weights") if is_lost else None
     if name == "merges.txt" and "vocab.json" in beside and "tokenizer.json" not in beside:
         return "source-lost-tokenizer"

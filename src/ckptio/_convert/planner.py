@@ -25,7 +25,7 @@ from ckptio._edits.dequantize import refuse_cast_codes
 from ckptio._formats import registry
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import Family, Spec, Task
-from ckptio._repo.companions import FileChoice, Wanted
+from ckptio._repo.companions import Wanted
 from ckptio._repo.filenames import Role
 from ckptio._repo.model import Component, Model
 from ckptio._repo.opening import open_model
@@ -159,8 +159,7 @@ def lay_out(
     notes = [*(note for each in model.inputs for note in each.notes), *model.notes]
     notes += [*tensor_notes(model), *source_checks.input_notes(model)]
     notes += _notes_on_target(model, target, options)
-    choice = FileChoice(options.include_files, options.exclude_files)
-    wanted = Wanted(target.folder, registry.writer_for(target.format).extension, choice, nested)
+    wanted = Wanted.by(options, target.folder, target.format, nested)
     variants = Variants() if target.is_file else variants_of(model, wanted)
     model = model.with_tensors(dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._core.options import Options
+from ckptio._formats.registry import writer_for
 from ckptio._repo import filenames, hazards, pipelines, roles
 from ckptio._repo.filenames import Role
 from ckptio._repo.folder import StoredFolder
@@ -59,6 +61,11 @@ class Wanted(NamedTuple):
     """The paths that other jobs convert."""
     outdated: frozenset[str] = frozenset()
     """The names of the files that an edit has made false."""
+
+    @classmethod
+    def by(cls, options: Options, dest: Location, format: str, nested: Collection[str] = ()) -> "Wanted":
+        choice = FileChoice(options.include_files, options.exclude_files)
+        return cls(dest, writer_for(format).extension, choice, nested)
 
     def is_in(self, folder: Location) -> bool:
         """Whether the output is written into that very folder."""
