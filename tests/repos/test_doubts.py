@@ -273,3 +273,13 @@ def test_a_refusal_says_that_a_correction_may_be_the_cause(repo, out):
     shutil.copytree(DATA / "repo", out)
     with pytest.raises(ckptio.PlanError, match=r"has corrected.*--update"):
         ckptio.convert(repo(REPO), out)
+
+
+def test_a_config_may_hold_nan(tmp_path, out, cli):
+    text = '{"model_type": "own", "loss": NaN, "loss": NaN, "limits": [NaN, Infinity]}'
+    source = lay_out(tmp_path / "in", REPO | {"config.json": text})
+    assert ckptio.convert(source, out, cast="bfloat16").codes == []
+    written = json.loads((out / "config.json").read_text(), parse_constant=str)
+    assert (written["loss"], written["limits"], written["dtype"]) == ("NaN", ["NaN", "Infinity"], "bfloat16")
+    assert ckptio.convert(source, out, cast="bfloat16").action == "keep"
+    assert cli("verify", out).returncode == 0

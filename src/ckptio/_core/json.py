@@ -14,7 +14,8 @@ from ckptio._core.limits import Limits
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        # NaN differs from itself, but its text does not.
+        if (first := found.setdefault(key, value)) != value and json.dumps(first) != json.dumps(value):
             raise FormatError(f"the JSON gives two different values for {quote(key)}: remove one")
     return found
 
