@@ -163,3 +163,43 @@ def test_a_real_model_on_the_hub(hub):
 
     expected = oracle(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     assert_same(ckptio.open("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").to_numpy(), expected)
+
+
+def constant(name, **value):
+    value = {k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in value.items()}
+    return helper.make_node("Constant", [], [name], **value)
+
+
+@pytest.mark.parametrize("options", [{}, EXTERNAL | {"convert_attribute": True}])
+def test_constants_are_listed_wherever_they_are(tmp_path, options):
+    a, b, c, d = random_arrays(4).values()
+    codes, inner = np.ones(3, "i1"), graph_of([], [constant("w", value=b)])
+    body = graph_of([], [helper.make_node("If", ["x"], ["y"], then_branch=inner)])
+    nodes = [
+        constant("w", value=a),
+        constant("codes", value=codes),
+        constant("bias", value_floats=[1.0, 2.0]),
+        constant("scale", value_float=0.5),
+        helper.make_node("Loop", [], ["z"], body=body),
+    ]
+    function = helper.make_function("own", "F", [], ["f"], [constant("f", value=c)], [])
+    model = helper.make_model(graph_of([numpy_helper.from_array(d, "plain")], nodes), functions=[function])
+    onnx.save(model, tmp_path / "m.onnx", **options)
+    small = {"codes": codes, "bias": np.array([1, 2], "f4"), "scale": np.array(0.5, "f4")}
+    assert_same(ckptio.open(tmp_path / "m.onnx"), {"plain": d, "w": a, "f": c, "w#2": b} | small)
+
+
+def test_a_graphs_shapes_and_attributes_are_no_weights(tmp_path):
+    values = numpy_helper.from_array(np.ones(1, "f4"))
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array([1])), [4])
+    nodes = [
+        constant("shape", value=np.array([1, -1])),
+        constant("/norm/Constant_1_output_0", value=np.array(1e-5, "f4")),
+        constant("axes", value_ints=[0]),
+        constant("table", value=np.ones((2, 2), "i8")),
+        constant("sparse", sparse_value=sparse),
+        helper.make_node("ConstantOfShape", ["shape"], ["ones"], value=values),
+        helper.make_node("Gemm", [], ["y"], alpha=2.0),
+    ]
+    checkpoint = ckptio.open(model_of(tmp_path, node=nodes))
+    assert (list(checkpoint), list(checkpoint.skipped)) == (["table"], ["sparse"])

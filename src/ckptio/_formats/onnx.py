@@ -1,9 +1,9 @@
-"""ONNX: one protobuf, whose graphs list their weights as initializers. Field numbers are onnx.proto's."""
+"""ONNX: one protobuf, with weights in initializers and in Constant nodes. Field numbers are onnx.proto's."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
 
@@ -18,9 +18,11 @@ from ckptio._formats.protobuf import BYTES, Field, Walker
 # There is no magic number. A model opens with a small IR version, and then another of its fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
-_MODEL_GRAPH, _MODEL_METADATA = 7, 14
+_MODEL_GRAPH, _MODEL_METADATA, _MODEL_FUNCTION, _FUNCTION_NODE = 7, 14, 25, 7
 _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER = 1, 5, 15
-_NODE_ATTRIBUTE, _ATTRIBUTE_GRAPHS, _SPARSE_VALUES = 5, (6, 11), 1
+_NODE_OUTPUT, _NODE_TYPE, _NODE_ATTRIBUTE, _SPARSE_VALUES = 2, 4, 5, 1
+_ATTRIBUTE_FLOAT, _ATTRIBUTE_TENSOR, _ATTRIBUTE_FLOATS, _ATTRIBUTE_SPARSE = 2, 5, 7, 22
+_ATTRIBUTE_GRAPHS = (6, 11)
 _DIMS, _DATA_TYPE, _SEGMENT, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 3, 8, 9, 13, 14
 _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _DOUBLE_DATA, _UINT64_DATA = 4, 5, 7, 10, 11
 _VARINT_DATA = (_INT32_DATA, _INT64_DATA, _UINT64_DATA)
@@ -49,13 +51,19 @@ _TYPES = {
     23: ("float4_e2m1fn", _INT32_DATA),
     24: ("float8_e8m0fnu", _INT32_DATA),
 }
+_FLOAT32 = 1
+_LITERAL_TYPES = (6, 7, 8, 9)  # int32, int64, text and bool
+_EXPORTERS_NAME = re.compile(r"Constant|onnx::|(^|^val_|/)[0-9]+$")
 _UNREAD_TYPES = {8: "string", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2"}
 
 
 @dataclass(slots=True)
 class _Initializer:
+    """A tensor of a graph, or the value of one of its Constant nodes."""
+
     depth: int
     """How many graphs enclose its own."""
+    is_constant: bool = False
     name: str = ""
     code: int = 0
     dims: list[int] = field(default_factory=list)
@@ -67,8 +75,15 @@ class _Initializer:
     """Why it cannot be read, if its layout is the reason."""
 
 
+def _is_literal(constant: _Initializer) -> bool:
+    """Whether it is a part of the program: a shape, an axis, or a number that only the exporter has named."""
+    if constant.code in _LITERAL_TYPES:
+        return len(constant.dims) < 2
+    return not constant.dims and _EXPORTERS_NAME.search(constant.name) is not None
+
+
 class _Parser:
-    """Finds the initializers in one forward pass, which hops over their data since nothing indexes it."""
+    """Finds the tensors in one forward pass, which hops over their data since nothing indexes it."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
         self.walker, self._limits = Walker(source, limits), limits
@@ -83,6 +98,9 @@ class _Parser:
                 self._graph(each, 0)
             elif each.number == _MODEL_METADATA:
                 self.metadata |= self._pair(each)
+            elif each.number == _MODEL_FUNCTION:
+                for node in self._within(each, _FUNCTION_NODE):
+                    self._node(node, 1)
         if not has_graph:
             raise UnsupportedError("this ONNX file has no graph, and so no weights. It may be cut short")
 
@@ -97,19 +115,51 @@ class _Parser:
         self._limits.check("max_depth", depth, "the nesting of the graphs")
         for each in self.walker.fields(graph):
             if each.number == _GRAPH_INITIALIZER:
-                self._tensor(each, _Initializer(depth))
+                self._add(self._tensor(each, depth))
             elif each.number == _GRAPH_SPARSE_INITIALIZER:
-                for values in self._within(each, _SPARSE_VALUES):
-                    self._tensor(values, _Initializer(depth, unread="a sparse initializer"))
+                self._add(*self._sparse(each, depth))
             elif each.number == _GRAPH_NODE:
-                # The branches of If and the bodies of Loop and Scan may have weights of their own.
-                for attribute in self._within(each, _NODE_ATTRIBUTE):
-                    for inner in self._within(attribute, *_ATTRIBUTE_GRAPHS):
-                        self._graph(inner, depth + 1)
+                self._node(each, depth)
 
-    def _tensor(self, message: Field, tensor: _Initializer) -> None:
-        self.initializers.append(tensor)
+    def _add(self, *tensors: _Initializer) -> None:
+        self.initializers += tensors
         self._limits.check("max_file_tensors", len(self.initializers), "the number of tensors")
+
+    def _node(self, node: Field, depth: int) -> None:
+        texts, values = {}, list[_Initializer]()
+        for each in self._within(node, _NODE_OUTPUT, _NODE_TYPE, _NODE_ATTRIBUTE):
+            if each.number == _NODE_ATTRIBUTE:
+                values += self._attribute(each, depth)
+            else:
+                texts[each.number] = self.walker.text(each)
+        for value in values if texts.get(_NODE_TYPE) == "Constant" else ():
+            constant = replace(value, name=texts.get(_NODE_OUTPUT, ""), is_constant=True)
+            if not _is_literal(constant):
+                self._add(constant)
+
+    def _attribute(self, attribute: Field, depth: int) -> Iterator[_Initializer]:
+        """Its value, if that is a tensor or floats."""
+        floats = []
+        for each in self.walker.fields(attribute):
+            if each.number in _ATTRIBUTE_GRAPHS:
+                # The branches of If and the bodies of Loop and Scan may have weights of their own.
+                self._graph(each, depth + 1)
+            elif each.number == _ATTRIBUTE_TENSOR:
+                yield self._tensor(each, depth)
+            elif each.number == _ATTRIBUTE_SPARSE:
+                yield from self._sparse(each, depth)
+            elif each.number in (_ATTRIBUTE_FLOAT, _ATTRIBUTE_FLOATS):
+                floats.append(each)
+        if floats:
+            dims = [sum(run.length for run in floats) // 4] if floats[0].number == _ATTRIBUTE_FLOATS else []
+            yield _Initializer(depth, code=_FLOAT32, dims=dims, data={_FLOAT_DATA: floats})
+
+    def _sparse(self, message: Field, depth: int) -> Iterator[_Initializer]:
+        for values in self._within(message, _SPARSE_VALUES):
+            yield replace(self._tensor(values, depth), unread="a sparse initializer")
+
+    def _tensor(self, message: Field, depth: int) -> _Initializer:
+        tensor = _Initializer(depth)
         for each in self.walker.fields(message):
             if each.number == _DIMS:
                 tensor.dims += self.walker.integers(each)
@@ -127,16 +177,17 @@ class _Parser:
                 tensor.data[_RAW_DATA] = [each]
             elif each.number in (_FLOAT_DATA, _DOUBLE_DATA, *_VARINT_DATA):
                 tensor.data.setdefault(each.number, []).append(each)
+        return tensor
 
 
 def _named(initializers: list[_Initializer]) -> dict[str, _Initializer]:
-    """The initializers by name. Sibling subgraphs may repeat one, and later ones then get "#2" and so on."""
+    """The tensors by name. Sibling subgraphs may repeat one, and later ones then get "#2" and so on."""
     named: dict[str, _Initializer] = {}
     uses: Counter[str] = Counter()
-    for tensor in sorted(initializers, key=lambda each: each.depth):
+    for tensor in sorted(initializers, key=lambda each: (each.is_constant, each.depth)):
         name = tensor.name
         uses[name] += 1
-        if uses[name] > 1 and tensor.depth:
+        if uses[name] > 1 and (tensor.depth or tensor.is_constant):
             name += f"#{uses[name]}"
         if name in named:
             raise FormatError(f"the model has two initializers named {quote(name)}")
