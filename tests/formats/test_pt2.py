@@ -93,3 +93,14 @@ def test_an_archive_with_no_list_of_weights_says_so(archive, tmp_path):
     path = rezip(archive, tmp_path / "m.pt2", edit=lambda name, data: None if "_config" in name else data)
     with pytest.raises(ckptio.UnsupportedError, match="no list of weights"):
         ckptio.open(path)
+
+
+@pytest.mark.parametrize(
+    "name", [b"weights/model_weights_config.json", b"constants/model_constants_config.json"]
+)
+def test_no_damage_to_a_lists_name_hides_its_tensors(archive, tmp_path, name):
+    sound, path = archive.read_bytes(), tmp_path / "m.pt2"
+    for at in range(start := sound.rindex(name), start + len(name)):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        with pytest.raises(ckptio.FormatError, match="damaged"):
+            ckptio.open(path)

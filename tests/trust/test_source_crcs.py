@@ -1,6 +1,7 @@
 """A source that fails its own CRCs does not convert into an output that verifies."""
 
 import random
+import zipfile
 import zlib
 from itertools import pairwise
 
@@ -64,12 +65,29 @@ def test_bulk_workers_check_too(tmp_path):
     assert ["CRC" in report.error for report in reports] == [True, True]
 
 
-def test_a_damaged_pickle_opens_but_does_not_convert(tmp_path):
+def test_a_damaged_pickle_does_not_open(tmp_path):
     torch.save({"weight": MATRIX}, path := tmp_path / "m.pt")
     path.write_bytes(path.read_bytes().replace(b"weight", b"wejght"))
-    assert list(ckptio.open(path)) == ["wejght"]
     with pytest.raises(ckptio.FormatError, match=r"data\.pkl' fails its CRC"):
-        ckptio.plan(path, tmp_path / "out")
+        ckptio.open(path)
+
+
+def test_a_storage_that_the_pickle_does_not_use_is_damage(tmp_path):
+    torch.save({"weight": MATRIX}, path := tmp_path / "m.pt")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("m/data/.DS_Store", b"no storage")
+    assert list(ckptio.open(path)) == ["weight"]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("m/data/1", bytes(8))
+    with pytest.raises(ckptio.FormatError, match="damaged: it holds 'm/data/1'"):
+        ckptio.open(path)
+
+
+def test_a_damaged_name_of_an_array_is_noticed(tmp_path):
+    np.savez(path := tmp_path / "m.npz", weight=np.ones(3))
+    path.write_bytes(b"wejght".join(path.read_bytes().rsplit(b"weight", 1)))
+    with pytest.raises(ckptio.FormatError, match=r"'wejght\.npy' for member 'weight\.npy'"):
+        ckptio.open(path)
 
 
 def test_what_the_store_copies_is_said_to_be_unchecked(tmp_path, bucket):

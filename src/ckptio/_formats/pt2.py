@@ -14,10 +14,12 @@ from ckptio._formats.base import UNREAD, Contents, Format, Metadata, checked_siz
 from ckptio._formats.torch.archive import is_big_endian, places_of
 from ckptio._formats.torch.format import is_exported
 from ckptio._formats.torch.storages import Place, is_count
-from ckptio._formats.zip_reader import Archive, Member
+from ckptio._formats.zip_reader import Archive, Member, refuse_unclaimed
 from ckptio._ops import layout
 
 _CONFIG = re.compile(r"[^/]+/data/(weights|constants)/(?P<model>[^/]+)_\1_config\.json")
+_STORAGE = re.compile(r"[^/]+/data/(weights/weight|constants/tensor)_\d+")
+_COMPILED_CONFIG = re.compile(r"[^/]+/data/aotinductor/[^/]+/weights_config\.json")
 # ScalarType and Layout in torch._export.serde.schema.
 _DTYPES = {
     1: "uint8",
@@ -124,6 +126,11 @@ def _entries(archive: Archive, limits: Limits) -> dict[str, tuple[_Payload, Memb
                 raise FormatError(f"the archive names {quote(name)} twice")
             entries[name] = payload, member
         limits.check("max_file_tensors", len(entries), "the number of tensors")
+    # A compiled model may have weights among these too, with a list of its own.
+    if not any(map(_COMPILED_CONFIG.fullmatch, archive.members)):
+        claimed = {member.name for _, member in entries.values()}
+        storages = filter(_STORAGE.fullmatch, archive.members)
+        refuse_unclaimed(archive.members[name] for name in storages if name not in claimed)
     return entries
 
 

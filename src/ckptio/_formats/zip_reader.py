@@ -3,14 +3,14 @@
 import struct
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
 from msgspec import Struct
 
 from ckptio._core.blobs import Blob, Encoded, Source
-from ckptio._core.errors import FormatError, UnsupportedError, crc_failure, quote
+from ckptio._core.errors import FormatError, UnsupportedError, crc_failure, quote, quote_list
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Stored, byte_range, source_of
 from ckptio._core.sizes import KIB
@@ -43,6 +43,11 @@ class Member(Struct, gc=False):
         start = records.data_start(local_header)
         if start is None:
             raise _damaged(f"member {quote(self.name)} is not where the directory says")
+        # No CRC covers a name, but the zip has each twice.
+        if 0 < self.name_length <= len(local_header) - LOCAL.size:
+            name = records.local_name(local_header).decode("utf-8", "replace")
+            if name != self.name:
+                raise _damaged(f"its directory has the name {quote(self.name)} for member {quote(name)}")
         if self.header + start + self.length > self.stop:
             raise _damaged(f"member {quote(self.name)} overlaps what follows it")
         return self.header + start
@@ -69,6 +74,12 @@ class NoDirectory(FormatError):
 
 def _damaged(how: str) -> FormatError:
     return FormatError(f"the zip is damaged: {how}. Download or copy it again")
+
+
+def refuse_unclaimed(members: Iterable[Member]) -> None:
+    """Refuse storages that no list of tensors names. Without them, a part would pass for the whole."""
+    if names := [member.name for member in members if member.size]:
+        raise _damaged(f"it holds {quote_list(names, 3)}, which none of its tensors uses")
 
 
 def data_offsets(source: Source, members: Sequence[Member]) -> list[int]:
@@ -98,9 +109,7 @@ class Archive:
         if len(self.members) < len(listed):
             twice = next(member for member in listed if self.members[member.name] is not member)
             raise FormatError(f"the zip has two members named {quote(twice.name)}: remove one")
-        self._damaged: list[str] = []
-        """Members that listing read, and that fail their CRC. torch loads such a file, so it still opens."""
-        source.checksums_of = partial(_checksums_of, listed, self._damaged)
+        source.checksums_of = partial(_checksums_of, listed)
 
     def hold(self, start: int, stop: int) -> None:
         """Fetch a range in one request, for the reads that will follow."""
@@ -133,12 +142,13 @@ class Archive:
 
     def read(self, member: Member) -> bytes:
         """The content of a member, whose `size` the caller has checked."""
-        start = member.data_offset(self._file.read(member.header, LOCAL.size))
+        header_size = min(LOCAL.size + member.name_length, member.stop - member.header)
+        start = member.data_offset(self._file.read(member.header, header_size))
         content = member.plain(self._file.read(start, member.length), member.size)
         if len(content) < member.size:
             raise _damaged(f"member {quote(member.name)} is shorter than the directory says")
         if member.crc32 and zlib.crc32(content) != member.crc32:
-            self._damaged.append(member.name)
+            raise crc_failure(self.source.url, f"zip member {quote(member.name)}")
         return content
 
     def checksums(self) -> list[Checksum]:
@@ -152,12 +162,10 @@ def _checksum(source: Source, member: Member, offset: int) -> Checksum:
     return Checksum(f"zip member {quote(member.name)}", node, member.crc32)
 
 
-def _checksums_of(members: Sequence[Member], damaged: list[str], tensors: Sequence[Stored]) -> list[Checksum]:
+def _checksums_of(members: Sequence[Member], tensors: Sequence[Stored]) -> list[Checksum]:
     """The CRCs of these tensors' members. One that a tensor fills or ends is located with no request."""
     source, headers = source_of(tensors[0]), [member.header for member in members]
     assert source is not None
-    if damaged:
-        raise crc_failure(source.url, f"zip member {quote(damaged[0])}")
     offsets: dict[int, int | None] = {}
     for tensor in tensors:
         at = tensor.blob.offset if isinstance(tensor.blob, Encoded) else tensor.offset

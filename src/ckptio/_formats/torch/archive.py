@@ -1,6 +1,6 @@
 """The zip container, which `torch.save` and TorchScript write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptio._core.blobs import Source
 from ckptio._core.dtypes import UINT8
@@ -11,8 +11,8 @@ from ckptio._core.sizes import KIB
 from ckptio._formats import zip_records as records
 from ckptio._formats.pickle.machine import Loaded, Machine
 from ckptio._formats.pickle.stream import PickleStream
-from ckptio._formats.torch.storages import Place, Saved, sizes_by_key
-from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets
+from ckptio._formats.torch.storages import Place, Saved, is_storage, sizes_by_key
+from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets, refuse_unclaimed
 from ckptio._formats.zip_records import LOCAL, OVERFLOW
 
 _PICKLE = "data.pkl"
@@ -26,12 +26,24 @@ def load(source: Source, limits: Limits) -> Saved:
     except NoDirectory as error:
         raise _cut_short(source, machine) or error from None
     prefix = _prefix(archive)
-    root = _load(archive, prefix + _PICKLE, machine).value
+    loaded = _load(archive, prefix + _PICKLE, machine)
     big_endian, members = is_big_endian(archive, prefix), _storages(archive, prefix)
     places = places_of(archive, prefix, members)
     is_script = prefix + "constants.pkl" in archive.members
     constants = _load_constants(archive, prefix, machine) if is_script else None
-    return Saved(root, machine, places, members, big_endian, constants, archive.checksums)
+    refuse_unclaimed(_unclaimed(archive, prefix, loaded, is_script))
+    return Saved(loaded.value, machine, places, members, big_endian, constants, archive.checksums)
+
+
+def _unclaimed(archive: Archive, prefix: str, loaded: Loaded, is_script: bool) -> Iterator[Member]:
+    """The storages that the pickle does not use, and constants whose own pickle is gone."""
+    keys = (each.id[2] for each in loaded.references if is_storage(each.id))
+    claimed = {f"{prefix}data/{key}" for key in keys if type(key) is str}
+    folders = (f"{prefix}data",) if is_script else (f"{prefix}data", f"{prefix}constants")
+    for name in sorted(archive.members.keys() - claimed):
+        folder, _, key = name.rpartition("/")
+        if folder in folders and key.isdigit():
+            yield archive.members[name]
 
 
 def _prefix(archive: Archive) -> str:
