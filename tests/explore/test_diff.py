@@ -152,6 +152,15 @@ def test_missing_names_are_explained(tmp_path):
         assert (found[dropped]["status"], found["own"]["note"]) == ("only_a", None)
         assert found[dropped]["note"] == f"tied to '{kept}' in a, which b has"
         assert found["meta"]["note"].startswith("skipped in a: ")
-    with pytest.warns(UserWarning, match="not compared.*'meta'"):
-        found = statuses({"embed": table.numpy(), "head": -table.numpy()}, tied)
-    assert found == {"embed": "equal", "head": "changed", "own": "only_b"}
+    found = statuses({"embed": table.numpy(), "head": -table.numpy()}, tied)
+    assert found == {"embed": "equal", "head": "changed", "own": "only_b", "meta": "unread"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--header-only"], ["--cast", "float32"], ["--dequantize"]])
+def test_what_cannot_be_read_is_not_equal(tmp_path, cli, flags):
+    import torch
+
+    torch.save({"w": torch.ones(2), "meta": torch.ones(2, device="meta")}, path := tmp_path / "a.pt")
+    done = cli("diff", path, path, *flags)
+    assert done.returncode == 1 and "1 equal, 1 unread" in done.stdout
+    assert "skipped in a: " in done.stdout and "skipped in b: " in done.stdout

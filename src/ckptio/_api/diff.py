@@ -45,8 +45,8 @@ def diff(
 ) -> pa.Table:
     """Compare two checkpoints or two tensors, streaming: one row for each name in either.
 
-    `status` is equal, changed, only_a, only_b, shape or dtype. `max_abs`, `rel_l2` (relative to a) and
-    `cosine` are over the positions where both sides are finite.
+    `status` is equal, changed, only_a, only_b, shape, dtype or unread. `max_abs`, `rel_l2` (relative to a)
+    and `cosine` are over the positions where both sides are finite.
 
     Args:
         a, b: Checkpoints, URLs or state dicts; or else lazy tensors, numpy arrays or torch tensors.

@@ -28,7 +28,7 @@ def diff(
     a_option: options.APairs = None,
     b_option: options.BPairs = None,
 ) -> None:
-    """Compare two checkpoints, streaming. Exits with 1 if they differ."""
+    """Compare two checkpoints, streaming. Exits with 1 if they differ, or if a tensor cannot be read."""
     left = flags.open(a, dequantize, flags.storage_with(a_option, [b]), cast)
     right = flags.open(b, dequantize, flags.storage_with(b_option, [a]))
     rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()

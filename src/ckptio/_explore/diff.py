@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ckptio._core.dtypes import FLOAT32
-from ckptio._core.errors import quote, quote_list, warn
+from ckptio._core.errors import quote, warn
 from ckptio._core.names import alignment
 from ckptio._core.nodes import Node
 from ckptio._core.progress import Progress, metered
@@ -111,6 +111,15 @@ def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tupl
     return {name: (name, f"only_{here}", *_UNMEASURED, note(name, node)) for name, node in missing.items()}
 
 
+def _unread(a: Model, b: Model) -> Iterator[tuple[Any, ...]]:
+    """The rows for the tensors that neither side can give."""
+    for name in a.skipped | b.skipped:
+        if name not in a.stored and name not in b.stored:
+            reasons = {"a": a.skipped.get(name), "b": b.skipped.get(name)}
+            note = "; ".join(f"skipped in {side}: {reason}" for side, reason in reasons.items() if reason)
+            yield name, "unread", *_UNMEASURED, note
+
+
 def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[Any, ...]:
     if a.shape != b.shape:
         return name, "shape", *_UNMEASURED, f"{list(a.shape)} in a, {list(b.shape)} in b"
@@ -133,9 +142,6 @@ def diff(
     left: Model, right: Model, *, data: bool, atol: float, memory: int | str, progress: Progress
 ) -> pa.Table:
     scan = Scan(memory, streams=2)
-    readable = left.stored.keys() | right.stored.keys()
-    if unread := [name for name in left.skipped | right.skipped if name not in readable]:
-        warn(f"not compared, because they cannot be read: {quote_list(unread)}")
     measured, notes = {}, {}
     if data:
         true = true_values(left), true_values(right)
@@ -147,7 +153,7 @@ def diff(
         only_a.get(name) or _row(name, node, right.stored[name], measured.get(name))
         for name, node in left.stored.items()
     )
-    rows = chain(rows, _only_in(right, left, "b", "a").values())
+    rows = chain(rows, _only_in(right, left, "b", "a").values(), _unread(left, right))
     noted = ((*row[:-1], "; ".join(filter(None, [row[-1], notes.get(row[0])])) or None) for row in rows)
     if advice := alignment(left.stored, right.stored, "a", "b"):
         warn(advice)
