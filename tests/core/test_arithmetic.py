@@ -107,7 +107,8 @@ def test_random_expressions_equal_numpys(operands, tmp_path_factory, data):
     assert_equal(np.frombuffer(streamed, array.dtype).reshape(array.shape), array)
     if data.draw(st.integers(0, 9)) == 0:
         dest = tmp_path_factory.mktemp("out") / "t.safetensors"
-        ckptio.Plan.from_json(ckptio.plan(model, dest, fsync=False).to_json()).run()
+        plan = ckptio.plan(model, dest, fsync=False, allow=["non-finite", "all-zero"])
+        ckptio.Plan.from_json(plan.to_json()).run()
         assert_equal(load_file(dest)["t"], array)
 
 

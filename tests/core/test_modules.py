@@ -120,11 +120,10 @@ def test_codes_are_never_taken_for_weights(scheme):
     assert_holds(module, wanted)
 
 
-def test_autograd_notices_and_an_overflow_warns():
+def test_autograd_notices():
     module = nn.Linear(1, 1, bias=False).half()
     loss = (module.weight**2).sum()
-    with pytest.warns(UserWarning, match="'weight' are too large"):
-        ckptio.Checkpoint({"weight": np.full((1, 1), 1e6, np.float32)}).load_into(module)
+    ckptio.Checkpoint({"weight": np.ones((1, 1), np.float32)}).load_into(module)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

@@ -62,6 +62,99 @@ def test_what_does_not_agree_is_refused(other, weights, message):
         ckptio.average([ckptio.Checkpoint(step(0)), ckptio.Checkpoint(other)], weights)
 
 
+CONFIG = {"model_type": "own", "transformers_version": "4.50.0", "rope_theta": 1e4, "loss": float("nan")}
+CONFIG |= {"id2label": {"0": "no", "1": "yes"}, "text_config": {"act": "relu"}, "limit": [float("nan")]}
+NEWER = {"transformers_version": "5.0.0", "rope_theta": None, "new_default": 1}
+
+
+def doubts_of_mean(folder, first, second):
+    sources = [
+        lay_out(folder / name, {"model.safetensors": step(0)} | files)
+        for name, files in (("a", first), ("b", second))
+    ]
+    return [str(n) for n in ckptio.plan(sources, folder / "out").notes if n.code == "unlike-models"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"rope_theta": 1e6}, "rope_theta"),
+        ({"id2label": {"0": "yes", "1": "no"}}, "id2label"),
+        ({"text_config": {"act": "gelu"}}, "text_config.act"),
+        ({"sliding_window": 128}, "sliding_window"),
+        (NEWER | {"rope_parameters": {"rope_theta": 1e4, "rope_type": "yarn"}}, "rope_type"),
+        (NEWER | {"rope_parameters": {"rope_theta": 1e4, "rope_type": "default"}}, None),
+        ({"_name_or_path": "b", "use_cache": False, "dtype": "float16", "loss": 1, "window": None}, None),
+        ({"text_config": {"act": "relu", "attention_dropout": 0.1}, "pad_token_id": 0}, None),
+    ],
+)
+def test_configs_are_compared_apart_from_harmless_keys(tmp_path, changes, key):
+    doubts = doubts_of_mean(tmp_path, {"config.json": CONFIG}, {"config.json": CONFIG | changes})
+    assert [f"settings '{key}':" in doubt for doubt in doubts] == ([True] if key else [])
+
+
+def tokenizer(vocab, **rest):
+    return {"tokenizer.json": {"model": {"vocab": vocab}, **rest}}
+
+
+AB, BA = {"a": 0, "b": 1}, {"b": 0, "a": 1}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (tokenizer(AB), tokenizer(BA), "token 0 is 'b' and not 'a'"),
+        (tokenizer([["a", 0], ["b", 0]]), tokenizer([["a", 0], ["c", 0]]), "token 1 is 'c' and not 'b'"),
+        (tokenizer(AB), tokenizer(AB, added_tokens=[{"id": 2, "content": "c"}]), "2 is 'c' and not none"),
+        (tokenizer(AB), {"vocab.json": BA}, "token 0"),
+        ({"vocab.txt": "a\nb"}, {"vocab.txt": "b\na"}, "token 0"),
+        ({"tokenizer.model": "one"}, {"tokenizer.model": "two"}, "vocabulary in 'tokenizer.model'"),
+        (tokenizer(AB), tokenizer(AB, truncation={"max_length": 8}), None),
+        (tokenizer(AB, added_tokens=[{"id": 2, "content": "c"}]), {"vocab.txt": "a\nb\n"}, None),
+        (tokenizer(AB), {}, None),
+    ],
+)
+def test_vocabularies_are_compared_by_their_rows(tmp_path, first, second, message):
+    doubts = doubts_of_mean(tmp_path, first, second)
+    assert [str(message) in doubt for doubt in doubts] == ([True] if message else [])
+
+
+def test_a_pipelines_components_and_tokenizers_are_compared(tmp_path):
+    index = {"unet": ["diffusers", "UNet"], "tokenizer_2": ["transformers", "CLIPTokenizer"]}
+    sources = []
+    for name, vocabulary in ("a", AB), ("b", BA):
+        files = {"model_index.json": index, "unet/diffusion_pytorch_model.safetensors": step(0)}
+        files |= {
+            "unet/config.json": {"_class_name": "UNet", "act": name},
+            "tokenizer_2/vocab.json": vocabulary,
+        }
+        sources.append(lay_out(tmp_path / name, files))
+    (doubt,) = ckptio.plan(sources, tmp_path / "out").doubts
+    assert "'unet.act'" in doubt and "token 0" in doubt
+
+
+def test_a_gguf_files_own_settings_are_compared():
+    about = [{"general.architecture": "llama", "llama.rope.freq_base": base} for base in (1e4, 1e6)]
+    with pytest.warns(UserWarning, match=r"'llama\.rope\.freq_base'"):
+        ckptio.average([ckptio.Checkpoint(step(0), metadata=each) for each in about])
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("q.lora_A.weight", None), ("lora_unet_q.lora_down.weight", None), ("q.ia3_l", {"peft_type": "IA3"})],
+)
+def test_adapters_are_refused(tmp_path, name, config):
+    adapter = ckptio.Checkpoint({name: torch.ones(2, 8), "q.alpha": torch.tensor(1.0)}, config=config)
+    with pytest.raises(ckptio.PlanError, match=r"is an adapter.*--adapter"):
+        ckptio.convert([adapter, adapter], tmp_path / "out", strict=False)
+
+
+def test_factors_inside_a_model_are_a_doubt(tmp_path):
+    model = ckptio.Checkpoint(step(0) | {"q.lora_B.default.weight": torch.ones(2), "flora_b": torch.ones(2)})
+    (note,) = ckptio.plan([model, model], tmp_path / "out").notes
+    assert (note.code, note.subjects) == ("factors-averaged", ("q.lora_B.default.weight",))
+
+
 @pytest.mark.heavy
 def test_codes_are_not_averaged():
     model = ckptio.Checkpoint(tiny(width=128).state_dict()).quantize("fp8")

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import ckptio
+from support.models import tiny
 from support.values import assert_same, files_in
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -303,9 +304,30 @@ def test_the_mila_recipe_says_what_it_cannot_keep(tmp_path):
         ckptio.plan(save_bin(small_llama(attention_bias=True), tmp_path / "a"), tmp_path / "o", recipe="mila")
     scaled = small_llama(rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4})
     scaled.score = torch.nn.Linear(2, 2, bias=False)
-    rope, unused = ckptio.plan(save_bin(scaled, tmp_path / "b"), tmp_path / "o", recipe="mila").warnings
-    assert "'linear' rope scaling" in rope
+    rope, unused = ckptio.plan(save_bin(scaled, tmp_path / "b"), tmp_path / "o", recipe="mila").doubts
+    assert "rope scaling" in rope and "linear" in rope
     assert "'score.weight'" in unused
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "subjects"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, [("factor", "rope_type")]),
+        ("llama", {"partial_rotary_factor": 0.5}, [("partial_rotary_factor",)]),
+        ("llama", {"hidden_act": "gelu", "sliding_window": 4}, [("hidden_act",), ("sliding_window",)]),
+        ("llama", {"auto_map": {"AutoModel": "own.Model"}}, [("auto_map",)]),
+        ("llama", {"rope_scaling": None, "partial_rotary_factor": 1.0, "is_llama_config": True}, []),
+        ("gpt2", {"layer_norm_epsilon": 1e-3}, [("layer_norm_epsilon",)]),
+        ("gpt2", {"scale_attn_weights": False}, [("scale_attn_weights",)]),
+        ("gpt2", {"resid_pdrop": 0.5, "reorder_and_upcast_attn": True}, []),
+    ],
+)
+def test_a_setting_that_mila_lacks_is_a_doubt(model_type, changes, subjects, tmp_path):
+    source = ckptio.open(save_bin(tiny(model_type), tmp_path / "in"))
+    plan = ckptio.plan(source.replace(config=source.config | changes), tmp_path / "o", recipe="mila")
+    doubts = [note for note in plan.notes if note.level == "doubt"]
+    assert [tuple(sorted(note.subjects)) for note in doubts] == subjects
+    assert all(note.code == "recipe-leaves-out" for note in doubts)
 
 
 def test_the_mila_recipe_follows_the_destination_s_name(tmp_path):

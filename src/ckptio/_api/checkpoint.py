@@ -13,7 +13,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.names import missing
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.notes import warn_of
-from ckptio._core.options import float_dtype
+from ckptio._core.options import Options, float_dtype
 from ckptio._core.sizes import counted, format_size, parse_size
 from ckptio._edits import naming
 from ckptio._ops import casting
@@ -65,6 +65,13 @@ def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model
     return Model(nodes, limits, stores_of(list(nodes.values())), scales=scales)
 
 
+def warning_of_doubts(result: Model, *sources: Model) -> Model:
+    """An edit's result. Its new doubts warn now, and stop whatever writes it or loads it into a module."""
+    known = {note for source in sources for note in source.notes}
+    warn_of(note for note in result.notes if note.level == "doubt" and note not in known)
+    return result
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
 
@@ -113,6 +120,10 @@ class Checkpoint(Mapping[str, Tensor]):
         derived = copy.copy(self)
         derived._hold(model)
         return derived
+
+    def _edited(self, edit: Callable[[Model], Model]) -> Self:
+        before = self._snapshot()
+        return self._with(warning_of_doubts(edit(before), before))
 
     def replace(
         self,
@@ -323,9 +334,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._edits.subtree import subtree
 
-        below = subtree(whole := self._snapshot(), prefix)
-        warn_of(note for note in below.notes[len(whole.notes) :] if note.level == "doubt")
-        return self._with(below)
+        return self._edited(lambda model: subtree(model, prefix))
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str], /) -> Self:
         """New names. `mapping_or_function` is a function of the old name, or a mapping of those that change.
@@ -363,7 +372,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._with(dequantized(self._snapshot(), None if dtype is None else as_dtype(dtype)))
 
     def quantize(self, scheme: str, *, keep: Globs = ()) -> Self:
-        """The linear layers as codes and scales, lazily.
+        """The linear layers as codes and scales, lazily. A doubt warns here, and stops a conversion.
 
         Args:
             scheme: "fp8", "fp8-block", "int8" or "int4".
@@ -374,7 +383,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._edits.quantize import quantized
 
-        return self._with(quantized(self._snapshot(), scheme, keep))
+        return self._edited(lambda model: quantized(model, scheme, keep))
 
     def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
         """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.
@@ -459,15 +468,19 @@ class Checkpoint(Mapping[str, Tensor]):
 
         return self._load_once(lambda nodes: to_torch(nodes, device, parse_size(memory)))
 
-    def load_into(self, module: "torch.nn.Module", *, strict: bool = True) -> "Unmatched":
+    def load_into(
+        self, module: "torch.nn.Module", *, strict: bool = True, allow: str | Iterable[str] = ()
+    ) -> "Unmatched":
         """Read the tensors straight into a torch module's own memory, cast to its dtypes.
 
         Names and shapes are checked before anything changes. Tied parameters stay tied, and those on the meta
-        device get memory on the CPU.
+        device get memory on the CPU. A doubt raises `DoubtError`. One that only the values show, such as an
+        overflow, does so once they are in the module.
 
         Args:
             module: A `torch.nn.Module`.
             strict: Refuse names that only one side has. Otherwise they are returned.
+            allow: Go on despite doubts with these codes.
 
         >>> import torch
         >>> embedding = torch.nn.Embedding(4, 3, device="meta")
@@ -478,7 +491,9 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._integrations.torch_modules import load_into
 
-        return load_into(self._snapshot(), module, strict)
+        unmatched, notes = load_into(self._snapshot(), module, strict, Options().parse({"allow": allow}))
+        warn_of(notes)
+        return unmatched
 
     if not TYPE_CHECKING:
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ckptio._api.checkpoint import Checkpoint, from_model, model_of
+from ckptio._api.checkpoint import Checkpoint, from_model, model_of, warning_of_doubts
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import warn_of
@@ -51,6 +51,9 @@ def open(
 def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | None = None) -> Checkpoint:
     """The weighted mean of checkpoints with the same names and shapes, lazily, in the first one's dtypes.
 
+    Adapters are refused. Configs or vocabularies that differ are a doubt, which warns here, and stops a
+    conversion.
+
     Args:
         checkpoints: URLs or checkpoints. The config, the other files and all but floats come from the first.
         weights: One number for each, which are normalised. By default they are equal.
@@ -65,4 +68,4 @@ def average(checkpoints: Iterable[Url | Checkpoint], weights: Iterable[float] | 
     given = list(checkpoints)
     numbers = checked_weights(weights, len(given))
     models = [model_of(each if isinstance(each, Checkpoint) else open(each)) for each in given]
-    return from_model(averaged(models, numbers))
+    return from_model(warning_of_doubts(averaged(models, numbers), *models))

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from ckptio._convert.guards import guards
 from ckptio._convert.inspection import FileState, Inspection
 from ckptio._convert.safety import changing_an_input, is_within
-from ckptio._convert.shard import overflow_notes
+from ckptio._convert.shard import spoiled_notes
 from ckptio._core.errors import quote_list
 from ckptio._core.notes import Note, noted
 from ckptio._core.options import Options
@@ -110,7 +110,7 @@ def decide(spec: Spec, found: Inspection, options: Options, *, is_mirror: bool) 
     """What the run is to do, with no I/O. It raises at a doubt, or if somebody's files would be lost."""
     findings, ours = found.findings, found.receipts
     done = {file: receipt for file, receipt in ours.items() if findings[file].state is FileState.CURRENT}
-    options.refuse_doubts([*spec.notes, *overflow_notes(done.values())])
+    options.refuse_doubts([*spec.notes, *spoiled_notes(done.values())])
     actions = {file: _action(each.state, options) for file, each in findings.items()}
     actions |= dict.fromkeys(_old_tokenizer(spec, found) if options.overwrite else (), Action.DELETE)
     _spare_inputs(

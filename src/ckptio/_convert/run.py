@@ -88,7 +88,7 @@ class Run:
             action=self.decision.action,
             files=[(ledger.folder / file).url for file in spec.files],
             copied=[extra.file for extra in spec.extras],
-            notes=in_order([*notes, *shard.overflow_notes(self.receipts.values())]),
+            notes=in_order([*notes, *shard.spoiled_notes(self.receipts.values())]),
             **{"status": "skipped" if self.is_done else "converted", "bytes": self.written, **fields},
         )
 

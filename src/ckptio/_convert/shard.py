@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from ckptio._convert import source_crcs
 from ckptio._convert.copies import Copy, size_of, with_copies
 from ckptio._core.blobs import Memory
-from ckptio._core.errors import NotFoundError, StorageError, quote
+from ckptio._core.errors import NotFoundError, StorageError
 from ckptio._core.log import log
 from ckptio._core.nodes import Stored, byte_range, sources
-from ckptio._core.notes import Note, noted
+from ckptio._core.notes import Note
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._core.sizes import MIB
@@ -31,6 +31,7 @@ from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.pipeline import stream
+from ckptio._stream.spoiled import Effects, Spoiled
 
 # Gives the data of these entries, in this order.
 Supplier = Callable[[Sequence[Entry]], Generator[Piece, None, None]]
@@ -78,12 +79,12 @@ def segments_of(task: Task | Extra, dest: Location, options: Options) -> Sequenc
 
 
 def _read(
-    overflowed: set[str], crcs: Crcs | None, memory: int, entries: Sequence[Entry]
+    effects: Effects, crcs: Crcs | None, memory: int, entries: Sequence[Entry]
 ) -> Generator[Piece, None, None]:
     by_name = {entry.name: entry for entry in entries}
     tensors = {entry.name: entry.node for entry in entries}
     with closing(
-        stream(tensors, memory, WINDOW_BYTES, allocator=scratch, overflowed=overflowed, crcs=crcs)
+        stream(tensors, memory, WINDOW_BYTES, allocator=scratch, effects=effects, crcs=crcs)
     ) as filled:
         for parts, buffer in filled:
             for part in parts:
@@ -161,7 +162,7 @@ class _Output:
             else:
                 self.write(segment)
 
-    def commit(self, publish: _Publish, stamp: Stamp, overflowed: set[str]) -> Receipt:
+    def commit(self, publish: _Publish, stamp: Stamp, spoiled: Spoiled) -> Receipt:
         check_cancelled()
         receipt = Receipt(
             stamp.fingerprint,
@@ -169,7 +170,7 @@ class _Output:
             "",
             self._hash.hexdigest(),
             self._copied,
-            sorted(overflowed),
+            **spoiled._asdict(),
             revisions=stamp.revisions,
             sources=stamp.sources,
         )
@@ -178,14 +179,9 @@ class _Output:
         return replace(receipt, stored_version=info.version)
 
 
-def _overflow_note(name: str) -> Note:
-    return noted(
-        "cast-overflow", f"tensor {quote(name)} has finite values that overflowed in the cast", [name]
-    )
-
-
-def overflow_notes(receipts: Iterable[Receipt]) -> list[Note]:
-    return [_overflow_note(name) for name in sorted({name for each in receipts for name in each.overflowed})]
+def spoiled_notes(receipts: Iterable[Receipt]) -> list[Note]:
+    found = (Spoiled(each.overflowed, each.non_finite, each.zeroed) for each in receipts)
+    return sorted({note for each in found for note in each.notes()}, key=str)
 
 
 def attempt(
@@ -197,9 +193,9 @@ def attempt(
 ) -> Receipt:
     """Compute the file's bytes into the sink that `create` gives for their size, and `publish` that."""
     task, stamp, crcs, lease, options, _ = job
-    dest, overflowed = lease.ledger.folder / task.file, set[str]()
+    dest, effects = lease.ledger.folder / task.file, Effects()
     seen, reading = source_crcs.watching(crcs), budget_of(task, dest, options.memory).reading
-    supplier = supplier or partial(_read, overflowed, seen, reading)
+    supplier = supplier or partial(_read, effects, seen, reading)
     segments = segments_of(task, dest, options)
     copies = [each for each in sources(task.nodes) if isinstance(each, File) and each.may_be_a_copy]
     parallel_map(lambda file: file.check_whole(), copies)
@@ -219,8 +215,9 @@ def attempt(
             for _ in pieces:
                 pass
             shared = source_crcs.check(crcs, seen, reading)
-            options.refuse_doubts(map(_overflow_note, sorted(overflowed)))
-            return replace(output.commit(publish, stamp, overflowed), source_crcs=shared)
+            spoiled = effects.spoiled()
+            options.refuse_doubts(spoiled.notes())
+            return replace(output.commit(publish, stamp, spoiled), source_crcs=shared)
         except CopyRefused:
             output.take_back_progress()
             raise

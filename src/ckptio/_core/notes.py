@@ -22,6 +22,7 @@ class Code(NamedTuple):
 
 
 CODES = {
+    "all-zero": Code("doubt", "leave it as it is with --keep"),
     "ambiguous-source": Code("doubt", "name the file that you mean"),
     "cast-overflow": Code("doubt", "leave it as it is with --keep"),
     "cast-rounds-float32": Code("doubt", "spare them with --keep"),
@@ -31,17 +32,21 @@ CODES = {
     "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),
     "experts-not-quantized": Code("doubt", "use a tool that knows this architecture"),
     "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
+    "factors-averaged": Code("doubt", "merge each adapter into its model first"),
     "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
     "no-architecture": Code("doubt", "for llama.cpp, use that"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
+    "non-finite": Code("doubt", "check the adapter, the weights of the average or the recipe"),
     "nothing-quantized": Code("doubt", "choose a scheme that fits its shapes"),
     "partial-source": Code("doubt", "name the folder or the index of the whole model"),
     "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
     "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
+    "recipe-leaves-out": Code("doubt", "run this model with another library"),
     "subtree-unsure": Code("doubt", "name the model with --subtree PREFIX"),
     "tokenizer-missing": Code("doubt", "save the run's tokenizer beside the adapter"),
     "uncoded": Code("doubt"),
     "unindexed-shard": Code("doubt", "list them in the index"),
+    "unlike-models": Code("doubt", "average only models that have the same base"),
     "unreadable-file": Code("doubt", "mend or delete them"),
     "variant-misnamed": Code("doubt", "rename them, or cast to the variant's type"),
     "weights-left-out": Code("doubt", "convert them too"),
@@ -58,7 +63,7 @@ CODES = {
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
         config-left-out crcs-unchecked extension-differs fused-layers-parted glob-unmatched keep-unmatched
         metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
-        quantize-spares recipe-leaves-out secrets-carried secrets-found shard-size-ignored skipped-tensors
+        quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors still-on-meta
         subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
         weights-beside""".split(),  # noqa: SIM905
         Code("warning"),

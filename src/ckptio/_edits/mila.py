@@ -1,6 +1,8 @@
 """A Hugging Face GPT-2 or Llama repo, with the names, layout and metadata that Mila loads."""
 
+import json
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +15,7 @@ from ckptio._edits.cast import cast
 from ckptio._edits.dequantize import refuse_cast_codes
 from ckptio._formats.base import Metadata
 from ckptio._ops import casting, layout
+from ckptio._repo.config import rope_of
 from ckptio._repo.model import Model
 
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -32,6 +35,20 @@ _LLAMA_LAYER = {
     "fc_gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "fc_down": ["mlp.down_proj"],
 }
+# Each setting that changes what transformers computes and that Mila's header lacks, with the values that
+# mean what Mila does. transformers ignores the keys that it does not know.
+_FIXED: dict[str, dict[str, tuple[object, ...]]] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu", "gelu_fast", "gelu_pytorch_tanh"),
+        "layer_norm_epsilon": (1e-5,),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "add_cross_attention": (False,),
+    },
+    "llama": {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
+}
+_FIXED_IN_ALL = {"is_causal": (True,), "sliding_window": (), "auto_map": ({},)}
+_PLAIN_ROPE = rope_of({})
 
 
 class _Repo:
@@ -63,12 +80,9 @@ class _Repo:
             raise PlanError(f"the Mila recipe needs {quote(key)} in config.json, as a positive integer")
         return value
 
-    def note_unless(self, key: str, *usual: object) -> None:
-        if self.config.get(key) not in (None, *usual):
-            self.leave_out(f"Mila has no setting for the config's {key} of {self.config[key]!r}")
-
-    def leave_out(self, text: str) -> None:
-        self.notes.append(noted("recipe-leaves-out", text))
+    def leave_out(self, what: str, subjects: Iterable[str], remedy: str | None = None) -> None:
+        text = f"Mila has no place for {what}, so its model would compute something else"
+        self.notes.append(noted("recipe-leaves-out", text, subjects, remedy))
 
 
 def _real(key: str, value: object) -> float:
@@ -93,8 +107,6 @@ def _gpt2(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
     tensors |= {f"ln_final.{kind}": repo.take(f"ln_f.{kind}") for kind in ("weight", "bias")}
     tied = repo.config.get("tie_word_embeddings") is not False
     tensors["lm_head.weight"] = repo.head(tensors["lenc.wte"], tied=tied)
-    repo.note_unless("activation_function", "gelu_new", "gelu", "gelu_fast", "gelu_pytorch_tanh")
-    repo.note_unless("scale_attn_by_inverse_layer_idx", False)
     return tensors, {
         "vocab_size": vocabulary,
         "max_seq_length": positions,
@@ -111,12 +123,11 @@ def _gpt2(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
 
 
 def _rope_theta(repo: _Repo) -> float:
-    """transformers 5 moved it into `rope_parameters`, with the scaling."""
-    rope = repo.config.get("rope_parameters") or repo.config.get("rope_scaling")
-    rope = rope if isinstance(rope, dict) else {}
-    if (scaling := rope.get("rope_type") or rope.get("type")) not in (None, "default"):
-        repo.leave_out(f"Mila has no setting for the config's {scaling!r} rope scaling, which is left out")
-    return _real("rope_theta", rope.get("rope_theta", repo.config.get("rope_theta", 10000.0)))
+    rope = rope_of(repo.config)
+    theta = rope.pop("rope_theta", 10000.0)
+    if changed := {key: value for key, value in rope.items() if value != _PLAIN_ROPE.get(key)}:
+        repo.leave_out(f"the config's rope scaling, {quote(json.dumps(changed))}", changed)
+    return _real("rope_theta", theta)
 
 
 def _llama(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
@@ -141,7 +152,6 @@ def _llama(repo: _Repo) -> tuple[dict[str, Node], dict[str, Any]]:
     tied = repo.config.get("tie_word_embeddings") is True
     tensors["rmsn_final.weight"] = repo.take("norm.weight")
     tensors["lm_head.weight"] = repo.head(tensors["temb.wte"], tied=tied)
-    repo.note_unless("hidden_act", "silu", "swish")
     epsilon = _real("rms_norm_eps", repo.config.get("rms_norm_eps", 1e-6))
     return tensors, {
         "vocab_size": vocabulary,
@@ -188,8 +198,11 @@ def to_mila(model: Model, later_cast: DType | None) -> Model:
     build, prefix, usual = _ARCHITECTURES[architecture]
     repo, dtype = _Repo(model, config, prefix), later_cast or as_dtype(usual)
     tensors, settings = build(repo)
+    for key, usual_values in (_FIXED[architecture] | _FIXED_IN_ALL).items():
+        if config.get(key) not in (None, *usual_values):
+            repo.leave_out(f"the config's {key} of {quote(json.dumps(config[key]))}", [key])
     if unused := [name for name in repo.unused if not _BUFFER.fullmatch(name)]:
-        repo.leave_out(f"the Mila recipe has no place for {quote_list(unused)}, and leaves them out")
+        repo.leave_out(quote_list(unused), unused, "if it does not need them, --exclude them")
     name = _repo_name(model.source.folder.url) if model.source else architecture
     name = name.replace(".", "_") if architecture == "llama" else name
     about = {"architecture": architecture, "model_name": name, "dtype": str(dtype)}

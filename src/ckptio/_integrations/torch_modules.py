@@ -6,15 +6,20 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
+from ckptio._checks.source import input_notes
 from ckptio._core.dtypes import DTYPES
-from ckptio._core.errors import PlanError, UnsupportedError, quote, quote_list, warn
+from ckptio._core.errors import PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.names import alignment
 from ckptio._core.nodes import Node
+from ckptio._core.notes import Note, in_order, noted
+from ckptio._core.options import Options
 from ckptio._core.progress import metered
 from ckptio._ops import casting
 from ckptio._repo.model import Model
 
 _MOST_LISTED = 5
+# The module itself shows which tensors are missing, and it takes no files.
+_SETTLED = frozenset({"partial-source", "unindexed-shard", "tokenizer-missing"})
 
 
 class Unmatched(NamedTuple):
@@ -129,7 +134,13 @@ def _is_counter(name: str) -> bool:
     return name.rpartition(".")[2] == "num_batches_tracked"
 
 
-def load_into(model: Model, module: Any, strict: bool) -> Unmatched:
+def _doubts(model: Model) -> list[Note]:
+    """The doubts about the model's sources and edits that a module with the right names does not settle."""
+    notes = [*(note for each in model.inputs for note in each.notes), *model.notes, *input_notes(model)]
+    return in_order(note for note in notes if note.level == "doubt" and note.code not in _SETTLED)
+
+
+def load_into(model: Model, module: Any, strict: bool, options: Options) -> tuple[Unmatched, list[Note]]:
     # Whoever holds a module has imported torch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(module, torch.nn.Module):
         raise TypeError(f"load_into takes a torch.nn.Module, not a {type(module).__name__}")
@@ -147,6 +158,7 @@ def load_into(model: Model, module: Any, strict: bool) -> Unmatched:
     )
     _check_scales(model, targets)
     _check_match(model, targets, unmatched, strict)
+    options.refuse_doubts(notes := _doubts(model))
     values = {stored[0]: _values_for(model, stored, targets[stored[0]]) for _, stored in groups if stored}
     # The checkpoint's order is that of its files.
     nodes = model.with_tensors({name: values[name] for name in model.stored if name in values}).prepared()
@@ -155,13 +167,15 @@ def load_into(model: Model, module: Any, strict: bool) -> Unmatched:
     new = {id(targets[name]): _materialised(torch, targets[name]).zero_() for name in counters}
     new |= {id(targets[name]): _materialised(torch, targets[name]) for name in nodes if targets[name].is_meta}
     with metered(None, "loading", sum(node.nbytes for node in nodes.values())) as meter:
-        overflowed = place(nodes, {name: new.get(id(targets[name]), targets[name]) for name in nodes}, meter)
+        spoiled = place(nodes, {name: new.get(id(targets[name]), targets[name]) for name in nodes}, meter)
+    options.refuse_doubts(spoiled.notes())
     for slot in slots:
         if id(slot.tensor) in new:
             setattr(slot.owner, slot.attribute, new[id(slot.tensor)])
 
-    if overflowed:
-        warn(f"some values of {quote_list(sorted(overflowed))} are too large for the module's dtypes")
     if unfilled := [slot.name for slot in slots if slot.tensor.is_meta and id(slot.tensor) not in new]:
-        warn(f"the checkpoint has no values for {quote_list(unfilled)}, so they are still on the meta device")
-    return unmatched
+        text = (
+            f"the checkpoint has no values for {quote_list(unfilled)}, so they are still on the meta device"
+        )
+        notes.append(noted("still-on-meta", text, unfilled))
+    return unmatched, in_order([*notes, *spoiled.notes()])

@@ -38,6 +38,7 @@ def upcast_flat(units: Array, dtype: DType, out: Array) -> None:
         np.copyto(out, values(units, dtype), casting="unsafe")
 
 
+@np.errstate(over="ignore")  # The sum of squares may overflow where no value does.
 def _downcast_simd(wide: Array, out: Array, dtype: DType, step: int) -> bool:
     """`downcast_flat`, for the 16-bit types."""
     import numkong

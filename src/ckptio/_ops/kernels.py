@@ -1,10 +1,12 @@
 """The kernels that the table names. Each fills `out` from its inputs, arrays of units that may be strided.
 
-A kernel that returns True says that a finite value was too large for the result. All kernels run with numpy's
-floating-point warnings off, since weights may hold NaN and infinity.
+A kernel returns its `Effect`, if it rounds, or if it can spoil a value with no overflow or division by zero.
+Those two the processor reports, at no cost.
 """
 
+import cmath
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from ckptio._core.dtypes import DType
 from ckptio._core.nodes import Map
 from ckptio._ops import cast as casts
+from ckptio._ops.effects import Effect, of_rounding
 from ckptio._ops.table import operands
 from ckptio._ops.units import Array, is_plain, values
 
@@ -71,13 +74,22 @@ def dequantize(node: Map, out: Array, units: Array) -> None:
         out[...] = result
 
 
-def cast(node: Map, out: Array, units: Array) -> bool:
-    return casts.cast(units, node.inputs[0].dtype, out, node.dtype)
+def cast(node: Map, out: Array, units: Array) -> Effect:
+    source = node.inputs[0].dtype
+    return of_rounding(units, source, out, node.dtype, casts.cast(units, source, out, node.dtype))
 
 
-def ufunc(node: Map, out: Array, *units: Array) -> None:
+def ufunc(node: Map, out: Array, *units: Array) -> Effect:
     """Apply the numpy function that has the operation's name."""
-    getattr(np, node.op)(*operands(_input_values(node, units), node.args), out=values(out, node.dtype))
+    arrays, result = _input_values(node, units), values(out, node.dtype)
+    given = operands(arrays, node.args)
+    getattr(np, node.op)(*given, out=result)
+    # Neither 0 / 0 nor a number that is not finite itself is an overflow or a division by zero.
+    is_wild = any(isinstance(each, float | complex) and not cmath.isfinite(each) for each in given)
+    if not is_wild and (node.op != "divide" or np.all(given[1])):
+        return Effect.NONE
+    spoiled = reduce(np.logical_and, map(np.isfinite, arrays), ~np.isfinite(result))
+    return Effect.NON_FINITE if spoiled.any() else Effect.NONE
 
 
 def matmul(node: Map, out: Array, *units: Array) -> None:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ckptio._core.nodes import Map
+from ckptio._ops.effects import Effect
 from ckptio._ops.strips import downcast, strips, upcast
 from ckptio._ops.units import Array
 
@@ -23,11 +24,13 @@ def _fixed_point(factor: Array, rank_axis: int) -> Array:
     return np.rint(numbers / step) * step  # type: ignore[no-any-return]
 
 
-def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
+def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> Effect:
     """Compute `weight + (b @ a) * scale` in float32. If `args[1]` is set, the update is rounded first."""
-    dtype, scale, overflow = node.inputs[0].dtype, np.float32(float(node.args[0])), False
+    dtype, scale = node.inputs[0].dtype, np.float32(float(node.args[0]))
     exact = wide = None
     b, a = _fixed_point(b, 1), _fixed_point(a, 0)
+    # An adapter from a run that diverged spoils a sound weight.
+    effect = Effect.NONE if np.isfinite(b.sum() + a.sum() + scale) else Effect.NON_FINITE
     # Scaling by a power of two is exact, so it may as well be done to the small factor.
     if is_exact := abs(math.frexp(scale)[0]) == 0.5:
         b *= scale
@@ -37,12 +40,13 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> bool:
         if not is_exact:
             delta *= scale
         if node.args[1]:
-            overflow |= downcast(delta, rounded := np.empty(delta.shape, weight.dtype), dtype)
+            rounded = np.empty(delta.shape, weight.dtype)
+            effect |= downcast(delta, rounded, dtype) & Effect.OVERFLOWED
             upcast(rounded, dtype, delta)
         wide = np.empty(delta.shape, np.float32) if wide is None else wide[: len(delta)]
         np.add(upcast(weight[part], dtype, wide), delta, out=wide)
-        overflow |= downcast(wide, out[part], node.dtype)
-    return overflow
+        effect |= downcast(wide, out[part], node.dtype)
+    return effect
 
 
 def row_norm(node: Map, out: Array, units: Array) -> None:

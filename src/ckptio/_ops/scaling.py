@@ -4,6 +4,7 @@ import numpy as np
 
 from ckptio._core.errors import FormatError
 from ckptio._core.nodes import Map
+from ckptio._ops.effects import Effect
 from ckptio._ops.strips import downcast, strips, upcast
 from ckptio._ops.units import Array, values
 
@@ -56,7 +57,7 @@ def repeat(node: Map, out: Array, units: Array) -> None:
     out[...] = units.take(np.arange(out.shape[axis]) // times, axis)
 
 
-def scale(node: Map, out: Array, codes: Array, *given: Array) -> bool:
+def scale(node: Map, out: Array, codes: Array, *given: Array) -> Effect:
     """`(codes - zero) * scale` in float32, rounded once. The zeros follow the scales, if there are any."""
     columns, size = out.shape[-1], int(node.args[0]) or out.shape[-1]
     factors = [
@@ -64,7 +65,7 @@ def scale(node: Map, out: Array, codes: Array, *given: Array) -> bool:
         for each in given
     ]
     result = out if out.ndim == 2 or out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-    codes, rows, overflow = codes.reshape(-1, columns), result.reshape(-1, columns), False
+    codes, rows, effect = codes.reshape(-1, columns), result.reshape(-1, columns), Effect.NONE
     whole = columns // size
     for part, wide in strips(len(rows), columns):
         upcast(codes[part], node.inputs[0].dtype, wide)
@@ -72,7 +73,7 @@ def scale(node: Map, out: Array, codes: Array, *given: Array) -> bool:
         for function, factor in reversed(list(zip((np.multiply, np.subtract), factors))):
             function(full, factor[part, :whole, None], out=full)
             function(rest, factor[part, -1:], out=rest)
-        overflow |= downcast(wide, rows[part], node.dtype)
+        effect |= downcast(wide, rows[part], node.dtype)
     if result is not out:
         out[...] = result
-    return overflow
+    return effect

@@ -6,6 +6,7 @@ import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
 from ckptio._ops.cast import cast, downcast_flat, upcast_flat
+from ckptio._ops.effects import Effect, of_rounding
 from ckptio._ops.units import Array, is_plain
 
 # Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.
@@ -29,8 +30,11 @@ def upcast(units: Array, dtype: DType, out: Array) -> Array:
     return out
 
 
-def downcast(wide: Array, out: Array, dtype: DType) -> bool:
-    """Fill `out` with the float32 `wide` as `dtype`. True if a finite value was too large for it."""
+def downcast(wide: Array, out: Array, dtype: DType) -> Effect:
+    """Fill `out` with the float32 `wide` as `dtype`."""
+    units = wide.view(np.uint32)
     if dtype is not FLOAT32 and is_plain(wide) and is_plain(out):
-        return downcast_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
-    return cast(wide.view(np.uint32), FLOAT32, out, dtype)
+        overflowed = downcast_flat(wide.reshape(-1), out.reshape(-1), dtype, wide.size)
+    else:
+        overflowed = cast(units, FLOAT32, out, dtype)
+    return of_rounding(units, FLOAT32, out, dtype, overflowed)

@@ -48,6 +48,9 @@ class Receipt(Record):
     """XXH3-128 of the file, leaving out the `copied` ranges."""
     copied: list[Copied] = []
     overflowed: list[str] = []
+    non_finite: list[str] = []
+    zeroed: list[str] = []
+    """These three name the tensors whose values were spoiled, so that a rerun has the same doubts."""
     source_crcs: dict[int, list[tuple[Count, Count, Count]]] = {}
     """The runs that it read of bytes which it shares with other shards, by their place in `Spec.crcs`."""
     revisions: dict[str, int] = {}

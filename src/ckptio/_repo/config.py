@@ -13,6 +13,7 @@ from ckptio._storage.store import File, Location
 Json = dict[str, Any]
 WEIGHTS_KEY = "transformers_weights"
 """If a config has it, transformers loads the file that it names, and no other."""
+ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "rope_parameters", "rope_scaling")
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -98,6 +99,16 @@ class Config:
 def names_a_model(config: Json | None) -> bool:
     """Whether the config says which architecture it is for, as a trainer's settings do not."""
     return not _MODEL_KEYS.isdisjoint(config or ())
+
+
+def rope_of(config: Json) -> Json:
+    """The rotary embedding's settings, spelled alike for transformers 4 and 5, which nests them all."""
+    rope: Json = {}
+    for key in ROPE_KEYS:
+        rope |= value if isinstance(value := config.get(key), dict) else {key: value}
+    kind = rope.pop("type", None) or rope.get("rope_type") or "default"
+    given = {key: value for key, value in rope.items() if value is not None}
+    return {"partial_rotary_factor": 1} | given | {"rope_type": kind}
 
 
 def with_dtype(config: Json, dtype: str, *, is_nested: bool = False) -> Json:

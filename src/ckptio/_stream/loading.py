@@ -11,6 +11,7 @@ from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
 from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.read_planner import Session, unit_count
+from ckptio._stream.spoiled import Effects
 from ckptio._stream.windows import Part, Window, pack
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
@@ -43,8 +44,8 @@ def _whole(name: str, node: Node) -> Window:
 
 def read_all_into(
     tensors: Mapping[str, Node], buffers: Mapping[str, memoryview], arrived: Callable[[int], None]
-) -> set[str]:
-    """Fill each tensor's own buffer, and return the names whose cast overflowed."""
+) -> Effects:
+    """Fill each tensor's own buffer, and return the effects of the kernels."""
     threads, long_read = tuning.for_loading(list(tensors.values()))
     session = Session(long_read)
     reading: deque[tuple[int, int]] = deque()
@@ -59,7 +60,7 @@ def read_all_into(
         for tasks, nbytes in reading:
             scheduler.wait_for(tasks)
             arrived(nbytes)
-    return session.overflowed
+    return session.effects
 
 
 def read_into(name: str, node: Node, buffer: memoryview) -> None:

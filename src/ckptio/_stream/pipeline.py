@@ -17,6 +17,7 @@ from ckptio._stream.cached_scales import followed_by_scales
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.read_planner import ReadPlanner, Session
 from ckptio._stream.reads import ReadTask
+from ckptio._stream.spoiled import Effects
 from ckptio._stream.windows import Part, Window, pack
 
 Allocator = Callable[[int], memoryview]
@@ -138,13 +139,13 @@ def stream(
     *,
     align: int = 1,
     allocator: Allocator = allocate,
-    overflowed: set[str] | None = None,
+    effects: Effects | None = None,
     crcs: Crcs | None = None,
 ) -> Generator[Filled, None, None]:
-    """Stream the tensors in windows of about `size` bytes. `overflowed` gets the names whose cast did."""
+    """Stream the tensors in windows of about `size` bytes. `effects` gets those of the kernels."""
     budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = _session(tensors, memory)
-    session.overflowed, session.crcs = set() if overflowed is None else overflowed, crcs
+    session.effects, session.crcs = effects or session.effects, crcs
     windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)

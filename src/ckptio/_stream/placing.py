@@ -15,6 +15,7 @@ from ckptio._ops import layout
 from ckptio._stream.buffers import address_of, writable_bytes
 from ckptio._stream.loading import read_all_into
 from ckptio._stream.pipeline import stream
+from ckptio._stream.spoiled import Effects, Spoiled
 
 _MEMORY, _WINDOW_BYTES = 512 * MIB, 16 * MIB
 
@@ -42,10 +43,10 @@ def _apart(nodes: Mapping[str, Node], targets: Mapping[str, Any]) -> Mapping[str
 
 
 def _through_windows(
-    nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter, overflowed: set[str]
+    nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter, effects: Effects
 ) -> None:
     """Copy through a stream's windows, into targets on another device or with strides of their own."""
-    filled = stream(nodes, _MEMORY, _WINDOW_BYTES, align=64, overflowed=overflowed)
+    filled = stream(nodes, _MEMORY, _WINDOW_BYTES, align=64, effects=effects)
     with closing(filled), torch.inference_mode():
         for parts, buffer in filled:
             for part in parts:
@@ -56,8 +57,8 @@ def _through_windows(
                 meter.add(part.end - part.at)
 
 
-def place(nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter) -> set[str]:
-    """Read each node into its target, of the same dtype and shape. Return the names whose cast overflowed."""
+def place(nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter) -> Spoiled:
+    """Read each node into its target, of the same dtype and shape."""
     nodes = _apart({name: node for name, node in nodes.items() if node.count}, targets)
     direct = {
         name: writable_bytes(target)
@@ -68,6 +69,6 @@ def place(nodes: Mapping[str, Node], targets: Mapping[str, Any], meter: Meter) -
     for name in direct:
         if not targets[name].is_inference():
             torch.autograd.graph.increment_version(targets[name])
-    overflowed = read_all_into({name: nodes[name] for name in direct}, direct, meter.add)
-    _through_windows({n: node for n, node in nodes.items() if n not in direct}, targets, meter, overflowed)
-    return overflowed
+    effects = read_all_into({name: nodes[name] for name in direct}, direct, meter.add)
+    _through_windows({n: node for n, node in nodes.items() if n not in direct}, targets, meter, effects)
+    return effects.spoiled()

@@ -14,6 +14,7 @@ from ckptio._core.errors import LimitError
 from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
 from ckptio._core.sizes import format_size, round_up
 from ckptio._ops import layout, sparse
+from ckptio._ops.effects import Effect
 from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, backed_by, empty
@@ -53,10 +54,13 @@ def _kernel(name: str) -> Any:
     return getattr(import_module(f"ckptio._ops.{module or 'kernels'}"), function)
 
 
-def apply(node: Map, out: Array, *units: Array) -> bool:
-    """Run the node's kernel on its inputs' `units`. True if a finite value was too large for the result."""
-    with np.errstate(all="ignore"):
-        return bool(_kernel(operation(node.op).kernel)(node, out, *units))
+def apply(node: Map, out: Array, *units: Array) -> Effect:
+    """Run the node's kernel on its inputs' `units`."""
+    # Only finite operands raise these two flags, so the NaNs and infinities that weights hold raise neither.
+    flags: list[object] = []
+    with np.errstate(all="ignore", over="call", divide="call", call=lambda *flag: flags.append(flag)):
+        effect = _kernel(operation(node.op).kernel)(node, out, *units) or Effect.NONE
+    return effect | Effect.NON_FINITE if flags and Effect.OVERFLOWED not in effect else effect
 
 
 def equivalent(node: Node) -> Node:
@@ -165,10 +169,10 @@ class Program:
             held -= sum(map(self._temporary_bytes, freed))
         return Footprint(most, cost)
 
-    def run(self, out: Array | None = None) -> tuple[Array, bool]:
-        """Compute the units, and say whether a value overflowed. Every input must be in memory."""
+    def run(self, out: Array | None = None) -> tuple[Array, list[tuple[Map, Effect]]]:
+        """Compute the units, and give each kernel's effect. Every input must be in memory."""
         arrays: dict[Node, Array] = {}
-        overflowed = False
+        effects = []
         for step, freed in self._freed_after().items():
             inputs = [arrays[each] for each in self._inputs(step)]
             if self._forms[step] is not step:
@@ -187,13 +191,13 @@ class Program:
                             tile_of(result, tile.origin, tile.node)[...] = units
                 elif step.count:
                     assert isinstance(step, Map)
-                    overflowed |= apply(step, result, *inputs)
+                    effects.append((step, apply(step, result, *inputs)))
             arrays[step] = result
             for each in freed:
                 del arrays[each]
         if out is not None and result is not out:
             np.copyto(out, result)
-        return result, overflowed
+        return result, effects
 
 
 def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node, Array]]:

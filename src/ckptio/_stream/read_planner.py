@@ -28,6 +28,7 @@ from ckptio._stream.crcs import Crcs
 from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, equivalent, tile_of
 from ckptio._stream.reads import Decoder, Read, ReadTask, tasks_for, wait_until_set
 from ckptio._stream.shared_inputs import SharedInputs
+from ckptio._stream.spoiled import Effects
 from ckptio._stream.strides import Spans, strided_view
 
 Kernels = tuple[Map, ...]
@@ -43,7 +44,7 @@ class Session:
     long_read: int = 0
     """Lets reads straight into their buffers be this long, if that is longer than usual."""
     budget: ComputingBudget = LOADING
-    overflowed: set[str] = field(default_factory=set)
+    effects: Effects = field(default_factory=Effects)
     crcs: Crcs | None = None
     decoders: dict[Encoded, Decoder] = field(default_factory=dict)
     shared: SharedInputs | None = None
@@ -66,8 +67,7 @@ def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Arr
         np.copyto(out, units)
     for kernel in kernels:
         result = out if kernel is kernels[-1] else np.empty(out.shape, unit_dtype(kernel.dtype))
-        if apply(kernel, result, units):
-            session.overflowed.add(name)
+        session.effects.add(name, kernel, apply(kernel, result, units))
         units = result
 
 
@@ -77,8 +77,8 @@ def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out:
     with error_prefix(f"tensor {quote(name)}"):
         for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
             check_cancelled()
-            if program.run(strip)[1]:
-                session.overflowed.add(name)
+            for step, effect in program.run(strip)[1]:
+                session.effects.add(name, step, effect)
 
 
 def _finish(name: str, shared: SharedInputs) -> None:
