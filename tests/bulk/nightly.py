@@ -52,7 +52,7 @@ def live(s3, *engine):
     repos = ["a/same", "a/readme", "a/retrained", "b/edited", "b/gone"]
     for seed, repo in enumerate(repos):
         bucket.put(f"raw/{repo}/pytorch_model.bin", pickled(weights(seed)))
-        for name, text in {"config.json": b"{}", "README.md": b"old", "vocab.txt": b"a"}.items():
+        for name, text in {"config.json": b"{}", "README.md": b"old", "notes.txt": b"a"}.items():
             bucket.put(f"raw/{repo}/{name}", text)
     bucket.put("raw/scratch/cut.safetensors", save(weights(0))[:-9])
     bucket.put("raw/empty/config.json", b"{}")
@@ -67,7 +67,7 @@ def live(s3, *engine):
     assert summary["passed_over"] == [f"{raw}/empty"]
 
     bucket.put("raw/a/readme/README.md", b"newer")
-    s3.client.delete_object(Bucket=bucket.name, Key="raw/a/readme/vocab.txt")
+    s3.client.delete_object(Bucket=bucket.name, Key="raw/a/readme/notes.txt")
     bucket.put("raw/a/retrained/pytorch_model.bin", pickled(weights(9)))
     bucket.put("raw/b/edited/README.md", b"theirs")
     bucket.put("out/b/edited/README.md", b"ours")
@@ -85,7 +85,10 @@ def live(s3, *engine):
         "b/edited": "refuse",
         "c/new.pt": "write",
     }
-    assert (preview["a/readme"]["would_write"], preview["a/readme"]["would_delete"]) == (5, ["vocab.txt"])
+    # The config and the index are away while two files change, and are then written again.
+    entries = [f"out/a/readme/{name}" for name in ("config.json", "model.safetensors.index.json")]
+    assert preview["a/readme"]["would_write"] == 5 + sum(len(bucket.get(key)) for key in entries)
+    assert preview["a/readme"]["would_delete"] == ["notes.txt"]
     assert (summary["planned"], summary["failed"], summary["orphans"]) == (4, 1, [f"{out}/b/gone"])
 
     _, rows = bulk("--update", "--verify", status=1)
@@ -98,7 +101,8 @@ def live(s3, *engine):
     touched = {key for key in before if after.get(key) != before[key] and "/.ckptio/" not in key}
     assert {key for key in touched if "retrained" not in key} == {
         "out/a/readme/README.md",
-        "out/a/readme/vocab.txt",
+        "out/a/readme/notes.txt",
+        *entries,
     }
     shards = [load(bucket.get(key)) for key in bucket.keys("out/a/retrained/model-")]
     assert len(shards) == 2

@@ -62,14 +62,14 @@ def test_a_skipped_repo_is_not_carried_over_by_the_one_around_it(tmp_path, cli):
 def test_a_job_has_its_own_options_and_its_row_repeats_them(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(make(tmp_path, "a.safetensors"))
     own = {"cast": "float16", "rename": ["layers=l"], "max_shard_size": 600, "keep": "l.0.*"}
-    lines = [{"dest": "x", **own}, {"dest": "y", "csat": "float16", "max_shard_size": "1GB"}]
+    lines = [{"dest": "x", **own}, {"dest": "y", "owner": "float16", "max_shard_size": "1GB"}]
     (tmp_path / "jobs").write_text(
         "\n".join(json.dumps({"source": "a.safetensors"} | each) for each in lines)
     )
     flags = ["--cast", "bfloat16", "--keep", "absent", "--workers", 1]
     done = cli("bulk", "--jobs", "jobs", "--report", "r.jsonl", *flags)
-    assert "'csat', which is not an option: the nearest is 'cast'" in done.stderr
-    assert "no tensor matches --keep 'absent' in any repo" in done.stderr
+    assert "'owner', which is not an option" in done.stderr and done.returncode == 1
+    assert "no tensor matches --keep 'absent' in any repo" in done.stdout
     assert [ckptio.open("x")[f"l.{n}.weight"].dtype for n in "01"] == ["float32", "float16"]
     assert ckptio.open("y")["layers.0.weight"].dtype == "bfloat16"
     again = cli("bulk", "--jobs", "r.jsonl", "--report", "r.parquet", *flags)

@@ -168,7 +168,8 @@ def test_with_json_an_error_is_json_too(cli, arguments, kind, cause):
 
 def test_a_report_that_cannot_be_saved_leaves_one_document(cli, tmp_path):
     (tmp_path / "blocking.py").write_text(
-        "import os\ndef recipe(model): os.makedirs('r.jsonl'); open('r.jsonl/x', 'x'); return model"
+        "import os\ndef recipe(m): os.remove('r.jsonl'); os.mkdir('r.jsonl'); "
+        "open('r.jsonl/x', 'x'); return m"
     )
     done = cli("bulk", "in", "out", "--report", "r.jsonl", "--recipe", "blocking:recipe", "--json")
     answer = json.loads(done.stdout)

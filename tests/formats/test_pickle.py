@@ -31,10 +31,11 @@ def long(value):
 
 
 def zipped(path, code):
-    """A checkpoint with this pickle, and one storage of one float."""
+    """A checkpoint with this pickle, and one storage of one float if it names that."""
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", code)
-        archive.writestr("archive/data/0", struct.pack("<f", 1.5))
+        if b"Storage\nU\x010" in code:
+            archive.writestr("archive/data/0", struct.pack("<f", 1.5))
     return path
 
 

@@ -68,7 +68,7 @@ def test_no_architecture_is_a_doubt_for_a_model_and_not_for_plain_tensors(tmp_pa
         ckptio.convert(plain.replace(config={"model_type": "llama"}), tmp_path / "m.gguf")
     report = ckptio.convert(plain, tmp_path / "m.gguf")
     assert (report.codes, report.doubts) == (["plain-container"], [])
-    assert ckptio.verify(tmp_path / "m.gguf").doubts == report.warnings
+    assert ckptio.verify(tmp_path / "m.gguf").doubts == []
 
 
 def test_long_names_are_kept_but_not_made(tmp_path):

@@ -167,5 +167,5 @@ def test_an_average_spares_all_its_sources(tmp_path):
     (second / "model.safetensors").rename(second / "tuned.safetensors")
     before = files_in(second)
     with pytest.raises(ckptio.PlanError, match="one of the source's files"):
-        ckptio.convert(ckptio.average([first, second]), second, overwrite=True)
+        ckptio.convert(ckptio.average([first, second]), second, overwrite=True, strict=False)
     assert files_in(second) == before

@@ -14,7 +14,8 @@ from ckptio._storage.local import LocalSink
 from support.forks import exit_code
 from support.interruptions import at_step, conversion
 from support.proxy import s3_error
-from support.switches import KINDS, Update
+from support.switches import KINDS, Update, save_version
+from support.values import files_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -182,3 +183,29 @@ def test_verify_reads_the_new_files_before_any_old_one_goes_on_s3(tmp_path, rela
     update.run(dest)
     update.check(dest, lambda: in_bucket(bucket, "out/"))
     assert update.states == ["new"]
+
+
+@pytest.mark.parametrize("left", ["other repos", "nothing"])
+def test_a_bulk_run_finishes_the_switch_of_a_source_that_is_gone(tmp_path, left):
+    update = Update(tmp_path, "sharded")
+    stop_inside_switch(update, dest := tmp_path / "out/gone")
+    (tmp_path / "raw").mkdir()
+    if left == "other repos":
+        update.source.rename(tmp_path / "raw/other")
+    with suppress(ckptio.PlanError):
+        ckptio.bulk(tmp_path / "raw", dest.parent, workers=1)
+    assert files_in(dest) == update.new and ckptio.verify(dest, deep=True).ok
+
+
+def test_without_the_right_to_delete_only_an_update_of_one_file_goes_through(tmp_path, relay, bucket):
+    update = Update(tmp_path, "one file", dest_options=relay.options)
+    update.prepare(dest := bucket.url("out"))
+    relay.intercept = lambda call, forward: (
+        s3_error(403, "AccessDenied") if call.name == "delete" else forward()
+    )
+    with pytest.raises(ckptio.AccessDeniedError, match="cannot delete"):
+        update.run(dest)
+    assert ckptio.open(dest, storage_options=relay.options).config["_version"] == 1
+    (save_version(update.source, "one file", 1) / "tokenizer.json").write_text("[]")
+    assert [update.run(dest).action for _ in range(2)] == ["update", "keep"]
+    assert bucket.get("out/tokenizer.json") == b"[]"

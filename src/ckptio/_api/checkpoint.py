@@ -113,7 +113,9 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
             model = model.with_metadata(_copy_json(self._metadata_copy))
         if self._config_copy is not None and self._config_copy != model.config.value:
-            model = model.with_config(model.config.replaced(strict(self._config_copy, is_config=True)))
+            model = model.for_user().with_config(
+                model.config.replaced(strict(self._config_copy, is_config=True))
+            )
         return model
 
     def _with(self, model: Model) -> Self:
@@ -138,7 +140,7 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> doubled.config == ckpt.config
         True
         """
-        model = self._snapshot()
+        model = self._snapshot().for_user()
         if tensors is not None:
             new = _model_from(tensors)
             model = replace(
@@ -324,7 +326,7 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> list(ckpt.select("*.weight", exclude="layers.*"))
         ['embed.weight']
         """
-        return self._with(naming.selected(self._snapshot(), globs, exclude))
+        return self._with(naming.selected(self._snapshot().for_user(), globs, exclude))
 
     def subtree(self, prefix: str) -> Self:
         """The tensors of the module called `prefix`, without it. "auto" finds a training checkpoint's model.
@@ -344,7 +346,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         if not (isinstance(mapping_or_function, Mapping) or callable(mapping_or_function)):
             raise TypeError(f"rename takes a dict or a function, not a {type(mapping_or_function).__name__}")
-        return self._with(naming.renamed(self._snapshot(), mapping_or_function))
+        return self._with(naming.renamed(self._snapshot().for_user(), mapping_or_function))
 
     def cast(self, dtype: Any, *, keep: Globs = ()) -> Self:
         """The floating-point tensors as `dtype`, except those that the globs in `keep` match or need float32.

@@ -20,7 +20,7 @@ from ckptio._bulk.result import BulkReport, unmatched_everywhere
 from ckptio._bulk.steps import measured
 from ckptio._convert.planner import check_options
 from ckptio._core.errors import ArgumentError, blaming, error_prefix, type_name
-from ckptio._core.notes import warn_of
+from ckptio._core.notes import doubt_error, warn_of
 from ckptio._core.options import Options
 from ckptio._core.progress import Progress, metered
 from ckptio._records import rows
@@ -168,5 +168,5 @@ class Batch:
         finally:
             save()
         result.notes += (unmatched := list(unmatched_everywhere(result.jobs)))
-        warn_of(unmatched)
+        result.errors += [str(doubt_error([doubt])) for doubt in unmatched if self.options.stops_at(doubt)]
         return result

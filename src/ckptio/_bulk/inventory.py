@@ -12,11 +12,12 @@ import xxhash
 from ckptio._bulk import search
 from ckptio._bulk.choice import Choice
 from ckptio._bulk.survey import ancestors, join, surveyed
+from ckptio._checks.config import config_notes
 from ckptio._checks.source import split_inputs
 from ckptio._checks.tensors import empty_parameters
 from ckptio._core.errors import Error, FormatError, LimitError, UnsupportedError
 from ckptio._core.limits import Limits
-from ckptio._core.notes import Note
+from ckptio._core.notes import Note, doubts_of
 from ckptio._edits.subtree import pick_model
 from ckptio._explore.overview import architecture, parameters
 from ckptio._formats import registry
@@ -123,7 +124,9 @@ def _describe(location: Location, files: list[str] | None) -> Row:
         models += model.source.weights.values() if model.source else ()
         row |= _from_headers(model, [path for path in files or () if "/" not in path])
         row |= {"architecture": _architecture(model), "quantization": model.quantization}
-        for problem in (*split_inputs(model), *empty_parameters(model)):
+        is_repo = model.source and model.source.is_repo
+        unfit = doubts_of(config_notes(model if model.is_pipeline else pick_model(model)) if is_repo else ())
+        for problem in (*split_inputs(model), *empty_parameters(model), *unfit):
             raise FormatError(str(problem))
     except Error as error:
         foreign = (filenames.is_foreign_weights(path) for path in files or () if not path.endswith(".distcp"))

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -27,11 +28,22 @@ def _widening(what: str) -> ArgumentError:
     )
 
 
+@lru_cache(256)
+def _misspelt(key: str) -> str | None:
+    """The option that this key is a slip for. A word of the user's own, such as `name`, is none."""
+    plain = re.sub(r"[-\s]", "_", key[:100].lower().strip("- "))
+    alike = [name for name in OPTIONS if abs(len(name) - len(plain)) <= 1 + len(name) // 10]
+    return next(iter(get_close_matches(plain, alike, n=1, cutoff=0.75)), None)
+
+
 def options_in(row: Mapping[Any, Any]) -> dict[str, Any]:
     """The job's own options, as they were given. A null leaves the run's."""
     given = {key: value for key, value in row.items() if value is not None}
     for key in sorted(_FORBIDDEN.intersection(given)):
         raise _widening(f"set {key}")
+    for key in (str(key) for key in given if key not in _KNOWN):
+        if meant := _misspelt(key):
+            raise ArgumentError(f"the key {quote(key)} is not an option: write {meant!r}, or rename it")
     own = {key: value for key, value in given.items() if key in OPTIONS}
     for key, value in own.items():
         try:

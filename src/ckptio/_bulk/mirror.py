@@ -11,13 +11,16 @@ from ckptio._bulk.outcomes import Trees
 from ckptio._bulk.result import BulkReport
 from ckptio._bulk.search import Sorted
 from ckptio._bulk.survey import Survey, is_within, surveyed, url_below
+from ckptio._convert.switch import finish_if_able
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.notes import doubt_error, noted
 from ckptio._core.options import Options
+from ckptio._records.ledger import Ledger
 from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo.classify import Kind
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
+from ckptio._storage.workers import parallel_map
 
 
 class Mirror(NamedTuple):
@@ -27,11 +30,13 @@ class Mirror(NamedTuple):
     trees: Trees | None = None
 
 
-def _below(root: Location, other: Location) -> str | None:
-    """The path from `root` down to `other`, if there is one."""
-    tops = [top.rstrip("/") + "/" for top in root.identities()]
-    paths = (place.removeprefix(top) for top in tops for place in other.identities() if place.startswith(top))
-    return next(filter(None, paths), None)
+def _outputs(dest: str, output: Location, without: str | None, options: Options) -> Survey:
+    """The destination, once the switches that stopped runs began there are finished, jobs of today or not."""
+    found = surveyed(dest, output, without)
+    if options.dry_run or not found.switching:
+        return found
+    parallel_map(lambda folder: finish_if_able(Ledger(output / folder), None, options), found.switching)
+    return surveyed(dest, output, without)
 
 
 def _orphans(sources: Survey, found: Sorted, outputs: Survey, chosen: Choice) -> Iterator[str]:
@@ -73,7 +78,8 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
     output = locate(dest, options.dest_options, options.limits)
     output.store.check_writable(output.path)
     in_place = bool(root.identities() & output.identities())
-    sources = surveyed(source, root, _below(root, output))
+    outputs = _outputs(dest, output, output.path_to(root), options)
+    sources = outputs if in_place else surveyed(source, root, root.path_to(output))
     found = search.sort_out(sources, in_place=in_place)
     paths, weightless, notes = found.paths, found.weightless, found.notes
     if in_place:  # What an earlier run made of x.pt is not another repo.
@@ -91,13 +97,13 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
         # The last step stands for its run.
         runs = {run for path in last for run, _ in choice.steps_in(path, found.maps)}
         weightless = [folder for folder in weightless if folder not in runs]
-    notes += chosen.check(every, bool(taken or young), root.url)
-    outputs = sources if in_place else surveyed(dest, output, _below(output, root))
+    notes += (unmatched := chosen.check(every, bool(taken or young), root.url))
+    errors = [str(doubt_error([doubt])) for doubt in unmatched if options.stops_at(doubt)]
     found = found._replace(beside={} if in_place else _to_carry(found, outputs, chosen))
     orphans = list(_orphans(sources, found, outputs, chosen))
     # An upload may so far have brought nothing that shows a folder to be a repo.
     young |= {folder for folder in orphans if folder in found.maps and is_young(folder)}
-    weightless, errors = [each for each in weightless if chosen.takes(each) and each not in young], []
+    weightless = [each for each in weightless if chosen.takes(each) and each not in young]
     for folder in search.lacking_weights(sources, found, weightless):
         url = (root / folder).url
         notes.append(doubt := noted("no-weights", f"{url} has a model's config, and no weights", [url]))

@@ -66,7 +66,8 @@ def _hash(value: object) -> str:
 @cache
 def _code() -> str:
     """A hash of ckptio's code and tables. An install from a git URL changes those, and not the version."""
-    files = sorted(file for file in Path(__file__).parents[1].rglob("*") if file.suffix in (".py", ".json"))
+    top = Path(__file__).parents[1]
+    files = sorted({*top.rglob("*.py"), *top.glob("_tables/*.*")})
     plugins = [(each.value, each.dist and each.dist.version) for each in entry_points(group="ckptio.formats")]
     return _hash([sorted(plugins), [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files]])
 

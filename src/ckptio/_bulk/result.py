@@ -24,7 +24,7 @@ class BulkReport:
         passed_over: The folders that have a config and no weights to convert, and the `too_young`.
         orphans: The outputs whose source is gone.
         notes: What to know of the run as a whole.
-        errors: Why the run has failed apart from its jobs: a doubt about a folder that was passed over.
+        errors: Why the run has failed apart from its jobs, such as a glob that matches nothing.
         too_young: The sources that have a file younger than `min_age`.
         left_behind: The files under the prefix that are in no job.
 
@@ -72,4 +72,4 @@ def unmatched_everywhere(jobs: list[Report]) -> Iterator[Note]:
     sharing = [job for job in jobs if not job.error and "keep" not in job.options]
     counts = Counter(note for job in sharing for note in job.notes if note.code == "keep-unmatched")
     everywhere = (note for note, count in counts.items() if count == len(sharing))
-    return (noted(note.code, f"{note} in any repo", note.subjects) for note in everywhere)
+    return (noted("glob-unmatched", f"{note} in any repo", note.subjects) for note in everywhere)

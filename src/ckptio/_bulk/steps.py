@@ -17,7 +17,7 @@ from ckptio._convert.carrying import plan_carrying
 from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
 from ckptio._convert.switch import finishing_switches
-from ckptio._core.errors import Error, PlanError, type_name
+from ckptio._core.errors import ArgumentError, Error, PlanError, type_name
 from ckptio._core.notes import DoubtError
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
@@ -100,6 +100,9 @@ class Begin(JobStep):
                 planned = plan_carrying(job.source, job.dest, options, job.spared)
             else:
                 planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
+        for note in planned.spec.notes if "keep" in job.options else ():
+            if note.code == "keep-unmatched":  # A job's own glob is meant for this very repo.
+                raise ArgumentError(note.text)
         run = decided(planned.within(memory), is_mirror=job.path is not None)
         if options.dry_run:
             return forecast(run)

@@ -11,7 +11,7 @@ from ckptio._core.notes import Note
 from ckptio._records.ledger import CLAIM_SUFFIX
 from ckptio._repo import filenames
 from ckptio._repo.classify import affects_classification
-from ckptio._repo.filenames import STATE_FOLDER
+from ckptio._repo.filenames import STATE_FOLDER, SWITCH_SUFFIX
 from ckptio._storage.chains import Chain
 from ckptio._storage.store import FileVersion, Listing, Location
 from ckptio._storage.tree import Tree, listing_in
@@ -61,6 +61,8 @@ class Survey:
     started: float = field(default_factory=time.time)
     claimed: dict[str, list[str]] = field(default_factory=dict)
     """The folders that a conversion has written to, with the names of their claims."""
+    switching: set[str] = field(default_factory=set)
+    """Those with the record of a switch."""
     locked: set[str] = field(default_factory=set)
     """Those that we may not list."""
 
@@ -157,6 +159,8 @@ def surveyed(typed: str, root: Location, without: str | None = None) -> Survey:
         above, _, last = folder.rpartition("/")
         if last == STATE_FOLDER and name.endswith(CLAIM_SUFFIX) and wanted(above):
             found.claimed.setdefault(above, []).append(name.removesuffix(CLAIM_SUFFIX))
+        elif last == STATE_FOLDER and name.endswith(SWITCH_SUFFIX) and wanted(above):
+            found.switching.add(above)
         elif wanted(folder):
             found.add(folder, name, info)
     return found

@@ -11,7 +11,8 @@ from ckptio._repo import filenames
 from ckptio._repo.config import WEIGHTS_KEY, Config
 from ckptio._repo.filenames import Role
 from ckptio._repo.inputs import WeightFiles
-from ckptio._repo.model import Model
+from ckptio._repo.loaders import loader_of
+from ckptio._repo.model import Component, Model
 from ckptio._repo.roles import roles_beside
 from ckptio._storage.store import File, is_relative
 
@@ -87,8 +88,13 @@ def split_inputs(model: Model) -> Iterator[str]:
 
 def misleads_loader(weights: WeightFiles) -> Iterator[str]:
     """What is sure to keep a repo's loader from finding its weights."""
-    if weights.name and weights.name.role == "index" and weights.name.stem in filenames.UNSHARDED_STEMS:
-        yield f"{weights.files[0].url} is an adapter in shards, which no loader reads: convert it again"
+    loader = loader_of(Component(Config(weights.config_file), weights))
+    if weights.name and weights.name.role == "index" and loader and not loader.reads_shards:
+        what = "an adapter" if weights.is_adapter else f"a model of {loader.name}"
+        yield f"{weights.files[0].url} is {what} in shards, which no loader reads: convert it again"
+    yield from (
+        f"{each.text}. No loader does so" for each in weights.contents.notes if each.code == "stale-index"
+    )
     named = (Config(weights.config_file).readable or {}).get(WEIGHTS_KEY)
     if isinstance(named, str) and not (is_relative(named) and (weights.folder / named).stat()):
         yield f"the config's {WEIGHTS_KEY} names {quote(named)}, which is not in {weights.folder.url}"

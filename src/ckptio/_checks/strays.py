@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from ckptio._core.errors import FormatError
 from ckptio._repo import filenames, shards
 from ckptio._repo.config import WEIGHTS_KEY, Config
-from ckptio._repo.filenames import ADAPTER_STEM, NATIVE_STEM, WeightName
+from ckptio._repo.filenames import ADAPTER_STEM, GLOBBED, NATIVE_STEM, WeightName
 from ckptio._repo.inputs import WeightFiles
-
-# Such a loader looks for the second only where it finds none of the first.
-_GLOBBED = (".safetensors", ".bin")
 
 
 def _stands_apart(name: WeightName, own: WeightName) -> bool:
@@ -22,19 +19,19 @@ def _repeats_tensors(weights: WeightFiles, file: str) -> bool:
     try:
         names = shards.open_file((weights.folder / file).file(), None).contents.tensors
     except FormatError:  # A `.bin` file may be anything, but the loader would stop at a damaged safetensors.
-        return file.endswith(_GLOBBED[0])
+        return file.endswith(GLOBBED[0])
     return not names.keys().isdisjoint(weights.contents.tensors)
 
 
 def strays(weights: WeightFiles) -> Iterator[str]:
     """The names of the shards that have no index, and of the files with other values for its tensors."""
     own, listing = weights.name, weights.listing
-    if own is None or listing is None or own.extension not in _GLOBBED:
+    if own is None or listing is None or own.extension not in GLOBBED:
         return
     found = filenames.weights_among(listing.files)
     indexed = {name.family for name in found.values() if name.role == "index"}
     # The model's index filters the files of its own format.
-    extensions = {_GLOBBED[0], own.extension} - {own.extension if own.family in indexed else ""}
+    extensions = {GLOBBED[0], own.extension} - {own.extension if own.family in indexed else ""}
     used = {file.location.name for file in weights.files}
     for file, name in sorted(found.items()):
         if file in used or name.role == "index" or name.extension not in extensions:

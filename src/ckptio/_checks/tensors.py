@@ -13,11 +13,9 @@ from ckptio._formats import registry
 from ckptio._ops.casting import uncast
 from ckptio._repo import filenames, float32
 from ckptio._repo.model import Component, Model
-from ckptio._repo.training import wrapper_of
+from ckptio._repo.training import NOT_LEARNT, WRAPPERS, wrapper_of
 
 _PARAMETER = re.compile(r"(^|[._])(weight|bias)$")
-# Loaders make these anew, in their own type.
-_NOT_LOADED = re.compile(r"(inv_freq|masked_bias|attn\.bias|attention\.bias)$")
 
 
 def empty_parameters(model: Model) -> Iterator[Note]:
@@ -56,7 +54,7 @@ def _rounded(component: Component, nodes: Mapping[str, Node]) -> list[str]:
     if halves <= sum(singles):
         return []
     # Where a format has all its vectors in float32, that says nothing about the model.
-    loaded = (name for name in names if nodes[name].count > 1 and not _NOT_LOADED.search(name))
+    loaded = (name for name in names if nodes[name].count > 1 and not NOT_LEARNT.search(name))
     return [name for name in loaded if not (writer and writer.needs_float32(name, nodes[name].shape))]
 
 
@@ -88,3 +86,7 @@ def tensor_notes(model: Model) -> Iterator[Note]:
         yield noted("codes-without-scales", text, bare)
     if wrapper := wrapper_of(model.stored):
         yield noted("wrapper-prefix", f"every name starts with '{wrapper}.', which no loader expects")
+        return
+    names = "." + ".".join(model.stored)
+    if inner := next((each for each in WRAPPERS[1:] if f".{each}." in names), None):
+        yield noted("wrapper-prefix", f"some names have '{inner}.' in them, which no loader expects")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ckptio._convert.copies import grouped
 from ckptio._convert.headers import fit_headers
 from ckptio._convert.target import Target
+from ckptio._core.caching import cached_attribute
 from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Map, Node, first_names
@@ -19,6 +20,7 @@ from ckptio._ops import casting
 from ckptio._ops.table import by_product
 from ckptio._records.spec import Family, Task
 from ckptio._repo import filenames
+from ckptio._repo.loaders import NATIVE, Loader, loader_of
 from ckptio._repo.metadata import has_hashes, without_hashes
 from ckptio._repo.model import Component, Model
 from ckptio._repo.training import is_training_state
@@ -93,26 +95,26 @@ class Sharder:
             self.notes.append(noted("no-architecture" if is_model else "plain-container", problem))
         return metadata
 
-    def _stem(self) -> str:
-        """The output's name. Adapters, diffusers' models and Mistral's layout load only under their own."""
-        stored = self.component.stored
-        stem = stored.name.stem if stored and stored.name else ""
-        if stem in (*filenames.UNSHARDED_STEMS, filenames.DIFFUSERS_STEM):
-            return stem
-        if "peft_type" in (self.component.config.given or ()):
-            return filenames.ADAPTER_STEM
-        is_native = stem.partition(".")[0] == filenames.NATIVE_STEM
+    @cached_attribute
+    def _loader(self) -> Loader | None:
+        loader, stored = loader_of(self.component), self.component.stored
         keeps_names = stored and self.nodes.keys() <= stored.contents.tensors.keys()
-        return filenames.NATIVE_STEM if is_native and keeps_names else self._writer.stem
+        return None if loader is NATIVE and not keeps_names else loader
+
+    def _stem(self) -> str:
+        """The output's name, as the repo's own loader looks for it."""
+        if (loader := self._loader) is None:
+            return self._writer.stem
+        return loader.stem_in_place_of(self._writer.stem)
 
     def _most_bytes(self) -> int | None:
         """The most tensor data in one shard, or None if there must be only one."""
         if self.target.is_file or not self._writer.sharded:
             return None
-        if self._stem() not in filenames.UNSHARDED_STEMS:
+        if self._loader is None or self._loader.reads_shards:
             return self.options.max_shard_size
         if sum(node.nbytes for node in self.nodes.values()) > self.options.max_shard_size:
-            text = "the adapter is written as one file, since its loaders read no shards"
+            text = f"the weights are written as one file, since {self._loader.name} reads no shards of them"
             self.notes.append(noted("adapter-unsharded", text))
         return None
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptio._checks import source as source_checks
+from ckptio._checks.config import config_notes
 from ckptio._checks.tensors import tensor_notes
 from ckptio._convert import safety
 from ckptio._convert.companions import Companions, companions
@@ -32,6 +33,12 @@ from ckptio._repo.opening import open_model
 from ckptio._repo.variants import Variants, variants_of
 from ckptio._storage.store import Location
 from ckptio._storage.urls import Url, locate
+
+# Each already says why the tensors would not fit their config, and a cause needs leave only once.
+_PARTIAL = (
+    *("codes-without-scales", "config-mismatch", "empty-parameters"),
+    *("partial-source", "unindexed-shard", "wrapper-prefix"),
+)
 
 
 class Planned(NamedTuple):
@@ -159,6 +166,9 @@ def lay_out(
     notes = [*(note for each in model.inputs for note in each.notes), *model.notes]
     notes += [*tensor_notes(model), *source_checks.input_notes(model)]
     notes += _notes_on_target(model, target, options)
+    is_repo = not target.is_file or model.config.is_required or (model.source and model.source.is_repo)
+    if is_repo and not any(note.code in _PARTIAL for note in notes):
+        notes += config_notes(model, target.format, is_dequantized=options.dequantize)
     wanted = Wanted.by(options, target.folder, target.format, nested)
     variants = Variants() if target.is_file else variants_of(model, wanted)
     model = model.with_tensors(dict(model.prepared()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from zlib_ng.zlib_ng import crc32
 
 from ckptio._checks import source as source_checks
+from ckptio._checks.config import config_notes
 from ckptio._checks.strays import strays
 from ckptio._checks.tensors import empty_parameters, misnamed_variant
 from ckptio._core.errors import AccessDeniedError, FormatError, NotFoundError
@@ -126,6 +127,7 @@ def _check_model(model: Model, source: Input, result: Verification) -> None:
     """What is sure to keep the model from loading is a problem, and what may is a doubt."""
     result.problems += [*map(str, empty_parameters(model)), *source_checks.split_inputs(model)]
     result.doubts += doubts_of(source_checks.input_notes(model))
+    result.doubts += doubts_of(config_notes(model) if source.is_repo else ())
     for weights in source.weights.values():
         contents, writer = weights.contents, registry.named(weights.format).writer
         result.problems += source_checks.misleads_loader(weights) if source.is_repo else ()
@@ -137,7 +139,9 @@ def _check_model(model: Model, source: Input, result: Verification) -> None:
         result.doubts += doubts_of(
             misnamed_variant(weights.name.variant if weights.name else "", contents.tensors.values())
         )
-        if writer and not contents.notes and (problem := writer.unloadable(contents.metadata)):
+        # Tensors with no config are no model that anybody expects to run.
+        is_model = "model_type" in (model.config.readable or ())
+        if writer and is_model and not contents.notes and (problem := writer.unloadable(contents.metadata)):
             result.doubts.append(problem)
 
 

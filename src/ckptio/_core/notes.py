@@ -27,12 +27,13 @@ CODES = {
     "cast-overflow": Code("doubt", "leave it as it is with --keep"),
     "cast-rounds-float32": Code("doubt", "spare them with --keep"),
     "codes-without-scales": Code("doubt", "keep those too, or --dequantize"),
-    "config-mismatch": Code("doubt", "take the files from the repo that the model was made from"),
+    "config-mismatch": Code("doubt", "use the config that belongs to these weights"),
     "config-not-written": Code("doubt", "end it with '/'"),
     "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),
     "experts-not-quantized": Code("doubt", "use a tool that knows this architecture"),
     "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
     "factors-averaged": Code("doubt", "merge each adapter into its model first"),
+    "glob-unmatched": Code("doubt", "correct the glob"),
     "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
     "no-architecture": Code("doubt", "for llama.cpp, use that"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
@@ -61,13 +62,14 @@ CODES = {
     ),
     **dict.fromkeys(
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
-        config-left-out crcs-unchecked extension-differs fused-layers-parted glob-unmatched keep-unmatched
+        config-left-out crcs-unchecked extension-differs fused-layers-parted keep-unmatched
         metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
-        quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors still-on-meta
-        subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
+        quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors stale-index
+        still-on-meta subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
         weights-beside""".split(),  # noqa: SIM905
         Code("warning"),
     ),
+    **dict.fromkeys(("extra-tensors", "optional-weights-missing"), Code("info")),
     **dict.fromkeys(("left-out", "left-out-other-job", "left-out-unreadable"), Code("info")),
 }
 

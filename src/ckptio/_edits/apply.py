@@ -53,6 +53,8 @@ def _without_skipped(model: Model, options: Options) -> Model:
 def _before_cast(model: Model, options: Options, lender: Location | None) -> Model:
     with blaming("subtree"):
         model = subtree(model, options.subtree) if options.subtree else model
+    if options.select or options.exclude or options.rename:
+        model = model.for_user()
     with blaming("select"):
         chosen = naming.selected(model, options.select) if options.select else model
     with blaming("exclude"):  # Its globs need match only in the whole model.
@@ -72,7 +74,7 @@ def _before_cast(model: Model, options: Options, lender: Location | None) -> Mod
     if options.recipe == MILA:
         from ckptio._edits.mila import to_mila
 
-        return to_mila(model, options.cast)
+        return to_mila(model.for_user(), options.cast)
     return recipes.applied(options.recipe, model) if options.recipe else model
 
 

@@ -1,6 +1,5 @@
 """Files from another repo: `--files-from`, and the tokenizer of an adapter that adds tokens."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,10 +16,8 @@ from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Files, Lender, Model
 from ckptio._repo.opening import open_model
+from ckptio._repo.training import NOT_LEARNT
 from ckptio._storage.store import Location
-
-# Older transformers saved these buffers, and every loader makes them anew.
-_NOT_LEARNT = re.compile(r"\.(inv_freq|position_ids|masked_bias|attn\.bias)$")
 
 
 def with_tokenizer_of(model: Model, adapter: Input | None) -> Model:
@@ -59,7 +56,7 @@ def differences(model: Model, folder: Location) -> Iterator[Note]:
     with suppress(PlanError, UnsupportedError):
         other = other if model.quantized else dequantized(other, FLOAT32)
     ours, theirs = (
-        {n: v for n, v in each.stored.items() if not _NOT_LEARNT.search(n)} for each in (model, other)
+        {n: v for n, v in each.stored.items() if not NOT_LEARNT.search(n)} for each in (model, other)
     )
     # A tied head may be stored or not.
     optional = {tie.head for nodes in (ours, theirs) if (tie := tie_in(nodes, other.config.readable or {}))}
@@ -73,4 +70,5 @@ def differences(model: Model, folder: Location) -> Iterator[Note]:
     if listed := [f"{how} {quote_list(names, 3)}" for how, names in problems.items() if names]:
         text = f"the files are from {quote(folder.url)}, beside whose weights this model "
         text += ", and ".join(listed)
-        yield noted("config-mismatch", text, (name for names in problems.values() for name in names))
+        remedy = "take the files from the repo that the model was made from"
+        yield noted("config-mismatch", text, (name for names in problems.values() for name in names), remedy)

@@ -29,6 +29,7 @@ def applied(recipe: Callable[[Model], Model], source: Model) -> Model:
     """The recipe's result, with a config that follows any cast that it made."""
     result = recipe(source)
     result = (result if result.source else _inheriting(result, source)).drawing_on(source)
+    result = replace(result, unedited=source.unedited or source.stored)
     dtype = implied_cast(source.stored, result) if result.dtype in (None, source.dtype) else None
     if dtype is None:
         return result

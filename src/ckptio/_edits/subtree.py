@@ -10,7 +10,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._edits import naming
 from ckptio._repo.model import Model
-from ckptio._repo.training import OPTIMIZER, WRAPPERS, is_training_state, wrapper_of
+from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER, is_training_state, wrapper_of
 
 # In order of preference. The first ones are never the name of a layer.
 _ALWAYS_CONTAINERS = ("state_dict", "model_state_dict", "model_state")
@@ -31,7 +31,6 @@ _CONTAINERS = (
 # Composer and the usual wrappers for distributed checkpoints put a container and the optimizer under these.
 _OUTER = ("state", "app", "app_state", "train_state", "training_state", "checkpoint")
 _HEAD = re.compile(r"\w*head|score|classifier|proj_out|output|final_logits_bias")
-_INNER_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS[1:])})\.")
 
 
 def _container(names: Collection[str], tops: set[str], nested: Set[str], in_training: bool) -> str | None:
@@ -68,7 +67,7 @@ def _is_dispensable(key: str, names: list[str], nodes: Mapping[str, Node], model
 
 
 def _unwrapped(name: str) -> str:
-    return _INNER_WRAPPER.sub("", name).removeprefix("module.")
+    return INNER_WRAPPER.sub("", name).removeprefix("module.")
 
 
 def pick_model(model: Model) -> Model:
@@ -107,8 +106,8 @@ def pick_model(model: Model) -> Model:
     if others:
         count = counted(len(names) - len(picked.stored), "tensor")
         done.append(f"left out {count} of {quote_list(sorted(others))}")
-    if any(map(_INNER_WRAPPER.search, picked.stored)):
-        picked = naming.renamed(picked, lambda name: _INNER_WRAPPER.sub("", name))
+    if any(map(INNER_WRAPPER.search, picked.stored)):
+        picked = naming.renamed(picked, lambda name: INNER_WRAPPER.sub("", name))
         done.append("removed wrappers from inside the names")
     notes += [noted("subtree-chosen", f"subtree auto {' and '.join(done)}")] if done else []
     return picked.with_notes(*notes)

@@ -218,6 +218,8 @@ class Format(ABC):
     """Whether its files are programs made from a model. One opens only when named, or alone in a folder."""
     is_pickled = False
     """Whether its weight files hold pickles, which run code in most loaders. A scan lists them."""
+    has_own_config = False
+    """Whether a file describes its own model, so that a config beside it says nothing of its tensors."""
     keeps_module_names = True
     """Whether its tensors have the names and the shapes that they had in the model."""
 

@@ -86,6 +86,7 @@ class Mila(Format):
     magic = _MAGIC
     precedence = 1  # The same as PyTorch's, whose extension it shares.
     usual_names = ("model.bin",)
+    has_own_config = True
 
     def read(self, source: Source, limits: Limits) -> Contents:
         cursor = HeaderCursor(source, limits)

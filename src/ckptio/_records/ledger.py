@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ckptio._core.errors import NotFoundError, SourceChangedError, UnsupportedError
+from ckptio._core.errors import AccessDeniedError, NotFoundError, SourceChangedError, UnsupportedError
 from ckptio._records.records import VERSION, Claim, Outcome, Receipt, Record, Switch
 from ckptio._repo.filenames import STATE_FOLDER, SWITCH_SUFFIX
 from ckptio._storage.store import Expected, FileVersion, Location, is_relative
@@ -90,7 +90,11 @@ class Ledger:
         self._switch_location(name).put(msgspec.json.encode(switch), fsync=fsync)
 
     def end_switch(self, name: str) -> None:
-        self.folder.store.delete(self._switch_location(name).path)
+        location = self._switch_location(name)
+        try:
+            location.store.delete(location.path)
+        except AccessDeniedError:  # Replacing one file takes no right to delete.
+            location.put(b"{}", fsync=False)
 
     def trial_location(self, file: str) -> Location:
         """Where a new file can be read back, in a store whose staged data cannot be."""

@@ -120,6 +120,11 @@ class FolderMap:
                 "finish. Run it again, or name one shard to open it alone"
             )
         if choices := _candidates(weights_in(files, format)):
+            if ranks := sorted(n for n in choices if not choices.keys().isdisjoint(filenames.other_ranks(n))):
+                return FormatError(
+                    f"{url} holds the ranks or parts of a model ({quote_list(ranks)}), and none is whole: "
+                    "join them with ckptio.Checkpoint, or name one file to open it alone"
+                )
             return FormatError(
                 f"{url} holds several checkpoints ({quote_list(sorted(choices))}): name the one that you mean"
             )

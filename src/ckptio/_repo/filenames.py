@@ -10,12 +10,15 @@ from typing import NamedTuple
 from ckptio._formats import registry
 from ckptio._formats.base import Format, RankFormat
 from ckptio._formats.diagnose import FOREIGN_WEIGHTS, UNREAD_EXTENSIONS
+from ckptio._repo.steps import COUNTER
 
 ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
 TRANSFORMERS_STEMS = ("model", "pytorch_model")
 _USUAL_STEMS = (*TRANSFORMERS_STEMS, DIFFUSERS_STEM, ADAPTER_STEM)
-# PEFT and diffusers load these under their own names, and never in shards.
-UNSHARDED_STEMS = (ADAPTER_STEM, "pytorch_lora_weights")
+TRANSFORMERS_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+GLOBBED = (".safetensors", ".bin")
+"""A loader that globs looks for the second only where it finds none of the first."""
 NATIVE_STEM = "consolidated"
 """Mistral's and Meta's. It tells loaders that the tensors do not have transformers' names."""
 VARIANT_DTYPES = {".fp16": "float16", ".bf16": "bfloat16", ".fp32": "float32"}
@@ -54,9 +57,9 @@ _KNOWN_VARIANT = re.compile(
     r"(\.((non?[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I
 )
 _TYPE_IN_VARIANT = re.compile(r"\.((fp|bf|b?float)\d\w*|half)\b", re.I)
-_RANK = re.compile(
-    r"(?:rank[_-]?|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?)[._-]?|consolidated\.)(\d+)", re.I
-)
+_RANK_WORD = r"(?:rank|(?<![a-z])(?:tp|pp|mp|ep|part|shard|layers?|blocks?|consolidated))"
+_RANK_NAME = re.compile(rf"{_RANK_WORD}(?![a-z])", re.I)
+_NUMBER = re.compile(rf"({_RANK_WORD}[._-]?)?(\d+)", re.I)
 _TOKENIZER_FILE = re.compile(
     r"(^|/)(chat_template\.j(son|inja)|additional_chat_templates/.+\.jinja|tekken\.json|tokenizer\.model\.v\w+"
     r"|[^/]*\.(tiktoken|spm)|\w*processor_config\.json)$"
@@ -240,11 +243,21 @@ def set_name(shard: str) -> str:
 
 
 def other_ranks(path: str) -> list[str]:
-    """If the numbers in this path are those of a rank or a part, the paths that its neighbours would have."""
+    """If the name has a word for a rank or a part, those that differ by one in a number that is no step's."""
+    if not _RANK_NAME.search(path):
+        return []
+    # "ep" counts epochs, unless other kinds of parallelism show that it counts experts.
+    is_parallel = re.search(r"(?<![a-z])[tpm]p(?![a-z])", path, re.I)
+    steps = {each.start(1) for each in COUNTER.finditer(path)}
+    ranks = (
+        each for each in _NUMBER.finditer(path) if each.start(2) not in steps or (each[1] and is_parallel)
+    )
     return [
-        path[: match.start(1)] + str(abs(int(match[1]) - 1)).zfill(len(match[1])) + path[match.end(1) :]
-        for match in _RANK.finditer(path)
-        if len(match[1]) < 7
+        path[: match.start(2)] + str(number).zfill(len(match[2])) + path[match.end(2) :]
+        for match in ranks
+        if len(match[2]) < 7
+        # Some sets start at 1.
+        for number in {0: [1], 1: [0, 2]}.get(int(match[2]), [int(match[2]) - 1])
     ]
 
 

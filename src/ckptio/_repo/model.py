@@ -120,6 +120,8 @@ class Model:
     """The type that a cast gave the whole model."""
     notes: tuple[Note, ...] = ()
     """What the edits so far have to tell whoever writes the result."""
+    unedited: dict[str, Node] | None = None
+    """The tensors before the user chose, renamed or replaced any, or set the config."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -186,6 +188,10 @@ class Model:
     def with_tensors(self, stored: dict[str, Node]) -> "Model":
         """The same model with other tensors, which must draw on the same files."""
         return replace(self, stored=stored)
+
+    def for_user(self) -> "Model":
+        """The same model, about to get an edit for which ckptio takes the user's word."""
+        return self if self.unedited else replace(self, unedited=self.stored)
 
     def with_notes(self, *notes: Note) -> "Model":
         return replace(self, notes=(*self.notes, *notes))

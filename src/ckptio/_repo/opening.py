@@ -157,11 +157,20 @@ def _named_by_config(
 
 
 def open_whole_or_set(file: File, listing: Listing, format: str | None) -> WeightFiles:
-    """Open the entry, unless it is an index that was left where the model has since been saved whole."""
+    """Open the entry, unless it is an index that was left where the model has since been saved anew."""
     name = filenames.parse(file.location.name)
     whole = filenames.shard_names(*name.family, 1)[0] if name and name.role == "index" else None
     if whole is None or whole not in listing.files or whole in shards.shards_of(file):
-        return shards.open_file(file, format)
+        try:
+            return shards.open_file(file, format)
+        except shards.MissingShard:
+            numbered = sorted(each for each in listing.files if filenames.set_name(each) == whole != each)
+            is_whole = name and numbered == filenames.shard_names(*name.family, max(2, len(numbered)))
+            named = shards.shards_of(file)
+            is_stale = all(filenames.parse(each) and each not in listing.files for each in named)
+            if not (is_whole and is_stale):
+                raise
+            return shards.open_numbered(file, numbered, format)
     doubts = []
     with suppress(shards.MissingShard):
         indexed = shards.open_file(file, format)

@@ -12,7 +12,14 @@ from ckptio._core.errors import FormatError
 from ckptio._core.sizes import MIB
 from ckptio._quant.scheme import FILES
 from ckptio._repo import filenames
-from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE_INDEX
+from ckptio._repo.filenames import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CONFIG,
+    MODULES,
+    PIPELINE_INDEX,
+    TRANSFORMERS_FILES,
+)
 from ckptio._repo.folder import StoredFolder
 from ckptio._storage.store import File, FileVersion, Listing, Location, is_relative
 from ckptio._storage.tree import listing_in
@@ -29,12 +36,10 @@ _MODULE_CONFIGS = (
     _ROUTER,
     *(f"{kind}_config.json" for kind in ("sentence_bert", "wordembedding", "cnn", "lstm")),
 )
-_WEIGHTS = tuple(
-    f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
-)
+_WEIGHTS = tuple(f"{name}{end}" for name in TRANSFORMERS_FILES for end in ("", ".index.json"))
 # What a loader that finds the first file goes on to look for.
 _IMPLIED = {
-    ADAPTER_CONFIG: "adapter_model.safetensors adapter_model.bin",
+    ADAPTER_CONFIG: " ".join(ADAPTER_FILES),
     MODULES: "config_sentence_transformers.json sentence_bert_config.json",
     "tokenizer_config.json": """bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json normalizer.json
         prophetnet.tokenizer sentencepiece.model source.spm spm.model spm_char.model target.spm

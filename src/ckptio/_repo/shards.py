@@ -1,6 +1,7 @@
 """Opening one file, or a set of shards through its index."""
 
 from collections import defaultdict
+from functools import partial
 
 from ckptio._core.errors import (
     FormatError,
@@ -45,6 +46,20 @@ def open_file(file: File, format: str | None) -> WeightFiles:
     files += [data for each in contents for data in each.data_files if isinstance(data, File)]
     whole = contents[0] if len(contents) == 1 else merge([("", each) for each in contents], limits)
     return WeightFiles(location.parent, [file, *files], filenames.parse(location.name), found.name, whole)
+
+
+def open_numbered(index: File, names: list[str], format: str | None) -> WeightFiles:
+    """Open a whole set of shards, in place of the other set that the index beside them names."""
+    files = list(map(index.sibling, names))
+    read = partial(registry.read, format=format, limits=index.limits)
+    results = parallel_map(read, files, HEADER_THREADS if index.remote else 1)
+    whole = merge([("", contents) for _, contents in results], index.limits)
+    if len(whole.tensors) < sum(len(contents.tensors) for _, contents in results):
+        raise FormatError(f"{index.url} names none of the shards beside it, and two of those share a tensor")
+    text = f"{index.url} names only shards that are not there, so {quote_list(names)} were taken"
+    whole.notes = [noted("stale-index", text, names)]
+    name = filenames.parse(index.location.name)
+    return WeightFiles(index.location.parent, [index, *files], name, results[0][0].name, whole)
 
 
 def shards_of(index: File) -> list[str]:

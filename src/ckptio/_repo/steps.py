@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _WORDS = r"checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?s?|epochs?|ep|ba|batch|updates?|tokens?"
 # A number after a word for counting, or one that is padded so that the names sort.
-_COUNTER = re.compile(rf"(?<![a-z])(?:{_WORDS})[-_=]?(\d{{1,30}})|(?<![\d.])(0\d{{4,29}})(?!\d)", re.I)
+COUNTER = re.compile(rf"(?<![a-z])(?:{_WORDS})[-_=]?(\d{{1,30}})|(?<![\d.])(0\d{{4,29}})(?!\d)", re.I)
 _METRIC = re.compile(r"(loss|acc(uracy)?|f1|auc|map|ppl|wer|bleu|score|val)\w*[-_=]?\d+\.\d+", re.I)
 _SHARD = re.compile(r"\d-of-\d")
 _BARE = re.compile(r"(?:model[-_])?(\d{1,30})")
@@ -29,9 +29,9 @@ def steps_among(names: Iterable[str]) -> dict[str, Step]:
     bare: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for name in names:
         plain = _METRIC.sub(r"\1", name)
-        numbers = tuple(int(counted or padded) for counted, padded in _COUNTER.findall(plain))
+        numbers = tuple(int(counted or padded) for counted, padded in COUNTER.findall(plain))
         if numbers and not _SHARD.search(name):
-            steps[name] = Step(_COUNTER.sub(lambda match: match[0].rstrip("0123456789"), plain), numbers)
+            steps[name] = Step(COUNTER.sub(lambda match: match[0].rstrip("0123456789"), plain), numbers)
         elif match := _BARE.fullmatch(name):
             bare[name[: match.start(1)]][name] = int(match[1])
     for series, found in bare.items():

@@ -4,6 +4,13 @@ import re
 from collections.abc import Iterable
 
 WRAPPERS = ("module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# TRL holds the model in this attribute, beside a value head.
+HOLDER = "pretrained_model"
+INNER_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS[1:])})\.|^{HOLDER}\.")
+NOT_LEARNT = re.compile(
+    r"(^|\.)(\w*inv_freq|position_ids|masked_bias|num_batches_tracked|(attn|attention)\.bias)$"
+)
+"""Older transformers saved these buffers, and every loader makes them anew."""
 OPTIMIZER = re.compile(r"(\w+_)?optim(i[sz]er)?s?(_?\d+|_[a-zA-Z]|_state\w*)?")
 _OTHER_STATE = re.compile(
     r"(\w+_)?(opt|sched(uler)?s?|scaler|rng|random|seed|sampler|dataloader|dataset|data_loader|callbacks?|loops"
@@ -22,4 +29,4 @@ def is_training_state(key: str) -> bool:
 def wrapper_of(names: Iterable[str]) -> str | None:
     """The name of the wrapper that starts every one of the names, if there is one."""
     tops = {name.partition(".")[0] if "." in name else "" for name in names}
-    return top if len(tops) == 1 and (top := tops.pop()) in WRAPPERS else None
+    return top if len(tops) == 1 and (top := tops.pop()) in (*WRAPPERS, HOLDER) else None

@@ -16,7 +16,7 @@ class Gguf(Format):
     magic = MAGIC
     precedence = 2
     usual_names = ("model.gguf",)
-    splits_without_index = True
+    splits_without_index = has_own_config = True
     writer = GgufWriter()
 
     def read(self, source: Source, limits: Limits) -> Contents:

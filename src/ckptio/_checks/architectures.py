@@ -1,0 +1,266 @@
+"""The tensors that transformers needs for a config, from `_tables/architectures.zip`."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from ckptio import _tables
+from ckptio._core.caching import cached_attribute
+from ckptio._core.nodes import Node
+from ckptio._repo.config import Json
+
+Shape = tuple[int | None, ...]
+"""None stands for an axis of any length."""
+_TABLE = "architectures"
+_UNSTATED = object()
+_SYMBOL = re.compile(r"\$(\d+)")
+
+
+class Group(Struct):
+    """Tensors that are there under the same conditions. In its text, `$2` is the value of the third key."""
+
+    tensors: dict[str, str]
+    """Each name with its shape, such as `2*$0/$1,?`, or `*` for any. A key in a name counts experts."""
+    layers: str = ""
+    """The numbered list whose items have these, such as `model.layers.$2`."""
+    some: bool = False
+    """Whether an item has either all of them or none, as where only some layers have experts."""
+    spelling: str = ""
+    """Whether the names are those on "disk" or those in "memory", where the two differ."""
+    needs: list[str] = []
+    """The settings that must have their defaults for them to be there. `key>0` need only be above 0."""
+    fixes: list[str] = []
+    """Those that must have them for the shapes to hold."""
+
+
+class Trunk(Struct):
+    """The body that some classes share, with the head for the vocabulary of those that have one."""
+
+    groups: list[Group] = []
+    prefix: str = ""
+    """What transformers adds to a name, or takes from it, as it needs."""
+    keys: list[str] = []
+    """Dotted paths into the config."""
+    aliases: dict[str, list[str]] = {}
+    sections: dict[str, str] = {}
+    """The inner configs, each with the model type that it must have, if it could have another."""
+    defaults: dict[str, Any] = {}
+    derived: list[str] = []
+    """The settings that are computed from others if a config leaves them out."""
+    head: list[str] = []
+    is_tied: bool = False
+    ties: list[list[str]] = []
+    """Names of which any one will do."""
+    renames: list[tuple[str, str, str]] = []
+    """How transformers reads old names: after this prefix, a regex, and its replacement."""
+
+
+class ModelType(Struct):
+    classes: dict[str, str]
+    """The name of each one's body."""
+    heads: list[str]
+    """The classes that have their body's head."""
+    others: frozenset[str]
+    """The last two words of the names that some class or setting may add, with # for a number."""
+    bodies: dict[str, Trunk]
+    base: str = ""
+    """The class of a config that names none."""
+
+
+class Fit(NamedTuple):
+    """How some tensors compare with what their config asks for."""
+
+    missing: list[str]
+    misshapen: list[tuple[str, Shape]]
+    """Each one's name, and the shape that it should have."""
+    found: set[str]
+
+
+def has_shape(node: Node, shape: Shape) -> bool:
+    return len(node.shape) == len(shape) and all(b is None or a == b for a, b in zip(node.shape, shape))
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for each in value.values() for leaf in _leaves(each)] if type(value) is dict else [value]
+
+
+class Architecture:
+    """One class of the table, with one config. It is false if the table's entry is not for such a config."""
+
+    def __init__(self, kind: ModelType, name: str, config: Json, *, needs_head: bool) -> None:
+        self._others, self._config = kind.others, config
+        self.body = kind.bodies[kind.classes[name]]
+        self._has_head = needs_head and name in kind.heads
+        self._sizes = [value if is_count(value := self._stated(key)) else None for key in self.body.keys]
+
+    def __bool__(self) -> bool:
+        for path, wanted in self.body.sections.items():
+            if (section := self._section(path)) is None:
+                return False
+            if wanted and section is not self._config and section.get("model_type", wanted) != wanted:
+                return False
+        return all(map(is_count, self._of_single_layers))
+
+    @cached_attribute
+    def _of_single_layers(self) -> list[Any]:
+        """The settings that some layers have for themselves. Sizes leave the names as they are."""
+        sections = (self._section(path) or {} for path in ("", *self.body.sections))
+        return [value for each in sections for value in _leaves(each.get("per_layer_config") or {})]
+
+    def _section(self, path: str) -> Json | None:
+        section: Any = self._config
+        for key in filter(None, path.split(".")):
+            # Older configs have the text model's keys at the top.
+            section = section.get(key, section if key == "text_config" else None)
+            if not isinstance(section, dict):
+                return None
+        return section  # type: ignore[no-any-return]
+
+    def _stated(self, path: str) -> Any:
+        above, _, key = path.rpartition(".")
+        section = self._section(above) or {}
+        # transformers sets the aliases last.
+        return next(
+            (section[each] for each in (*self.body.aliases.get(path, ()), key) if each in section), _UNSTATED
+        )
+
+    def _holds(self, condition: str) -> bool:
+        if condition == "head":
+            return self._has_head
+        path, _, least = condition.partition(">")
+        if (value := self._stated(path)) is _UNSTATED:
+            return path not in self.body.derived
+        return is_count(value) and value > int(least) if least else bool(value == self.body.defaults[path])
+
+    def _length(self, axis: str) -> int | None:
+        def factor(word: str) -> int:
+            return (self._sizes[int(word[1:])] or 0) if word[0] == "$" else int(word)
+
+        above, *below = axis.replace("?", "0").split("/")
+        top, bottom = math.prod(map(factor, above.split("*"))), math.prod(map(factor, below))
+        return top // bottom if top and bottom and top % bottom == 0 else None
+
+    def _expanded(self, pattern: str, most: int) -> list[str]:
+        """The names that a pattern stands for. There are none if the config does not say how many."""
+        counts = [range(min(self._sizes[int(key)] or 0, most)) for key in _SYMBOL.findall(pattern)]
+        template = _SYMBOL.sub("{}", pattern)
+        return [template.format(*numbers) for numbers in islice(product(*counts), most)]
+
+    def _wanted(self, group: Group, most: int) -> Iterator[tuple[list[str], Shape | None]]:
+        is_fixed = all(map(self._holds, group.fixes)) and not (group.layers and self._of_single_layers)
+        for pattern, text in group.tensors.items():
+            shape = (
+                tuple(map(self._length, filter(None, text.split(",")))) if is_fixed and text != "*" else None
+            )
+            yield self._expanded(pattern, most), shape
+
+    def _stand_ins(self) -> dict[str, list[str]]:
+        paths = ("", *self.body.sections)
+        stated = [
+            each for path in paths if (each := self._stated(f"{path}.tie_word_embeddings")) is not _UNSTATED
+        ]
+        is_tied = any(stated) if stated else self.body.is_tied
+        ties = ([name for name in names if is_tied or name not in self.body.head] for names in self.body.ties)
+        return {name: names for names in ties for name in names}
+
+    def _fit(self, nodes: Mapping[str, Node], spelling: str, plain: Callable[[str], str] | None) -> Fit:
+        """`plain` gives the form in which a name of the table and a stored one are the same."""
+        fit, most, stand_ins = Fit([], [], set()), len(nodes) + 1, self._stand_ins()
+        stored = {plain(name): name for name in nodes} if plain else {}
+        stored_as: Callable[[str], str] = (lambda name: stored.get(plain(name), name)) if plain else str
+        for group in self.body.groups:
+            if group.spelling not in ("", spelling) or not all(map(self._holds, group.needs)):
+                continue
+            wanted = list(self._wanted(group, most))
+            for start in (
+                [f"{each}." for each in self._expanded(group.layers, most)] if group.layers else [""]
+            ):
+                if "" in group.tensors:
+                    layer = plain(start) if plain else start
+                    is_there = any(name.startswith(layer) for name in stored or nodes)
+                    fit.missing.extend(() if is_there else [f"{start}*"])
+                elif not group.some or any(stored_as(start + ends[0]) in nodes for ends, _ in wanted if ends):
+                    for endings, shape in wanted:
+                        _look_for([start + each for each in endings], shape, nodes, stored_as, fit)
+                if len(fit.missing) > most + 1000:  # The config may ask for any number.
+                    break
+        missing = [
+            n for n in fit.missing if not any(stored_as(each) in nodes for each in stand_ins.get(n, ()))
+        ]
+        return fit._replace(missing=missing)
+
+    def _stripped(self, name: str) -> str:
+        prefix = f"{self.body.prefix}."
+        return name.removeprefix(prefix).removeprefix(prefix)
+
+    @cached_attribute
+    def _renames(self) -> list[tuple[str, str, str]]:
+        return [*self.body.renames, *(_tables.entry(_TABLE, "_about") or {})["renames"]]
+
+    def _renamed(self, name: str) -> str:
+        for scope, regex, new in self._renames:
+            top = (
+                next((each for each in (f"{self.body.prefix}.{scope}", scope) if name.startswith(each)), None)
+                if scope
+                else ""
+            )
+            if top is not None and (match := re.search(regex, rest := name[len(top) :])):
+                name = top + rest.replace(match[0], new.replace(r"\1", (match.groups("") or ("",))[0]), 1)
+        return self._stripped(name)
+
+    def may_use(self, name: str) -> bool:
+        """Whether some class or setting of this model type has a tensor with such a name."""
+
+        def is_other(name: str) -> bool:
+            return re.sub(r"\b\d+\b", "#", ".".join(name.rsplit(".", 2)[-2:])) in self._others
+
+        return is_other(name) or is_other(self._renamed(name))
+
+    def fit(self, nodes: Mapping[str, Node]) -> Fit:
+        """The comparison under that one of transformers' ways of reading names which finds the most."""
+        spellings = ("disk", "memory") if any(group.spelling for group in self.body.groups) else ("disk",)
+        tried = []
+        for plain, spelling in product((None, self._stripped, self._renamed), spellings):
+            tried.append(fit := self._fit(nodes, spelling, plain))
+            if not fit.missing and 10 * len(fit.found) >= 9 * len(nodes):
+                return fit
+        return max(tried, key=lambda fit: (len(fit.found), -len(fit.missing)))
+
+
+def _look_for(
+    names: list[str],
+    shape: Shape | None,
+    nodes: Mapping[str, Node],
+    stored_as: Callable[[str], str],
+    fit: Fit,
+) -> None:
+    right = shape
+    for name, stored in zip(names, map(stored_as, names)):
+        if (node := nodes.get(stored)) is None:
+            fit.missing.append(name)
+            continue
+        fit.found.add(stored)
+        if shape is not None and node.shape != right:
+            if has_shape(node, shape):
+                right = node.shape
+            else:
+                fit.misshapen.append((stored, shape))
+
+
+def architecture_of(config: Json, *, needs_head: bool, takes_any_class: bool) -> Architecture | None:
+    """None for an unknown model type, and for an unknown class unless it `takes_any_class`."""
+    if "classes" not in (entry := _tables.entry(_TABLE, config["model_type"]) or {}):
+        return None
+    kind, named = msgspec.convert(entry, ModelType), config.get("architectures")
+    name = str(named[0]) if named and isinstance(named, list) else kind.base
+    name = kind.base if name not in kind.classes and takes_any_class else name
+    return Architecture(kind, name, config, needs_head=needs_head) or None if name in kind.classes else None
