@@ -81,8 +81,8 @@ class Fit(NamedTuple):
     found: set[str]
 
 
-def has_shape(node: Node, shape: Shape) -> bool:
-    return len(node.shape) == len(shape) and all(b is None or a == b for a, b in zip(node.shape, shape))
+def matches(found: tuple[int, ...], shape: Shape) -> bool:
+    return len(found) == len(shape) and all(b is None or a == b for a, b in zip(found, shape))
 
 
 def is_count(value: object) -> bool:
@@ -243,17 +243,14 @@ def _look_for(
     stored_as: Callable[[str], str],
     fit: Fit,
 ) -> None:
-    right = shape
-    for name, stored in zip(names, map(stored_as, names)):
-        if (node := nodes.get(stored)) is None:
-            fit.missing.append(name)
-            continue
-        fit.found.add(stored)
-        if shape is not None and node.shape != right:
-            if has_shape(node, shape):
-                right = node.shape
-            else:
-                fit.misshapen.append((stored, shape))
+    stored = names if stored_as is str else list(map(stored_as, names))
+    shapes = {None if node is None else node.shape for node in map(nodes.get, stored)}
+    if None in shapes:
+        fit.missing.extend(name for name, each in zip(names, stored) if each not in nodes)
+        stored = [each for each in stored if each in nodes]
+    fit.found.update(stored)
+    if shape is not None and not all(each is None or matches(each, shape) for each in shapes):
+        fit.misshapen.extend((each, shape) for each in stored if not matches(nodes[each].shape, shape))
 
 
 def architecture_of(config: Json, *, needs_head: bool, takes_any_class: bool) -> Architecture | None:

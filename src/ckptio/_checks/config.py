@@ -7,6 +7,7 @@ from itertools import chain
 
 from ckptio._checks.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._checks.outline import outline_fit, with_other_experts
+from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
@@ -15,12 +16,13 @@ from ckptio._quant.scheme import METHODS
 from ckptio._repo import filenames
 from ckptio._repo.config import Config, Json
 from ckptio._repo.loaders import loader_of
-from ckptio._repo.model import Component, Model
+from ckptio._repo.model import Component, Model, Weight
 from ckptio._repo.training import NOT_LEARNT
 
 _WIDTH = re.compile(
     r"hidden_(sizes?|dims?)|d_model|n_embe?d|(emb|embed|embedding|model)_(dims?|size)|dim|d_embed"
 )
+_FLOAT8 = frozenset(name for name in DTYPES if name.startswith("float8"))
 # Published models often lack these, and only some uses need them.
 _DISPENSABLE = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$|mask_token$)")
 
@@ -39,6 +41,11 @@ def _described(component: Component) -> Json | None:
     return config if is_model and loader_of(component) is None else None
 
 
+def _shaped_as_dense(weight: Weight) -> Node:
+    """Float8 codes are never packed, and making the node of their values takes long."""
+    return weight.stored if not weight.quantized or weight.stored.dtype in _FLOAT8 else weight.values
+
+
 def _dense(model: Model) -> dict[str, Node] | None:
     """The weights under their dense names, or None if ckptio does not know how they are stored."""
     if not (schemes := model.schemes) and not model.quantized:
@@ -46,7 +53,7 @@ def _dense(model: Model) -> dict[str, Node] | None:
     if not model.quantized or any(each.method not in METHODS or each.method == "mlx" for each in schemes):
         return None
     try:
-        return {name: each.values if each.quantized else each.stored for name, each in model.weights.items()}
+        return {name: _shaped_as_dense(each) for name, each in model.weights.items()}
     except (PlanError, UnsupportedError):
         return None
 
@@ -73,7 +80,7 @@ def _remedy(missing: str, unexpected: list[str]) -> str | None:
 
 def _notes(fit: Fit, nodes: Mapping[str, Node], table: Architecture | None, prefix: str) -> Iterator[Note]:
     """`prefix` is that of a pipeline's component."""
-    left = [name for name in nodes if name not in fit.found] if len(fit.found) < len(nodes) else []
+    left = [name for name in nodes if name not in fit.found] if table and len(fit.found) < len(nodes) else []
     extra = [name for name in left if not (NOT_LEARNT.search(name) or table.may_use(name))] if table else []
     spared = [prefix + name for name in fit.missing if _DISPENSABLE.search(name)]
     missing = [name for name in fit.missing if not _DISPENSABLE.search(name)]

@@ -15,18 +15,23 @@ _LAYERS = ("layers", "layer", "h", "blocks", "block")
 _OTHER_TOWER = re.compile(r"vis(ion|ual)|image|audio|speech|talker|codec|vocoder|mtp|draft")
 _EMBEDDINGS = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "tok_embeddings"))
 _HEAD = "lm_head.weight"
+_OF_VOCABULARY = (*_EMBEDDINGS, _HEAD)
+Modules = Mapping[str, list[str]]
+"""The last words of the modules' names, by what comes before them. Experts are many, and their lists few."""
 
 
 def _least(section: Json, keys: Iterable[str]) -> int:
     return min((section[key] for key in keys if is_count(section.get(key))), default=0)
 
 
-def _numbered(modules: Iterable[str], words: Iterable[str]) -> dict[str, set[int]]:
+def _numbered(modules: Modules, words: Iterable[str]) -> dict[str, set[int]]:
     """The numbers in each list that has one of these names."""
-    lists, item = defaultdict(set), re.compile(rf"(?:^|\.)(?:{'|'.join(words)})\.(\d{{1,9}})(?:\.|$)")
-    for module in modules:
-        if match := item.search(module):
-            lists[module[: match.start(1)]].add(int(match[1]))
+    lists, item = defaultdict(set), re.compile(rf"(?:^|\.)(?:{'|'.join(words)})\.(?:(\d{{1,9}})\.|$)")
+    for above, inside in modules.items():
+        if match := item.search(f"{above}."):
+            start, found = (above[: match.start(1)], [match[1]]) if match[1] else (f"{above}.", inside)
+            if numbers := [int(each) for each in found if each.isdecimal() and len(each) < 10]:
+                lists[start].update(numbers)
     return {start: numbers for start, numbers in lists.items() if not _OTHER_TOWER.search(start)}
 
 
@@ -38,13 +43,13 @@ def _text_section(config: Json) -> Json:
     return next((config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), config)
 
 
-def _missing_layers(modules: set[str], section: Json) -> list[str]:
+def _missing_layers(modules: Modules, section: Json) -> list[str]:
     count, layers = _least(section, _LAYER_KEYS), _numbered(modules, _LAYERS)
     # Any one of the lists may be the one that the config counts.
     return min((_gaps(*each, count) for each in layers.items()), key=len, default=[])
 
 
-def _missing_experts(modules: set[str], count: int) -> Iterator[str]:
+def _missing_experts(modules: Modules, count: int) -> Iterator[str]:
     for each in sorted(_numbered(modules, ["experts"]).items()) if count else ():
         yield from _gaps(*each, count)
 
@@ -70,8 +75,12 @@ def _fits_vocabulary(node: Node, section: Json) -> bool:
     return has_rows and (node.dtype.kind != "float" or width in sizes.values() or "hidden_size" not in sizes)
 
 
-def _modules(names: Iterable[str]) -> set[str]:
-    return {name.rsplit(".", 2)[0] for name in names}
+def _modules(names: Iterable[str]) -> Modules:
+    found = defaultdict(list)
+    for module in {name.rsplit(".", 2)[0] for name in names}:
+        above, _, last = module.rpartition(".")
+        found[above].append(last)
+    return found
 
 
 def with_other_experts(fit: Fit, nodes: Mapping[str, Node], config: Json) -> Fit:
@@ -88,10 +97,10 @@ def outline_fit(nodes: Mapping[str, Node], config: Json, *, needs_head: bool) ->
     section, modules = _text_section(config), _modules(nodes)
     count = _least(section, _EXPERT_KEYS)
     missing = [*_missing_layers(modules, section), *_missing_experts(modules, count)]
-    fit = Fit(missing, list(_few_experts(nodes, count)), set(nodes))
+    fit = Fit(missing, list(_few_experts(nodes, count)), set())
     if not is_count(section.get("vocab_size")):
         return fit
-    named = [name for name in nodes if name.endswith((*_EMBEDDINGS, _HEAD)) and not _OTHER_TOWER.search(name)]
+    named = [name for name in nodes if name.endswith(_OF_VOCABULARY) and not _OTHER_TOWER.search(name)]
     # A draft model or a second decoder may have a vocabulary of its own.
     for names in ([n for n in named if n.endswith(_EMBEDDINGS)], [n for n in named if n.endswith(_HEAD)]):
         if names and not any(_fits_vocabulary(nodes[name], section) for name in names):
