@@ -178,3 +178,23 @@ def test_to_cuda(tmp_path, web, checkpoint, tensors, format, memory):
         loaded = ckptio.open(url).to_torch("cuda", memory=memory)
         assert all(tensor.is_cuda for tensor in loaded.values())
         assert_same({name: tensor.cpu() for name, tensor in loaded.items()}, tensors)
+
+
+@pytest.mark.heavy
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_load_into_a_module_on_cuda(tmp_path, dtype):
+    saved, module = torch.nn.Linear(700, 300), torch.nn.Linear(700, 300, device="cuda", dtype=dtype)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    address = module.weight.data_ptr()
+    ckptio.open(tmp_path).load_into(module)
+    assert module.weight.data_ptr() == address
+    assert_same(module.cpu().state_dict(), saved.to(dtype).state_dict())
+
+
+@pytest.mark.heavy
+@needs_cuda
+def test_computed_tensors_reach_cuda_as_they_do_the_cpu(checkpoint):
+    matrix = ckptio.Checkpoint({"proj.weight": checkpoint["large"].T * 2}).cast("bfloat16")
+    on_device = matrix.to_torch("cuda", memory="64KiB")
+    assert_same({name: tensor.cpu() for name, tensor in on_device.items()}, matrix.to_torch())
