@@ -120,6 +120,13 @@ def test_a_doubt_stops_the_conversion_and_shows_in_verify_and_scan(repo, tmp_pat
     assert row["status"] == "broken" and "up_proj" in row["error"]
 
 
+def test_a_config_that_does_not_parse_is_named(repo, tmp_path):
+    (source := repo(shapes()) / "config.json").write_text('{"model_type": "llama",}')
+    report = ckptio.convert(source.parent, tmp_path / "out")
+    assert report.codes == ["config-unreadable"] and "config.json: not valid JSON" in report.warnings[0]
+    assert "not valid JSON" in ckptio.verify(tmp_path / "out").problems[0]
+
+
 SOUND = {
     "a tied head": (without(shapes(), "lm_head"), {"tie_word_embeddings": True}),
     "only the head of a tie": (without(shapes(), "embed_tokens"), {"tie_word_embeddings": True}),

@@ -8,7 +8,7 @@ from itertools import chain
 from ckptio._checks.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._checks.outline import outline_fit, with_other_experts
 from ckptio._core.dtypes import DTYPES
-from ckptio._core.errors import PlanError, UnsupportedError, quote, quote_list
+from ckptio._core.errors import FormatError, LimitError, PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._formats import registry
@@ -146,6 +146,16 @@ def _fitted_before_edits(model: Model) -> bool:
         replace(model, stored=model.unedited, components=each) for each in (as_stored, model.components)
     )
     return any((compared := _compared(each, False)) and not _has_doubts(compared) for each in before)
+
+
+def unreadable_configs(model: Model) -> Iterator[Note]:
+    for _, component, _ in model.parts():
+        try:
+            _ = component.config.value
+        except FormatError as error:
+            yield noted("config-unreadable", f"{error}, so the weights cannot be compared with it")
+        except LimitError:
+            continue
 
 
 def config_notes(model: Model, format: str | None = None, *, is_dequantized: bool = False) -> list[Note]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptio._checks import source as source_checks
-from ckptio._checks.config import config_notes
+from ckptio._checks.config import config_notes, unreadable_configs
 from ckptio._checks.tensors import tensor_notes
 from ckptio._convert import safety
 from ckptio._convert.companions import Companions, companions
@@ -168,6 +168,7 @@ def lay_out(
     notes += _notes_on_target(model, target, options)
     is_repo = not target.is_file or model.config.is_required or (model.source and model.source.is_repo)
     if is_repo and not any(note.code in _PARTIAL for note in notes):
+        notes += unreadable_configs(model)
         notes += config_notes(model, target.format, is_dequantized=options.dequantize)
     wanted = Wanted.by(options, target.folder, target.format, nested)
     variants = Variants() if target.is_file else variants_of(model, wanted)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from zlib_ng.zlib_ng import crc32
 
 from ckptio._checks import source as source_checks
-from ckptio._checks.config import config_notes
+from ckptio._checks.config import config_notes, unreadable_configs
 from ckptio._checks.strays import strays
 from ckptio._checks.tensors import empty_parameters, misnamed_variant
 from ckptio._core.errors import AccessDeniedError, FormatError, NotFoundError
@@ -126,6 +126,7 @@ def _check_data(model: Model, source: Input, receipts: set[File], result: Verifi
 def _check_model(model: Model, source: Input, result: Verification) -> None:
     """What is sure to keep the model from loading is a problem, and what may is a doubt."""
     result.problems += [*map(str, empty_parameters(model)), *source_checks.split_inputs(model)]
+    result.problems += map(str, unreadable_configs(model)) if source.is_repo else ()
     result.doubts += doubts_of(source_checks.input_notes(model))
     result.doubts += doubts_of(config_notes(model) if source.is_repo else ())
     for weights in source.weights.values():

@@ -62,7 +62,7 @@ CODES = {
     ),
     **dict.fromkeys(
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
-        config-left-out crcs-unchecked extension-differs fused-layers-parted keep-unmatched
+        config-left-out config-unreadable crcs-unchecked extension-differs fused-layers-parted keep-unmatched
         metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
         quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors stale-index
         still-on-meta subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
