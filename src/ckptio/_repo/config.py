@@ -46,6 +46,8 @@ class ConfigFile:
 
     @cached_attribute
     def value(self) -> Json | None:
+        # While the file is held its store remembers the bytes, so carrying it over takes no second request.
+        self._held = self.location.file()
         return json_if_present(self.location)
 
 
