@@ -9,6 +9,7 @@ from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Map, Node
 from ckptio._ops import casting
 from ckptio._quant.scheme import FILES, METADATA_KEYS, METHODS, dtype_in, without_scheme
+from ckptio._quant.settings import unknown_setting
 from ckptio._quant.weights import CODE_DTYPES, all_weights, stray_scales
 from ckptio._repo.model import Component, Files, Model
 
@@ -65,6 +66,9 @@ def dequantized(model: Model, dtype: DType | None) -> Model:
             f"cannot dequantize {quote_list(codes, 1)}: ckptio does not read the method "
             f"{quote(scheme.method)} (see {scheme.file})"
         )
+    # Each quantised weight has checked the settings. A model that has none may still need what they ask for.
+    for problem in () if model.quantized else filter(None, map(unknown_setting, schemes)):
+        raise PlanError(f"cannot dequantize: {problem}")
     if strays := list(stray_scales(stored)):
         raise PlanError(f"cannot dequantize: {quote_list(strays)} has no quantised weight that ckptio knows")
     dense = replace(model, stored=stored, scales=(), files=Files(dropped=frozenset(FILES)).after(model.files))

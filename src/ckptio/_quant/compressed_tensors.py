@@ -30,9 +30,6 @@ def _rank(target: object, name: str) -> int:
 def _group(module: Module) -> Mapping[str, Any]:
     """The settings of this module's weights."""
     module.require_method("compressed-tensors")
-    module.setting("transform_config", [{}], {})
-    if isinstance(sparsity := module.settings.get("sparsity_config"), dict):
-        module.setting("format", ["dense"], "dense", sparsity)
     given = module.settings.get("config_groups")
     found = [
         group
@@ -49,6 +46,10 @@ def _group(module: Module) -> Mapping[str, Any]:
         module.refuse("the config does not say which of its config_groups it is in")
     module.setting("format", _FORMATS, module.settings.get("format") or _FORMATS[0], found[0])
     weights: Mapping[str, Any] = found[0]["weights"]
+    if weights.get("type") == "float":
+        module.setting("symmetric", [True], True, weights)
+    # Early releases also stored the zero points of symmetric weights, which no loader applies.
+    module.used.add("weight_zero_point")
     return weights
 
 
@@ -67,9 +68,11 @@ def _block(module: Module, group: Mapping[str, Any]) -> Block:
     return (0, 0) if strategy == "tensor" else (1, 0)
 
 
-def _scaled(module: Module, codes: Node, block: Block, scales: Node, zero: Node | None) -> Node:
+def _scaled(module: Module, group: Mapping[str, Any], codes: Node, scales: Node, zero: Node | None) -> Node:
     """Apply the scales, by each column's group where `weight_g_idx` reorders them."""
-    if "weight_g_idx" not in module.tensors:
+    block = _block(module, group)
+    is_reordered = block[1] and group.get("actorder") in (True, "group", "dynamic")
+    if "weight_g_idx" not in module.tensors and not is_reordered:
         return steps.scaled(codes, block[1], scales, zero)
     order = module.need("weight_g_idx", ["int32", "int64"], codes.shape[-1:])
     zero = steps.taken(zero, order) if zero else None
@@ -87,7 +90,7 @@ def unpacked(module: Module) -> Node:
         if stored.count != scales.count:
             module.refuse("ckptio does not read zero points by block")
         zero = steps.floats(layout.reshape(stored, scales.shape))
-    return _scaled(module, codes, block, scales, zero)
+    return _scaled(module, group, codes, scales, zero)
 
 
 def _columns(module: Module, rows: int, block: Block) -> int:
@@ -128,7 +131,7 @@ def packed(module: Module) -> Node:
         zero = steps.floats(steps.turned(steps.first(steps.unpacked(steps.turned(stored), bits), rows)))
     else:
         zero = layout.restride(_MIDDLES[bits], (1, scales.shape[1]), 0, (0, 0))
-    return _scaled(module, codes, block, scales, zero)
+    return _scaled(module, group, codes, scales, zero)
 
 
 _MIDDLES = {bits: steps.constant([1 << bits - 1]) for bits in range(2, 9)}

@@ -7,7 +7,7 @@ from ckptio._quant.module import FLOAT8, SCALES, Block, Module
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "scale_weight")
 FUSED_SCALE_NAMES = ("_scale_inv", "_scale")
-_USUAL_BLOCK = 128
+_USUAL_BLOCK, _MX_BLOCK = 128, (1, 32)
 
 
 def _block(module: Module, codes: Node, scale: Node) -> Block:
@@ -33,18 +33,28 @@ def with_scale(module: Module) -> Node:
     """The values of codes that have one scale for the tensor, for each row, or for each block."""
     if module.method == "compressed-tensors":
         return compressed_tensors.unpacked(module)
-    module.require_method(None, "fp8", "fbgemm_fp8", "modelopt")
+    module.require_method(None, "fp8", "mxfp8", "fbgemm_fp8", "modelopt")
     own = module.name.removeprefix(module.stem)
     names = SCALE_NAMES if own else FUSED_SCALE_NAMES
-    suffix = next((name for name in names if name in module.tensors), names[module.method != "fp8"])
+    suffix = next(
+        (name for name in names if name in module.tensors), names[module.method not in ("fp8", "mxfp8")]
+    )
     if module.method == "fp8" and module.codes.dtype == "int8":  # DeepSeek-V4's experts
         codes = steps.e2m1(module.need(own, ["int8"], rank=2))
         return steps.scaled(codes, 32, module.grid(suffix, codes.shape, (1, 32)))
+    is_mx = module.method == "mxfp8"
     if module.method == "modelopt":
-        module.setting("quant_algo", ("fp8", "fp8_per_channel_per_token", "nvfp4", "mixed_precision"))
+        algorithm = module.setting(
+            "quant_algo", ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "mixed_precision")
+        )
         if module.codes.dtype == "uint8":
             return nvfp4(module)
+        is_mx = algorithm == "mxfp8"
     codes, scale = module.need(own, FLOAT8), module.need(suffix, SCALES)
+    if is_mx:
+        module.setting("weight_block_size", [list(_MX_BLOCK)], list(_MX_BLOCK))
+        module.need(own, FLOAT8, rank=max(2, len(codes.shape)))
+        return steps.scaled(codes, _MX_BLOCK[1], module.grid(suffix, codes.shape, _MX_BLOCK))
     if scale.count == 1 and "weight_block_size" not in module.settings:
         return steps.scaled(codes, 0, steps.factors(layout.reshape(scale, (1,) * len(codes.shape))))
     if len(codes.shape) < 2:

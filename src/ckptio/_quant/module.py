@@ -1,11 +1,11 @@
 """One quantised weight's tensors and settings, with the checks that every layout makes."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from ckptio._core.dtypes import Shape
-from ckptio._core.errors import PlanError, quote
+from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._ops import layout
 from ckptio._ops.model_ops import groups
@@ -16,6 +16,7 @@ FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 SCALES = ("float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "float8_e8m0fnu", "uint8")
 Block = tuple[int, int]
 """The rows and columns that share a scale, where 0 means all of them."""
+Reader = Callable[[Mapping[str, Node]], Mapping[str, bytes]]
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Module:
     """By what follows the stem."""
     scheme: Scheme | None
     read: Callable[[Node], bytes]
+    used: set[str] = field(default_factory=set)
+    """The tensors that the layout has asked for."""
 
     @property
     def codes(self) -> Node:
@@ -43,6 +46,10 @@ class Module:
 
     def refuse(self, problem: str) -> NoReturn:
         raise PlanError(f"cannot dequantize tensor {quote(self.name)}: {problem}")
+
+    def refuse_others(self, names: list[str]) -> None:
+        if names:
+            self.refuse(f"ckptio does not read the variant that also has {quote_list(names)}")
 
     def require_method(self, *methods: str | None) -> None:
         if self.method is None and None not in methods:
@@ -62,6 +69,7 @@ class Module:
     def need(self, suffix: str, dtypes: Collection[str], shape: Shape | None = None, rank: int = 0) -> Node:
         """One of the module's tensors, refused if it is missing, empty or of another dtype or shape."""
         name, node = self.stem + suffix, self.tensors.get(suffix)
+        self.used.add(suffix)
         if node is None:
             self.refuse(f"{quote(name)} is missing")
         if node.dtype not in dtypes:

@@ -8,6 +8,7 @@ FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "q
 """Some repos say it only in one of these. A dense repo must not have them."""
 METHODS = (
     "fp8",
+    "mxfp8",
     "fbgemm_fp8",
     "modelopt",
     "compressed-tensors",
@@ -18,6 +19,8 @@ METHODS = (
     "mlx",
 )
 """Those that some layout reads."""
+COMFY = "comfyui"
+"""The method of what ComfyUI says inside a file. It limits how FP8 is read, and adds no layout."""
 METADATA_KEYS = ("_quantization_metadata", "quantization_config")
 
 

@@ -1,11 +1,11 @@
 """The table of layouts. Which tensors exist decides, since configs' lists of modules are often wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ckptio._core.nodes import Node
 from ckptio._quant import bitsandbytes, compressed_tensors, floats, integers
-from ckptio._quant.module import FLOAT8, Module
+from ckptio._quant.module import FLOAT8, Module, Reader
 
 
 class Layout(NamedTuple):
@@ -22,10 +22,20 @@ class Layout(NamedTuple):
     dense: str = "weight"
     dtypes: tuple[str, ...] = ()
     """Those that the codes must have for it to apply, if it is only some."""
+    problem: Callable[[Sequence[Module], Reader], str | None] | None = None
+    """Checks the settings against a little data, once for all the modules that have the layout."""
 
     @property
     def parts(self) -> tuple[str, ...]:
         return self.signs + self.others
+
+    def build(self, module: Module) -> Node:
+        """The module's values. A tensor that has no part in them would be lost, so it is refused."""
+        values, spare = self.values(module), (self.codes, "weight_shape", "weight_format")
+        module.refuse_others(
+            [module.stem + end for end in module.tensors if end not in (*module.used, *spare)]
+        )
+        return values
 
 
 def _four(module: Module) -> int:
@@ -45,7 +55,15 @@ LAYOUTS = (
         "bitsandbytes", "weight", ("weight.absmax", *bitsandbytes.STATES), _BNB, bitsandbytes.four_bit, _four
     ),
     Layout("bitsandbytes", "weight", ("SCB",), ("weight_format",), bitsandbytes.eight_bit),
-    Layout("gptq", "qweight", (), ("scales", "qzeros", "g_idx"), integers.gptq_or_awq, integers.bits_of),
+    Layout(
+        "gptq",
+        "qweight",
+        (),
+        ("scales", "qzeros", "g_idx"),
+        integers.gptq_or_awq,
+        integers.bits_of,
+        problem=integers.zero_points_problem,
+    ),
     Layout(
         "compressed-tensors",
         "weight_packed",
@@ -60,5 +78,5 @@ LAYOUTS = (
     Layout("mxfp4", "_blocks", ("_scales",), (), floats.gpt_oss, _four, ""),
     Layout("fp8", "", floats.FUSED_SCALE_NAMES, (), floats.with_scale, dense="", dtypes=FLOAT8),
 )
-SMALL_FACTS = ("weight_shape", "weight_format", *bitsandbytes.STATES)
-"""The tensors whose data a layout may have to read, to know a shape."""
+SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STATES)
+"""The tensors whose data may have to be read, to know a shape or a variant."""

@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
+from ckptio._quant.neighbours import COMPANION, UNUSED, Neighbours
 from ckptio._quant.scheme import Scheme
 
 if TYPE_CHECKING:
-    from ckptio._quant.module import Module
+    from ckptio._quant.module import Module, Reader
     from ckptio._quant.table import Layout
 
 CODE_DTYPES = frozenset(
@@ -22,15 +24,8 @@ CODE_DTYPES = frozenset(
     for name, dtype in DTYPES.items()
     if dtype.kind in ("int", "uint", "float") and dtype.unit_bytes <= (1 if dtype.kind == "float" else 4)
 )
-_COMPANION = re.compile(r"scale|zero|absmax|quant|code_?book|g_idx|perm|lut|^SCB$|^s[uv]h?$")
-# What the dense model has no use for: the scales of activations and of the KV cache, and tools' markers.
-UNUSED = re.compile(
-    r"(\w+_)?(input|output|activation)_(global_)?(scale|zero_point)(_ub)?|scale_input|qscale_act"
-    r"|([qkv]|kv|prob)_(scale|zero_point)|scaled_fp8|comfy_quant"
-)
+_CODES = re.compile(r"weight|_data|W_q|codes|(_blocks|_proj)$")
 _LARGEST_FACT = 4096
-
-Reader = Callable[[Mapping[str, Node]], Mapping[str, bytes]]
 
 
 @dataclass
@@ -49,9 +44,12 @@ class Quantized:
     bits: Callable[[], int] = lambda: 8
     is_described: bool = True
     """Whether a config says how it is quantised."""
+    check: Callable[[], None] = lambda: None
+    """Raises `PlanError` for whatever is unexplained around it. It may read a little data."""
 
     @cached_attribute
     def values(self) -> Node:
+        self.check()
         return self.build()
 
     def dense_name(self, name: str) -> str:
@@ -83,6 +81,19 @@ class Scales(Protocol):
         """The quantised weights by their codes, which stay the same node under any name."""
 
 
+class Surroundings(Protocol):
+    """What a model says of its codes outside its tensors. Each answer may take requests."""
+
+    def scheme(self) -> Scheme | None:
+        """The one that counts."""
+
+    def other_schemes(self) -> Iterable[Scheme]:
+        """Those that some loaders read in its place."""
+
+    def file_of_scales(self) -> str | None:
+        """The name of a file beside the weights that seems to hold their scales."""
+
+
 def _refuse(message: str) -> NoReturn:
     raise PlanError(message)
 
@@ -90,13 +101,20 @@ def _refuse(message: str) -> NoReturn:
 class ModelScales:
     """Implements `Scales` for a whole model. Its config is read only if some tensors look like codes."""
 
-    def __init__(
-        self, tensors: Mapping[str, Node], scheme: Callable[[], Scheme | None], read: Reader
-    ) -> None:
-        self._tensors, self._scheme, self._read = tensors, scheme, read
+    def __init__(self, tensors: Mapping[str, Node], around: Surroundings, read: "Reader") -> None:
+        self._tensors, self._around, self._read = tensors, around, read
+        self._problems: dict[Layout, str | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelScales, (self._tensors, self._scheme, self._read)
+        return ModelScales, (self._tensors, self._around, self._read)
+
+    @cached_attribute
+    def _scheme(self) -> Scheme | None:
+        return self._around.scheme()
+
+    @cached_attribute
+    def _file_of_scales(self) -> str | None:
+        return self._around.file_of_scales()
 
     @cached_attribute
     def _facts(self) -> dict[Node, bytes]:
@@ -111,6 +129,7 @@ class ModelScales:
     def _fact(self, node: Node) -> bytes:
         return self._facts.get(node, b"too large")
 
+    @cached_attribute
     def _candidates(self) -> list[str]:
         """The names of the tensors whose dtype and shape could be those of codes."""
         return [
@@ -121,12 +140,13 @@ class ModelScales:
         ]
 
     @cached_attribute
-    def _siblings(self) -> Mapping[str, list[str]]:
-        """The last words of the names, by what comes before them."""
-        found: defaultdict[str, list[str]] = defaultdict(list)
-        for name in self._tensors:
-            stem, dot, last = name.rpartition(".")
-            found[stem + dot].append(last)
+    def _companions(self) -> Mapping[str, dict[str, Node]]:
+        """The tensors that are named as scales and the like are, by their module."""
+        found: defaultdict[str, dict[str, Node]] = defaultdict(dict)
+        for name, node in self._tensors.items():
+            module, _, last = name.rpartition(".")
+            if COMPANION.search(last):
+                found[module][name] = node
         return found
 
     def _layout_of(self, name: str) -> "tuple[Layout, str] | None":
@@ -141,60 +161,101 @@ class ModelScales:
                 return layout, stem
         return None
 
-    def _known(self, name: str, layout: "Layout", stem: str, scheme: Scheme | None) -> Quantized:
+    @cached_attribute
+    def _modules(self) -> "dict[str, tuple[Layout, Module]]":
+        """The codes that fit a layout, by their names."""
         from ckptio._quant.module import Module
 
-        own = {
-            end: self._tensors[stem + end]
-            for end in (layout.codes, *layout.parts)
-            if stem + end in self._tensors
-        }
-        module = Module(stem, name, own, scheme, self._fact)
-        others = [last for last in self._siblings.get(stem, ()) if last not in own]
-        odd = [stem + last for last in others if _COMPANION.search(last) and not UNUSED.fullmatch(last)]
-        return Quantized(
-            scheme.method if scheme else layout.method,
-            module.codes,
-            partial(_odd_variant, module, odd) if odd else partial(layout.values, module),
-            {stem + end: node for end, node in own.items() if end != layout.codes},
-            tuple(self._tensors[stem + last] for last in others if UNUSED.fullmatch(last)),
-            (layout.codes, layout.dense),
-            partial(layout.bits, module),
-            scheme is not None,
+        modules = {}
+        for name in self._candidates:
+            if found := self._layout_of(name):
+                layout, stem = found
+                ends = (end for end in (layout.codes, *layout.parts) if stem + end in self._tensors)
+                own = {end: self._tensors[stem + end] for end in ends}
+                modules[name] = layout, Module(stem, name, own, self._scheme, self._fact)
+        return modules
+
+    @cached_attribute
+    def _claimed(self) -> set[str]:
+        return {module.stem + end for _, module in self._modules.values() for end in module.tensors}
+
+    @cached_attribute
+    def _neighbours(self) -> Neighbours:
+        return Neighbours(self._tensors, self._claimed)
+
+    def _problem(self, layout: "Layout") -> str | None:
+        """Why no weight of this layout can be read: a setting is unknown, or the data contradicts one."""
+        from ckptio._quant.settings import unknown_setting
+
+        method = self._scheme.method if self._scheme else layout.method
+        for scheme in filter(None, (self._scheme, *self._around.other_schemes())):
+            if problem := unknown_setting(scheme, method):
+                return problem
+        if layout.problem is None:
+            return None
+        return layout.problem(
+            [module for each, module in self._modules.values() if each is layout], self._read
         )
 
-    def _unknown(self, name: str, scheme: Scheme | None) -> Quantized | None:
+    def _check(self, layout: "Layout", module: "Module") -> None:
+        from ckptio._quant.settings import comfy_marker, unknown_setting
+
+        if layout not in self._problems:
+            self._problems[layout] = self._problem(layout)
+        problem = self._problems[layout]
+        if not problem and (marker := f"{module.stem}comfy_quant") in self._tensors:
+            problem = unknown_setting(comfy_marker(marker, self._fact(self._tensors[marker])))
+        if problem:
+            module.refuse(problem)
+        has_vectors = module.method == "compressed-tensors" or len(module.codes.shape) > 2
+        module.refuse_others(self._neighbours.unexplained(module.stem, has_vector_scales=has_vectors))
+        if module.codes.dtype.kind == "float":
+            module.refuse_others(self._neighbours.scales_near(module.name))
+
+    def _known(self, layout: "Layout", module: "Module") -> Quantized:
+        return Quantized(
+            module.method or layout.method,
+            module.codes,
+            partial(layout.build, module),
+            {module.stem + end: node for end, node in module.tensors.items() if end != layout.codes},
+            tuple(self._tensors[name] for name in self._neighbours.unused(module.stem)),
+            (layout.codes, layout.dense),
+            partial(layout.bits, module),
+            module.scheme is not None,
+            partial(self._check, layout, module),
+        )
+
+    def _unknown(self, name: str) -> Quantized | None:
         """Describe codes that fit no layout; or None, if no config or scale shows them to be codes."""
-        stem, dot, last = name.rpartition(".")
-        beside = [stem + dot + each for each in self._siblings[stem + dot] if each != last]
-        parts = {
-            each: self._tensors[each] for each in beside if _COMPANION.search(each.removeprefix(stem + dot))
-        }
-        is_weight = last.endswith(("weight", "_blocks", "_proj"))
-        has_scale = any(node.dtype.kind == "float" for node in parts.values())
-        if _COMPANION.search(last) or not (has_scale or (is_weight and scheme)):
+        (module, _, last), codes, scheme = name.rpartition("."), self._tensors[name], self._scheme
+        if COMPANION.search(last):
             return None
+        parts = self._companions.get(module, {})
+        has_scale = any(node.dtype.kind == "float" for node in parts.values())
+        is_weight = last.endswith(("weight", "_blocks", "_proj"))
         # A mask beside a learnt scale is no quantised weight.
-        if scheme is None and not is_weight and not re.search("weight|_data|W_q|codes", last):
+        is_codes = (has_scale or is_weight) if scheme else has_scale and _CODES.search(last)
+        if not is_codes and codes.dtype.kind == "float":
+            parts = {each: self._tensors[each] for each in self._neighbours.scales_near(name)}
+            if not parts and self._file_of_scales:
+                # No choice of tensors can part the codes from a file, so they stand in for it.
+                parts = {self._file_of_scales: codes}
+            is_codes = bool(parts)
+        if not is_codes:
             return None
         method = scheme.method if scheme else "an unnamed method"
         problem = f"its scale is missing, or ckptio does not read this layout of {quote(method)}"
+        problem += f", which has {quote_list(list(islice(parts, 5)))}" if parts else ""
         build = partial(_refuse, f"cannot dequantize tensor {quote(name)}: {problem}")
-        return Quantized(method, self._tensors[name], build, parts, is_described=scheme is not None)
+        return Quantized(method, codes, build, parts, is_described=scheme is not None)
 
     @cached_attribute
     def weights(self) -> dict[Node, Quantized]:
-        if not (names := self._candidates()):
+        if not self._candidates:
             return {}
-        scheme, layouts = self._scheme(), {name: self._layout_of(name) for name in names}
-        known = [self._known(name, *found, scheme) for name, found in layouts.items() if found]
-        claimed = {name for weight in known for name in weight.parts}
-        unknown = (self._unknown(name, scheme) for name in names if not layouts[name] and name not in claimed)
+        known = (self._known(*found) for found in self._modules.values())
+        unknown = (self._unknown(name) for name in self._candidates if name not in self._claimed)
         return {weight.codes: weight for weight in (*known, *unknown) if weight}
-
-
-def _odd_variant(module: "Module", names: list[str]) -> NoReturn:
-    module.refuse(f"ckptio does not read the variant that also has {quote_list(names)}")
 
 
 class MovedScales:
@@ -271,5 +332,7 @@ def stray_scales(tensors: Mapping[str, Node]) -> Iterator[str]:
         ".qzeros",
         ".absmax",
         ".SCB",
+        "act.scales",
+        "pre_quant_scale",
     )
     return (name for name in tensors if name.endswith(endings))

@@ -9,10 +9,12 @@ from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import FormatError, LimitError
 from ckptio._core.notes import Note
 from ckptio._formats.base import Contents
+from ckptio._quant.neighbours import is_file_of_scales
 from ckptio._quant.scheme import FILES, Scheme, scheme_in
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import ConfigFile, json_if_present
 from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG, NATIVE_CONFIG, Role, WeightName
+from ckptio._repo.folder import StoredFolder
 from ckptio._storage.store import File, Listing, Location
 
 
@@ -60,6 +62,16 @@ class WeightFiles:
                 if scheme := scheme_in(json_if_present(self.folder / file), file):
                     return scheme
         return None
+
+    @cached_attribute
+    def file_of_scales(self) -> str | None:
+        """A file beside the weights that is named as their scales would be, as HunyuanVideo has one."""
+        if not self.files:
+            return None
+        own, folder = self.files[0].location.name, StoredFolder(self.files[0].location.parent)
+        listing = self.listing or (folder.listing if folder.is_listed() else None)
+        listing = listing or folder.probe([f"{own.rpartition('.')[0]}_map.pt"])
+        return next((name for name in sorted(listing.files) if is_file_of_scales(name, own)), None)
 
 
 @dataclass

@@ -90,6 +90,29 @@ class Files:
         return Files(self.lender or base.lender, replacing, base.dropped | self.dropped)
 
 
+class _Surroundings(NamedTuple):
+    """Implements `Surroundings` for one component."""
+
+    component: Component
+    files: Files
+    metadata: Metadata
+
+    def scheme(self) -> Scheme | None:
+        return self.component.scheme(self.files)
+
+    def other_schemes(self) -> Iterator[Scheme]:
+        from ckptio._quant.settings import schemes_in_metadata
+
+        yield from schemes_in_metadata(self.metadata.values)
+        # A config that the user gave stands for all the files.
+        stored, is_given = self.component.stored, self.component.config.given is not None
+        if stored and not is_given and self.files.dropped.isdisjoint(FILES) and stored.scheme_beside:
+            yield stored.scheme_beside
+
+    def file_of_scales(self) -> str | None:
+        return self.component.stored.file_of_scales if self.component.stored else None
+
+
 def _read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:
     from ckptio._stream.loading import load
 
@@ -212,9 +235,10 @@ class Model:
     def with_scales_found(self) -> "Model":
         """The same model, which now also knows the scales among its present tensors."""
         read = partial(_read_whole, self.limits)
-        found = [
-            ModelScales(nodes, partial(each.scheme, self.files), read) for _, each, nodes in self.parts()
-        ]
+        found = []
+        for _, each, nodes in self.parts():
+            metadata = each.stored.contents.metadata if self.is_pipeline and each.stored else self.metadata
+            found.append(ModelScales(nodes, _Surroundings(each, self.files, metadata), read))
         return replace(self, scales=(*found, *self.scales))
 
     def drawing_on(self, *others: "Model") -> "Model":
