@@ -141,6 +141,7 @@ RECORDED = {
     "GPTQModel": ("gptq", "lm_head meta activation"),
     "auto-round": ("gptq", "autoround_version iters lr minmax_lr nsamples enable_quanted_input provider amp"),
     "AutoAWQ": ("awq", "zero_point modules_to_not_convert do_fuse fuse_max_seq_len modules_to_fuse"),
+    "auto-round, as FP8": ("fp8", "autoround_version act_bits act_data_type act_dynamic group_size sym"),
     "Mistral": ("fp8", "qscheme_act qdynamic_act"),
     "Model Optimizer": ("modelopt", "producer exclude_modules kv_cache_quant_algo kv_cache_scheme"),
     "mlx-lm": ("mlx", "lm_head model.embed_tokens"),

@@ -46,28 +46,28 @@ def _is_scale(name: str) -> bool:
     return _SCALE.search(name) is not None and not is_explained
 
 
+def _is_unused(name: str, end: str) -> bool:
+    # Model Optimizer gives the KV cache an offset, under the names of other models' learnt biases.
+    return UNUSED.fullmatch(end) is not None or name.endswith(("k_proj.k_bias", "v_proj.v_bias"))
+
+
 class Neighbours:
     """The tensors of a model that no known layout has claimed."""
 
     def __init__(self, tensors: Mapping[str, Node], claimed: Container[str]) -> None:
         self._tensors, self._names = tensors, sorted(name for name in tensors if name not in claimed)
 
-    def _starting(self, prefix: str) -> Iterator[str]:
-        at = bisect_left(self._names, prefix)
-        while at < len(self._names) and self._names[at].startswith(prefix):
-            yield self._names[at]
-            at += 1
-
     def _in_layer(self, stem: str) -> Iterator[tuple[str, str]]:
         """The names in a layer, each with what follows the stem. A stack's go on from that of its codes."""
-        for joint in ("_", ".") if stem[-1:] not in ("", ".") else ("",):
-            yield from ((name, name[len(stem + joint) :]) for name in self._starting(stem + joint))
+        for prefix in (stem,) if stem[-1:] in ("", ".") else (f"{stem}_", f"{stem}."):
+            at = bisect_left(self._names, prefix)
+            while at < len(self._names) and (name := self._names[at]).startswith(prefix):
+                yield name, name[len(prefix) :]
+                at += 1
 
     def unused(self, stem: str) -> list[str]:
         """The layer's tensors that only serve to round activations, or to mark it."""
-        # Model Optimizer gives the KV cache an offset, under the names of other models' learnt biases.
-        offset = {"k_proj.": "k_bias", "v_proj.": "v_bias"}.get(stem[-7:])
-        return [name for name, end in self._in_layer(stem) if UNUSED.fullmatch(end) or end == offset]
+        return [name for name, end in self._in_layer(stem) if _is_unused(name, end)]
 
     @cached_attribute
     def _steps(self) -> Mapping[str, list[str]]:
@@ -87,11 +87,10 @@ class Neighbours:
 
         Without `has_vector_scales`, activations are rounded with one scale, and a vector would smooth them.
         """
-        unused = set(self.unused(stem))
         found = [
             name
             for name, end in self._in_layer(stem)
-            if (name not in unused and end not in _OF_LAYER)
+            if not (end in _OF_LAYER or _is_unused(name, end))
             or (not has_vector_scales and self._tensors[name].count > 1 and _ACTIVATION_SCALE.fullmatch(end))
         ]
         parent = stem.removesuffix(".").rpartition(".")[0]
@@ -116,7 +115,7 @@ class Neighbours:
     def scales_near(self, name: str) -> list[str]:
         """A few tensors that look like scales of these codes, and are in their layer or named after them."""
         module, _, last = name.rpartition(".")
-        if _SCALE.search(last):
+        if not self._scales or _SCALE.search(last):
             return []
         found = (self._scales.get(key, [])[:_MOST] for key in (_subject(name), (module, "beside"), name))
         return [each for each in dict.fromkeys(chain(*found)) if each != name]

@@ -6,6 +6,7 @@ found, which layers have them, which kernel is to run, or how activations are ro
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from ckptio._core.errors import quote
@@ -13,6 +14,7 @@ from ckptio._quant.scheme import COMFY, Scheme, scheme_in
 
 Rule = None | tuple[Any, ...] | Mapping[str, "Rule"]
 """Any value; one of these values; or a section with these keys, where "*" stands for a name."""
+_MOST_SHOWN = 6
 
 
 def _any(*lines: str) -> dict[str, Rule]:
@@ -35,6 +37,14 @@ _AUTO_ROUND = _any(
 )
 
 _FP8: dict[str, Rule] = {
+    **_AUTO_ROUND,
+    **_any("group_size sym packing_format"),
+    "extra_config": {"*": _AUTO_ROUND | _any("bits group_size sym data_type")},
+    # GPTQModel's. It also sets `weight_scale_semantics`, which is left out since those scales divide.
+    **_any("method pack_dtype meta weight_scale_method"),
+    **dict.fromkeys(("format", "checkpoint_format"), ("float8_e4m3fn", "float8_e5m2")),
+    "bits": (8,),
+    "data_type": ("fp", "fp8", "fp8_sym"),
     **_any(
         "weight_block_size activation_scheme activation_scale_ub",
         "weight_per_tensor act_per_tensor per_tensor is_checkpoint_fp8_serialized",
@@ -141,10 +151,9 @@ def _unknown(section: Mapping[str, Any], rules: Mapping[str, Rule]) -> Iterator[
 def unknown_setting(scheme: Scheme, method: str | None = None) -> str | None:
     """What is wrong with the scheme's settings, if anything. A nameless one is taken to be of `method`."""
     rules = _RULES.get(scheme.method, _RULES.get(method or ""))
-    for path, value in _unknown(scheme.settings, _COMMON | rules) if rules is not None else ():
-        setting = f"{quote(path)[1:-1]} = {str(value)[:80]!r}"
-        return f"ckptio does not read the variant with {setting} (see {scheme.file})"
-    return None
+    found = islice(_unknown(scheme.settings, _COMMON | rules), _MOST_SHOWN) if rules is not None else ()
+    listed = ", ".join(f"{quote(path)[1:-1]} = {str(value)[:80]!r}" for path, value in found)
+    return f"ckptio does not read the variant with {listed} (see {scheme.file})" if listed else None
 
 
 def _section(text: object) -> Mapping[str, Any]:
