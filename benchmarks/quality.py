@@ -28,7 +28,7 @@ def main() -> None:
         print("|---" * 6 + "|")
         for scheme in ("fp8", "fp8-block", "int8", "int4"):
             options = {"source_options": s3.options, "dest_options": s3.options}
-            ckptio.convert(bucket.url("dense"), bucket.url(scheme), quantize=scheme, **options)
+            ckptio.convert(bucket.url("dense"), bucket.url(scheme), quantize=scheme, strict=False, **options)
             actual = _logits(bucket.download(scheme, folder / scheme))
             stored = ckptio.open(folder / scheme)
             cosine = torch.cosine_similarity(actual, expected).mean()

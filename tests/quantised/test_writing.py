@@ -122,7 +122,8 @@ def test_what_is_spared_is_reported_and_listed_for_loaders(tmp_path):
     output = ckptio.open(tmp_path / "out")
     settings = output.config["quantization_config"]
     dense = {name[:-7] for name, tensor in output.items() if tensor.ndim == 2 and tensor.dtype == "bfloat16"}
-    assert set(settings["ignored_layers"]) == set(settings["modules_to_not_convert"]) == dense
+    joined = {f"model.layers.{layer}.self_attn.qkv_proj" for layer in (0, 1)}
+    assert set(settings["ignored_layers"]) == set(settings["modules_to_not_convert"]) == dense | joined
     assert {"model.layers.1.mlp.down_proj", "model.layers.0.self_attn.q_proj"} < dense
 
 
@@ -135,6 +136,17 @@ def test_from_one_scheme_to_another_in_bulk(tmp_path):
         each.status for each in ckptio.convert_many(jobs, workers=1, dequantize=True, quantize="int8")
     ] == ["converted"]
     assert distance(logits(loaded(tmp_path / "out")), logits(tiny(width=128))) < 0.08
+
+
+def test_packing_is_a_doubt_where_transformers_fails_on_it(tmp_path):
+    source = saved(tiny("falcon", width=128), tmp_path / "in")
+    with pytest.raises(ckptio.DoubtError, match=r"choose fp8.*--allow packed-not-loadable"):
+        ckptio.convert(source, tmp_path / "out", quantize="int8")
+    ckptio.convert(source, tmp_path / "out", quantize="int8", allow="packed-not-loadable")
+    with pytest.raises(AttributeError, match="weight"):
+        loaded(tmp_path / "out")
+    ckptio.convert(source, tmp_path / "fp8", quantize="fp8")
+    assert distance(logits(loaded(tmp_path / "fp8")), logits(loaded(source))) < 0.1
 
 
 def test_unknown_names_are_refused(tmp_path):
@@ -150,7 +162,8 @@ def test_a_real_model_from_s3_to_s3(hub, tmp_path, bucket, scheme, smollm):
     source, expected = smollm
     options = {"source_options": bucket.s3.options, "dest_options": bucket.s3.options}
     allowed = "nothing-quantized" if scheme == "fp8-block" else ()  # Its width is no multiple of 128.
-    ckptio.convert(source, bucket.url("out"), quantize=scheme, allow=allowed, **options)
+    report = ckptio.convert(source, bucket.url("out"), quantize=scheme, allow=allowed, **options)
+    assert report.quantized_share == (None if allowed else pytest.approx(0.789, abs=0.001))
     actual = logits(loaded(bucket.download("out", tmp_path / "out")))
     assert distance(actual, expected) < (0.5 if scheme == "int4" else 0.25)
 

@@ -373,19 +373,20 @@ class Checkpoint(Mapping[str, Tensor]):
 
         return self._with(dequantized(self._snapshot(), None if dtype is None else as_dtype(dtype)))
 
-    def quantize(self, scheme: str, *, keep: Globs = ()) -> Self:
+    def quantize(self, scheme: str, *, keep: Globs = (), group_size: int | None = None) -> Self:
         """The linear layers as codes and scales, lazily. A doubt warns here, and stops a conversion.
 
         Args:
             scheme: "fp8", "fp8-block", "int8" or "int4".
-            keep: Globs of the weights to leave as they are.
+            keep: Globs of the weights to leave as they are, with those that loaders join them with.
+            group_size: For int4, the weights to a scale: 128, 64 or 32. By default, the most that fit.
 
         >>> list(ckpt.quantize("fp8").subtree("layers.0.q_proj"))
         ['weight', 'weight_scale']
         """
         from ckptio._edits.quantize import quantized
 
-        return self._edited(lambda model: quantized(model, scheme, keep))
+        return self._edited(lambda model: quantized(model, scheme, keep, group_size))
 
     def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
         """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.

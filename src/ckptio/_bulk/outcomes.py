@@ -198,6 +198,7 @@ class Outcomes:
             status="planned" if dry_run else "skipped",
             files=[(self._target.folder / file).url for file in outcome.files],
             bytes=outcome.size if dry_run else 0,
+            quantized_share=outcome.quantized_share,
             notes=outcome.notes,
             copied=outcome.copied,
             action="keep",
@@ -266,7 +267,9 @@ class Outcomes:
             mode = self._mode if run.decision.depends_on_mode else ""
             size = sum(file_sizes(run.planned).values())
             files, notes = run.planned.spec.files, list(report.notes)
-            outcome = Outcome(basis.request, dependencies, mode, files, size, report.copied, notes)
+            outcome = Outcome(
+                basis.request, dependencies, mode, files, size, report.copied, notes, report.quantized_share
+            )
             if outcome != self._stored:
                 self._ledger.save_outcome(self._file, outcome)
         except (_Unsure, Error, UnicodeEncodeError) as error:

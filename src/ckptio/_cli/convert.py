@@ -47,6 +47,8 @@ def _print_report(report: "ckptio.Report", plan: "ckptio.Plan") -> None:
         written = f"{format_size(report.bytes)} written in {report.seconds:.1f} s"
         where = report.dest if report.dest in report.files else f"{report.dest}/"
         output.line(f"converted to {where}: {shards}, {written}")
+    if report.quantized_share is not None:
+        output.line(f"quantised: {report.quantized_share:.1%} of the dense model's bytes")
 
 
 def _carry_out(source: str | list[str], dest: str, keywords: dict[str, Any], as_json: bool) -> None:

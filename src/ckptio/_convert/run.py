@@ -19,6 +19,7 @@ from ckptio._core.errors import Error, PlanError
 from ckptio._core.log import log
 from ckptio._core.notes import in_order
 from ckptio._core.progress import Meter, Progress, metered
+from ckptio._ops.model_ops import quantized_share
 from ckptio._records import checksums, plan_json
 from ckptio._records.lease import Lease
 from ckptio._records.records import Change, Claim, Receipt, Switch
@@ -88,6 +89,7 @@ class Run:
             action=self.decision.action,
             files=[(ledger.folder / file).url for file in spec.files],
             copied=[extra.file for extra in spec.extras],
+            quantized_share=quantized_share([entry.node for task in spec.tasks for entry in task.entries]),
             notes=in_order([*notes, *shard.spoiled_notes(self.receipts.values())]),
             **{"status": "skipped" if self.is_done else "converted", "bytes": self.written, **fields},
         )

@@ -30,7 +30,6 @@ CODES = {
     "config-mismatch": Code("doubt", "use the config that belongs to these weights"),
     "config-not-written": Code("doubt", "end it with '/'"),
     "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),
-    "experts-not-quantized": Code("doubt", "use a tool that knows this architecture"),
     "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
     "factors-averaged": Code("doubt", "merge each adapter into its model first"),
     "glob-unmatched": Code("doubt", "correct the glob"),
@@ -39,6 +38,7 @@ CODES = {
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
     "non-finite": Code("doubt", "check the adapter, the weights of the average or the recipe"),
     "nothing-quantized": Code("doubt", "choose a scheme that fits its shapes"),
+    "packed-not-loadable": Code("doubt", "choose fp8 or fp8-block"),
     "partial-source": Code("doubt", "name the folder or the index of the whole model"),
     "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
     "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
@@ -62,11 +62,11 @@ CODES = {
     ),
     **dict.fromkeys(
         """adapter-unsharded adapter-unties average-keeps-first cast-keeps-float32 cast-keeps-quantized
-        config-left-out config-unreadable crcs-unchecked extension-differs fused-layers-parted keep-unmatched
-        metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened plain-container
-        quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors stale-index
-        still-on-meta subtree-chosen ties-dropped ties-kept tiny-memory unknown-key variant-damaged
-        weights-beside""".split(),  # noqa: SIM905
+        config-left-out config-unreadable crcs-unchecked experts-not-quantized extension-differs
+        keep-unmatched metadata-left-out old-files-kept passed-over pickles-carried pipeline-flattened
+        plain-container quantize-spares secrets-carried secrets-found shard-size-ignored skipped-tensors
+        stale-index still-on-meta subtree-chosen ties-dropped ties-kept tiny-memory unknown-key
+        variant-damaged weights-beside""".split(),  # noqa: SIM905
         Code("warning"),
     ),
     **dict.fromkeys(("extra-tensors", "optional-weights-missing"), Code("info")),

@@ -34,6 +34,16 @@ def _ties(value: str) -> str:
     return value
 
 
+GROUP_SIZES = (128, 64, 32)
+"""Those that vLLM's kernels take, the largest first."""
+
+
+def as_group_size(value: int | str) -> int:
+    if str(value) not in map(str, GROUP_SIZES):
+        raise ArgumentError(f"the group size is 128, 64 or 32, and not {value!r}")
+    return int(value)
+
+
 def _rule(rule: Any) -> tuple[str, str]:
     pair = (rule.rpartition("=")[::2] if "=" in rule else ()) if isinstance(rule, str) else tuple(rule)
     if len(pair) != 2:
@@ -69,6 +79,7 @@ _TEXT, _SWITCH = ValueType(lambda value: value), ValueType(bool, bool, "true or 
 _OF_RUN, _RUN_SWITCH = _TEXT._replace(in_json=None), _SWITCH._replace(in_json=None)
 _PLACE = ValueType(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _SIZE = ValueType(parse_size, int | str, 'a size, such as "5GB"')
+_GROUP_SIZE = ValueType(as_group_size, int, "128, 64 or 32")
 _GLOBS = ValueType(as_texts, str | list[str], "a glob, or a list of them")
 _CODES = ValueType(_codes, str | list[str], "a code, or a list of them")
 _RENAMING = ValueType(
@@ -106,6 +117,12 @@ class Options:
     recipe: Any = _option(None, _OF_RUN, "NAME", "mila, or your own package.module:function.")
     cast: DType | None = _option(None, ValueType(float_dtype), "DTYPE", "Cast the floating-point tensors.")
     quantize: str | None = _option(None, _TEXT, "SCHEME", "fp8, fp8-block, int8 or int4.")
+    group_size: int | None = _option(
+        None,
+        _GROUP_SIZE,
+        "128|64|32",
+        "The weights to a scale in int4. By default, the most that fit.",
+    )
     keep: tuple[str, ...] = _option((), _GLOBS, "GLOB", "Tensors that quantising, or else the cast, spares.")
     # The output's files.
     to: str | None = _option(None, _TEXT, "FORMAT", "The format. A folder gets safetensors by default.")

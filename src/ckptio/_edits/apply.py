@@ -30,6 +30,8 @@ def check_edits(options: Options) -> None:
         raise ArgumentError(
             "Mila needs the head beside the embedding that it is tied to: leave out --ties drop"
         )
+    if options.group_size is not None and options.quantize != "int4":
+        raise ArgumentError("--group-size is for --quantize int4: no other scheme has groups")
     if options.quantize is not None:
         from ckptio._edits.quantize import scheme_named
 
@@ -101,5 +103,5 @@ def edited(sources: Sequence[Model], weights: Sequence[float], options: Options,
         if options.quantize is not None:
             from ckptio._edits.quantize import quantized
 
-            model = quantized(model, options.quantize, keep)
+            model = quantized(model, options.quantize, keep, options.group_size)
     return model

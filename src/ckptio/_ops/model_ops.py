@@ -1,5 +1,6 @@
 """The operations that models need: packed codes, scales, quantisers and low-rank updates."""
 
+from collections.abc import Collection
 from math import lcm
 
 from ckptio._core.dtypes import FLOAT32, UINT8, DType
@@ -14,6 +15,16 @@ _INDICES = (*WORDS, "int64")
 def groups(extent: int, size: int) -> int:
     """How many groups cover an axis, where the last may be short and a `size` of 0 means all of it."""
     return -(-extent // size) if size else 1
+
+
+def quantized_share(nodes: Collection[Node]) -> float | None:
+    """The part of the dense tensors' bytes that these nodes quantise, or None if they quantise nothing."""
+    codes = [node for node in nodes if type(node) is Map and node.op == "quantize"]
+    if not codes:
+        return None
+    dense = (node for node in nodes if type(node) is not Map or node.op not in ("quantize", "block_scale"))
+    quantized = sum(node.inputs[0].nbytes for node in codes)
+    return quantized / (quantized + sum(node.nbytes for node in dense))
 
 
 def _is_number(node: Node) -> bool:

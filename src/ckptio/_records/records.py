@@ -165,3 +165,4 @@ class Outcome(Record):
     size: int
     copied: list[str]
     notes: list[Note]
+    quantized_share: float | None = None

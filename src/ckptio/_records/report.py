@@ -25,6 +25,7 @@ class Report:
         retryable: For such a job, whether the fault is the store's or the run's, so that it may pass.
         files, copied: The URL of each file of the output, and the paths of those that were carried over.
         bytes, seconds: What this run wrote, and how long it took. In a dry run, the size of the whole output.
+        quantized_share: The part of the dense model's bytes that was quantised, from 0 to 1, if any was.
         notes: What to know of the result. `codes`, `warnings`, `doubts` and `left_out` are views of them.
         would_write, would_delete: In a dry run, the bytes that are left to write and the files that would go.
         work_seconds, requests, retries, options: In a bulk run, the job's effort and its own options.
@@ -44,6 +45,7 @@ class Report:
     copied: list[str] = field(default_factory=list)
     bytes: int = 0
     seconds: float = 0.0
+    quantized_share: float | None = None
     notes: Sequence[Note] = field(default_factory=list)
     would_write: int | None = None
     would_delete: list[str] | None = None

@@ -1,0 +1,95 @@
+"""What transformers and vLLM expect of one type of model, as far as quantising it depends on that."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ckptio import _tables
+from ckptio._edits.linear_layers import joined_names
+from ckptio._quant.scheme import nested_configs
+
+# These store their layers the other way round, in a `Conv1D` that no loader quantises.
+TRANSPOSED = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
+# transformers fails on these once they are packed: their code wants each `weight`, or it loses a dense one.
+_NOT_PACKED = {
+    *("t5", "mt5", "umt5", "longt5", "switch_transformers", "falcon", "gpt_bigcode", "recurrent_gemma"),
+    *("modernbert", "modernbert-decoder", "modernvbert", "neomme", "blt", "nanochat", "rwkv", "xlstm"),
+    *("kimi_linear", "olmo_hybrid"),
+}
+# vLLM's other models want a matrix for each expert, if transformers saves them so.
+_STACKS_IN_VLLM = {"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe", "glm4_moe"}
+# The modules that vLLM asks about under a name of its own, to which it does not rename a config's entries.
+_RENAMED_IN_VLLM = {
+    "": [(r"\.attention\.self\.", ".attention.output."), (r"^roberta\.", "bert."), (r"\.mamba\.", ".mixer.")],
+    "falcon_h1": [(r"\.self_attn\.", ".")],
+    "gemma3n_text": [(r"\.(altup_projections|per_layer_model_projection)", r".self_decoder.\1")],
+    "minicpm3": [(r".*\.q_a_proj$", "")],
+    "modernbert": [
+        (r"^layers", ".encoder_layer.layers"),
+        (r"^model\.layers", "modernbert.encoder_layer.layers"),
+    ],
+}
+_EXPERT = re.compile(r"(\w+)\.experts\.\$\d+\.(\w+)\.weight$")
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
+
+
+class Family:
+    """The facts for a config, some from the table that `_checks/architectures.py` describes."""
+
+    def __init__(self, config: Mapping[str, Any] | None) -> None:
+        stated = (part.get("model_type") for part in nested_configs(config or {}))
+        types = [kind for kind in stated if isinstance(kind, str)]
+        known = [[*(_tables.entry("architectures", kind) or {}).get("bodies", {}).values()] for kind in types]
+        groups = (group for bodies in known for body in bodies for group in body.get("groups", ()))
+        experts = [match for group in groups for name in group["tensors"] if (match := _EXPERT.search(name))]
+        self._bodies: list[dict[str, Any]] = known[0] if known and known[0] else [{}]
+        self._renamed: list[tuple[str, Any]] = [
+            rule for kind in ("", *types) for rule in _RENAMED_IN_VLLM.get(kind, ())
+        ]
+        if "falcon_h1" in types and type(count := (config or {}).get("num_hidden_layers")) is int:
+            # vLLM numbers the mixers on from the last layer.
+            self._renamed.append((r"layers\.(\d{1,9})\.mamba", lambda at: f"{count + int(at[1])}.mixer"))
+        self.is_unstated = not types
+        self.is_llama4 = not {"llama4", "llama4_text"}.isdisjoint(types)
+        self.loads_packed = _NOT_PACKED.isdisjoint(types[:1])
+        self.serves_stacks = not _STACKS_IN_VLLM.isdisjoint(types)
+        self.has_plain_layers = any(known) and TRANSPOSED.isdisjoint(types)
+        """Whether the layers of its MLPs are known to be `torch.nn.Linear`, whatever their names."""
+        self.expert_layers = {match[2] for match in experts}
+        """What an expert's layers are called, if transformers saves a matrix for each and stacks them."""
+        self.expert_block = experts[0][1] if experts else None
+        """What the module around the experts is then called."""
+
+    @property
+    def heads(self) -> list[str]:
+        """A head that is tied to the embedding has no tensor, but is a linear layer all the same."""
+        names = (name.removesuffix(".weight") for body in self._bodies for name in body.get("head", ()))
+        return [*names, "lm_head"]
+
+    def _in_transformers(self, module: str) -> str:
+        name = f"{module}.weight"
+        for scope, regex, new in self._bodies[0].get("renames", ()):
+            if not scope and (match := re.search(regex, name)):
+                name = name.replace(match[0], new.replace(r"\1", (*match.groups(""), "")[0]), 1)
+        return name.removesuffix(".weight")
+
+    def _in_vllm(self, module: str) -> list[str]:
+        """Some of its models know a joined layer by its parts' names, and others only by its own."""
+        names = [module]
+        for regex, new in self._renamed:
+            names += [re.sub(regex, new, name) for name in names if re.search(regex, name)]
+        return [each for name in names for each in (name, *joined_names(name))]
+
+    def names_of(self, modules: Iterable[str], stored: Iterable[str]) -> Iterator[str]:
+        """Each module's name in the file, whose tensors are `stored`, and the loaders' names for it."""
+        own = self._bodies[0].get("prefix", "model")
+        # A base model's names lack the prefix of the classes that have a head, which vLLM builds.
+        is_base = not any(f".{own}." in f".{name}" or name.startswith("model.") for name in stored)
+        prefixes = ("", f"{own}.", "model.") if is_base else ("",)
+        for module in modules:
+            names = [*self._in_vllm(module), self._in_transformers(module)]
+            # A text model beside a tower is in one place in old files and vLLM, and in another in new ones.
+            names += [
+                _TEXT_MODEL.sub(new, module) for new in ("language_model.model.", "model.language_model.")
+            ]
+            yield from (prefix + name for name in dict.fromkeys(names) for prefix in prefixes)
