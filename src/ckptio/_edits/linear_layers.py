@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from ckptio._core.nodes import Node
 from ckptio._edits.experts import module_of_expert
@@ -14,6 +15,7 @@ _LINEAR = re.compile(
 # These count only in a model that is known to have no other kind of layer. An attention's odd layers are left
 # out, since they are small gates that vLLM often builds dense whatever the config says.
 _PROBABLY_LINEAR = re.compile(r"(?<![^.])((\w*mlp|feed_forward|ffn)\.\w+|attn\.(c_attn|c_proj|Wo))\.weight$")
+_NUMBER = re.compile(r"\.\d+\.")
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")
 TOWER = re.compile(
     r"(?<![^.])(vis(ion|ual)\w*|(audio|image|video|speech)_\w+|\w*(projector|connector|resampler|merger)|qformer)\."
@@ -48,14 +50,18 @@ def matrices(nodes: Mapping[str, Node], *, are_plain: bool) -> Iterator[tuple[st
 
     With `are_plain`, any layer of an MLP is one, whatever its name.
     """
+
+    @cache
+    def role_of(name: str) -> str | None:
+        role = next((role for role, pattern in _ROLES.items() if pattern.search(name)), None)
+        layer = name.removesuffix(".weight").rpartition(".")[2]
+        is_linear = _LINEAR.fullmatch(layer) or (are_plain and _PROBABLY_LINEAR.search(name))
+        return role or (None if is_linear and is_in_block(name) else UNKNOWN)
+
     for name, node in nodes.items():
-        module, _, last = name.rpartition(".")
-        if last == "weight" and len(node.shape) == 2 and node.dtype.kind == "float":
-            role = next((role for role, pattern in _ROLES.items() if pattern.search(name)), None)
-            is_linear = _LINEAR.fullmatch(module.rpartition(".")[2]) or (
-                are_plain and _PROBABLY_LINEAR.search(name)
-            )
-            yield name, role or (None if is_linear and is_in_block(name) else UNKNOWN)
+        if name.endswith(".weight") and len(node.shape) == 2 and node.dtype.kind == "float":
+            # All layers and experts have the same roles, and there may be very many.
+            yield name, role_of(_NUMBER.sub(".0.", name))
 
 
 def is_in_block(name: str) -> bool:

@@ -74,7 +74,8 @@ def _tensors(module: str, weight: Node, scheme: _Quantizer) -> Iterator[tuple[st
 def _with_group_size(scheme: _Quantizer, size: int | None, weights: list[Node]) -> _Quantizer:
     """By default, the largest groups that leave out no more weights than the smallest do."""
     choices = [scheme._replace(block=(1, each)) for each in ([size] if size else GROUP_SIZES)]
-    return max(choices, key=lambda choice: sum(_fits(node, choice) for node in weights))
+    shapes = {node.shape: node for node in weights}.values()
+    return max(choices, key=lambda choice: sum(_fits(node, choice) for node in shapes))
 
 
 def _config_group(scheme: _Quantizer, target: str) -> dict[str, Any]:

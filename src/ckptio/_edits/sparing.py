@@ -52,9 +52,10 @@ def _refuse_unknown_names(nodes: Mapping[str, Node], roles: Roles) -> None:
 def _without_mixed_experts(choice: Choice, *, may_stack: bool) -> Choice:
     """Where some layers' experts are packed, transformers loads the dense ones only if they are stacked."""
     nodes, roles = choice
-    routed = {name: module for name in nodes if (module := experts.module_of_expert(name))}
-    dense: dict[str, dict[str, Node]] = {module: {} for name, module in routed.items() if roles.get(name)}
-    if not dense or dense.keys() == set(routed.values()):
+    spared = (experts.module_of_expert(name) for name, role in roles.items() if role)
+    dense: dict[str, dict[str, Node]] = {module: {} for module in spared if module}
+    routed = {name: module for name in nodes if dense and (module := experts.module_of_expert(name))}
+    if dense.keys() == set(routed.values()):
         return choice
     for name, module in routed.items():
         dense.get(module, {})[name] = nodes[name]
