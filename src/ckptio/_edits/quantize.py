@@ -164,8 +164,7 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
         result.update(_tensors(each.removesuffix(".weight"), node, scheme) if is_chosen else [(each, node)])
     settings = _settings(scheme, choice, family)
     config = model.config.edited(partial(_with_scheme, settings=settings), required=True)
-    # The table of architectures knows only dense layouts, so it is the source that must fit the config.
-    model = replace(model.for_user(), stored=result, dtype=None, scales=()).with_config(config)
+    model = replace(model, stored=result, dtype=None, scales=()).with_config(config)
     if scheme.bits and not family.loads_packed:
         text = "transformers fails to load this type of model with packed integers"
         model = model.with_notes(noted("packed-not-loadable", text))
