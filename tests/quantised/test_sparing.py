@@ -98,8 +98,8 @@ def test_a_stack_is_split_under_the_models_own_names(model_type, stacks, last):
     source = model({f"{AT}mlp.experts.{name}": shape for name, shape in stacks.items()}, model_type)
     expert = source[f"{AT}mlp.experts.gate_up_proj"][1].to_numpy()
     expected = expert[:, 32:].T if model_type == "llama4_text" else expert[32:]
-    actual = source.quantize("int8").dequantize("float32")[f"{AT}{last}.weight"].to_numpy()
-    np.testing.assert_allclose(actual, expected, atol=5e-4)
+    actual = source.quantize("fp8")[f"{AT}{last}.weight"].dequantize().to_numpy()
+    np.testing.assert_allclose(actual, expected, rtol=0.07, atol=1e-5)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "one_with_its_own_code"])
