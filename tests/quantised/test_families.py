@@ -50,7 +50,7 @@ def sources(tmp_path_factory):
 
 
 @pytest.fixture
-def quantized(sources, tmp_path, monkeypatch):
+def quantized(sources, tmp_path, tmp_path_factory, monkeypatch):
     """Quantise with no doubt allowed, check the output for both loaders, and give its report too."""
 
     def convert(name, scheme, **options):
@@ -62,6 +62,9 @@ def quantized(sources, tmp_path, monkeypatch):
         if scheme == "fp8-block":  # Only where it finds a GPU does transformers follow the config's list.
             monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
             loaded(tmp_path, kind)
+        assert ckptio.verify(tmp_path).ok and "extra-tensors" not in report.codes
+        ckptio.convert(tmp_path, dense := tmp_path_factory.mktemp("dense"), dequantize=True, fsync=False)
+        assert (outputs(loaded(dense, kind)) - expected).norm() / expected.norm() < ERRORS[scheme]
         return output, report
 
     return convert

@@ -83,6 +83,18 @@ def _modules(names: Iterable[str]) -> Modules:
     return found
 
 
+def in_either_layout(fit: Fit, nodes: Mapping[str, Node], *, is_quantized: bool) -> Fit:
+    """Each layer's experts may be stacked, whatever the others are. Quantised ones may always be split."""
+
+    def is_there(name: str) -> bool:
+        above, found, rest = name.partition(".experts.")
+        if rest[:1].isdigit():
+            return all(f"{above}{found}{stack}" in nodes for stack in ("gate_up_proj", "down_proj"))
+        return is_quantized and bool(found) and f"{above}{found}0.down_proj.weight" in nodes
+
+    return fit._replace(missing=[name for name in fit.missing if not is_there(name)])
+
+
 def with_other_experts(fit: Fit, nodes: Mapping[str, Node], config: Json) -> Fit:
     """Count the experts that a table has passed over, since a setting may take them from some layers."""
     count = _least(_text_section(config), _EXPERT_KEYS)

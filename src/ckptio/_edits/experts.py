@@ -89,3 +89,17 @@ def stacked(matrices: Mapping[str, Node], module: str) -> dict[str, Node] | None
         ]
         stacks[f"{module}.{stack}"] = layout.concat(experts, 0)
     return stacks
+
+
+def as_llama4_has_them(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """The tensors with all experts stacked, inputs first. Only a quantised Llama 4 has a matrix for each."""
+    modules: dict[str | None, dict[str, Node]] = {}
+    for name, node in nodes.items():
+        modules.setdefault(module_of_expert(name), {})[name] = node
+    result = modules.pop(None, {})
+    for module, own in modules.items():
+        stacks = stacked(own, str(module))
+        result |= (
+            {name: layout.transpose(node, (0, 2, 1)) for name, node in stacks.items()} if stacks else own
+        )
+    return result
