@@ -1,7 +1,7 @@
 """Write src/ckptio/_tables/architectures.zip from the installed transformers: `make tables`.
 
 It holds the tensors of each class that can be built from its default config, with their shapes as products of
-the config's keys. `_checks/architectures.py` describes the entries. Naming model types renews only those.
+the config's keys. `_repo/architectures.py` describes the entries. Naming model types renews only those.
 """
 
 import importlib
@@ -25,6 +25,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import torch
 import transformers
 from architectures import building
+from architectures.layouts import layouts
 from architectures.proof import prove
 from architectures.study import SPELLINGS, Rule, Study
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
@@ -34,6 +35,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 TABLE = Path(__file__).parents[1] / "src/ckptio/_tables/architectures.zip"
 Json = dict[str, Any]
+LABELS = 13
+"""No default config has this as a size."""
 # For the default configs that leave a size open, and so do not build.
 OPEN_SIZES = {
     "head_dim": 128,
@@ -173,20 +176,41 @@ def trunk_of(model: Any, tensors: building.Tensors) -> object:
     ]
 
 
+def labellers_of(every: list[Any], config: Any) -> dict[str, list[str]]:
+    """Each class that gives labels, with the weights outside its trunk. The one with a row a label is last."""
+    found = {}
+    for each in every:
+        if re.search(r"For(\w+Classification|QuestionAnswering)$", each.__name__):
+            model = building.build(each, config, {"id2label": dict.fromkeys(range(LABELS), "")})
+            state = model.state_dict() if model and model.base_model is not model else {}
+            top = [
+                n for n in state if n.endswith("weight") and not n.startswith(f"{model.base_model_prefix}.")
+            ]
+            if last := [name for name in top if len(state[name]) == LABELS][-1:]:
+                found[each.__name__] = [name for name in top if name not in last] + last
+    return found
+
+
+def configured(model_type: str) -> tuple[Any, list[Any]]:
+    """The type's default config, and its classes."""
+    try:
+        config = transformers.CONFIG_MAPPING[model_type]()
+        every = classes_of(config)
+    except Exception:
+        return None, []
+    if every and not any(building.build(each, config, {}) for each in every):
+        for section in building.sections(config).values():
+            vars(section).update({k: v for k, v in OPEN_SIZES.items() if vars(section).get(k, 0) is None})
+    return config, every
+
+
 def entry_of(model_type: str) -> Json:
     """A body goes by the name of the class that it was learnt from."""
     classes: dict[str, str] = {}
     bodies: dict[str, Json] = {}
     known: list[tuple[str, object, list[str]]] = []
     heads, others, counts, small = [], set[str](), set[str](), None
-    try:
-        config = transformers.CONFIG_MAPPING[model_type]()
-        every = classes_of(config)
-    except Exception:
-        every = []
-    if every and not any(building.build(each, config, {}) for each in every):
-        for section in building.sections(config).values():
-            vars(section).update({k: v for k, v in OPEN_SIZES.items() if vars(section).get(k, 0) is None})
+    config, every = configured(model_type)
     for each in every:
         name, study = each.__name__, None
         if small is None and (model := building.build(each, config, {})):
@@ -214,7 +238,9 @@ def entry_of(model_type: str) -> Json:
         others |= prove(entry, each, config, counts)
     entry["others"] = sorted({".".join(re.sub(r"\{.*?\}|\b\d+\b", "#", n).split(".")[-2:]) for n in others})
     print(model_type, len(classes), "classes", file=sys.stderr)
-    return entry | ({"base": base} if isinstance(base, str) and base in classes else {})
+    entry |= {"base": base} if isinstance(base, str) and base in classes else {}
+    labellers = labellers_of([each for each in every if each.__name__ in classes], config)
+    return entry | ({"labellers": labellers} if labellers else {})
 
 
 def save(entries: dict[str, Json]) -> None:
@@ -222,7 +248,7 @@ def save(entries: dict[str, Json]) -> None:
     legacy = renames_of(get_checkpoint_conversion_mapping("legacy"))
     about = {"transformers": transformers.__version__, "renames": legacy}
     with zipfile.ZipFile(TABLE, "w") as table:
-        for name, entry in sorted((entries | {"_about": about}).items()):
+        for name, entry in sorted((entries | {"_about": about, "_layouts": layouts()}).items()):
             text = json.dumps(entry, separators=(",", ":"))
             table.writestr(zipfile.ZipInfo(f"{name}.json"), text, zipfile.ZIP_DEFLATED, 9)
 

@@ -16,7 +16,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from ckptio._checks.architectures import Architecture, ModelType, Shape
+from ckptio._repo.architectures import Architecture, ModelType, Shape
 
 _TRIALS = 24
 _FIXED = re.compile(r"return_dict|output_(attentions|hidden_states)|is_encoder_decoder|.*_(id|index)$")

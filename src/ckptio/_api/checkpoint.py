@@ -391,6 +391,8 @@ class Checkpoint(Mapping[str, Tensor]):
     def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
         """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.
 
+        A `cast` of the result starts from the float32 sums, and so rounds only once.
+
         >>> ckptio.diff(ckpt, ckpt.merge_adapter("lora"))["status"].to_pylist()
         ['equal', 'changed']
         """
@@ -398,7 +400,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
         base = self._snapshot()
         other = adapter._snapshot() if isinstance(adapter, Checkpoint) else locate(adapter, None, base.limits)
-        return self._with(merged(base, other))
+        return self._with(warning_of_doubts(merged(base, other), base))
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
         """Every tensor in order, in pieces of at most `chunk_size`, within `memory`.

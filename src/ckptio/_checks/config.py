@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 
-from ckptio._checks.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._checks.outline import in_either_layout, outline_fit, with_other_experts
 from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import FormatError, LimitError, PlanError, UnsupportedError, quote, quote_list
@@ -14,6 +13,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._formats import registry
 from ckptio._quant.scheme import METHODS
 from ckptio._repo import filenames
+from ckptio._repo.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._repo.config import Config, Json
 from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Component, Model, Weight
@@ -70,6 +70,8 @@ def _shown(shape: Shape) -> str:
 def _remedy(missing: str, unexpected: list[str]) -> str | None:
     if any(name.startswith("blk.") for name in unexpected):
         return "these are GGUF's names, which transformers does not read: convert the original model"
+    if any(".lora_A." in name for name in unexpected):
+        return "the weights still hold a LoRA's layers: name the folder of its adapter_config.json with --adapter"
     tail = missing.partition(".")[2] or missing
     for name in unexpected:
         if name.endswith((f".{missing}", f".{tail}")):
@@ -119,7 +121,7 @@ def _compared(model: Model, is_dequantized: bool) -> dict[str, list[Note]]:
             continue
         table = fit = None
         if dense is not None and (is_dequantized or "auto_map" not in config):
-            table = architecture_of(config, needs_head=needs_head, takes_any_class=is_dequantized)
+            table = architecture_of(config, needs_head=needs_head, takes_any_class=is_dequantized) or None
         if table and (fit := table.fit(nodes)) and not is_dequantized:
             # Codes that no layout has claimed stand for the weights that seem to be missing.
             unclaimed = (node.dtype.kind != "float" for name, node in nodes.items() if name not in fit.found)

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from ckptio._checks.architectures import Fit, Shape, is_count
 from ckptio._core.nodes import Node
+from ckptio._repo.architectures import Fit, Shape, is_count
 from ckptio._repo.config import Json
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from ckptio._core.dtypes import FLOAT32, DType
 from ckptio._core.errors import quote, quote_list
@@ -12,6 +12,7 @@ from ckptio._core.sizes import counted
 from ckptio._formats import registry
 from ckptio._ops.casting import uncast
 from ckptio._repo import filenames, float32
+from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Component, Model
 from ckptio._repo.training import NOT_LEARNT, WRAPPERS, wrapper_of
 
@@ -19,6 +20,14 @@ _PARAMETER = re.compile(r"(^|[._])(weight|bias)$")
 
 
 def empty_parameters(model: Model) -> Iterator[Note]:
+    if (
+        not (model.stored or model.skipped)
+        and (loader := loader_of(model.components[""]))
+        and loader.is_adapter
+    ):
+        yield noted(
+            "empty-parameters", "the adapter has no tensors, as ZeRO-3 saves it when they are not gathered"
+        )
     if empty := [
         name for name, node in model.stored.items() if node.shape == (0,) and _PARAMETER.search(name)
     ]:
@@ -40,9 +49,12 @@ def misnamed_variant(variant: str, nodes: Iterable[Node]) -> Iterator[Note]:
         yield noted("variant-misnamed", text)
 
 
-def _rounded(component: Component, nodes: Mapping[str, Node]) -> list[str]:
-    """The float32 tensors that a cast rounds, if most of the model was in 16 bits already."""
-    before = {name: uncast(node) for name, node in nodes.items()}
+def _rounded(component: Component, nodes: Mapping[str, Node], trained: Container[Node]) -> list[str]:
+    """The float32 tensors that a cast rounds, if most of the model was in 16 bits already.
+
+    Those that an adapter has `trained` are float32 for the optimizer's sake, and not for the model's.
+    """
+    before = {name: each for name, node in nodes.items() if (each := uncast(node)) not in trained}
     writer = registry.named(component.stored.format).writer if component.stored else None
     names = [
         name
@@ -67,8 +79,11 @@ def _cast_notes(model: Model, dtype: DType) -> Iterator[Note]:
     if packed := [name for name, node in model.stored.items() if node.dtype.block > 1]:
         text = f"the cast leaves the quantised tensors {quote_list(packed)} as they are"
         yield noted("cast-keeps-quantized", text, packed, "--dequantize includes them")
+    trained = set(model.unrounded.values())
     for prefix, component, nodes in model.parts() if dtype.unit_bytes == 2 else ():
-        if not float32.is_in_table(component.config.readable) and (rounded := _rounded(component, nodes)):
+        if not float32.is_in_table(component.config.readable) and (
+            rounded := _rounded(component, nodes, trained)
+        ):
             names = [prefix + name for name in rounded]
             text = f"the cast rounds {quote_list(names)}, which this 16-bit model may need in float32"
             yield noted("cast-rounds-float32", text, names)

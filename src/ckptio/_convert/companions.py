@@ -80,9 +80,11 @@ def _joined(own: Found, lent: Found) -> Found:
 
 
 def _of_other_inputs(model: Model, found: Found, wanted: Wanted) -> Found:
-    """An adapter's tokenizer, and the secrets beside it, which stay behind with all its other files."""
+    """An adapter's files and those that give way to them, and the secrets beside any other input."""
     names = (name for each in model.other_inputs if each.listing for name in each.listing.files)
     result: Found = {name: Role.SECRET for name in names if hazards.is_secret(name) and name not in found}
+    result |= {path: role for path, role in model.files.unused.items() if path not in found}
+    result |= dict.fromkeys(filter(model.files.supersedes, found), Role.OUTDATED)
     for path, file in model.files.replacing.items():
         result[path] = Role.EXCLUDED if wanted.choice.excludes(path) else file
     return result

@@ -27,7 +27,7 @@ from ckptio._formats import registry
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import Family, Spec, Task
 from ckptio._repo.companions import Wanted
-from ckptio._repo.filenames import Role
+from ckptio._repo.filenames import Role, is_weights
 from ckptio._repo.model import Component, Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.variants import Variants, variants_of
@@ -113,10 +113,12 @@ def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator
         text = "the destination is one file, so the shard size does not apply"
         yield noted("shard-size-ignored", text, remedy=as_folder)
     weights = model.source.weights.values() if model.source else ()
-    if side := [file for each in weights for file in source_checks.with_role(each, Role.SIDE, Role.STRAY)]:
+    side = [file for each in weights for file in source_checks.with_role(each, Role.SIDE, Role.STRAY)]
+    if side := side + list(filter(is_weights, model.files.replacing)):
         text = f"one file leaves out {quote_list(side)}, which the model may need"
         yield noted("weights-left-out", text, side, "end the destination with '/'")
-    if (is_borrowed := model.files.lender or model.files.replacing) or model.config.is_required:
+    if model.files.lender or model.files.replacing or model.config.is_required:
+        is_borrowed = model.files.lender or (model.files.replacing and model.config.is_required)
         code = "config-not-written" if is_borrowed or model.schemes else "config-left-out"
         yield noted(code, "the destination is one file, so the config is not written", (), as_folder)
 

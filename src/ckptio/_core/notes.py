@@ -22,6 +22,7 @@ class Code(NamedTuple):
 
 
 CODES = {
+    "adapter-file-unknown": Code("doubt", "move them out of its folder, if the model does not need them"),
     "all-zero": Code("doubt", "leave it as it is with --keep"),
     "ambiguous-source": Code("doubt", "name the file that you mean"),
     "cast-overflow": Code("doubt", "leave it as it is with --keep"),
@@ -33,6 +34,7 @@ CODES = {
     "exported-names": Code("doubt", "convert the model that it was exported from, or write one file"),
     "factors-averaged": Code("doubt", "merge each adapter into its model first"),
     "glob-unmatched": Code("doubt", "correct the glob"),
+    "head-incomplete": Code("doubt", "save them with the adapter, by naming them in modules_to_save"),
     "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
     "no-architecture": Code("doubt", "for llama.cpp, use that"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),

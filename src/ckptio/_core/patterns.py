@@ -1,6 +1,7 @@
 """Regular expressions from a stranger's config, which Python cannot run with a time limit."""
 
 import re
+from collections.abc import Callable
 
 from ckptio._core.errors import PlanError, quote
 
@@ -10,7 +11,7 @@ _REPEATED_GROUP, _REPEAT = re.compile(r"(?<!\\)\)[*+{]"), re.compile(r"(?<!\\)(?
 _CHOICE = re.compile(r"(?<![\\(])\?|\((?=[^()]*\|)")
 
 
-def fullmatch(pattern: str, name: str) -> bool:
+def matcher(pattern: str) -> Callable[[str], bool]:
     """Patterns for the names of modules are simple, and one that could take long is refused."""
     is_slow = (
         len(_REPEAT.findall(pattern)) > _MOST_REPEATS or len(_CHOICE.findall(pattern)) > 2 * _MOST_REPEATS
@@ -18,8 +19,13 @@ def fullmatch(pattern: str, name: str) -> bool:
     if is_slow or _REPEATED_GROUP.search(pattern):
         raise PlanError(f"the config's pattern {quote(pattern)} repeats too much to be matched safely")
     try:
-        return re.fullmatch(pattern, name[-_LONGEST_NAME:]) is not None
+        expression = re.compile(pattern)
     except re.error as error:
         raise PlanError(
             f"the config's pattern {quote(pattern)} is not a regular expression: {error}"
         ) from None
+    return lambda name: expression.fullmatch(name[-_LONGEST_NAME:]) is not None
+
+
+def fullmatch(pattern: str, name: str) -> bool:
+    return matcher(pattern)(name)

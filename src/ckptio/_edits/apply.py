@@ -1,6 +1,7 @@
 """Applying a conversion's edits to its sources, in their fixed order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import ArgumentError, PlanError, blaming, quote, quote_list
@@ -52,6 +53,13 @@ def _without_skipped(model: Model, options: Options) -> Model:
     return model.with_notes(noted("skipped-tensors", f"left out: {problem}", model.skipped))
 
 
+def _is_lora_run(model: Model) -> bool:
+    """Whether these are ranks that hold a whole model inside PEFT's wrappers, just as they were saved."""
+    return (
+        model.format == "fsdp" and not model.unedited and any(".base_layer." in name for name in model.stored)
+    )
+
+
 def _before_cast(model: Model, options: Options, lender: Location | None) -> Model:
     with blaming("subtree"):
         model = subtree(model, options.subtree) if options.subtree else model
@@ -67,11 +75,16 @@ def _before_cast(model: Model, options: Options, lender: Location | None) -> Mod
     if lender:  # It comes first, since the other edits read and change the config.
         model = borrowing.with_files_from(model, lender)
     if options.dequantize:  # A cast then rounds only once.
-        model = dequantized(model, FLOAT32 if options.cast else None)
-    if (adapter := options.adapter) is not None:
+        coded, model = model, dequantized(model, FLOAT32 if options.cast else None)
+        if options.adapter is not None and coded.quantized:  # And so does a merge.
+            exact = {
+                model.stored[name]: each.values for name, each in coded.weights.items() if each.quantized
+            }
+            model = replace(model, unrounded=exact)
+    if (adapter := options.adapter) is not None or (_is_lora_run(model) and not options.recipe):
         from ckptio._edits.adapter.merge import merged
 
-        is_open = isinstance(adapter, Model)
+        is_open = adapter is None or isinstance(adapter, Model)
         model = merged(model, adapter if is_open else locate(adapter, options.source_options, model.limits))
     if options.recipe == MILA:
         from ckptio._edits.mila import to_mila

@@ -1,4 +1,4 @@
-"""Files from another repo: `--files-from`, and the tokenizer of an adapter that adds tokens."""
+"""`--files-from`: the config and the other small files of another repo."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,22 +11,13 @@ from ckptio._edits.adapter.vocabulary import tie_in
 from ckptio._edits.dequantize import dequantized
 from ckptio._quant.scheme import FILES, without_scheme
 from ckptio._repo.config import Config, ConfigFile, names_a_model
-from ckptio._repo.filenames import CHAT_TEMPLATE, CONFIG, LOADED_NAMES, VOCABULARY_NAMES, is_companion
+from ckptio._repo.filenames import CONFIG, LOADED_NAMES, is_companion
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Files, Lender, Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.training import NOT_LEARNT
 from ckptio._storage.store import Location
-
-
-def with_tokenizer_of(model: Model, adapter: Input | None) -> Model:
-    files = StoredFolder(adapter.folder).among([*sorted(VOCABULARY_NAMES), CHAT_TEMPLATE]) if adapter else {}
-    if files.keys() <= {CHAT_TEMPLATE}:
-        text = "the adapter adds tokens, but has no tokenizer, and the base's lacks them"
-        return model.with_notes(noted("tokenizer-missing", text))
-    # A loader would mix what is left of the base's tokenizer with the new one.
-    return replace(model, files=Files(replacing=files, dropped=VOCABULARY_NAMES).after(model.files))
 
 
 def with_files_from(model: Model, folder: Location) -> Model:

@@ -27,7 +27,13 @@ def declaring(model: Model, dtype: DType) -> Model:
 def cast(model: Model, dtype: DType, keep: str | Iterable[str] = (), *, may_read: bool = True) -> Model:
     """The floating-point tensors as `dtype`, except those that `keep` matches or that need float32."""
     kept = matching(keep, model.stored) | float32_names(model, dtype, may_read=may_read)
-    changed = {n: casting.cast(n, node, dtype) for n, node in _floats(model.stored).items() if n not in kept}
+    # After an earlier cast, the rounding is the user's own.
+    exact = {} if model.dtype else model.unrounded
+    changed = {
+        name: casting.by_parts(name, exact[node], dtype) if node in exact else casting.cast(name, node, dtype)
+        for name, node in _floats(model.stored).items()
+        if name not in kept
+    }
     return declaring(model.with_tensors(model.stored | changed), dtype)
 
 

@@ -97,6 +97,12 @@ def _tokens(files: Mapping[str, File]) -> dict[int, str]:
     return {}
 
 
+def token_count(model: Model) -> int | None:
+    """How many rows the model's tokenizer needs: None if it has none, and 0 if it cannot be read."""
+    files = _vocabulary_files(model, "")
+    return max(_tokens(files), default=-1) + 1 if files else None
+
+
 def _content(file: File) -> bytes:
     file.limits.check("max_json_bytes", file.size, f"the size of {file.url}")
     return file.read(0, file.size)

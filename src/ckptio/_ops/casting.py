@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ckptio._core.dtypes import FLOAT32, DType
 from ckptio._core.errors import UnsupportedError, quote
-from ckptio._core.nodes import Map, Node
+from ckptio._core.nodes import Map, Node, Tile, Tiled, View
 from ckptio._ops.layout import mapped
 from ckptio._ops.model_ops import ROUNDED
 from ckptio._ops.table import can_cast, operation
@@ -38,6 +38,19 @@ def cast(name: str, node: Node, dtype: DType) -> Node:
     if isinstance(node, Map) and source is FLOAT32 and dtype in ROUNDED and operation(node.op).rounds:
         return replace(node, dtype=dtype)
     return mapped(node, "cast", dtype)
+
+
+def by_parts(name: str, node: Node, dtype: DType) -> Node:
+    """A cast that reaches each part of a joined or reshaped node, whose own kernel can then round."""
+    if node.dtype is dtype:
+        return node
+    if isinstance(node, Tiled):
+        tiles = tuple(Tile(tile.origin, by_parts(name, tile.node, dtype)) for tile in node.tiles)
+        return Tiled(dtype, node.shape, tiles)
+    if isinstance(node, View) and node.dtype.block == dtype.block == 1:
+        return View(dtype, node.shape, by_parts(name, node.node, dtype), node.offset, node.strides)
+    is_widened = node.dtype is FLOAT32 and dtype in ROUNDED and uncast(node).dtype is dtype
+    return uncast(node) if is_widened else cast(name, node, dtype)
 
 
 def uncast(node: Node) -> Node:

@@ -13,6 +13,7 @@ from ckptio._formats.diagnose import FOREIGN_WEIGHTS, UNREAD_EXTENSIONS
 from ckptio._repo.steps import COUNTER
 
 ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
+DIFFUSERS_LORA_STEM = "pytorch_lora_weights"
 TRANSFORMERS_STEMS = ("model", "pytorch_model")
 _USUAL_STEMS = (*TRANSFORMERS_STEMS, DIFFUSERS_STEM, ADAPTER_STEM)
 TRANSFORMERS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -37,6 +38,8 @@ LOADED_NAMES = VOCABULARY_NAMES | {
     *(f"{kind}_config.json" for kind in ("generation", "preprocessor", "processor", "scheduler")),
 }
 """The files beside the weights that loaders look for."""
+RANKS_ADAPTER = "lora_adapter"
+"""The folder in which verl saves a LoRA again, beside the ranks that hold it."""
 STATE_FOLDER, SWITCH_SUFFIX = ".ckptio", ".switch.json"
 # Megatron keeps a run's arguments in this file, inside its distributed checkpoint.
 RUN_ARGUMENTS = "common.pt"

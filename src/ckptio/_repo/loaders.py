@@ -7,6 +7,7 @@ from ckptio._repo.config import Json
 from ckptio._repo.filenames import (
     ADAPTER_CONFIG,
     ADAPTER_STEM,
+    DIFFUSERS_LORA_STEM,
     DIFFUSERS_STEM,
     NATIVE_STEM,
     TRANSFORMERS_STEMS,
@@ -24,6 +25,10 @@ class Loader(NamedTuple):
     is_described_by: Callable[[Json, set[str]], bool] = lambda config, files: False
     """Whether a config, or the names of the other files, show weights of any name to be for this loader."""
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem in ("adapters", ADAPTER_STEM, DIFFUSERS_LORA_STEM)
+
     def stem_in_place_of(self, usual: str) -> str:
         """The stem for a format in which transformers has this one."""
         return (usual == TRANSFORMERS_STEMS[1] and self.torch_stem) or self.stem or usual
@@ -33,7 +38,7 @@ NATIVE = Loader("Mistral's or Meta's code", NATIVE_STEM, True)
 _LOADERS = (
     Loader("mlx-lm", "adapters"),
     Loader("PEFT", ADAPTER_STEM, is_described_by=lambda config, _: "peft_type" in config),
-    Loader("diffusers", "pytorch_lora_weights"),
+    Loader("diffusers", DIFFUSERS_LORA_STEM),
     Loader("diffusers", "learned_embeds"),
     Loader("diffusers", DIFFUSERS_STEM, True, is_described_by=lambda config, _: "_class_name" in config),
     Loader(

@@ -18,6 +18,7 @@ from ckptio._ops.casting import dequantized
 from ckptio._quant.scheme import FILES, Scheme, scheme_in
 from ckptio._quant.weights import ModelScales, Quantized, Scales, all_weights, is_unused
 from ckptio._repo.config import Config, Json
+from ckptio._repo.filenames import Role
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.prepare import prepare
 from ckptio._storage.store import File, Location, Store
@@ -83,11 +84,24 @@ class Files:
     replacing: Mapping[str, File] = field(default_factory=dict)
     dropped: frozenset[str] = frozenset()
     """The names of the files that an edit has made false."""
+    superseded: frozenset[str] = frozenset()
+    """The paths that a loader would mix with the `replacing` files. A folder's ends in "/"."""
+    unused: Mapping[str, Role] = field(default_factory=dict)
+    """What an adapter's folder has that the model does without, and why."""
 
     def after(self, base: "Files") -> "Files":
         """Both sets of changes, with these made last."""
-        replacing = {**base.replacing, **self.replacing}
-        return Files(self.lender or base.lender, replacing, base.dropped | self.dropped)
+        kept = {path: file for path, file in base.replacing.items() if not self.supersedes(path)}
+        return Files(
+            self.lender or base.lender,
+            kept | dict(self.replacing),
+            base.dropped | self.dropped,
+            base.superseded | self.superseded,
+            {**base.unused, **self.unused},
+        )
+
+    def supersedes(self, path: str) -> bool:
+        return path in self.superseded or f"{path.partition('/')[0]}/" in self.superseded
 
 
 class _Surroundings(NamedTuple):
@@ -145,6 +159,8 @@ class Model:
     """What the edits so far have to tell whoever writes the result."""
     unedited: dict[str, Node] | None = None
     """The tensors before the user chose, renamed or replaced any, or set the config."""
+    unrounded: Mapping[Node, Node] = field(default_factory=dict)
+    """What a merge had before it rounded each of these to the base's type. A later edit starts from that."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}

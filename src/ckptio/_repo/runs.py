@@ -46,6 +46,8 @@ def _has_weights(listing: Listing | None) -> bool:
 def left_behind(weights: WeightFiles, step: Location, listing: Listing, format: RankFormat) -> Iterator[Note]:
     """A doubt about other weights beside the ranks, for a model whose small files come from elsewhere."""
     known = {format.companions, *(file.location.name for file in weights.files)}
+    if any(".lora_A." in name for name in weights.contents.tensors):
+        known.add(filenames.RANKS_ADAPTER)
     others = [
         file
         for file, name in filenames.weights_among(listing.files).items()

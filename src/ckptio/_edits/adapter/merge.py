@@ -1,184 +1,157 @@
-"""`--adapter`: finding a place in the base for each of an adapter's tensors."""
+"""`--adapter`: the model that PEFT computes with, from a base and a run's folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache
 
-from ckptio._core.errors import PlanError, error_prefix, quote, quote_list
-from ckptio._core.names import nearest
+from ckptio._core.errors import PlanError, error_prefix, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
-from ckptio._edits import borrowing
-from ckptio._edits.adapter import experts, updates, vocabulary
-from ckptio._edits.adapter.config import LoraConfig, settings_of
-from ckptio._edits.adapter.names import BaseNames, by_module
+from ckptio._edits.adapter.config import settings_of
+from ckptio._edits.adapter.folder import RunFolder
+from ckptio._edits.adapter.opening import (
+    Adapter,
+    adapter_files,
+    adapters_in,
+    config_beside_ranks,
+    open_adapter,
+)
+from ckptio._edits.adapter.roles import Trained, unwrapped
+from ckptio._edits.adapter.updates import rows_of
+from ckptio._edits.adapter.weights import Merge
 from ckptio._edits.dequantize import refuse_quantized
+from ckptio._edits.likeness import token_count
 from ckptio._ops import casting
-from ckptio._repo.classify import weights_in
-from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM
+from ckptio._quant.scheme import dtype_in, without_scheme
+from ckptio._repo.config import WEIGHTS_KEY, Json, with_dtype
+from ckptio._repo.filenames import ADAPTER_CONFIG, RANKS_ADAPTER
+from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Files, Model
-from ckptio._repo.opening import open_model
 from ckptio._storage.store import Location
 
-_FACTORS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
+
+def _are_equal(model: Model, pairs: Sequence[tuple[Node, Node]]) -> bool:
+    """Whether each pair has the same values, in the narrower of its types. It may read them."""
+    pairs = [(a, b) for a, b in pairs if a != b]
+    if any(a.shape != b.shape for a, b in pairs):
+        return False
+    # Tensors that differ nearly always do so in their first row.
+    for most in (1, None) if pairs else ():
+        nodes = {}
+        for number, pair in enumerate(pairs):
+            dtype = min((each.dtype for each in pair), key=lambda each: each.unit_bytes)
+            for side, node in enumerate(pair):
+                rows = rows_of(node, range(node.shape[0])[:most]) if node.shape else node
+                nodes[f"{number}.{side}"] = casting.cast("a tensor", rows, dtype)
+        digests = list(model.with_tensors(nodes).digests().values())
+        if digests[::2] != digests[1::2]:
+            return False
+    return True
 
 
-class _Merge:
-    def __init__(self, base: Mapping[str, Node], config: Mapping[str, Any], settings: LoraConfig) -> None:
-        self.nodes, self.config, self.notes = dict(base), config, list[Note]()
-        self.changed_settings: dict[str, Any] = {}
-        self.grown: int | None = None
-        self._base, self._settings, self._tie = base, settings, vocabulary.tie_in(base, config)
-        if self._tie:
-            self.nodes[self._tie.head] = base[self._tie.embedding]
-        self._names = BaseNames(self.nodes)
-
-    def _place(self, path: str) -> str:
-        if name := self._names.find(path):
-            return name
-        raise PlanError(f"the base has no tensor {quote(path)}{nearest(path, self.nodes)}")
-
-    def _sharing(self, name: str) -> tuple[str, ...]:
-        return self._tie if self._tie and name in self._tie else (name,)
-
-    def _replace(self, name: str, new: Node, *, shared: bool) -> None:
-        old = self.nodes[name]
-        if new.shape != old.shape:
-            is_longer = new.shape[1:] == old.shape[1:] and new.shape > old.shape
-            if not (is_longer and vocabulary.has_a_row_for_each_token(name)):
-                raise PlanError(f"it has the shape {list(new.shape)}, and the base's {list(old.shape)}")
-            self.grown = new.shape[0]
-        new = casting.cast(name, new, old.dtype) if new.dtype.kind == old.dtype.kind == "float" else new
-        self.nodes |= dict.fromkeys(self._sharing(name) if shared else [name], new)
-
-    def _is_copy(self, module: str) -> bool:
-        """PEFT trains a copy of each of `modules_to_save`, which is no longer tied to anything."""
-        saved = self._settings.modules_to_save or ()
-        return any(f".{each}." in f".{module}." or module.endswith(each) for each in saved)
-
-    def replace_base_layers(self, module: str, tensors: dict[str, Node]) -> None:
-        """These are the base's own tensors as training left them, so they go before any update."""
-        for role in [role for role in tensors if "lora_" not in role and role != "trainable_tokens_delta"]:
-            if role.startswith("base_layer.") or not self._is_copy(module):
-                path = f"{module}.{role.removeprefix('base_layer.')}".removeprefix(".")
-                self._replace(self._place(path), tensors.pop(role), shared=True)
-
-    def _update(self, module: str, tensors: dict[str, Node], a: Node, b: Node, *, is_embedding: bool) -> None:
-        settings = self._settings
-        if stacked := experts.parameter_of(module, settings):
-            self.nodes |= dict(experts.updated_experts(self.nodes, self._names, *stacked, a, b, settings))
-            return
-        name = self._place(f"{module}.weight")
-        targets = settings.target_parameters or ()
-        is_parameter = any(f".{module}.weight".endswith(f".{each}") for each in targets)
-        key = f"{module}.weight" if is_parameter else module
-        if a.shape[:1] != (settings.rank(key),) or not a.count:
-            raise PlanError(
-                f"its first factor is {list(a.shape)}, and the config's rank {settings.rank(key)}"
-            )
-        magnitude = tensors.pop("lora_magnitude_vector", None)
-        if settings.use_dora and magnitude is None:
-            raise PlanError("the config has use_dora, and it has no lora_magnitude_vector")
-        self.nodes[name] = updates.updated(
-            self.nodes[name],
-            a,
-            b,
-            settings.scale(key),
-            turned=is_embedding or bool(settings.fan_in_fan_out),
-            rounds_twice=is_parameter or (is_embedding and magnitude is None),
-            magnitude=magnitude,
-        )
-        if "lora_B.bias" in tensors:
-            bias = self._place(f"{module}.bias")
-            change = tensors.pop("lora_B.bias")
-            self.nodes[bias] = updates.with_added(self.nodes[bias], change, settings.scale(key))
-
-    def _train_tokens(self, module: str, rows: Node) -> None:
-        indices, name = self._settings.trainable_token_indices, self._place(f"{module}.weight")
-        if isinstance(indices, dict):
-            owners = [module, *(each.removesuffix(".weight") for each in self._sharing(name))]
-            indices = next((v for owner in owners for k, v in indices.items() if owner.endswith(k)), None)
-        # PEFT gives a tied head the embedding's new rows too.
-        trained = updates.with_rows(self.nodes[name], indices or (), rows)
-        self.nodes |= dict.fromkeys(self._sharing(name), trained)
-
-    def apply(self, module: str, tensors: dict[str, Node]) -> None:
-        for a, b in _FACTORS:
-            if a in tensors and b in tensors:
-                self._update(module, tensors, tensors.pop(a), tensors.pop(b), is_embedding="embedding" in a)
-        if "trainable_tokens_delta" in tensors:
-            self._train_tokens(module, tensors.pop("trainable_tokens_delta"))
-        if strays := [role for role in tensors if "lora_" in role]:
-            raise PlanError(f"its {quote_list(strays)} is not one of a pair of LoRA factors")
-        for role, node in tensors.items():
-            self._replace(self._place(f"{module}.{role}"), node, shared=False)
-
-    def finish(self) -> None:
-        """Make the config, and the head, true of the merged tensors."""
-        if self._tie:
-            self._finish_tie(*self._tie)
-        if self.grown:
-            names = filter(vocabulary.has_a_row_for_each_token, self.nodes)
-            rows = {name: self.nodes[name].shape[0] for name in names}
-            if short := [name for name, count in rows.items() if count != self.grown]:
-                raise PlanError(f"it grows the vocabulary to {self.grown:,}, but has no {quote_list(short)}")
-            self.changed_settings["vocab_size"] = self.grown
-
-    def _finish_tie(self, embedding: str, head: str) -> None:
-        changed = [name for name in (embedding, head) if self.nodes[name] != self._base[embedding]]
-        if self._settings.ensure_weight_tying and changed:
-            self.nodes |= dict.fromkeys((embedding, head), self.nodes[changed[0]])
-        if self.nodes[embedding] == self.nodes[head]:
-            if head not in self._base:
-                del self.nodes[head]
-            elif not changed:
-                self.nodes[head] = self._base[head]
-            return
-        if self.config.get("is_encoder_decoder"):
-            raise PlanError(
-                "it parts an encoder-decoder's head from its embedding, which its config cannot say"
-            )
-        self.changed_settings["tie_word_embeddings"] = False
-        text = f"the adapter unties {quote(head)} from {quote(embedding)}, and the config says so"
-        self.notes.append(noted("adapter-unties", text, [head]))
+def _run_folder(own: Model, base: Model) -> RunFolder | None:
+    """None where the adapter's neighbours are the base's own files, or have nothing to do with it."""
+    loader, source = loader_of(own.components[""]), own.source
+    if source is None or not (source.is_repo or (loader and loader.name == "PEFT")):
+        return None
+    if base.source and base.source.folder.identities() & source.folder.identities():
+        return None
+    return RunFolder(source, base)
 
 
-def _adapter_files(model: Model) -> list[str]:
-    """The names of an adapter's weights that lie beside this model, the likeliest first."""
-    stored = model.components[""].stored
-    names = weights_in(stored.listing.files if stored and stored.listing else (), None)
-    return [name for name, parsed in names.items() if parsed.stem == ADAPTER_STEM]
+def _adopted(run: Json, base: Json) -> Json:
+    """The run's config, but for what it says of how the run loaded the base's weights."""
+    config = {key: value for key, value in without_scheme(run).items() if key != WEIGHTS_KEY}
+    stated = dtype_in(base)
+    return with_dtype(config, stated) if stated and stated != dtype_in(config) else config
 
 
-def _open_adapter(location: Location) -> Model:
-    """Open the adapter, though its folder may hold a base model too."""
-    model = open_model(location)
-    stored, own = model.components[""].stored, _adapter_files(model)
-    return open_model(location / own[0]) if stored and own and not stored.is_adapter else model
-
-
-def merged(base: Model, adapter: Location | Model) -> Model:
+def _by_component(base: Model, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+    """The adapters for the base's components, by the prefixes of their names."""
+    if base.is_pipeline and "" in adapters:
+        raise PlanError("it merges into one model: choose the pipeline's component with --subtree")
     if base.is_pipeline:
-        raise PlanError("an adapter merges into one model: choose the pipeline's component with --subtree")
-    refuse_quantized(base, "the base", "merge an adapter")
-    own = adapter if isinstance(adapter, Model) else _open_adapter(adapter)
-    with error_prefix(f"the adapter {own.url or ''}".strip()):
-        merge = _Merge(base.stored, base.config.value or {}, settings_of(own.config.value))
-        modules = by_module(own.stored)
-        if own.skipped or not own.stored:
-            raise PlanError(
-                f"it has no tensors, or some that cannot be read: {quote_list(list(own.skipped))}"
+        return {f"{name}.": each for name, each in adapters.items() if name in base.components}
+    name = base.source.folder.name if base.source else ""
+    if len(adapters) > 1 and name not in adapters:
+        raise PlanError(
+            f"it is for {quote_list(list(adapters))}: merge it into their pipeline, or into a folder so named"
+        )
+    return {"": adapters.get(name) or next(iter(adapters.values()))}
+
+
+def _compared(model: Model, held: Trained, given: Trained) -> Iterator[Note]:
+    """A doubt if the base holds a LoRA of its own, and the adapter that takes its place is another."""
+    pairs = [
+        (node, given.parts.get(m, {}).get(role))
+        for m, own in held.parts.items()
+        for role, node in own.items()
+    ]
+    shared = [(a, b) for a, b in pairs if b]
+    if len(shared) < len(pairs) or not _are_equal(model, shared):
+        text = "the base holds a LoRA of its own, which is not this adapter and is left out"
+        yield noted("weights-left-out", text, held.parts, "merge that one first")
+
+
+def _tokenizer_doubts(base: Model, old: int, new: int) -> Iterator[Note]:
+    """For an adapter that resizes the vocabulary, and has no tokenizer. A cut may take only spare rows."""
+    if (count := token_count(base)) is not None and new > old:
+        yield noted(
+            "tokenizer-missing", "the adapter adds tokens, but has no tokenizer, and the base's lacks them"
+        )
+    elif count and count > new:
+        text = f"the adapter keeps {new:,} tokens, but has no tokenizer, and the base's has {count:,}"
+        yield noted("tokenizer-missing", text)
+
+
+def _merged(base: Model, own: Model | None, adapters: Mapping[str, Adapter]) -> Model:
+    folder = _run_folder(own, base) if own else None
+    model = base.drawing_on(*([own] if own else []), *(folder.sides.values() if folder else ()))
+    chosen, stored, components = _by_component(base, adapters), dict[str, Node](), dict(base.components)
+    notes, unrounded = list(folder.doubts() if folder else ()), dict(base.unrounded)
+    if left := [name for name, each in adapters.items() if not any(each is c for c in chosen.values())]:
+        text = f"the adapter is also for {quote_list(left)}, which the base does not have"
+        notes.append(noted("weights-left-out", text, left, "merge it into the whole pipeline"))
+    are_equal = cache(lambda a, b: _are_equal(model, [(a, b)]))
+    for prefix, component, nodes in base.parts():
+        if prefix in chosen:
+            settings, trained = chosen[prefix]
+            (nodes, held), config = unwrapped(nodes), component.config.value or {}
+            notes += _compared(model, held, trained)
+            run = folder if folder and not prefix else None
+            run_config = _adopted(run.config, config) if run and run.config else None
+            merge = Merge(
+                nodes, config, run_config, settings, {} if base.dtype else base.unrounded, are_equal
             )
-        for step in merge.replace_base_layers, merge.apply:
-            for module, tensors in modules.items():
-                with error_prefix(f"module {quote(module)}"):
-                    step(module, tensors)
-        merge.finish()
+            for side in run.trained(merge.has) if run else ():
+                merge.replace(side, may_add=True)
+            merge.replace(replace(trained, copies=held.copies | trained.copies))
+            merge.update(trained.parts)
+            nodes = merge.finish()
+            notes += merge.notes
+            unrounded |= merge.unrounded
+            if merge.resized and not (run and run.has_tokenizer):
+                notes += _tokenizer_doubts(base, *merge.resized)
+            if merge.config != config and (config or run_config):
+                components[prefix[:-1]] = replace(component, config=component.config.replaced(merge.config))
+        stored |= {prefix + name: node for name, node in nodes.items()}
     # An adapter that lay beside the base would be applied a second time.
-    files = Files(dropped=frozenset([ADAPTER_CONFIG, *_adapter_files(base)])).after(base.files)
-    result = replace(base, stored=merge.nodes, files=files).drawing_on(own).with_notes(*merge.notes)
-    for key, value in merge.changed_settings.items():
-        edit = partial(vocabulary.with_setting, key=key, value=value)
-        result = result.with_config(result.config.edited(edit, required=True))
-    return borrowing.with_tokenizer_of(result, own.source) if merge.grown else result
+    beside = Files(superseded=frozenset([ADAPTER_CONFIG, f"{RANKS_ADAPTER}/", *adapter_files(base)]))
+    files = beside.after(base.files)
+    files = folder.files().after(files) if folder and not base.is_pipeline else files
+    return replace(model, stored=stored, components=components, files=files, unrounded=unrounded).with_notes(
+        *notes
+    )
+
+
+def merged(base: Model, adapter: Location | Model | None) -> Model:
+    """With None, the adapter is the one that the base's ranks hold, if its settings are beside them."""
+    if adapter is None:
+        if (config := config_beside_ranks(base)) is None:
+            return base
+        with error_prefix("the LoRA in the ranks"):
+            return _merged(base, None, {"": Adapter(settings_of(config), unwrapped(base.stored)[1])})
+    refuse_quantized(base, "the base", "merge an adapter")
+    own = adapter if isinstance(adapter, Model) else open_adapter(adapter)
+    with error_prefix(f"the adapter {own.url or ''}".strip()):
+        return _merged(base, own, adapters_in(own))

@@ -1,56 +1,75 @@
 """From an adapter's names, which are paths in the loaded model, to those in the base's files."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from ckptio._core.errors import PlanError, quote
-from ckptio._core.nodes import Node
+from ckptio._quant.scheme import nested_configs
+from ckptio._repo.architectures import architecture_of, layouts
+from ckptio._repo.config import Json
 
-_PREFIX = "base_model.model."
-_ROLE = re.compile(
-    r"(?P<module>.+?)\.(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
-    r"|(token_adapter\.)?(base_layer\.(weight|bias)|trainable_tokens_delta))(?P<old>\.weight)?"
-)
-# transformers adds, drops and reorders these as it loads a model.
+# A run may have loaded the base as another class, or as its own code, which nests it otherwise.
 _LOOSE_WORDS = ("model", "transformer", "language_model", "vision_model")
-_SYNONYMS = {
-    "block_sparse_moe": "mlp",
-    "w1": "gate_proj",
-    "w3": "up_proj",
-    "w2": "down_proj",
-    "embed_out": "lm_head",
-}
 
 
-def by_module(tensors: Mapping[str, Node]) -> dict[str, dict[str, Node]]:
-    """Each module's tensors, by their role. A tensor that was saved whole has its last word for one."""
-    modules: dict[str, dict[str, Node]] = {}
-    for name, node in tensors.items():
-        path = name.removeprefix(_PREFIX)
-        match = _ROLE.fullmatch(path)
-        module, role = (match["module"], match["role"]) if match else path.rpartition(".")[::2]
-        modules.setdefault(module, {})[role.removeprefix("token_adapter.")] = node
-    return modules
+class Naming:
+    """What transformers calls the tensors of a model with this config. Of an unknown one, it changes none."""
 
+    def __init__(self, config: Json) -> None:
+        self.table = architecture_of(config, needs_head=True, takes_any_class=True)
+        self.types = {str(each.get("model_type")) for each in nested_configs(config)}
 
-def _key(name: str) -> str:
-    return ".".join(_SYNONYMS.get(word, word) for word in name.split(".") if word not in _LOOSE_WORDS)
+    def in_memory(self, name: str) -> str:
+        return name if self.table is None else self.table.in_memory(name)
+
+    def key(self, name: str) -> str:
+        """It is the same for all the names of one tensor."""
+        return name if self.table is None else self.table.stripped(self.table.in_memory(name))
+
+    def chunks(self, names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+        """Each stored tensor that transformers cuts into equal parts, with the names of those."""
+        rules = [rule for kind in sorted(self.types) for rule in layouts().chunks.get(kind, ())]
+        for name in names if rules else ():
+            path = self.in_memory(name)
+            for regex, parts in rules:
+                if match := re.search(rf"{regex}(?!\w)", path):
+                    yield name, [path.replace(match[0], part, 1) for part in parts]
+                    break
+
+    def has_inputs_first(self, module: str) -> bool | None:
+        """Whether this linear layer is one of GPT-2's kind. None for an unknown model."""
+        words = [word for kind in self.types for word in layouts().conv1d.get(kind, ())]
+        return module.rpartition(".")[2] in words if words or self.table is not None else None
 
 
 class BaseNames:
-    def __init__(self, names: Iterable[str]) -> None:
-        self._exact = set(names)
-        self._loose: dict[str, list[str]] = {}
-        for name in self._exact:
-            self._loose.setdefault(_key(name), []).append(name)
+    def __init__(self, names: Iterable[str], naming: Naming) -> None:
+        self._names, self._naming = set(names), naming
+        self._indexes: dict[Callable[[str], str], dict[str, list[str]]] = {}
+
+    def _loosened(self, name: str) -> str:
+        return ".".join(word for word in self._naming.key(name).split(".") if word not in _LOOSE_WORDS)
+
+    def _with(self, key: Callable[[str], str], wanted: str) -> list[str]:
+        if key not in self._indexes:
+            self._indexes[key] = index = {}
+            for name in self._names:
+                index.setdefault(key(name), []).append(name)
+        return self._indexes[key].get(wanted, [])
 
     def find(self, path: str) -> str | None:
-        if path in self._exact:
+        """The stored name for a path of today's transformers, or of an older one."""
+        naming, is_stored = self._naming, path in self._names
+        if is_stored and naming.in_memory(path) == path:
             return path
-        # A base that was saved without its head lacks the first word, such as `bert.`.
-        found = self._loose.get(_key(path)) or [
-            name for name in [path.partition(".")[2]] if name in self._exact
-        ]
+        found = (
+            self._with(naming.in_memory, path)
+            or [path] * is_stored
+            or self._with(naming.key, naming.key(path))
+            or self._with(self._loosened, self._loosened(path))
+            # A base that was saved without its head lacks the first word, such as `bert.`.
+            or [name for name in [path.partition(".")[2]] if naming.table is None and name in self._names]
+        )
         if len(found) > 1:
             raise PlanError(f"{quote(path)} could be the base's {' or '.join(map(quote, sorted(found)))}")
         return found[0] if found else None

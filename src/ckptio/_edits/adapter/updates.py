@@ -1,4 +1,4 @@
-"""One weight with its LoRA update, as nodes. The order of the roundings is that of PEFT's default merge."""
+"""One weight with its LoRA update, as nodes in float32. The caller rounds them."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,6 +13,15 @@ from ckptio._ops.table import as_arguments
 
 def _wide(node: Node) -> Node:
     return casting.cast("a factor", node, FLOAT32)
+
+
+def rows_of(node: Node, rows: range) -> Node:
+    return layout.narrow(node, [rows, *map(range, node.shape[1:])])
+
+
+def joined(parts: Sequence[Node]) -> Node:
+    """One tensor from its rows, of which some may have been updated."""
+    return layout.concat(list(map(_wide, parts)), 0)
 
 
 def _turned(matrix: Node) -> Node:
@@ -41,7 +50,6 @@ def updated(
     scale: float,
     *,
     turned: bool,
-    rounds_twice: bool = False,
     magnitude: Node | None = None,
 ) -> Node:
     """`turned` says that the weight has its inputs first. Unless it is square, the shapes decide that."""
@@ -60,17 +68,17 @@ def updated(
         )
     if turned := matrix.shape != shape or (turned and shape == shape[::-1]):
         factors = [_turned(factor) for factor in reversed(factors)]
-    args = repr(scale), int(rounds_twice)
+    args = repr(scale), 0
     result: Node = Map(FLOAT32, matrix.shape, "low_rank", (matrix, *factors), args)
     result = _rescaled(result, magnitude, turned) if magnitude else result
-    return layout.reshape(casting.cast("the weight", result, weight.dtype), weight.shape)
+    return layout.reshape(result, weight.shape)
 
 
 def with_added(bias: Node, change: Node, scale: float) -> Node:
     if change.shape != bias.shape:
         raise PlanError(f"its bias has the shape {list(change.shape)}, and the base's {list(bias.shape)}")
     scaled = arithmetic.elementwise("multiply", [change], as_arguments(scale, 1))
-    return casting.cast("the bias", arithmetic.binary("add", bias, scaled), bias.dtype)
+    return arithmetic.binary("add", bias, scaled)
 
 
 def with_rows(weight: Node, indices: Sequence[int], rows: Node) -> Node:
@@ -81,10 +89,8 @@ def with_rows(weight: Node, indices: Sequence[int], rows: Node) -> Node:
             f"its {len(indices):,} trainable_token_indices and rows of the shape {list(rows.shape)} "
             f"do not fit the base's {list(weight.shape)}"
         )
-    rows, rest = casting.cast("the rows", rows, weight.dtype), list(map(range, width))
     pieces, start = list[Node](), 0
     for index, place in sorted({index: place for place, index in enumerate(indices)}.items()):
-        pieces.append(layout.narrow(weight, [range(start, index), *rest]))
-        pieces.append(layout.narrow(rows, [range(place, place + 1), *rest]))
+        pieces += rows_of(weight, range(start, index)), rows_of(rows, range(place, place + 1))
         start = index + 1
-    return layout.concat([*pieces, layout.narrow(weight, [range(start, count), *rest])], 0)
+    return joined([*pieces, rows_of(weight, range(start, count))])

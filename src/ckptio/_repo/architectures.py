@@ -1,8 +1,9 @@
-"""The tensors that transformers needs for a config, from `_tables/architectures.zip`."""
+"""The tensors that transformers needs for a config, and its names for them, from `_tables/architectures.zip`."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -70,6 +71,28 @@ class ModelType(Struct):
     bodies: dict[str, Trunk]
     base: str = ""
     """The class of a config that names none."""
+    labellers: dict[str, list[str]] = {}
+    """The classes that give labels, each with its weights outside the trunk. The last has a row a label."""
+
+
+class Layouts(Struct):
+    """How transformers holds weights in memory, where a renaming does not say it."""
+
+    stacks: dict[str, list[list[str]]]
+    """For each stack of experts, the sets of layers that one expert's rows may be stored as."""
+    chunks: dict[str, list[tuple[str, list[str]]]]
+    """By model type, a regex for the tensors that are cut into equal parts, and each part's replacement."""
+    turned_on_disk: frozenset[str]
+    """The model types whose stacks are transposed as they load, unless they are square."""
+    transposed: frozenset[str]
+    """Those whose experts tell PEFT that their stacks have the inputs first."""
+    conv1d: dict[str, list[str]]
+    """By model type, the linear layers that have their inputs first."""
+
+
+@cache
+def layouts() -> Layouts:
+    return msgspec.convert(_tables.entry(_TABLE, "_layouts"), Layouts)
 
 
 class Fit(NamedTuple):
@@ -97,7 +120,7 @@ class Architecture:
     """One class of the table, with one config. It is false if the table's entry is not for such a config."""
 
     def __init__(self, kind: ModelType, name: str, config: Json, *, needs_head: bool) -> None:
-        self._others, self._config = kind.others, config
+        self.kind, self.name, self._config = kind, name, config
         self.body = kind.bodies[kind.classes[name]]
         self._has_head = needs_head and name in kind.heads
         self._sizes = [value if is_count(value := self._stated(key)) else None for key in self.body.keys]
@@ -163,18 +186,20 @@ class Architecture:
             )
             yield self._expanded(pattern, most), shape
 
-    def _stand_ins(self) -> dict[str, list[str]]:
+    @property
+    def ties(self) -> list[list[str]]:
+        """The sets of names that the config makes one tensor."""
         paths = ("", *self.body.sections)
         stated = [
             each for path in paths if (each := self._stated(f"{path}.tie_word_embeddings")) is not _UNSTATED
         ]
         is_tied = any(stated) if stated else self.body.is_tied
-        ties = ([name for name in names if is_tied or name not in self.body.head] for names in self.body.ties)
-        return {name: names for names in ties for name in names}
+        return [[name for name in names if is_tied or name not in self.body.head] for names in self.body.ties]
 
     def _fit(self, nodes: Mapping[str, Node], spelling: str, plain: Callable[[str], str] | None) -> Fit:
         """`plain` gives the form in which a name of the table and a stored one are the same."""
-        fit, most, stand_ins = Fit([], [], set()), len(nodes) + 1, self._stand_ins()
+        fit, most = Fit([], [], set()), len(nodes) + 1
+        stand_ins = {name: names for names in self.ties for name in names}
         stored = {plain(name): name for name in nodes} if plain else {}
         stored_as: Callable[[str], str] = (lambda name: stored.get(plain(name), name)) if plain else str
         for group in self.body.groups:
@@ -198,30 +223,36 @@ class Architecture:
         ]
         return fit._replace(missing=missing)
 
-    def _stripped(self, name: str) -> str:
+    def stripped(self, name: str) -> str:
+        """The name without the trunk's prefix."""
         prefix = f"{self.body.prefix}."
         return name.removeprefix(prefix).removeprefix(prefix)
 
     @cached_attribute
-    def _renames(self) -> list[tuple[str, str, str]]:
-        return [*self.body.renames, *(_tables.entry(_TABLE, "_about") or {})["renames"]]
+    def _renames(self) -> list[tuple[str, re.Pattern[str], str]]:
+        every = [*self.body.renames, *(_tables.entry(_TABLE, "_about") or {})["renames"]]
+        return [(scope, re.compile(regex), new) for scope, regex, new in every]
 
-    def _renamed(self, name: str) -> str:
+    def in_memory(self, name: str) -> str:
+        """What transformers calls a stored tensor once it has loaded it."""
         for scope, regex, new in self._renames:
             top = (
                 next((each for each in (f"{self.body.prefix}.{scope}", scope) if name.startswith(each)), None)
                 if scope
                 else ""
             )
-            if top is not None and (match := re.search(regex, rest := name[len(top) :])):
+            if top is not None and (match := regex.search(rest := name[len(top) :])):
                 name = top + rest.replace(match[0], new.replace(r"\1", (match.groups("") or ("",))[0]), 1)
-        return self._stripped(name)
+        return name
+
+    def _renamed(self, name: str) -> str:
+        return self.stripped(self.in_memory(name))
 
     def may_use(self, name: str) -> bool:
         """Whether some class or setting of this model type has a tensor with such a name."""
 
         def is_other(name: str) -> bool:
-            return re.sub(r"\b\d+\b", "#", ".".join(name.rsplit(".", 2)[-2:])) in self._others
+            return re.sub(r"\b\d+\b", "#", ".".join(name.rsplit(".", 2)[-2:])) in self.kind.others
 
         return is_other(name) or is_other(self._renamed(name))
 
@@ -229,7 +260,7 @@ class Architecture:
         """The comparison under that one of transformers' ways of reading names which finds the most."""
         spellings = ("disk", "memory") if any(group.spelling for group in self.body.groups) else ("disk",)
         tried = []
-        for plain, spelling in product((None, self._stripped, self._renamed), spellings):
+        for plain, spelling in product((None, self.stripped, self._renamed), spellings):
             tried.append(fit := self._fit(nodes, spelling, plain))
             if not fit.missing and 10 * len(fit.found) >= 9 * len(nodes):
                 return fit
@@ -255,9 +286,9 @@ def _look_for(
 
 def architecture_of(config: Json, *, needs_head: bool, takes_any_class: bool) -> Architecture | None:
     """None for an unknown model type, and for an unknown class unless it `takes_any_class`."""
-    if "classes" not in (entry := _tables.entry(_TABLE, config["model_type"]) or {}):
+    if "classes" not in (entry := _tables.entry(_TABLE, str(config.get("model_type"))) or {}):
         return None
     kind, named = msgspec.convert(entry, ModelType), config.get("architectures")
     name = str(named[0]) if named and isinstance(named, list) else kind.base
     name = kind.base if name not in kind.classes and takes_any_class else name
-    return Architecture(kind, name, config, needs_head=needs_head) or None if name in kind.classes else None
+    return Architecture(kind, name, config, needs_head=needs_head) if name in kind.classes else None
