@@ -177,7 +177,7 @@ def trunk_of(model: Any, tensors: building.Tensors) -> object:
 
 
 def labellers_of(every: list[Any], config: Any) -> dict[str, list[str]]:
-    """Each class that gives labels, with the weights outside its trunk. The one with a row a label is last."""
+    """Each class that gives labels, with the weights outside its trunk. The last has a row a label."""
     found = {}
     for each in every:
         if re.search(r"For(\w+Classification|QuestionAnswering)$", each.__name__):

@@ -1,4 +1,4 @@
-"""How transformers holds weights in memory, where a renaming does not say it. `Layouts` describes the entry."""
+"""How transformers holds weights in memory, where no renaming says it. `Layouts` describes the entry."""
 
 import re
 from collections import defaultdict

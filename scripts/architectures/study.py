@@ -32,6 +32,7 @@ from architectures.building import (
 SPELLINGS = ("memory", "disk")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _COUNT = re.compile(r"\{([^}]+)\}")
+_COUNTING = re.compile("layer|expert|depth|block")
 _MOST_ALTERNATIVES = 8
 
 
@@ -112,6 +113,11 @@ class Study:
         }
         return {path: count, **lists}
 
+    def _lengths(self, settings: Settings, spelling: str) -> dict[str, int]:
+        model = build(self.model_class, self.config, {**self.small, **settings})
+        found = tensors_of(model, self.conversions * (spelling == "disk")) if model else None
+        return _lists([*found.disk, *found.others] if found else [])
+
     def _shorten_lists(self, names: list[str]) -> None:
         """Find the keys that count layers and experts, and make those few, so that building is quick."""
         for spelling in SPELLINGS:
@@ -126,10 +132,13 @@ class Study:
                 least = max(2, *(n for each, n in _lists(below).items() if each in lists))
                 for count in [least] * (least < old) + [old + 1]:
                     settings = self._resized(path, count)
-                    model = build(self.model_class, self.config, self.small | settings)
-                    found = tensors_of(model, self.conversions * (spelling == "disk")) if model else None
-                    lengths = _lists([*found.disk, *found.others] if found else [])
-                    if following := [each for each in lists if lengths[each] == count]:
+                    lengths = self._lengths(settings, spelling)
+                    following = [each for each in lists if lengths[each] == count]
+                    # A size may equal a list's length by chance, while something else sets that length.
+                    if following and not _COUNTING.search(path.rpartition(".")[2]):
+                        lengths = self._lengths({k: v for k, v in settings.items() if k != path}, spelling)
+                        following = [each for each in following if lengths[each] != count]
+                    if following:
                         self.counts |= dict.fromkeys(following, path)
                         self.small |= settings if count < old else {}
                         break
@@ -283,6 +292,8 @@ class Study:
             words = {each for each in (*compared, *(key for each in tables for key in each)) if each}
             words = sorted({each for each in words if isinstance(each, str)} - own) + ["?"] * bool(words)
             found += words if isinstance(old, str) else [[word] * len(old) for word in [*words, *sorted(own)]]
+            # A list of layers' kinds that no key counts may itself say how many there are.
+            found = [old[:1]] * (_is_words(old) and not self._is_per_layer(path)) + found
         elif self._is_tried_list(path):
             found += [[0] * len(old), [2 * each + 1 for each in old], []]
         elif isinstance(old, float) or (isinstance(old, int) and old <= 0):

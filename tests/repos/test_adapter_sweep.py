@@ -1,4 +1,4 @@
-"""Each everyday recipe on many families: transformers loads the output, and it gives the logits of PEFT's model."""
+"""Each everyday recipe on many families: the output loads, and gives the logits of PEFT's model."""
 
 import pytest
 import torch
@@ -22,7 +22,9 @@ ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_se
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
 CAUSAL, MASKED = transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
 SEEING, SEQ2SEQ = transformers.AutoModelForImageTextToText, transformers.AutoModelForSeq2SeqLM
-HALVES = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in [("layers", 1), ("ffn_dim", 48)]}
+HALVES = {
+    f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in [("layers", 1), ("ffn_dim", 48)]
+}
 FAMILIES = {
     "llama": (CAUSAL, TEXT),
     "qwen2": (CAUSAL, TEXT | {"tie_word_embeddings": True}),
@@ -53,7 +55,10 @@ FAMILIES = {
     "roberta": (MASKED, SIZES | WORDS),
     "modernbert": (MASKED, SIZES | WORDS),
     "nomic_bert": (MASKED, SIZES | WORDS),
-    "t5": (SEQ2SEQ, WORDS | {"d_model": 32, "d_ff": 48, "d_kv": 16, "num_layers": 1, "decoder_start_token_id": 0}),
+    "t5": (
+        SEQ2SEQ,
+        WORDS | {"d_model": 32, "d_ff": 48, "d_kv": 16, "num_layers": 1, "decoder_start_token_id": 0},
+    ),
     "bart": (SEQ2SEQ, WORDS | HALVES | {"d_model": 32}),
 }
 MIXTURES = ("mixtral", "qwen3_moe", "deepseek_v3", "granitemoe", "gpt_oss", "llama4_text", "nemotron_h")
@@ -93,10 +98,14 @@ def settings_for(recipe, model):
         model.resize_token_embeddings(50)
         return {"target_modules": layers, "saves_embeddings": True}
     stacks = [name for name, each in model.named_parameters() if each.ndim == 3 and "experts" in name]
+    is_llama4 = model.config.model_type == "llama4_text"
+    # PEFT does not save these by itself, and the bases lack them.
+    new = {"t5": ["classification_head"], "bart": ["classification_head"], "nomic_bert": ["pooler"]}
     return {
-        "all-linear": {"target_modules": "all-linear"},
+        # PEFT cannot run Llama 4's router inside a LoRA layer.
+        "all-linear": {"target_modules": "all-linear", "exclude_modules": ["router"] * is_llama4},
         "SEQ_CLS": {"target_modules": layers, "task_type": "SEQ_CLS"}
-        | ({"modules_to_save": ["classification_head"]} if model.config.is_encoder_decoder else {}),
+        | {"modules_to_save": new.get(model.config.model_type)},
         "DoRA": {"target_modules": layers, "use_dora": True},
         "experts": {"target_modules": layers, "target_parameters": stacks},
     }[recipe]
@@ -112,7 +121,9 @@ def test_the_output_computes_what_pefts_model_did(bases, tmp_path, family, recip
     (kind, sizes), base, options = FAMILIES[family], bases / family, {}
     torch.manual_seed(0)
     if not base.exists():
-        saved(kind.from_config(transformers.AutoConfig.for_model(family, initializer_range=0.1, **sizes)), base)
+        saved(
+            kind.from_config(transformers.AutoConfig.for_model(family, initializer_range=0.1, **sizes)), base
+        )
     if recipe == "SEQ_CLS":
         kind, options = transformers.AutoModelForSequenceClassification, {"num_labels": 3}
     model = kind.from_pretrained(base, **options).eval()

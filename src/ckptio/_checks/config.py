@@ -70,8 +70,8 @@ def _shown(shape: Shape) -> str:
 def _remedy(missing: str, unexpected: list[str]) -> str | None:
     if any(name.startswith("blk.") for name in unexpected):
         return "these are GGUF's names, which transformers does not read: convert the original model"
-    if any(".lora_A." in name for name in unexpected):
-        return "the weights still hold a LoRA's layers: name the folder of its adapter_config.json with --adapter"
+    if any(".base_layer." in name for name in unexpected):
+        return "the weights are still in a LoRA's layers: name that adapter's folder with --adapter"
     tail = missing.partition(".")[2] or missing
     for name in unexpected:
         if name.endswith((f".{missing}", f".{tail}")):

@@ -71,7 +71,7 @@ CODES = {
         variant-damaged weights-beside""".split(),  # noqa: SIM905
         Code("warning"),
     ),
-    **dict.fromkeys(("extra-tensors", "optional-weights-missing"), Code("info")),
+    **dict.fromkeys(("adapter-merged", "extra-tensors", "optional-weights-missing"), Code("info")),
     **dict.fromkeys(("left-out", "left-out-other-job", "left-out-unreadable"), Code("info")),
 }
 

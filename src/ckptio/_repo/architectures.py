@@ -1,4 +1,4 @@
-"""The tensors that transformers needs for a config, and its names for them, from `_tables/architectures.zip`."""
+"""The tensors that transformers needs for a config, and their names, from `_tables/architectures.zip`."""
 
 import math
 import re

@@ -77,7 +77,7 @@ def _is_adapter(name: str) -> bool:
     return parsed is not None and parsed.stem == filenames.ADAPTER_STEM
 
 
-def _why_private(name: str) -> Role | None:
+def why_private(name: str) -> Role | None:
     return Role.SECRET if hazards.is_secret(name) else Role.HIDDEN if hazards.is_hidden(name) else None
 
 
@@ -114,7 +114,7 @@ class _RepoWalk:
         return any(file.startswith(f"{(self._root / path).path}/") for file in self._used)
 
     def _reason_to_leave(self, name: str, role: Role | None) -> Role | None:
-        if private := _why_private(name):
+        if private := why_private(name):
             return private
         if filenames.is_leftover(name):
             return Role.LEFTOVER
@@ -153,7 +153,7 @@ class _RepoWalk:
 
     def _reason_to_leave_folder(self, path: str) -> Role | None:
         folder = self._root / path
-        if private := _why_private(folder.name):
+        if private := why_private(folder.name):
             return private
         if path in self._modules:
             return None
@@ -211,5 +211,5 @@ def secrets_among(carried: Mapping[str, File], choice: FileChoice) -> list[str]:
     return [
         path
         for path, file in carried.items()
-        if choice.includes(path) and (any(map(_why_private, path.split("/"))) or hazards.holds_key(file))
+        if choice.includes(path) and (any(map(why_private, path.split("/"))) or hazards.holds_key(file))
     ]

@@ -1,4 +1,4 @@
-"""Factors for a parameter and not for a layer, which PEFT calls `target_parameters`: mostly stacked experts."""
+"""Factors for a parameter and not a layer, which PEFT calls `target_parameters`: mostly stacked experts."""
 
 import re
 from collections.abc import Iterator, Mapping

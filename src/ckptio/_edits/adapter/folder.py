@@ -9,16 +9,17 @@ from ckptio._core.notes import Note, noted
 from ckptio._edits.adapter.opening import RANKS_SETTINGS
 from ckptio._edits.adapter.roles import Trained, has_factors, sorted_by_role
 from ckptio._repo import filenames, hazards, pipelines
+from ckptio._repo.companions import why_private
 from ckptio._repo.config import Json, names_a_model, read_json
-from ckptio._repo.filenames import ADAPTER_CONFIG, CHAT_TEMPLATE, CONFIG, VOCABULARY_NAMES, Role
+from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM, CHAT_TEMPLATE, CONFIG, VOCABULARY_NAMES, Role
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Files, Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.probing import probe_repo
-from ckptio._storage.store import File, Listing, is_relative
+from ckptio._storage.store import File, Listing, Location, is_relative
 
-# A store that cannot list is asked for these, which LLaVA, LongLoRA and LlamaFactory save.
+# LLaVA, LongLoRA and LlamaFactory save these. They are found even where a listing is no help.
 _USUAL_SIDES = ("non_lora_trainables.bin", "trainable_params.bin", "value_head.safetensors", "value_head.bin")
 _TEMPLATES, _OLD_TEMPLATE, _TOKENIZER_CONFIG = (
     "additional_chat_templates",
@@ -33,13 +34,34 @@ _USED = re.compile(
 )
 # What people and trainers write about a run.
 _ABOUT = re.compile(
-    r".*\.(md|rst|txt|log|out|err|html|pdf|png|jpe?g|gif|webp|svg|mp4|csv|tsv|jsonl|ya?ml|toml|sh|py|ipynb|zip)"
+    r".*\.(md|rst|txt|log|out|err|html|pdf|png|jpe?g|gif|webp|svg|mp4|csv|tsv|jsonl|ya?ml|toml|sh|py|ipynb)"
     r"|(licen[cs]e|notice).*|.*(results?|metrics|args|arguments|params|parameters|state|logs?|history|info|meta"
     r"|metadata|summary|train\w*_config)\.json|(configuration|ds_config|deepspeed\w*|fsdp_config)\.json"
     r"|\.git\w+|custom_checkpoint_\d+\.pkl|dl_state_dict.*\.bin",
     re.IGNORECASE,
 )
 _DEEPEST = 4
+
+
+def _why_unused(name: str) -> Role | None:
+    is_leftover = filenames.is_leftover(name) or _ABOUT.fullmatch(name)
+    return why_private(name) or (Role.LEFTOVER if is_leftover else None)
+
+
+def _holds_a_model(listing: Listing) -> bool:
+    """Whether a subfolder has another adapter, a model, or the output of an earlier merge."""
+    return filenames.STATE_FOLDER in listing.folders or any(n in listing.files for n in filenames.ENTRY_NAMES)
+
+
+def _opened(location: Location) -> Model | None:
+    """None unless the file has tensors, and all of them can be read."""
+    try:
+        model = open_model(location)
+    except StorageError:
+        raise
+    except Error:
+        return None
+    return model if model.stored and not model.skipped else None
 
 
 class RunFolder:
@@ -50,31 +72,33 @@ class RunFolder:
         self.sides: dict[str, Model] = {}
         """The other weights, by their files."""
         self._own, self._base, self._root = own, base, own.folder
+        self._is_bases = bool(base.source and base.source.folder.identities() & own.folder.identities())
         self._used, self._unused, self._unknown = dict[str, File](), dict[str, Role](), list[str]()
         stored = StoredFolder(self._root)
         if own.listing or stored.is_listed():
             self._listings = {"": own.listing or stored.listing or Listing()}
         else:
             self._listings = probe_repo(self._root, _USUAL_SIDES)[0]
+        if self._is_bases:  # Its other files are the base's own.
+            files = self._listings[""].files
+            self._listings = {"": Listing({name: files[name] for name in _USUAL_SIDES if name in files})}
         self._modules = pipelines.module_folders(self._root, self._listings[""])
         self._sort_out()
 
-    def _files_in(self, folder: str) -> Iterator[tuple[str, File]]:
-        """All the files below a folder, the nearest first."""
+    def _list(self, folder: str) -> Listing:
         if folder not in self._listings:
             self._listings[folder] = (self._root / folder).list() or Listing()
-        listing = self._listings[folder]
+        return self._listings[folder]
+
+    def _files_in(self, folder: str) -> Iterator[tuple[str, File]]:
+        """The files at the top, or all those below a subfolder."""
+        listing = self._list(folder)
         for name, info in sorted(listing.files.items()):
             if is_relative(path := f"{folder}/{name}".removeprefix("/")):
                 # Some of the Hub's mirrors list no sizes, and a file must not pass for empty.
                 yield path, (self._root / path).file(info if info.size else None)
         for name in sorted(listing.folders) if folder and folder.count("/") < _DEEPEST else ():
             yield from self._files_in(f"{folder}/{name}")
-
-    def _why_unused(self, name: str) -> Role | None:
-        if hazards.is_secret(name) or hazards.is_hidden(name):
-            return Role.SECRET if hazards.is_secret(name) else Role.HIDDEN
-        return Role.LEFTOVER if filenames.is_leftover(name) or _ABOUT.fullmatch(name) else None
 
     def _sort_out(self) -> None:
         own = {file.path for file in self._own.files}
@@ -85,66 +109,52 @@ class RunFolder:
                 self.config = None if "peft_type" in config else config
             elif name == CONFIG:
                 self._unused[name] = Role.LEFTOVER
-            elif not hazards.is_hidden(name) and (filenames.is_tokenizer_file(name) or _USED.fullmatch(name)):
-                self._used[name] = file
-            elif role := self._why_unused(name):
+            elif filenames.is_tokenizer_file(name) or _USED.fullmatch(name):
+                self._use(name, file)
+            elif role := _why_unused(name):
                 self._unused[name] = role
             elif parsed := filenames.parse(name):
-                self._open_weights(name, parsed)
+                self._sort_weights(name, parsed)
             else:
                 self._unknown.append(name)
         for name in sorted(self._listings[""].folders):
             self._sort_folder(name)
 
-    def _open_weights(self, name: str, parsed: filenames.WeightName) -> None:
-        is_other_format = any(parsed.stem == each.partition(".")[0] for each in self.sides)
-        if (
-            parsed.stem == filenames.ADAPTER_STEM
-            or parsed.role != "whole"
-            or parsed.format.splits_without_index
-        ):
-            is_copy = parsed.is_conventional or parsed.format.splits_without_index
-            self._unused |= {name: Role.COPY} if is_copy else {}
-            self._unknown += [] if is_copy else [name]
-            return
-        try:
-            side = open_model(self._root / name)
-        except StorageError:
-            raise
-        except Error:
-            self._unknown.append(name)
-            return
-        # A trainer's own save of the model, or of the adapter once more.
-        is_whole = has_factors(side.stored) or 2 * len(side.stored) > len(self._base.stored)
-        if is_other_format or (is_whole and parsed.stem.startswith(filenames.TRANSFORMERS_STEMS)):
-            self._unused[name] = Role.COPY
-        elif has_factors(side.stored) or side.skipped or not side.stored:
-            self._unknown.append(name)
+    def _use(self, path: str, file: File) -> None:
+        name = file.location.name
+        if role := why_private(name) or (Role.KEY if hazards.holds_key(file) else None):
+            self._unused[path] = role
         else:
+            self._used[path] = file
+
+    def _sort_weights(self, name: str, parsed: filenames.WeightName) -> None:
+        is_shard, is_export = parsed.role != "whole", parsed.format.splits_without_index
+        is_again = any(parsed.stem == each.partition(".")[0] for each in self.sides)
+        if is_again or is_export or parsed.stem == ADAPTER_STEM or (is_shard and parsed.is_conventional):
+            self._unused[name] = Role.COPY
+            return
+        side = None if is_shard else _opened(self._root / name)
+        # It may have been merged already, or hold the adapter once more.
+        is_whole = side and (has_factors(side.stored) or 2 * len(side.stored) > len(self._base.stored))
+        if is_whole and parsed.stem.startswith(filenames.TRANSFORMERS_STEMS):
+            self._unused[name] = Role.COPY
+        elif side and (name in _USUAL_SIDES or not is_whole) and not self._base.is_pipeline:
             self.sides[name] = side
+        else:
+            self._unknown.append(name)
 
     def _sort_folder(self, name: str) -> None:
         if name == _TEMPLATES or name in self._modules:
-            files = self._files_in(name)
-            self._used |= {
-                p: f
-                for p, f in files
-                if not hazards.is_hidden(f.location.name) and not hazards.is_secret(f.location.name)
-            }
-        elif filenames.is_leftover_folder(name) or self._why_unused(name):
-            self._unused[f"{name}/"] = self._why_unused(name) or Role.LEFTOVER
+            for path, file in self._files_in(name):
+                self._use(path, file)
+        elif role := _why_unused(name) or (Role.LEFTOVER if filenames.is_leftover_folder(name) else None):
+            self._unused[f"{name}/"] = role
+        elif _holds_a_model(self._list(name)):
+            self._unused[f"{name}/"] = Role.COPY
+        elif all(_why_unused(file.location.name) for _, file in self._files_in(name)):
+            self._unused[f"{name}/"] = Role.LEFTOVER
         else:
-            names = [file.location.name for _, file in self._files_in(name)]
-            listing = self._listings[name]
-            # It holds another adapter, a model, or the output of an earlier merge.
-            if filenames.STATE_FOLDER in listing.folders or not listing.files.keys().isdisjoint(
-                filenames.ENTRY_NAMES
-            ):
-                self._unused[f"{name}/"] = Role.COPY
-            elif all(map(self._why_unused, names)):
-                self._unused[f"{name}/"] = Role.LEFTOVER
-            else:
-                self._unknown.append(f"{name}/")
+            self._unknown.append(f"{name}/")
 
     def trained(self, has: Callable[[str], bool]) -> Iterator[Trained]:
         """The other weights that are part of the model. A file with none, as a value head's, is carried."""
@@ -173,7 +183,7 @@ class RunFolder:
 
     def files(self) -> Files:
         """Its files, and those of the base's that a loader would mix with them or prefer to them."""
-        superseded = {f"{folder}/" for folder in self._modules}
+        superseded = {*self.sides, *(f"{folder}/" for folder in self._modules)}
         if self._used.keys() & (VOCABULARY_NAMES - _ADDITIONS):
             superseded |= VOCABULARY_NAMES | {"tekken.json"}
         if self._used.keys() & {CHAT_TEMPLATE, _OLD_TEMPLATE}:

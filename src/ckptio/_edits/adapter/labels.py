@@ -58,7 +58,7 @@ def labeller_of(settings: LoraConfig, config: Json, naming: Naming) -> Labeller 
 
 
 def needed_by(labeller: Labeller, nodes: Mapping[str, Node], config: Json, naming: Naming) -> dict[str, str]:
-    """The base's tensors that the class has, each with the name to give it. The old head is not among them."""
+    """The base's tensors that the class has, each with the name to give it. That leaves the old head."""
     table = Naming(labeller.described(config)).table if labeller.name else None
     if table is None or naming.table is None or table.name != labeller.name:
         return {name: name for name in nodes if _first(name) != "lm_head"}
@@ -66,7 +66,7 @@ def needed_by(labeller: Labeller, nodes: Mapping[str, Node], config: Json, namin
     paths = {name: naming.in_memory(name) for name in nodes}
     is_bare = not any(_first(path) == old for path in paths.values())
     has_pooler = any(f"{_POOLER}." in name for group in table.body.groups for name in group.tensors)
-    needed = {}
+    needed: dict[str, str] = {}
     for name, path in paths.items():
         if _first(path) != old and not is_bare:
             needed |= {name: name} if labeller.has_in_head(path) else {}

@@ -31,7 +31,7 @@ from ckptio._storage.store import Location
 
 
 def _are_equal(model: Model, pairs: Sequence[tuple[Node, Node]]) -> bool:
-    """Whether each pair has the same values, in the narrower of its types. It may read them."""
+    """Whether each pair has the same values, whatever its types. It may read them."""
     pairs = [(a, b) for a, b in pairs if a != b]
     if any(a.shape != b.shape for a, b in pairs):
         return False
@@ -39,7 +39,7 @@ def _are_equal(model: Model, pairs: Sequence[tuple[Node, Node]]) -> bool:
     for most in (1, None) if pairs else ():
         nodes = {}
         for number, pair in enumerate(pairs):
-            dtype = min((each.dtype for each in pair), key=lambda each: each.unit_bytes)
+            dtype = max((each.dtype for each in pair), key=lambda each: each.unit_bytes)
             for side, node in enumerate(pair):
                 rows = rows_of(node, range(node.shape[0])[:most]) if node.shape else node
                 nodes[f"{number}.{side}"] = casting.cast("a tensor", rows, dtype)
@@ -50,11 +50,9 @@ def _are_equal(model: Model, pairs: Sequence[tuple[Node, Node]]) -> bool:
 
 
 def _run_folder(own: Model, base: Model) -> RunFolder | None:
-    """None where the adapter's neighbours are the base's own files, or have nothing to do with it."""
+    """None where the adapter's neighbours have nothing to do with it."""
     loader, source = loader_of(own.components[""]), own.source
     if source is None or not (source.is_repo or (loader and loader.name == "PEFT")):
-        return None
-    if base.source and base.source.folder.identities() & source.folder.identities():
         return None
     return RunFolder(source, base)
 
@@ -87,7 +85,8 @@ def _compared(model: Model, held: Trained, given: Trained) -> Iterator[Note]:
         for m, own in held.parts.items()
         for role, node in own.items()
     ]
-    shared = [(a, b) for a, b in pairs if b]
+    # The copy for PEFT may be in 16 bits.
+    shared = [(casting.cast("a factor", a, b.dtype), b) for a, b in pairs if b]
     if len(shared) < len(pairs) or not _are_equal(model, shared):
         text = "the base holds a LoRA of its own, which is not this adapter and is left out"
         yield noted("weights-left-out", text, held.parts, "merge that one first")
@@ -115,18 +114,18 @@ def _merged(base: Model, own: Model | None, adapters: Mapping[str, Adapter]) -> 
     are_equal = cache(lambda a, b: _are_equal(model, [(a, b)]))
     for prefix, component, nodes in base.parts():
         if prefix in chosen:
-            settings, trained = chosen[prefix]
+            trained = chosen[prefix].trained
             (nodes, held), config = unwrapped(nodes), component.config.value or {}
             notes += _compared(model, held, trained)
             run = folder if folder and not prefix else None
             run_config = _adopted(run.config, config) if run and run.config else None
             merge = Merge(
-                nodes, config, run_config, settings, {} if base.dtype else base.unrounded, are_equal
+                nodes, config, run_config, chosen[prefix], {} if base.dtype else base.unrounded, are_equal
             )
             for side in run.trained(merge.has) if run else ():
                 merge.replace(side, may_add=True)
             merge.replace(replace(trained, copies=held.copies | trained.copies))
-            merge.update(trained.parts)
+            merge.update()
             nodes = merge.finish()
             notes += merge.notes
             unrounded |= merge.unrounded
@@ -138,7 +137,7 @@ def _merged(base: Model, own: Model | None, adapters: Mapping[str, Adapter]) -> 
     # An adapter that lay beside the base would be applied a second time.
     beside = Files(superseded=frozenset([ADAPTER_CONFIG, f"{RANKS_ADAPTER}/", *adapter_files(base)]))
     files = beside.after(base.files)
-    files = folder.files().after(files) if folder and not base.is_pipeline else files
+    files = folder.files().after(files) if folder else files
     return replace(model, stored=stored, components=components, files=files, unrounded=unrounded).with_notes(
         *notes
     )
@@ -150,7 +149,10 @@ def merged(base: Model, adapter: Location | Model | None) -> Model:
         if (config := config_beside_ranks(base)) is None:
             return base
         with error_prefix("the LoRA in the ranks"):
-            return _merged(base, None, {"": Adapter(settings_of(config), unwrapped(base.stored)[1])})
+            model = _merged(base, None, {"": Adapter(settings_of(config), unwrapped(base.stored)[1])})
+        return model.with_notes(
+            noted("adapter-merged", "the ranks hold a LoRA, which is merged into the model")
+        )
     refuse_quantized(base, "the base", "merge an adapter")
     own = adapter if isinstance(adapter, Model) else open_adapter(adapter)
     with error_prefix(f"the adapter {own.url or ''}".strip()):

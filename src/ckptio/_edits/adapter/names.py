@@ -1,7 +1,6 @@
 """From an adapter's names, which are paths in the loaded model, to those in the base's files."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from ckptio._core.errors import PlanError, quote
 from ckptio._quant.scheme import nested_configs
@@ -26,16 +25,6 @@ class Naming:
         """It is the same for all the names of one tensor."""
         return name if self.table is None else self.table.stripped(self.table.in_memory(name))
 
-    def chunks(self, names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-        """Each stored tensor that transformers cuts into equal parts, with the names of those."""
-        rules = [rule for kind in sorted(self.types) for rule in layouts().chunks.get(kind, ())]
-        for name in names if rules else ():
-            path = self.in_memory(name)
-            for regex, parts in rules:
-                if match := re.search(rf"{regex}(?!\w)", path):
-                    yield name, [path.replace(match[0], part, 1) for part in parts]
-                    break
-
     def has_inputs_first(self, module: str) -> bool | None:
         """Whether this linear layer is one of GPT-2's kind. None for an unknown model."""
         words = [word for kind in self.types for word in layouts().conv1d.get(kind, ())]
@@ -52,7 +41,7 @@ class BaseNames:
 
     def _with(self, key: Callable[[str], str], wanted: str) -> list[str]:
         if key not in self._indexes:
-            self._indexes[key] = index = {}
+            self._indexes[key] = index = dict[str, list[str]]()
             for name in self._names:
                 index.setdefault(key(name), []).append(name)
         return self._indexes[key].get(wanted, [])

@@ -50,11 +50,12 @@ def ties_in(nodes: Mapping[str, Node], config: Json, naming: Naming) -> list[lis
     endings = {name.rpartition(".")[0].rpartition(".")[2] for names in table.ties for name in names}
     likely = [name for name in nodes if name.rpartition(".")[0].rpartition(".")[2] in endings]
     stored = {naming.key(name): name for name in likely}
-    is_renamed = any(naming.in_memory(name) != name for name in likely) or "gpt_neox" in naming.types
     found = []
     for names in table.ties:
-        # The table has each tensor under both spellings, and a new one gets that of its neighbours.
-        ordered = sorted(names, key=lambda name: (naming.in_memory(name) != name) == is_renamed)
+        # The table has both spellings. A new tensor gets that for disk, unless its partner has the other.
+        in_memory = {path for name in names if (path := naming.in_memory(name)) != name}
+        is_for_disk = in_memory.isdisjoint(likely)
+        ordered = sorted(names, key=lambda name: (name in in_memory) != is_for_disk)
         spelt = {naming.key(name): name for name in ordered if has_head or name not in table.body.head}
         members = sorted((stored.get(key, name) for key, name in spelt.items()), key=lambda n: n not in nodes)
         found += [members] if len(members) > 1 and members[0] in nodes else []

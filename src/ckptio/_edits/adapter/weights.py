@@ -9,10 +9,10 @@ from ckptio._core.errors import PlanError, error_prefix, quote, quote_list
 from ckptio._core.names import nearest
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
-from ckptio._edits.adapter import labels, updates, vocabulary
-from ckptio._edits.adapter.config import LoraConfig
+from ckptio._edits.adapter import chunks, labels, updates, vocabulary
 from ckptio._edits.adapter.experts import Parameter, Parameters
 from ckptio._edits.adapter.names import BaseNames, Naming
+from ckptio._edits.adapter.opening import Adapter
 from ckptio._edits.adapter.roles import Trained
 from ckptio._ops import casting
 from ckptio._repo.config import Json
@@ -29,7 +29,7 @@ class Merge:
         base: Mapping[str, Node],
         config: Json,
         run_config: Json | None,
-        settings: LoraConfig,
+        adapter: Adapter,
         unrounded: Mapping[Node, Node],
         are_equal: Callable[[Node, Node], bool],
     ) -> None:
@@ -37,9 +37,9 @@ class Merge:
         self.config, self.notes, self.unrounded = run_config or config, list[Note](), dict[Node, Node]()
         self.resized: tuple[int, int] | None = None
         """The rows of the vocabulary, before and after."""
-        self._settings, self._exact, self._are_equal = settings, unrounded, are_equal
+        self._settings, self._modules, self._are_equal = adapter.settings, adapter.trained.parts, are_equal
         self._base_config, self._has_run_config, self._naming = config, bool(run_config), Naming(config)
-        self._labeller = labels.labeller_of(settings, config, self._naming)
+        self._labeller = labels.labeller_of(adapter.settings, config, self._naming)
         if labeller := self._labeller:
             needed = labels.needed_by(labeller, base, config, self._naming)
             base = {new: base[old] for old, new in needed.items()}
@@ -51,16 +51,9 @@ class Merge:
         self._is_untied &= config.get(vocabulary.TIED) is not False
         self._implied = {name: base[tie[0]] for tie in self._ties for name in tie if name not in base}
         self._base = {**base, **self._implied}
-        self._chunks = {
-            name: parts
-            for name, parts in self._naming.chunks(base)
-            if base[name].shape and not base[name].shape[0] % len(parts)
-        }
+        self._chunks = chunks.chunks_in(base, self._naming, self._modules)
         for name, parts in self._chunks.items():
-            rows, whole = base[name].shape[0] // len(parts), unrounded.get(base[name], base[name])
-            self._base |= {
-                p: updates.rows_of(whole, range(n * rows, (n + 1) * rows)) for n, p in enumerate(parts)
-            }
+            self._base |= chunks.cut(unrounded.get(base[name], base[name]), parts)
         self.nodes = {name: unrounded.get(node, node) for name, node in self._base.items()}
         self._before = dict(self.nodes)
         self._names = BaseNames(self.nodes, self._naming)
@@ -74,22 +67,21 @@ class Merge:
         raise PlanError(f"the base has no tensor {quote(path)}{nearest(path, self.nodes)}")
 
     def _sharing(self, name: str) -> list[str]:
-        """The names that were one tensor in training. transformers ties stored ones only if they are equal."""
+        """The names that were one tensor in training. transformers ties stored ones only if equal."""
         tie = next((tie for tie in self._ties if name in tie and not self._is_untied), [name])
         return [each for each in tie if self._are_equal(self._base[name], self._base[each])]
+
+    def _is_resized_vocabulary(self, name: str, old: Node, new: Node) -> bool:
+        is_known = vocabulary.has_a_row_for_each_token(name) or any(name in tie for tie in self._ties)
+        is_of_tokens = is_known or old.shape[:1] == (vocabulary.size_in(self._base_config),)
+        is_as_wide = len(new.shape) == len(old.shape) and new.shape[1:] == old.shape[1:]
+        return is_of_tokens and is_as_wide and new.count > 0
 
     def _put(self, path: str, new: Node, *, may_add: bool) -> str:
         is_head = self._labeller is not None and self._labeller.has_in_head(path)
         name = self._names.find(path) or (path if may_add or is_head else self._place(path))
         if (old := self._base.get(name)) and new.shape != old.shape and not is_head:
-            is_of_tokens = vocabulary.has_a_row_for_each_token(name) or any(name in t for t in self._ties)
-            is_of_tokens |= old.shape[:1] == (vocabulary.size_in(self._base_config),)
-            if (
-                is_of_tokens
-                and new.count
-                and len(new.shape) == len(old.shape)
-                and new.shape[1:] == old.shape[1:]
-            ):
+            if self._is_resized_vocabulary(name, old, new):
                 if self.resized and self.resized[1] != new.shape[0]:
                     raise PlanError(
                         f"it has vocabularies of both {self.resized[1]:,} and {new.shape[0]:,} tokens"
@@ -155,11 +147,12 @@ class Merge:
             bias = self._place(f"{module}.bias")
             self.nodes[bias] = updates.with_added(self.nodes[bias], change, scale)
 
-    def update(self, modules: Mapping[str, Mapping[str, Node]]) -> None:
+    def update(self) -> None:
         """Apply the trained tokens and the factors."""
-        parameters, tokens = Parameters(self.nodes, self._names, self._naming, self._settings), {}
+        parameters = Parameters(self.nodes, self._names, self._naming, self._settings)
+        tokens: dict[str, Node] = {}
         found: dict[str, Parameter | None] = {}
-        for module, parts in modules.items():
+        for module, parts in self._modules.items():
             with error_prefix(f"module {quote(module)}"):
                 tokens |= dict([self._with_tokens(module, parts[_TOKENS])] if _TOKENS in parts else [])
                 found[module] = own = parameters.of(module)
@@ -168,7 +161,7 @@ class Merge:
         self.nodes |= tokens
         self._share(tokens)
         for module, own in found.items():
-            left = {role: node for role, node in modules[module].items() if role != _TOKENS}
+            left = {role: node for role, node in self._modules[module].items() if role != _TOKENS}
             with error_prefix(f"module {quote(module)}"):
                 for roles in (roles for roles in _FACTORS if left.keys() >= set(roles)):
                     if own and parameters.is_stack(own):
@@ -219,7 +212,7 @@ class Merge:
         """The merged tensors in the base's types, of which `config` is then true."""
         for name, parts in self._chunks.items():
             is_changed, rows = self._changed(parts), [self.nodes.pop(part) for part in parts]
-            self.nodes |= {name: updates.joined(rows)} if is_changed else {}
+            self.nodes |= {name: chunks.rejoined(self.nodes[name], rows)} if is_changed else {}
         if self.resized:
             followers, self.config = vocabulary.resized(self.nodes, self.config, *self.resized)
             self.nodes |= followers
