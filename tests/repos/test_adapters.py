@@ -47,6 +47,7 @@ CASES = {
         {"model_type": "mixtral", **EXPERTS},
         {"target_modules": [], "target_parameters": STACKS[:1]},
     ),
+    "saved experts": ({"model_type": "mixtral", **EXPERTS}, {"modules_to_save": ["experts", "gate"]}),
     "gpt-oss": (
         {"model_type": "gpt_oss", **EXPERTS, "intermediate_size": 32},
         {"target_modules": [], "target_parameters": [*STACKS, "mlp.router.weight"]},
@@ -158,6 +159,7 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
         ({"lora_alpha": 0}, {}, "lora_alpha is 0"),
         ({}, {f"{KEY}A.one.weight": torch.ones(1), f"{KEY}A.two.weight": torch.ones(1)}, "'one' and 'two'"),
         ({"modules_to_save": ["norm"]}, {"model.norm.weight": torch.ones(5)}, "save its config.json"),
+        ({"modules_to_save": ["mlp"]}, {"model.layers.0.mlp.w": torch.ones(5)}, "no tensor 'model.layers"),
         ({"use_dora": True}, {}, "no lora_magnitude_vector"),
         ({"alpha_pattern": {"(a+)+b": 1}}, {}, "repeats too much"),
         ({}, {f"{KEY}B.weight": torch.ones(5, 16)}, "q_proj.*do not make"),
@@ -281,6 +283,24 @@ def test_factors_for_each_expert_fit_either_layout(tmp_path, is_stacked):
     assert_computes(tmp_path / "out", peft.PeftModel.from_pretrained(model, adapter))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [5, 69]},
+    ],
+)
+def test_each_way_to_train_new_tokens_of_a_tied_model(tmp_path, settings):
+    base = saved(model := tiny(**TIED), tmp_path / "base")
+    model.resize_token_embeddings(70)
+    model, adapter = trained(model, tmp_path / "run", saves_embeddings=True, **settings)
+    ckptio.convert(base, tmp_path / "out", adapter=adapter)
+    assert_computes(tmp_path / "out", model)
+
+
 def test_a_reward_head_needs_no_modules_to_save(tmp_path):
     kind, base = transformers.AutoModelForSequenceClassification, saved(tiny(**TIED), tmp_path / "base")
     model = kind.from_pretrained(base, num_labels=1)
@@ -339,7 +359,7 @@ def test_ranks_that_hold_a_lora_become_the_trained_model(actor, tmp_path):
     other = trained(tiny(seed=1), tmp_path / "other")[1]
     assert "weights-left-out" in ckptio.plan(actor, tmp_path / "out", adapter=other).codes
     (actor / "lora_train_meta.json").unlink()
-    with pytest.raises(ckptio.DoubtError, match="LoRA.*--adapter"):
+    with pytest.raises(ckptio.DoubtError, match=r"LoRA.*--adapter"):
         ckptio.convert(actor, tmp_path / "out")
 
 

@@ -113,7 +113,7 @@ class Options:
     rename: Renaming = _option((), _RENAMING, "REGEX=NEW", "Substitute in every name.")
     files_from: str | None = _option(None, _PLACE, "URL", "Take the config and the tokenizer from this repo.")
     dequantize: bool = _option(False, _SWITCH, "", "Turn quantised weights into floats.")
-    adapter: Any = _option(None, _PLACE, "URL", "Merge this PEFT LoRA adapter.")
+    adapter: Any = _option(None, _PLACE, "URL", "Merge the LoRA adapter that a run saved here.")
     recipe: Any = _option(None, _OF_RUN, "NAME", "mila, or your own package.module:function.")
     cast: DType | None = _option(None, ValueType(float_dtype), "DTYPE", "Cast the floating-point tensors.")
     quantize: str | None = _option(None, _TEXT, "SCHEME", "fp8, fp8-block, int8 or int4.")

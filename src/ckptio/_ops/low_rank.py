@@ -25,7 +25,7 @@ def _fixed_point(factor: Array, rank_axis: int) -> Array:
 
 
 def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> Effect:
-    """Compute `weight + (b @ a) * scale` in float32. If `args[1]` is set, the update is rounded first."""
+    """Compute `weight + (b @ a) * scale` in float32. Old plans set `args[1]` to round the update first."""
     dtype, scale = node.inputs[0].dtype, np.float32(float(node.args[0]))
     exact = wide = None
     b, a = _fixed_point(b, 1), _fixed_point(a, 0)

@@ -1,11 +1,12 @@
 """Factors for a parameter and not a layer, which PEFT calls `target_parameters`: mostly stacked experts."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
+from ckptio._edits.adapter.chunks import cut
 from ckptio._edits.adapter.config import LoraConfig
 from ckptio._edits.adapter.names import BaseNames, Naming
 from ckptio._edits.adapter.roles import WRAPPED
@@ -16,19 +17,21 @@ from ckptio._repo.architectures import layouts
 # The order in which modules declare them.
 _ORDER = """weight gate_up_proj gate_up_proj_bias gate_proj up_proj w1 v1 down_proj down_proj_bias
     w2""".split()  # noqa: SIM905
-_MOST_KINDS = 64
+_MOST_KINDS, _MOST_EXPERTS = 64, 65_536
 
 
 class Parameter(NamedTuple):
     path: str
     whole: str | None
     """The stored name, unless each expert has matrices of its own."""
-    layers: list[str]
-    """If it has, the layers whose rows make up one expert's."""
+    experts: str = ""
+    """If it has, what comes before an expert's number in their names."""
+    layers: Sequence[str] = ()
+    """The layers whose rows make up one expert's matrix."""
 
 
 class Parameters:
-    """The base's tensors that an adapter's `target_parameters` name."""
+    """The base's tensors that an adapter names as parameters, which need not be stored under those names."""
 
     def __init__(self, nodes: Mapping[str, Node], names: BaseNames, naming: Naming, settings: LoraConfig):
         self._nodes, self._names, self._types, self._settings = nodes, names, naming.types, settings
@@ -40,9 +43,10 @@ class Parameters:
     def _stored(self, module: str, word: str) -> Parameter | None:
         path = f"{module}.{word}"
         for layers in layouts().stacks.get(word, ()):
-            if self._names.find(f"{module}.0.{layers[0]}.weight"):
-                return Parameter(path, None, layers)
-        return Parameter(path, whole, []) if (whole := self._names.find(path)) else None
+            ending = f"0.{layers[0]}.weight"
+            if (first := self._names.find(f"{module}.{ending}")) and first.endswith(ending):
+                return Parameter(path, None, first.removesuffix(ending), layers)
+        return Parameter(path, whole) if (whole := self._names.find(path)) else None
 
     def of(self, wrapper: str) -> Parameter | None:
         """The parameter that this module's factors are for, whose name is not in theirs.
@@ -58,9 +62,8 @@ class Parameters:
         return found[ordered[-1 - depth]] if depth < len(ordered) else None
 
     def _matrices(self, parameter: Parameter, expert: int) -> list[str]:
-        module = parameter.path.rpartition(".")[0]
-        paths = (f"{module}.{expert}.{layer}.weight" for layer in parameter.layers)
-        return [name for path in paths if (name := self._names.find(path))]
+        names = (f"{parameter.experts}{expert}.{layer}.weight" for layer in parameter.layers)
+        return [name for name in names if name in self._nodes]
 
     def _shape(self, parameter: Parameter) -> tuple[int, ...]:
         """That of one expert's matrix."""
@@ -68,6 +71,20 @@ class Parameters:
             return self._nodes[parameter.whole].shape[1:]
         shapes = [self._nodes[name].shape for name in self._matrices(parameter, 0)]
         return (sum(shape[0] for shape in shapes), shapes[0][1]) if {*map(len, shapes)} == {2} else ()
+
+    def as_stored(self, path: str, node: Node) -> dict[str, Node]:
+        """A tensor that was saved whole: as it is, or as the base's matrices for each expert of that stack."""
+        own = self._stored(*path.rpartition(".")[::2]) if len(node.shape) == 3 else None
+        if own is None or own.whole:
+            return {path: node}
+        names = [
+            name for e in range(min(node.shape[0], _MOST_EXPERTS) + 1) for name in self._matrices(own, e)
+        ]
+        if node.shape[1:] != self._shape(own) or len(names) != node.shape[0] * len(own.layers):
+            raise PlanError(
+                f"its {quote(path)} has the shape {list(node.shape)}, and the base's experts do not"
+            )
+        return cut(node, names)
 
     def is_stack(self, parameter: Parameter) -> bool:
         return len(self._shape(parameter)) == 2
@@ -100,6 +117,8 @@ class Parameters:
             a.shape[0] // rank,
             self._settings.scale(parameter.path),
         )
+        if count > _MOST_EXPERTS:
+            raise PlanError(f"its factors are for {count:,} experts, which no model has")
         if shape not in (made, made[::-1]) or 0 in shape:
             raise PlanError(f"its factors do not make the base's experts, of the shape {list(shape)}")
         is_turned = self._is_turned() if made == made[::-1] else shape != made

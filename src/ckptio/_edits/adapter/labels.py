@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ckptio._core.errors import quote_list
+from ckptio._core.errors import PlanError, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._edits.adapter.config import LoraConfig
@@ -18,7 +18,7 @@ _TASKS = {
 }
 _ROLE = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 _USUAL_HEADS = ("score", "classifier", "pre_classifier", "qa_outputs")
-_POOLER = "pooler"
+_POOLER, _MOST_LABELS = "pooler", 1_000_000
 
 
 def _first(name: str) -> str:
@@ -86,6 +86,8 @@ def with_labels(labeller: Labeller, nodes: Mapping[str, Node], config: Json) -> 
         return config
     if isinstance(labels := config.get("id2label"), dict) and len(labels) == last.shape[0]:
         return config
+    if last.shape[0] > _MOST_LABELS:
+        raise PlanError(f"its head has {last.shape[0]:,} labels, which are too many to name in a config")
     names = [f"LABEL_{number}" for number in range(last.shape[0])]
     kept = {k: v for k, v in config.items() if k not in ("num_labels", "_num_labels", "problem_type")}
     ids = {name: number for number, name in enumerate(names)}
@@ -96,7 +98,10 @@ def untrained(labeller: Labeller, nodes: Mapping[str, Node], config: Json) -> It
     """A doubt about the layers that the run made up at random, and never saved."""
     table = Naming(config).table
     missing = [name for name in labeller.weights if name not in nodes]
+    missing += (
+        [] if labeller.weights or any(map(labeller.has_in_head, nodes)) else [f"{_USUAL_HEADS[0]}.weight"]
+    )
     missing += [name for name in table.fit(nodes).missing if f".{_POOLER}." in f".{name}"] if table else []
     if missing:
-        text = f"{labeller.name} needs {quote_list(missing)}, which neither the base nor the adapter has"
+        text = f"the classifier needs {quote_list(missing)}, which neither the base nor the adapter has"
         yield noted("head-incomplete", text, missing)

@@ -95,9 +95,8 @@ def _compared(model: Model, held: Trained, given: Trained) -> Iterator[Note]:
 def _tokenizer_doubts(base: Model, old: int, new: int) -> Iterator[Note]:
     """For an adapter that resizes the vocabulary, and has no tokenizer. A cut may take only spare rows."""
     if (count := token_count(base)) is not None and new > old:
-        yield noted(
-            "tokenizer-missing", "the adapter adds tokens, but has no tokenizer, and the base's lacks them"
-        )
+        text = "the adapter adds tokens, but has no tokenizer, and the base's lacks them"
+        yield noted("tokenizer-missing", text)
     elif count and count > new:
         text = f"the adapter keeps {new:,} tokens, but has no tokenizer, and the base's has {count:,}"
         yield noted("tokenizer-missing", text)
@@ -138,9 +137,8 @@ def _merged(base: Model, own: Model | None, adapters: Mapping[str, Adapter]) -> 
     beside = Files(superseded=frozenset([ADAPTER_CONFIG, f"{RANKS_ADAPTER}/", *adapter_files(base)]))
     files = beside.after(base.files)
     files = folder.files().after(files) if folder else files
-    return replace(model, stored=stored, components=components, files=files, unrounded=unrounded).with_notes(
-        *notes
-    )
+    model = replace(model, stored=stored, components=components, files=files, unrounded=unrounded)
+    return model.with_notes(*notes)
 
 
 def merged(base: Model, adapter: Location | Model | None) -> Model:
@@ -150,9 +148,7 @@ def merged(base: Model, adapter: Location | Model | None) -> Model:
             return base
         with error_prefix("the LoRA in the ranks"):
             model = _merged(base, None, {"": Adapter(settings_of(config), unwrapped(base.stored)[1])})
-        return model.with_notes(
-            noted("adapter-merged", "the ranks hold a LoRA, which is merged into the model")
-        )
+        return model.with_notes(noted("adapter-merged", "the ranks hold a LoRA, which is now merged"))
     refuse_quantized(base, "the base", "merge an adapter")
     own = adapter if isinstance(adapter, Model) else open_adapter(adapter)
     with error_prefix(f"the adapter {own.url or ''}".strip()):

@@ -1,6 +1,7 @@
 """From an adapter's names, which are paths in the loaded model, to those in the base's files."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 
 from ckptio._core.errors import PlanError, quote
 from ckptio._quant.scheme import nested_configs
@@ -17,13 +18,11 @@ class Naming:
     def __init__(self, config: Json) -> None:
         self.table = architecture_of(config, needs_head=True, takes_any_class=True)
         self.types = {str(each.get("model_type")) for each in nested_configs(config)}
-
-    def in_memory(self, name: str) -> str:
-        return name if self.table is None else self.table.in_memory(name)
+        self.in_memory: Callable[[str], str] = str if self.table is None else cache(self.table.in_memory)
 
     def key(self, name: str) -> str:
         """It is the same for all the names of one tensor."""
-        return name if self.table is None else self.table.stripped(self.table.in_memory(name))
+        return name if self.table is None else self.table.stripped(self.in_memory(name))
 
     def has_inputs_first(self, module: str) -> bool | None:
         """Whether this linear layer is one of GPT-2's kind. None for an unknown model."""

@@ -18,6 +18,7 @@ _EMBEDDING = re.compile(
 )
 _HEAD = re.compile(r"(?<![^.])(lm_head|embed_out)\.weight$")
 _HAS_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+_HALVES, _SIZES = ("encoder", "decoder", "text_config"), ("vocab_size", "decoder_vocab_size")
 _LOGITS_BIAS = "final_logits_bias"
 
 
@@ -83,6 +84,12 @@ def has_a_row_for_each_token(name: str) -> bool:
     return bool(_EMBEDDING.search(name) or _HEAD.search(name.replace(".bias", ".weight")))
 
 
+def _with_size(section: Json, old: int, new: int) -> Json:
+    """An encoder and a decoder may each state the size of the vocabulary that they share."""
+    halves = {k: _with_size(v, old, new) for k, v in section.items() if k in _HALVES and isinstance(v, dict)}
+    return section | halves | {key: new for key in _SIZES if section.get(key) == old}
+
+
 def resized(nodes: Mapping[str, Node], config: Json, old: int, new: int) -> tuple[dict[str, Node], Json]:
     """The tensors and the config that must follow an adapter's embedding, from `old` rows to `new`."""
     names = filter(has_a_row_for_each_token, nodes)
@@ -97,4 +104,4 @@ def resized(nodes: Mapping[str, Node], config: Json, old: int, new: int) -> tupl
     # An embedding does not load if its padding row is not there.
     if any(type(pad := each.get("pad_token_id")) is int and pad >= new for each in _sections(config)):
         config = with_setting(config, "pad_token_id", None)
-    return changed, with_setting(config, "vocab_size", new)
+    return changed, with_setting(_with_size(config, old, new), "vocab_size", new)

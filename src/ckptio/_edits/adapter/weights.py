@@ -1,5 +1,6 @@
 """One model's tensors and config, with each of an adapter's tensors in its place."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -19,6 +20,7 @@ from ckptio._repo.config import Json
 
 _FACTORS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
 _TOKENS = "trainable_tokens_delta"
+_IN_LAYER = re.compile(r"(?<![^.])(layers?|blocks?|h)\.\d+\.")
 
 
 class Merge:
@@ -57,6 +59,7 @@ class Merge:
         self.nodes = {name: unrounded.get(node, node) for name, node in self._base.items()}
         self._before = dict(self.nodes)
         self._names = BaseNames(self.nodes, self._naming)
+        self._parameters = Parameters(self.nodes, self._names, self._naming, self._settings)
 
     def has(self, path: str) -> bool:
         return self._names.find(path) is not None
@@ -79,7 +82,11 @@ class Merge:
 
     def _put(self, path: str, new: Node, *, may_add: bool) -> str:
         is_head = self._labeller is not None and self._labeller.has_in_head(path)
-        name = self._names.find(path) or (path if may_add or is_head else self._place(path))
+        # Inside a known model's layers, a name that is not found is that of a tensor stored in another form.
+        is_fixed = self._naming.table is not None and not self._has_run_config and _IN_LAYER.search(path)
+        name = self._names.find(path) or (
+            path if is_head or (may_add and not is_fixed) else self._place(path)
+        )
         if (old := self._base.get(name)) and new.shape != old.shape and not is_head:
             if self._is_resized_vocabulary(name, old, new):
                 if self.resized and self.resized[1] != new.shape[0]:
@@ -107,13 +114,16 @@ class Merge:
         """Take the tensors that were saved whole. A copy is tied to nothing, unlike its original."""
         copies = {path: node for path, node in trained.wholes.items() if self._settings.saves(path)}
         copies |= trained.copies
-        self._share(
-            {name: node for path, node in trained.originals.items() if (name := self._names.find(path))}
+        originals = ((self._names.find(path), node) for path, node in trained.originals.items())
+        self._share({name: node for name, node in originals if name})
+        stored = (
+            self._parameters.as_stored(*each) for each in trained.wholes.items() if each[0] not in copies
         )
-        wholes = ((path, node) for path, node in trained.wholes.items() if path not in copies)
+        wholes = (each for parts in stored for each in parts.items())
         self._share({self._put(path, node, may_add=may_add): node for path, node in wholes})
         for path, node in copies.items():
-            self._put(path, node, may_add=True)
+            for name, part in self._parameters.as_stored(path, node).items():
+                self._put(name, part, may_add=True)
 
     def _with_tokens(self, module: str, rows: Node) -> tuple[str, Node]:
         indices, name = self._settings.trainable_token_indices, self._place(f"{module}.weight")
@@ -138,9 +148,8 @@ class Merge:
             raise PlanError("the config has use_dora, and it has no lora_magnitude_vector")
         # PEFT goes by each layer's class, and saves only the last one's answer in fan_in_fan_out.
         known = self._naming.has_inputs_first(module)
-        turned = "embedding" in roles[0] or (
-            not own and bool(settings.fan_in_fan_out if known is None else known)
-        )
+        has_inputs_first = bool(settings.fan_in_fan_out) if known is None else known
+        turned = "embedding" in roles[0] or (has_inputs_first and not own)
         scale = settings.scale(key)
         self.nodes[name] = updates.updated(self.nodes[name], a, b, scale, turned=turned, magnitude=magnitude)
         if change := parts.pop("lora_B.bias", None):
@@ -149,8 +158,7 @@ class Merge:
 
     def update(self) -> None:
         """Apply the trained tokens and the factors."""
-        parameters = Parameters(self.nodes, self._names, self._naming, self._settings)
-        tokens: dict[str, Node] = {}
+        parameters, tokens = self._parameters, dict[str, Node]()
         found: dict[str, Parameter | None] = {}
         for module, parts in self._modules.items():
             with error_prefix(f"module {quote(module)}"):
@@ -213,10 +221,10 @@ class Merge:
         for name, parts in self._chunks.items():
             is_changed, rows = self._changed(parts), [self.nodes.pop(part) for part in parts]
             self.nodes |= {name: chunks.rejoined(self.nodes[name], rows)} if is_changed else {}
+        self._finish_ties()
         if self.resized:
             followers, self.config = vocabulary.resized(self.nodes, self.config, *self.resized)
             self.nodes |= followers
-        self._finish_ties()
         if self._labeller:
             self.config = labels.with_labels(self._labeller, self.nodes, self.config)
             self.notes += labels.untrained(self._labeller, self.nodes, self.config)
