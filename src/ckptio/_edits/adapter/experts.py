@@ -73,7 +73,7 @@ class Parameters:
         return (sum(shape[0] for shape in shapes), shapes[0][1]) if {*map(len, shapes)} == {2} else ()
 
     def as_stored(self, path: str, node: Node) -> dict[str, Node]:
-        """A tensor that was saved whole: as it is, or as the base's matrices for each expert of that stack."""
+        """A tensor that was saved whole: as it is, or as the base's matrices for each of its experts."""
         own = self._stored(*path.rpartition(".")[::2]) if len(node.shape) == 3 else None
         if own is None or own.whole:
             return {path: node}
