@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 
-from ckptio._checks.outline import in_either_layout, outline_fit, with_other_experts
+from ckptio._checks.outline import outline_fit, with_other_experts
 from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import FormatError, LimitError, PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.nodes import Node
@@ -43,7 +43,8 @@ def _described(component: Component) -> Json | None:
 
 def _shaped_as_dense(weight: Weight) -> Node:
     """Float8 codes are never packed, and making the node of their values takes long."""
-    return weight.stored if not weight.quantized or weight.stored.dtype in _FLOAT8 else weight.values
+    quantized = weight.quantized
+    return quantized.build() if quantized and weight.stored.dtype not in _FLOAT8 else weight.stored
 
 
 def _dense(model: Model) -> dict[str, Node] | None:
@@ -84,7 +85,6 @@ def _notes(fit: Fit, nodes: Mapping[str, Node], table: Architecture | None, pref
     """`prefix` is that of a pipeline's component."""
     left = [name for name in nodes if name not in fit.found] if table and len(fit.found) < len(nodes) else []
     extra = [name for name in left if not (NOT_LEARNT.search(name) or table.may_use(name))] if table else []
-    extra = [name for name in extra if fit.missing or ".experts." not in name]
     spared = [prefix + name for name in fit.missing if _DISPENSABLE.search(name)]
     missing = [name for name in fit.missing if not _DISPENSABLE.search(name)]
     subjects, unexpected = [prefix + name for name in missing], [prefix + name for name in extra or left]
@@ -127,8 +127,7 @@ def _compared(model: Model, is_dequantized: bool) -> dict[str, list[Note]]:
             unclaimed = (node.dtype.kind != "float" for name, node in nodes.items() if name not in fit.found)
             if _is_mlx(model, nodes, fit) or (fit.missing and model.schemes and any(unclaimed)):
                 table = fit = None
-        fit = fit and in_either_layout(fit, nodes, is_quantized=bool(model.schemes))
-        fit = fit and with_other_experts(fit, nodes, config)
+        fit = fit and with_other_experts(fit, nodes, config, is_quantized=bool(model.schemes))
         fit = fit or outline_fit(nodes, config, needs_head=needs_head)
         fit = fit._replace(missing=[name for name in fit.missing if prefix + name not in model.skipped])
         found[prefix] = list(_notes(fit, nodes, table, prefix))

@@ -14,7 +14,7 @@ _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num
 _LAYERS = ("layers", "layer", "h", "blocks", "block")
 _OTHER_TOWER = re.compile(r"vis(ion|ual)|image|audio|speech|talker|codec|vocoder|mtp|draft")
 _EMBEDDINGS = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "tok_embeddings"))
-_HEAD = "lm_head.weight"
+_HEAD, _EXPERTS = "lm_head.weight", ".experts."
 _OF_VOCABULARY = (*_EMBEDDINGS, _HEAD)
 Modules = Mapping[str, list[str]]
 """The last words of the modules' names, by what comes before them. Experts are many, and their lists few."""
@@ -83,26 +83,27 @@ def _modules(names: Iterable[str]) -> Modules:
     return found
 
 
-def in_either_layout(fit: Fit, nodes: Mapping[str, Node], *, is_quantized: bool) -> Fit:
-    """Each layer's experts may be stacked, whatever the others are. Quantised ones may always be split."""
+def with_other_experts(fit: Fit, nodes: Mapping[str, Node], config: Json, *, is_quantized: bool) -> Fit:
+    """Count the experts that a table has passed over, or that are in another layout than the table's.
+
+    A setting may take them from some layers. Any one layer's may be stacked, and quantised ones may be split.
+    """
 
     def is_there(name: str) -> bool:
-        above, found, rest = name.partition(".experts.")
+        above, found, rest = name.partition(_EXPERTS)
         if rest[:1].isdigit():
             return all(f"{above}{found}{stack}" in nodes for stack in ("gate_up_proj", "down_proj"))
         return is_quantized and bool(found) and f"{above}{found}0.down_proj.weight" in nodes
 
-    return fit._replace(missing=[name for name in fit.missing if not is_there(name)])
-
-
-def with_other_experts(fit: Fit, nodes: Mapping[str, Node], config: Json) -> Fit:
-    """Count the experts that a table has passed over, since a setting may take them from some layers."""
-    count = _least(_text_section(config), _EXPERT_KEYS)
-    if not count or fit.missing or len(fit.found) == len(nodes):
-        return fit
-    left = {name: node for name, node in nodes.items() if name not in fit.found}
-    missing = list(_missing_experts(_modules(left), count))
-    return Fit(missing, [*fit.misshapen, *_few_experts(left, count)], fit.found)
+    missing = [name for name in fit.missing if not is_there(name)]
+    count, misshapen, found = _least(_text_section(config), _EXPERT_KEYS), fit.misshapen, fit.found
+    if count and not missing and len(found) < len(nodes):
+        left = {name: node for name, node in nodes.items() if name not in found}
+        missing = list(_missing_experts(_modules(left), count))
+        misshapen = [*misshapen, *_few_experts(left, count)]
+    if blocks := {name.partition(_EXPERTS)[0] for name in fit.missing if is_there(name)}:
+        found = found.union(name for name in nodes if name.partition(_EXPERTS)[0] in blocks)
+    return Fit(missing, misshapen, found)
 
 
 def outline_fit(nodes: Mapping[str, Node], config: Json, *, needs_head: bool) -> Fit:

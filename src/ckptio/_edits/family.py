@@ -1,15 +1,14 @@
 """What transformers and vLLM expect of one type of model, as far as quantising it depends on that."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ckptio import _tables
 from ckptio._edits.linear_layers import joined_names
 from ckptio._quant.scheme import nested_configs
+from ckptio._repo.architectures import Trunk, architecture_of, layouts, model_type
+from ckptio._repo.config import Json
 
-# These store their layers the other way round, in a `Conv1D` that no loader quantises.
-TRANSPOSED = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
 # transformers fails on these once they are packed: their code wants each `weight`, or it loses a dense one.
 _NOT_PACKED = {
     *("t5", "mt5", "umt5", "longt5", "switch_transformers", "falcon", "gpt_bigcode", "recurrent_gemma"),
@@ -34,26 +33,27 @@ _TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
 
 class Family:
-    """The facts for a config, some from the table that `_checks/architectures.py` describes."""
+    """The facts for a config, some of them from the table of architectures."""
 
-    def __init__(self, config: Mapping[str, Any] | None) -> None:
-        stated = (part.get("model_type") for part in nested_configs(config or {}))
+    def __init__(self, config: Json) -> None:
+        stated = (part.get("model_type") for part in nested_configs(config))
         types = [kind for kind in stated if isinstance(kind, str)]
-        known = [[*(_tables.entry("architectures", kind) or {}).get("bodies", {}).values()] for kind in types]
-        groups = (group for bodies in known for body in bodies for group in body.get("groups", ()))
-        experts = [match for group in groups for name in group["tensors"] if (match := _EXPERT.search(name))]
-        self._bodies: list[dict[str, Any]] = known[0] if known and known[0] else [{}]
+        known = [body for kind in map(model_type, types) if kind for body in kind.bodies.values()]
+        names = (name for body in known for group in body.groups for name in group.tensors)
+        experts = [match for name in names if (match := _EXPERT.search(name))]
+        self._table = table = architecture_of(config, needs_head=True, takes_any_class=True)
+        self._bodies = [Trunk(prefix="model")] if table is None else [table.body, *table.kind.bodies.values()]
         self._renamed: list[tuple[str, Any]] = [
             rule for kind in ("", *types) for rule in _RENAMED_IN_VLLM.get(kind, ())
         ]
-        if "falcon_h1" in types and type(count := (config or {}).get("num_hidden_layers")) is int:
+        if "falcon_h1" in types and type(count := config.get("num_hidden_layers")) is int:
             # vLLM numbers the mixers on from the last layer.
             self._renamed.append((r"layers\.(\d{1,9})\.mamba", lambda at: f"{count + int(at[1])}.mixer"))
         self.is_unstated = not types
         self.is_llama4 = not {"llama4", "llama4_text"}.isdisjoint(types)
         self.loads_packed = _NOT_PACKED.isdisjoint(types[:1])
         self.serves_stacks = not _STACKS_IN_VLLM.isdisjoint(types)
-        self.has_plain_layers = any(known) and TRANSPOSED.isdisjoint(types)
+        self.has_plain_layers = bool(known) and layouts().conv1d.keys().isdisjoint(types)
         """Whether the layers of its MLPs are known to be `torch.nn.Linear`, whatever their names."""
         self.expert_layers = {match[2] for match in experts}
         """What an expert's layers are called, if transformers saves a matrix for each and stacks them."""
@@ -63,15 +63,12 @@ class Family:
     @property
     def heads(self) -> list[str]:
         """A head that is tied to the embedding has no tensor, but is a linear layer all the same."""
-        names = (name.removesuffix(".weight") for body in self._bodies for name in body.get("head", ()))
+        names = (name.removesuffix(".weight") for body in self._bodies for name in body.head)
         return [*names, "lm_head"]
 
     def _in_transformers(self, module: str) -> str:
         name = f"{module}.weight"
-        for scope, regex, new in self._bodies[0].get("renames", ()):
-            if not scope and (match := re.search(regex, name)):
-                name = name.replace(match[0], new.replace(r"\1", (*match.groups(""), "")[0]), 1)
-        return name.removesuffix(".weight")
+        return (name if self._table is None else self._table.in_memory(name)).removesuffix(".weight")
 
     def _in_vllm(self, module: str) -> list[str]:
         """Some of its models know a joined layer by its parts' names, and others only by its own."""
@@ -82,7 +79,7 @@ class Family:
 
     def names_of(self, modules: Iterable[str], stored: Iterable[str]) -> Iterator[str]:
         """Each module's name in the file, whose tensors are `stored`, and the loaders' names for it."""
-        own = self._bodies[0].get("prefix", "model")
+        own = self._bodies[0].prefix or "model"
         # A base model's names lack the prefix of the classes that have a head, which vLLM builds.
         is_base = not any(f".{own}." in f".{name}" or name.startswith("model.") for name in stored)
         prefixes = ("", f"{own}.", "model.") if is_base else ("",)

@@ -152,7 +152,7 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
     if model.is_pipeline:
         raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
     refuse_quantized(model, "the model", "quantise it anew")
-    family, kept = Family(model.config.readable), matching(keep, model.stored)
+    family, kept = Family(model.config.readable or {}), matching(keep, model.stored)
     candidates = Candidates(model, family, kept, is_compressed_tensors=bool(scheme.format))
     if name == "int4":
         scheme = _with_group_size(scheme, size, candidates.weights)

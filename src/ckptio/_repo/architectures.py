@@ -284,11 +284,16 @@ def _look_for(
         fit.misshapen.extend((each, shape) for each in stored if not matches(nodes[each].shape, shape))
 
 
+def model_type(name: str) -> ModelType | None:
+    entry = _tables.entry(_TABLE, name) or {}
+    return msgspec.convert(entry, ModelType) if "classes" in entry else None
+
+
 def architecture_of(config: Json, *, needs_head: bool, takes_any_class: bool) -> Architecture | None:
     """None for an unknown model type, and for an unknown class unless it `takes_any_class`."""
-    if "classes" not in (entry := _tables.entry(_TABLE, str(config.get("model_type"))) or {}):
+    if (kind := model_type(str(config.get("model_type")))) is None:
         return None
-    kind, named = msgspec.convert(entry, ModelType), config.get("architectures")
+    named = config.get("architectures")
     name = str(named[0]) if named and isinstance(named, list) else kind.base
     name = kind.base if name not in kind.classes and takes_any_class else name
     return Architecture(kind, name, config, needs_head=needs_head) if name in kind.classes else None
