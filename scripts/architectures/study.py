@@ -30,7 +30,7 @@ from architectures.building import (
 )
 
 SPELLINGS = ("memory", "disk")
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_NUMBER = re.compile(r"(?:(?<=\.)|(?<=\.expert_))\d+(?=\.|$)")
 _COUNT = re.compile(r"\{([^}]+)\}")
 _COUNTING = re.compile("layer|expert|depth|block")
 _MOST_ALTERNATIVES = 8

@@ -140,9 +140,9 @@ def test_from_one_scheme_to_another_in_bulk(tmp_path):
 
 def test_packing_is_a_doubt_where_transformers_fails_on_it(tmp_path):
     source = saved(tiny("falcon", width=128), tmp_path / "in")
-    with pytest.raises(ckptio.DoubtError, match=r"choose fp8.*--allow packed-not-loadable"):
+    with pytest.raises(ckptio.DoubtError, match=r"choose fp8.*--allow scheme-not-loadable"):
         ckptio.convert(source, tmp_path / "out", quantize="int8")
-    ckptio.convert(source, tmp_path / "out", quantize="int8", allow="packed-not-loadable")
+    ckptio.convert(source, tmp_path / "out", quantize="int8", allow="scheme-not-loadable")
     with pytest.raises(AttributeError, match="weight"):
         loaded(tmp_path / "out")
     ckptio.convert(source, tmp_path / "fp8", quantize="fp8")

@@ -1,18 +1,16 @@
 """Tiny models of many architectures convert with no doubt, and are stopped once a part is taken away."""
 
-import inspect
 import random
 import re
 import shutil
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.models.auto import modeling_auto
 
 import ckptio
 from ckptio import _tables
+from support.families import of_every_type
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
@@ -28,35 +26,8 @@ SMALL = {
     77: "vocab_size",
     32: "max_position_embeddings n_positions",
 }
-SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()}
 # In these, transformers does not build the default config, or not once a size is changed alone.
 PARTLY_CHECKED = {"aya_vision", "dory", "gemma4_unified_assistant", "squeezebert"}
-TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
-
-
-def small_settings(config):
-    settings = {key: SIZES[key] for key in inspect.signature(type(config)).parameters if key in SIZES}
-    for key, inner in vars(config).items():
-        if isinstance(inner, transformers.PreTrainedConfig):
-            settings[key] = {"model_type": inner.model_type, **small_settings(inner)}
-    return settings
-
-
-def tiny_models():
-    """One of each model type whose sizes have the usual names."""
-    names = {}
-    for task in reversed(TASKS):
-        names |= getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
-    for model_type, name in sorted(names.items()):
-        try:
-            kind = getattr(transformers, name)
-            config = kind.config_class(**small_settings(kind.config_class()))
-            with torch.device("meta"):
-                is_tiny = kind(config).num_parameters() < 1_000_000
-            if is_tiny and config.model_type == model_type:
-                yield kind(config)
-        except Exception:
-            continue
 
 
 def damaged(tensors, model, chance):
@@ -73,7 +44,7 @@ def damaged(tensors, model, chance):
 
 def test_both_sides_of_each_architecture(tmp_path):
     chance, faults, passed, wholly_stopped = random.Random(0), [], set(), 0
-    for model in tiny_models():
+    for model in of_every_type(SMALL, 1_000_000):
         kind, source, out = type(model), tmp_path / "in", tmp_path / "out"
         for folder in (source, out):
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,10 @@
-"""Tiny random models of many families, wide enough for every scheme of `--quantize`."""
+"""Tiny random models of many families."""
+
+import inspect
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 _SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
@@ -52,7 +55,8 @@ FAMILIES = {
     "llama4": ("Llama4ForCausalLM", _LOCAL | {"head_dim": 64, "intermediate_size_mlp": 256}),
     "llava": ("LlavaForConditionalGeneration", {"vision_config": _TOWER}),
 }
-"""The class of each, and its settings beyond the common sizes."""
+"""The class of each, and its settings beyond the common sizes. All are wide enough for every scheme."""
+_TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 
 
 def save_family(name, folder):
@@ -63,3 +67,29 @@ def save_family(name, folder):
     model = kind._from_config(kind.config_class(**sizes | settings), dtype=torch.bfloat16).eval()
     model.save_pretrained(folder, save_original_format=not name.endswith("-stacked"))
     return model
+
+
+def _settings(config, sizes):
+    settings = {key: sizes[key] for key in inspect.signature(type(config)).parameters if key in sizes}
+    for key, inner in vars(config).items():
+        if isinstance(inner, transformers.PreTrainedConfig):
+            settings[key] = {"model_type": inner.model_type, **_settings(inner, sizes)}
+    return settings
+
+
+def of_every_type(keys_by_size, most_parameters, **options):
+    """One model of each type whose sizes have the usual names."""
+    sizes, names = {key: size for size, keys in keys_by_size.items() for key in keys.split()}, {}
+    for task in reversed(_TASKS):
+        names |= getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+    for model_type, name in sorted(names.items()):
+        try:
+            kind = getattr(transformers, name)
+            config = kind.config_class(**_settings(kind.config_class(), sizes))
+            with torch.device("meta"):
+                is_tiny = kind(config).num_parameters() < most_parameters
+            if is_tiny and config.model_type == model_type:
+                torch.manual_seed(0)
+                yield kind._from_config(config, **options)
+        except Exception:
+            continue

@@ -1,20 +1,25 @@
 """What transformers and vLLM expect of one type of model, as far as quantising it depends on that."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from ckptio._edits.experts import module_of_expert
 from ckptio._edits.linear_layers import joined_names
 from ckptio._quant.scheme import nested_configs
 from ckptio._repo.architectures import Trunk, architecture_of, layouts, model_type
 from ckptio._repo.config import Json
 
-# transformers fails on these once they are packed: their code wants each `weight`, or it loses a dense one.
-_NOT_PACKED = {
+# The model types on which transformers itself fails in a scheme, whatever is spared: their code wants each
+# `weight`, their layers are not plain ones, or its quantiser spoils the way in which it loads dense tensors.
+_NOT_IN_FP8 = {"ctrl", "hrm_text", "hy_v4", "hy_v4_vl", "ibert", "qianfan_ocr"}
+_NOT_PACKED = _NOT_IN_FP8 | {
     *("t5", "mt5", "umt5", "longt5", "switch_transformers", "falcon", "gpt_bigcode", "recurrent_gemma"),
     *("modernbert", "modernbert-decoder", "modernvbert", "neomme", "blt", "nanochat", "rwkv", "xlstm"),
-    *("kimi_linear", "olmo_hybrid"),
+    *("kimi_linear", "olmo_hybrid", "bailing_hybrid", "minimax_m3_vl", "ovis2_5"),
 }
+_NOT_IN_BLOCKS = {"ergo", "hrm_text", "qianfan_ocr", "unlimited_ocr"}
+_UNLOADABLE = {"fp8": _NOT_IN_FP8, "fp8-block": _NOT_IN_BLOCKS, "int8": _NOT_PACKED, "int4": _NOT_PACKED}
 # vLLM's other models want a matrix for each expert, if transformers saves them so.
 _STACKS_IN_VLLM = {"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe", "glm4_moe"}
 # The modules that vLLM asks about under a name of its own, to which it does not rename a config's entries.
@@ -51,7 +56,8 @@ class Family:
             self._renamed.append((r"layers\.(\d{1,9})\.mamba", lambda at: f"{count + int(at[1])}.mixer"))
         self.is_unstated = not types
         self.is_llama4 = not {"llama4", "llama4_text"}.isdisjoint(types)
-        self.loads_packed = _NOT_PACKED.isdisjoint(types[:1])
+        self.schemes = [name for name, kinds in _UNLOADABLE.items() if kinds.isdisjoint(types[:1])]
+        """Those in which transformers loads it."""
         self.serves_stacks = not _STACKS_IN_VLLM.isdisjoint(types)
         self.has_plain_layers = bool(known) and layouts().conv1d.keys().isdisjoint(types)
         """Whether the layers of its MLPs are known to be `torch.nn.Linear`, whatever their names."""
@@ -60,11 +66,20 @@ class Family:
         self.expert_block = experts[0][1] if experts else None
         """What the module around the experts is then called."""
 
-    @property
-    def heads(self) -> list[str]:
-        """A head that is tied to the embedding has no tensor, but is a linear layer all the same."""
-        names = (name.removesuffix(".weight") for body in self._bodies for name in body.head)
-        return [*names, "lm_head"]
+    def rebuilt(self, stored: Iterable[str]) -> set[str]:
+        """The tensors that transformers rearranges as it loads them, which it cannot do to their scales."""
+        # It does stack the codes and scales of experts.
+        names = (name for name in stored if not module_of_expert(name))
+        return set() if self._table is None else self._table.rebuilt(names)
+
+    def unstored(self, stored: Collection[str]) -> list[str]:
+        """The layers that transformers builds with no tensor of their own: tied ones, and rebuilt ones."""
+        names = [name for body in self._bodies for name in body.head]
+        if (table := self._table) is not None:
+            names += (name for tie in table.ties for name in tie if name not in stored)
+            built = table.built(stored) if self.rebuilt(stored) else ()
+            names += (each for name in built for each in (name, table.stripped(name)))
+        return [*(name.removesuffix(".weight") for name in names if name.endswith(".weight")), "lm_head"]
 
     def _in_transformers(self, module: str) -> str:
         name = f"{module}.weight"

@@ -99,7 +99,7 @@ def _settings(scheme: _Quantizer, choice: Choice, family: Family) -> dict[str, A
     apart = {name: module for name in spared if (module := experts.module_of_expert(name))}
     layers = (name.removesuffix(".weight") for name in spared if name not in stacks and name not in apart)
     mixtures = list(family.names_of(dict.fromkeys([*stacks.values(), *apart.values()]), choice.nodes))
-    names = [*family.names_of(layers, choice.nodes), *family.heads, *mixtures]
+    names = [*family.names_of(layers, choice.nodes), *family.unstored(choice.nodes), *mixtures]
     names = list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in apart)]))
     if not scheme.format:
         settings = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(scheme.block)}
@@ -154,6 +154,10 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
     refuse_quantized(model, "the model", "quantise it anew")
     family, kept = Family(model.config.readable or {}), matching(keep, model.stored)
     candidates = Candidates(model, family, kept, is_compressed_tensors=bool(scheme.format))
+    if name not in family.schemes:
+        text = f"transformers fails to load or run this type of model in {name}"
+        remedy = f"choose {' or '.join(family.schemes)}" if family.schemes else None
+        model = model.with_notes(noted("scheme-not-loadable", text, remedy=remedy))
     if name == "int4":
         scheme = _with_group_size(scheme, size, candidates.weights)
         name = f"int4 in groups of {scheme.block[1]}"
@@ -165,7 +169,4 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
     settings = _settings(scheme, choice, family)
     config = model.config.edited(partial(_with_scheme, settings=settings), required=True)
     model = replace(model, stored=result, dtype=None, scales=()).with_config(config)
-    if scheme.bits and not family.loads_packed:
-        text = "transformers fails to load this type of model with packed integers"
-        model = model.with_notes(noted("packed-not-loadable", text))
     return model.with_notes(*_notes(name, choice.roles, result))

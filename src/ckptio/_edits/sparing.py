@@ -101,6 +101,7 @@ class Candidates:
         _refuse_unknown_names(self._nodes, roles)
         precise = float32_names(model.with_tensors(self._nodes), DTYPES["float16"])
         reasons = dict.fromkeys(precise, "needs float32")
+        reasons |= dict.fromkeys(family.rebuilt(self._nodes), "cut or joined by transformers as it loads")
         reasons |= {name: _KEPT for each in kept for name in self._split.get(each, [each])}
         self._roles = {name: role or reasons.get(name) for name, role in roles.items()}
         self._roles |= {name: reasons.get(name, STACKED) for name in stacks if name not in self._split}

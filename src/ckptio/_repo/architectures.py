@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ Shape = tuple[int | None, ...]
 _TABLE = "architectures"
 _UNSTATED = object()
 _SYMBOL = re.compile(r"\$(\d+)")
+_NUMBER = re.compile(r"\$?\b\d+\b")
 
 
 class Group(Struct):
@@ -248,11 +249,34 @@ class Architecture:
     def _renamed(self, name: str) -> str:
         return self.stripped(self.in_memory(name))
 
+    def _outline(self, name: str) -> str:
+        return self.stripped(_NUMBER.sub("#", name))
+
+    def _patterns(self, *spellings: str) -> dict[str, str]:
+        groups = (group for group in self.body.groups if group.spelling in spellings)
+        return {f"{g.layers}.{name}".lstrip("."): shape for g in groups for name, shape in g.tensors.items()}
+
+    def rebuilt(self, names: Iterable[str]) -> set[str]:
+        """The stored tensors that transformers cuts, joins or rearranges as it loads them."""
+        on_disk = set(map(self._outline, self._patterns("disk")))
+        loaded = set(map(self._outline, self._patterns("", "memory")))
+        stays = cache(lambda outline: self._outline(self.in_memory(outline.replace("#", "0"))) in loaded)
+        outlines = ((name, _NUMBER.sub("#", name)) for name in (names if on_disk else ()))
+        return {name for name, each in outlines if self.stripped(each) in on_disk and not stays(each)}
+
+    def built(self, names: Collection[str]) -> Iterator[str]:
+        """The matrices that a loaded model may have, and that none of these becomes by a renaming."""
+        outlines = {_NUMBER.sub("0", name) for name in names}
+        taken = {self._outline(self.in_memory(name)) for name in outlines}
+        for pattern, shape in self._patterns("memory").items():
+            if shape.count(",") == 1 and self._outline(pattern) not in taken:
+                yield from self._expanded(pattern, len(names))
+
     def may_use(self, name: str) -> bool:
         """Whether some class or setting of this model type has a tensor with such a name."""
 
         def is_other(name: str) -> bool:
-            return re.sub(r"\b\d+\b", "#", ".".join(name.rsplit(".", 2)[-2:])) in self.kind.others
+            return _NUMBER.sub("#", ".".join(name.rsplit(".", 2)[-2:])) in self.kind.others
 
         return is_other(name) or is_other(self._renamed(name))
 
