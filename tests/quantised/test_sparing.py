@@ -110,9 +110,11 @@ def test_a_stack_stays_whole_unless_transformers_takes_it_split(model_type):
     assert f"{AT}mlp.experts" in output.config["quantization_config"]["ignored_layers"]
 
 
-@pytest.mark.parametrize(("width", "problem"), [(0, "cannot tell"), (1, "has 1,000,000,000 experts")])
-def test_a_billion_experts_are_refused_at_once(width, problem):
-    shapes = {"gate_up_proj": (10**9, 2 * width, 1), "down_proj": (10**9, 1, width)}
+@pytest.mark.parametrize(
+    ("count", "width", "problem"), [(10**9, 0, "cannot tell"), (5000, 1, "has 5,000 experts")]
+)
+def test_too_many_experts_are_refused_at_once(count, width, problem):
+    shapes = {"gate_up_proj": (count, 2 * width, 1), "down_proj": (count, 1, width)}
     stacks = {f"{AT}mlp.experts.{n}": np.broadcast_to(np.float16(1), shape) for n, shape in shapes.items()}
     with pytest.raises(ckptio.PlanError, match=problem):
         ckptio.Checkpoint(stacks).quantize("fp8")
