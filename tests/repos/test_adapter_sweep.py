@@ -134,3 +134,18 @@ def test_the_output_computes_what_pefts_model_did(bases, tmp_path, family, recip
     merged, wanted = loaded(tmp_path / "out", kind), outputs(model.get_base_model())
     assert merged.config.architectures == [name]
     assert (outputs(merged) - wanted).norm() < 1e-4 * wanted.norm() < (before - wanted).norm() / 20
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "sizes", "problem"),
+    [
+        ("mobilebert", MASKED, {"embedding_size": 16, "intra_bottleneck_size": 16}, "predictions.dense"),
+        ("moshi", CAUSAL, {"ffn_dim": 48, "head_dim": 16, "num_key_value_heads": 2}, "no config can"),
+    ],
+)
+def test_a_vocabulary_that_the_whole_model_cannot_follow_is_refused(tmp_path, family, kind, sizes, problem):
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **SIZES | WORDS | sizes))
+    base = saved(model, tmp_path / "base")
+    _, adapter = trained(model, tmp_path / "adapter", **settings_for("a cut vocabulary", model))
+    with pytest.raises(ckptio.PlanError, match=problem):
+        ckptio.convert(base, tmp_path / "out", adapter=adapter)

@@ -8,6 +8,7 @@ from ckptio._core.blobs import Memory
 from ckptio._core.errors import PlanError, quote_list
 from ckptio._core.nodes import Node, Stored
 from ckptio._edits.adapter.names import Naming
+from ckptio._edits.linear_layers import is_in_block
 from ckptio._ops import layout
 from ckptio._quant.scheme import nested_configs
 from ckptio._repo.config import Json
@@ -90,10 +91,23 @@ def _with_size(section: Json, old: int, new: int) -> Json:
     return section | halves | {key: new for key in _SIZES if section.get(key) == old}
 
 
+def _left_at(size: int, nodes: Mapping[str, Node], config: Json) -> list[str]:
+    """The tensors that still have an axis for the tokens of a vocabulary that had this size."""
+    is_telling = not any(size in part.values() for part in nested_configs(config))
+
+    def is_of_tokens(name: str, node: Node) -> bool:
+        if has_a_row_for_each_token(name):
+            return node.shape[0] == size
+        # A layer's weights may be as wide by chance.
+        return is_telling and name != _LOGITS_BIAS and (node.dtype.kind != "float" or not is_in_block(name))
+
+    return [name for name, node in nodes.items() if size in node.shape and is_of_tokens(name, node)]
+
+
 def resized(nodes: Mapping[str, Node], config: Json, old: int, new: int) -> tuple[dict[str, Node], Json]:
     """The tensors and the config that must follow an adapter's embedding, from `old` rows to `new`."""
-    names = filter(has_a_row_for_each_token, nodes)
-    if left := [name for name in names if nodes[name].shape[:1] == (old,)]:
+    config = with_setting(_with_size(config, old, new), "vocab_size", new)
+    if left := _left_at(old, nodes, config):
         how = "grows" if new > old else "cuts"
         raise PlanError(f"it {how} the vocabulary to {new:,}, but has no {quote_list(left)}")
     changed = {}
@@ -104,4 +118,4 @@ def resized(nodes: Mapping[str, Node], config: Json, old: int, new: int) -> tupl
     # An embedding does not load if its padding row is not there.
     if any(type(pad := each.get("pad_token_id")) is int and pad >= new for each in _sections(config)):
         config = with_setting(config, "pad_token_id", None)
-    return changed, with_setting(_with_size(config, old, new), "vocab_size", new)
+    return changed, config

@@ -93,6 +93,11 @@ class Merge:
                     raise PlanError(
                         f"it has vocabularies of both {self.resized[1]:,} and {new.shape[0]:,} tokens"
                     )
+                if self.resized and self.resized[0] != old.shape[0]:
+                    raise PlanError(
+                        f"it gives {new.shape[0]:,} rows to tensors that have {self.resized[0]:,} and "
+                        f"{old.shape[0]:,} in the base, and no config can describe that"
+                    )
                 self.resized = old.shape[0], new.shape[0]
             # The check of the config then tells whether the run's own describes the new shape.
             elif not (may_add and (self._has_run_config or not self._base_config)):
