@@ -12,6 +12,8 @@ from ckptio._edits import borrowing, naming, recipes
 from ckptio._edits.cast import cast
 from ckptio._edits.dequantize import dequantized
 from ckptio._edits.subtree import subtree
+from ckptio._formats import registry
+from ckptio._formats.base import RankFormat
 from ckptio._ops.model_ops import ROUNDED
 from ckptio._repo.model import Model
 from ckptio._storage.store import Location
@@ -55,9 +57,8 @@ def _without_skipped(model: Model, options: Options) -> Model:
 
 def _is_lora_run(model: Model) -> bool:
     """Whether these are ranks that hold a whole model inside PEFT's wrappers, just as they were saved."""
-    return (
-        model.format == "fsdp" and not model.unedited and any(".base_layer." in name for name in model.stored)
-    )
+    are_ranks = isinstance(registry.named(model.format or registry.DEFAULT), RankFormat)
+    return are_ranks and not model.unedited and any(".base_layer." in name for name in model.stored)
 
 
 def _before_cast(model: Model, options: Options, lender: Location | None) -> Model:

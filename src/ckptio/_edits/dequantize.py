@@ -8,7 +8,7 @@ from ckptio._core.dtypes import FLOAT32, DType, as_dtype
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Map, Node
 from ckptio._edits.experts import as_llama4_has_them
-from ckptio._edits.family import Family
+from ckptio._edits.family import ModelFamily
 from ckptio._ops import casting
 from ckptio._quant.scheme import FILES, METADATA_KEYS, METHODS, dtype_in, without_scheme
 from ckptio._quant.settings import unknown_setting
@@ -73,7 +73,7 @@ def dequantized(model: Model, dtype: DType | None) -> Model:
         raise PlanError(f"cannot dequantize: {problem}")
     if strays := list(stray_scales(stored)):
         raise PlanError(f"cannot dequantize: {quote_list(strays)} has no quantised weight that ckptio knows")
-    stored = as_llama4_has_them(stored) if Family(model.config.readable or {}).is_llama4 else stored
+    stored = as_llama4_has_them(stored) if ModelFamily(model.config.readable or {}).is_llama4 else stored
     dense = replace(model, stored=stored, scales=(), files=Files(dropped=frozenset(FILES)).after(model.files))
     metadata = {key: value for key, value in model.metadata.values.items() if key not in METADATA_KEYS}
     return dense.with_configs_edited(without_scheme).with_metadata(metadata)

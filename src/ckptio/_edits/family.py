@@ -37,7 +37,7 @@ _EXPERT = re.compile(r"(\w+)\.experts\.\$\d+\.(\w+)\.weight$")
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
 
-class Family:
+class ModelFamily:
     """The facts for a config, some of them from the table of architectures."""
 
     def __init__(self, config: Json) -> None:

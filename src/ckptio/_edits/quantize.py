@@ -16,8 +16,8 @@ from ckptio._core.options import GROUP_SIZES, as_group_size
 from ckptio._core.sizes import counted
 from ckptio._edits import experts, linear_layers
 from ckptio._edits.dequantize import refuse_quantized
-from ckptio._edits.family import Family
-from ckptio._edits.sparing import BESIDE_DENSE, STACKED, Candidates, Choice, Roles
+from ckptio._edits.family import ModelFamily
+from ckptio._edits.sparing import BESIDE_DENSE, STACKED, Candidates, Chosen, Roles
 from ckptio._ops import casting
 from ckptio._ops.model_ops import ROUNDED, groups, quantized_share
 from ckptio._repo.model import Model
@@ -92,7 +92,7 @@ def _config_group(scheme: _Quantizer, target: str) -> dict[str, Any]:
     }
 
 
-def _settings(scheme: _Quantizer, choice: Choice, family: Family) -> dict[str, Any]:
+def _settings(scheme: _Quantizer, choice: Chosen, family: ModelFamily) -> dict[str, Any]:
     """The `quantization_config`, which lists all that is dense under every name that a loader asks about."""
     spared = [name for name, role in choice.roles.items() if role]
     stacks = experts.stacks_in(choice.nodes)
@@ -152,7 +152,7 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
     if model.is_pipeline:
         raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
     refuse_quantized(model, "the model", "quantise it anew")
-    family, kept = Family(model.config.readable or {}), matching(keep, model.stored)
+    family, kept = ModelFamily(model.config.readable or {}), matching(keep, model.stored)
     candidates = Candidates(model, family, kept, is_compressed_tensors=bool(scheme.format))
     if name not in family.schemes:
         text = f"transformers fails to load or run this type of model in {name}"

@@ -7,7 +7,7 @@ from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import PlanError, quote_list
 from ckptio._core.nodes import Node
 from ckptio._edits import experts, linear_layers
-from ckptio._edits.family import Family
+from ckptio._edits.family import ModelFamily
 from ckptio._repo.float32 import float32_names
 from ckptio._repo.model import Model
 
@@ -20,7 +20,7 @@ Roles = dict[str, str | None]
 """Each matrix or stack, with the reason to leave it dense, if there is one."""
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     nodes: dict[str, Node]
     """All the model's tensors, still dense, under the names to write."""
     roles: Roles
@@ -49,7 +49,7 @@ def _refuse_unknown_names(nodes: Mapping[str, Node], roles: Roles) -> None:
         )
 
 
-def _without_mixed_experts(choice: Choice, *, may_stack: bool) -> Choice:
+def _without_mixed_experts(choice: Chosen, *, may_stack: bool) -> Chosen:
     """Where some layers' experts are packed, transformers loads the dense ones only if they are stacked."""
     nodes, roles = choice
     spared = (experts.module_of_expert(name) for name, role in roles.items() if role)
@@ -61,8 +61,8 @@ def _without_mixed_experts(choice: Choice, *, may_stack: bool) -> Choice:
         dense.get(module, {})[name] = nodes[name]
     stacks = {module: experts.stacked(own, module) for module, own in dense.items() if may_stack}
     if not stacks or not all(stacks.values()):
-        return Choice(nodes, roles | {name: roles[name] or BESIDE_DENSE for name in routed if name in roles})
-    result = Choice({}, {})
+        return Chosen(nodes, roles | {name: roles[name] or BESIDE_DENSE for name in routed if name in roles})
+    result = Chosen({}, {})
     for name, node in nodes.items():
         own = stacks.get(routed.get(name, "")) or {name: node}
         result.nodes.update(own)
@@ -70,7 +70,7 @@ def _without_mixed_experts(choice: Choice, *, may_stack: bool) -> Choice:
     return result
 
 
-def _with_blocks_named(choice: Choice, blocks: set[str], new: str) -> Choice:
+def _with_blocks_named(choice: Chosen, blocks: set[str], new: str) -> Chosen:
     """The choice with another last word in the names of these modules."""
     if all(block.endswith(f".{new}") for block in blocks):
         return choice
@@ -81,13 +81,15 @@ def _with_blocks_named(choice: Choice, blocks: set[str], new: str) -> Choice:
         return name if at is None else ".".join([*words[:at], new, *words[at + 1 :]])
 
     nodes = {renamed(name): node for name, node in choice.nodes.items()}
-    return Choice(nodes, {renamed(name): role for name, role in choice.roles.items()})
+    return Chosen(nodes, {renamed(name): role for name, role in choice.roles.items()})
 
 
 class Candidates:
     """A model's matrices, with those of each stack of experts that the loaders take apart."""
 
-    def __init__(self, model: Model, family: Family, kept: set[str], *, is_compressed_tensors: bool) -> None:
+    def __init__(
+        self, model: Model, family: ModelFamily, kept: set[str], *, is_compressed_tensors: bool
+    ) -> None:
         self._family, self._stored = family, model.stored
         stacks = experts.stacks_in(model.stored)
         # With this method alone, transformers builds Llama 4's experts of linear layers, quantised or not.
@@ -117,7 +119,7 @@ class Candidates:
         """Those that are quantised if the shapes in their groups fit."""
         return [self._nodes[name] for name, role in _with_groups_whole(self._roles).items() if role is None]
 
-    def chosen(self, fits: Callable[[Node], bool], *, is_packed: bool) -> Choice:
+    def chosen(self, fits: Callable[[Node], bool], *, is_packed: bool) -> Chosen:
         family = self._family
         misfits = [name for name, role in self._roles.items() if not role and not fits(self._nodes[name])]
         roles = _with_groups_whole(self._roles | dict.fromkeys(misfits, _MISFIT))
@@ -126,7 +128,7 @@ class Candidates:
         may_stay = family.serves_stacks or family.is_unstated
         to_split = {name for name in self._split if not (may_stay and roles[name])}
         nodes = self._tensors(to_split)
-        choice = Choice(nodes, {name: role for name, role in roles.items() if name in nodes})
+        choice = Chosen(nodes, {name: role for name, role in roles.items() if name in nodes})
         if not family.expert_block:
             return choice
         choice = _without_mixed_experts(choice, may_stack=family.serves_stacks) if is_packed else choice

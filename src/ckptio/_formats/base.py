@@ -257,6 +257,8 @@ class RankFormat(Format):
     """The file, in a run's folder, that names the folder of the last step."""
     companions: str | None = None
     """The folder, beside the ranks, that has the config and the tokenizer."""
+    adapter: str | None = None
+    """The folder, beside the ranks, in which a LoRA that they hold is saved again for PEFT."""
 
     def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
         """List the ranks with the `read` of this format's module `reader`, which is slow to import."""

@@ -38,8 +38,10 @@ LOADED_NAMES = VOCABULARY_NAMES | {
     *(f"{kind}_config.json" for kind in ("generation", "preprocessor", "processor", "scheduler")),
 }
 """The files beside the weights that loaders look for."""
-RANKS_ADAPTER = "lora_adapter"
-"""The folder in which verl saves a LoRA again, beside the ranks that hold it."""
+SIDE_WEIGHTS = ("non_lora_trainables.bin", "trainable_params.bin", "value_head.safetensors", "value_head.bin")
+"""What LLaVA, LongLoRA and LlamaFactory save beside an adapter. These are found even with no listing."""
+SCALES_SUFFIX = "_map.pt"
+"""Ends the name of a file of scales that is looked for where a folder cannot be listed."""
 STATE_FOLDER, SWITCH_SUFFIX = ".ckptio", ".switch.json"
 # Megatron keeps a run's arguments in this file, inside its distributed checkpoint.
 RUN_ARGUMENTS = "common.pt"
@@ -54,7 +56,7 @@ _SHARD = re.compile(r"-\d{5,6}-of-\d{5,6}")
 _LEFTOVER = re.compile(
     r"training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?"
     r"\.(pt|pth|bin|pkl|safetensors)|.*_optim_states\.pt|events\.out\.tfevents.*|zero_to_fp32\.py|latest"
-    r"|zero_to_torch\.py|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
+    r"|zero_to_torch\.py|(optim|extra_state)_world_size_\d+_rank_\d+\.pt|dl_state_dict(_\d+)?\.bin"
 )
 _KNOWN_VARIANT = re.compile(
     r"(\.((non?[_-]?)?ema|(fp|bf|int|nf|float|q)\d\w*|\d+-?bit|half|quantized))+", re.I

@@ -13,7 +13,15 @@ from ckptio._quant.neighbours import is_file_of_scales
 from ckptio._quant.scheme import FILES, Scheme, scheme_in
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import ConfigFile, json_if_present
-from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM, CONFIG, NATIVE_CONFIG, Role, WeightName
+from ckptio._repo.filenames import (
+    ADAPTER_CONFIG,
+    ADAPTER_STEM,
+    CONFIG,
+    NATIVE_CONFIG,
+    SCALES_SUFFIX,
+    Role,
+    WeightName,
+)
 from ckptio._repo.folder import StoredFolder
 from ckptio._storage.store import File, Listing, Location
 
@@ -70,7 +78,7 @@ class WeightFiles:
             return None
         own, folder = self.files[0].location.name, StoredFolder(self.files[0].location.parent)
         listing = self.listing or (folder.listing if folder.is_listed() else None)
-        listing = listing or folder.probe([f"{own.rpartition('.')[0]}_map.pt"])
+        listing = listing or folder.probe([own.rpartition(".")[0] + SCALES_SUFFIX])
         return next((name for name in sorted(listing.files) if is_file_of_scales(name, own)), None)
 
 

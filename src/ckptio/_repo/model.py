@@ -104,7 +104,7 @@ class Files:
         return path in self.superseded or f"{path.partition('/')[0]}/" in self.superseded
 
 
-class _Surroundings(NamedTuple):
+class _AroundComponent(NamedTuple):
     """Implements `Surroundings` for one component."""
 
     component: Component
@@ -254,7 +254,7 @@ class Model:
         found = []
         for _, each, nodes in self.parts():
             metadata = each.stored.contents.metadata if self.is_pipeline and each.stored else self.metadata
-            found.append(ModelScales(nodes, _Surroundings(each, self.files, metadata), read))
+            found.append(ModelScales(nodes, _AroundComponent(each, self.files, metadata), read))
         return replace(self, scales=(*found, *self.scales))
 
     def drawing_on(self, *others: "Model") -> "Model":

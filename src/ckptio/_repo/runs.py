@@ -47,7 +47,7 @@ def left_behind(weights: WeightFiles, step: Location, listing: Listing, format: 
     """A doubt about other weights beside the ranks, for a model whose small files come from elsewhere."""
     known = {format.companions, *(file.location.name for file in weights.files)}
     if any(".lora_A." in name for name in weights.contents.tensors):
-        known.add(filenames.RANKS_ADAPTER)
+        known.add(format.adapter)
     others = [
         file
         for file, name in filenames.weights_among(listing.files).items()

@@ -19,8 +19,6 @@ from ckptio._repo.opening import open_model
 from ckptio._repo.probing import probe_repo
 from ckptio._storage.store import File, Listing, Location, is_relative
 
-# LLaVA, LongLoRA and LlamaFactory save these. They are found even where a listing is no help.
-_USUAL_SIDES = ("non_lora_trainables.bin", "trainable_params.bin", "value_head.safetensors", "value_head.bin")
 _TEMPLATES, _OLD_TEMPLATE, _TOKENIZER_CONFIG = (
     "additional_chat_templates",
     "chat_template.json",
@@ -37,7 +35,7 @@ _ABOUT = re.compile(
     r".*\.(md|rst|txt|log|out|err|html|pdf|png|jpe?g|gif|webp|svg|mp4|csv|tsv|jsonl|ya?ml|toml|sh|py|ipynb)"
     r"|(licen[cs]e|notice).*|.*(results?|metrics|args|arguments|params|parameters|state|logs?|history|info|meta"
     r"|metadata|summary|train\w*_config)\.json|(configuration|ds_config|deepspeed\w*|fsdp_config)\.json"
-    r"|\.git\w+|custom_checkpoint_\d+\.pkl|dl_state_dict.*\.bin",
+    r"|\.git\w+|custom_checkpoint_\d+\.pkl",
     re.IGNORECASE,
 )
 _DEEPEST = 4
@@ -78,10 +76,12 @@ class RunFolder:
         if own.listing or stored.is_listed():
             self._listings = {"": own.listing or stored.listing or Listing()}
         else:
-            self._listings = probe_repo(self._root, _USUAL_SIDES)[0]
+            self._listings = probe_repo(self._root, filenames.SIDE_WEIGHTS)[0]
         if self._is_bases:  # Its other files are the base's own.
             files = self._listings[""].files
-            self._listings = {"": Listing({name: files[name] for name in _USUAL_SIDES if name in files})}
+            self._listings = {
+                "": Listing({name: files[name] for name in filenames.SIDE_WEIGHTS if name in files})
+            }
         self._modules = pipelines.module_folders(self._root, self._listings[""])
         self._sort_out()
 
@@ -138,7 +138,7 @@ class RunFolder:
         is_whole = side and (has_factors(side.stored) or 2 * len(side.stored) > len(self._base.stored))
         if is_whole and parsed.stem.startswith(filenames.TRANSFORMERS_STEMS):
             self._unused[name] = Role.COPY
-        elif side and (name in _USUAL_SIDES or not is_whole) and not self._base.is_pipeline:
+        elif side and (name in filenames.SIDE_WEIGHTS or not is_whole) and not self._base.is_pipeline:
             self.sides[name] = side
         else:
             self._unknown.append(name)

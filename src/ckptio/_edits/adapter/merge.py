@@ -14,6 +14,7 @@ from ckptio._edits.adapter.opening import (
     adapter_files,
     adapters_in,
     config_beside_ranks,
+    folder_beside_ranks,
     open_adapter,
 )
 from ckptio._edits.adapter.roles import Trained, unwrapped
@@ -24,7 +25,7 @@ from ckptio._edits.likeness import token_count
 from ckptio._ops import casting
 from ckptio._quant.scheme import dtype_in, without_scheme
 from ckptio._repo.config import WEIGHTS_KEY, Json, with_dtype
-from ckptio._repo.filenames import ADAPTER_CONFIG, RANKS_ADAPTER
+from ckptio._repo.filenames import ADAPTER_CONFIG
 from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Files, Model
 from ckptio._storage.store import Location
@@ -134,7 +135,8 @@ def _merged(base: Model, own: Model | None, adapters: Mapping[str, Adapter]) -> 
                 components[prefix[:-1]] = replace(component, config=component.config.replaced(merge.config))
         stored |= {prefix + name: node for name, node in nodes.items()}
     # An adapter that lay beside the base would be applied a second time.
-    beside = Files(superseded=frozenset([ADAPTER_CONFIG, f"{RANKS_ADAPTER}/", *adapter_files(base)]))
+    copies = [f"{name}/"] if (name := folder_beside_ranks(base)) else []
+    beside = Files(superseded=frozenset([ADAPTER_CONFIG, *copies, *adapter_files(base)]))
     files = beside.after(base.files)
     files = folder.files().after(files) if folder else files
     model = replace(model, stored=stored, components=components, files=files, unrounded=unrounded)

@@ -8,9 +8,11 @@ from ckptio._core.json import parse_object
 from ckptio._core.nodes import Node
 from ckptio._edits.adapter.config import LoraConfig, settings_of
 from ckptio._edits.adapter.roles import Trained, has_factors, sorted_by_role
+from ckptio._formats import registry
+from ckptio._formats.base import RankFormat
 from ckptio._repo.classify import weights_in
 from ckptio._repo.config import Json, json_if_present
-from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM, RANKS_ADAPTER
+from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._storage.store import Location
@@ -39,13 +41,19 @@ def open_adapter(location: Location) -> Model:
     return open_model(location / own[0]) if stored and own and not stored.is_adapter else model
 
 
+def folder_beside_ranks(model: Model) -> str | None:
+    """Where the trainer that saved these ranks puts a LoRA of theirs."""
+    format = registry.named(model.format or registry.DEFAULT)
+    return format.adapter if isinstance(format, RankFormat) else None
+
+
 def config_beside_ranks(model: Model) -> Json | None:
     """The settings of a LoRA that is in these ranks. The copy that was saved for PEFT has them all."""
     stored = model.components[""].stored
-    if stored is None or stored.format != "fsdp":
+    if stored is None or (folder := folder_beside_ranks(model)) is None:
         return None
     step = stored.files[-1].location.parent
-    if config := json_if_present(step / RANKS_ADAPTER / ADAPTER_CONFIG):
+    if config := json_if_present(step / folder / ADAPTER_CONFIG):
         return config
     brief = json_if_present(step / RANKS_SETTINGS)
     return brief and {"peft_type": "LORA"} | brief

@@ -8,6 +8,7 @@ class Fsdp(RankFormat):
     name = "fsdp"
     rank_pattern = RANK_FILE.pattern
     companions = "huggingface"
+    adapter = "lora_adapter"
     signs = (SETTINGS, "huggingface/config.json")
 
 
