@@ -7,7 +7,7 @@ import torch
 
 import ckptio
 from support.families import of_every_type
-from support.models import TOKENS, loaded
+from support.models import loaded, outputs
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
@@ -21,12 +21,6 @@ WIDE = {
         num_experts_per_tok num_experts num_local_experts n_routed_experts moe_num_experts""",
     1: "first_k_dense_replace n_group topk_group pad_token_id",
 }
-
-
-def outputs(model):
-    extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    with torch.no_grad():
-        return model(input_ids=TOKENS, use_cache=False, **extra)[0].float()
 
 
 def test_no_output_is_wrong_or_fails_to_load(tmp_path):

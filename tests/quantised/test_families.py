@@ -4,12 +4,11 @@ import re
 from functools import cache
 
 import pytest
-import torch
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import ckptio
 from support.families import FAMILIES, save_family
-from support.models import TOKENS, loaded
+from support.models import loaded, outputs
 from support.vllm_rules import assert_vllm_agrees
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
@@ -31,12 +30,6 @@ KEPT = [
     ("deepseek-v3-stacked", "*.1.mlp.experts.*"),
     ("llama4", "*.0.feed_forward.experts.*"),
 ]
-
-
-def outputs(model):
-    """The logits, or a base model's hidden states."""
-    with torch.no_grad():
-        return model(input_ids=TOKENS, use_cache=False)[0].float()
 
 
 @pytest.fixture(scope="module")

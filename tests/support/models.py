@@ -38,6 +38,13 @@ def logits(model):
         return model(TOKENS, **extra).logits
 
 
+def outputs(model):
+    """The logits in float32, or a base model's hidden states."""
+    extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(input_ids=TOKENS, use_cache=False, **extra)[0].float()
+
+
 def lay_out(folder, files):
     for name, content in files.items():
         path = folder / name

@@ -95,13 +95,14 @@ def with_other_experts(fit: Fit, nodes: Mapping[str, Node], config: Json, *, is_
             return all(f"{above}{found}{stack}" in nodes for stack in ("gate_up_proj", "down_proj"))
         return is_quantized and bool(found) and f"{above}{found}0.down_proj.weight" in nodes
 
-    missing = [name for name in fit.missing if not is_there(name)]
+    relaid = set(filter(is_there, fit.missing))
+    missing = [name for name in fit.missing if name not in relaid]
     count, misshapen, found = _least(_text_section(config), _EXPERT_KEYS), fit.misshapen, fit.found
     if count and not missing and len(found) < len(nodes):
         left = {name: node for name, node in nodes.items() if name not in found}
         missing = list(_missing_experts(_modules(left), count))
         misshapen = [*misshapen, *_few_experts(left, count)]
-    if blocks := {name.partition(_EXPERTS)[0] for name in fit.missing if is_there(name)}:
+    if blocks := {name.partition(_EXPERTS)[0] for name in relaid}:
         found = found.union(name for name in nodes if name.partition(_EXPERTS)[0] in blocks)
     return Fit(missing, misshapen, found)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import FormatError, PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.notes import Note, noted
-from ckptio._edits.adapter.vocabulary import tie_in
 from ckptio._edits.dequantize import dequantized
 from ckptio._quant.scheme import FILES, without_scheme
 from ckptio._repo.config import Config, ConfigFile, names_a_model
@@ -40,6 +39,8 @@ def with_files_from(model: Model, folder: Location) -> Model:
 
 def differences(model: Model, folder: Location) -> Iterator[Note]:
     """A doubt if the other repo has weights, and their names or shapes are not the model's."""
+    from ckptio._edits.adapter.vocabulary import tie_in
+
     try:
         other = open_model(folder)
     except (FormatError, UnsupportedError):

@@ -7,13 +7,13 @@ from dataclasses import replace
 from ckptio._core.dtypes import FLOAT32, DType, as_dtype
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Map, Node
-from ckptio._edits.experts import as_llama4_has_them
-from ckptio._edits.family import ModelFamily
+from ckptio._edits.experts import LLAMA4, as_llama4_has_them
 from ckptio._ops import casting
 from ckptio._quant.scheme import FILES, METADATA_KEYS, METHODS, dtype_in, without_scheme
 from ckptio._quant.settings import unknown_setting
 from ckptio._quant.weights import CODE_DTYPES, all_weights, stray_scales
 from ckptio._repo.model import Component, Files, Model
+from ckptio._repo.module_names import model_types
 
 
 def refuse_cast_codes(model: Model, remedy: str) -> None:
@@ -73,7 +73,8 @@ def dequantized(model: Model, dtype: DType | None) -> Model:
         raise PlanError(f"cannot dequantize: {problem}")
     if strays := list(stray_scales(stored)):
         raise PlanError(f"cannot dequantize: {quote_list(strays)} has no quantised weight that ckptio knows")
-    stored = as_llama4_has_them(stored) if ModelFamily(model.config.readable or {}).is_llama4 else stored
+    if not LLAMA4.isdisjoint(model_types(model.config.readable or {})):
+        stored = as_llama4_has_them(stored)
     dense = replace(model, stored=stored, scales=(), files=Files(dropped=frozenset(FILES)).after(model.files))
     metadata = {key: value for key, value in model.metadata.values.items() if key not in METADATA_KEYS}
     return dense.with_configs_edited(without_scheme).with_metadata(metadata)

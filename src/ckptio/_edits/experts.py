@@ -8,6 +8,7 @@ from ckptio._core.nodes import Node
 from ckptio._ops import layout
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
+LLAMA4 = frozenset({"llama4", "llama4_text"})
 # Far more than any model has. A tiny file can describe any number, and each becomes several tensors.
 _MOST_EXPERTS = 4096
 _EXPERT = re.compile(r"(.*\.experts)\.(expert_)?\d+\.")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ckptio._edits.experts import module_of_expert
+from ckptio._edits.experts import LLAMA4, module_of_expert
 from ckptio._edits.linear_layers import joined_names
-from ckptio._quant.scheme import nested_configs
-from ckptio._repo.architectures import Trunk, architecture_of, layouts, model_type
+from ckptio._repo.architectures import Trunk, layouts, model_type
 from ckptio._repo.config import Json
+from ckptio._repo.module_names import Naming
 
 # The model types on which transformers itself fails in a scheme, whatever is spared: their code wants each
 # `weight`, their layers are not plain ones, or its quantiser spoils the way in which it loads dense tensors.
@@ -41,12 +41,11 @@ class ModelFamily:
     """The facts for a config, some of them from the table of architectures."""
 
     def __init__(self, config: Json) -> None:
-        stated = (part.get("model_type") for part in nested_configs(config))
-        types = [kind for kind in stated if isinstance(kind, str)]
+        self._naming = Naming(config)
+        types, table = self._naming.types, self._naming.table
         known = [body for kind in map(model_type, types) if kind for body in kind.bodies.values()]
         names = (name for body in known for group in body.groups for name in group.tensors)
         experts = [match for name in names if (match := _EXPERT.search(name))]
-        self._table = table = architecture_of(config, needs_head=True, takes_any_class=True)
         self._bodies = [Trunk(prefix="model")] if table is None else [table.body, *table.kind.bodies.values()]
         self._renamed: list[tuple[str, Any]] = [
             rule for kind in ("", *types) for rule in _RENAMED_IN_VLLM.get(kind, ())
@@ -55,7 +54,7 @@ class ModelFamily:
             # vLLM numbers the mixers on from the last layer.
             self._renamed.append((r"layers\.(\d{1,9})\.mamba", lambda at: f"{count + int(at[1])}.mixer"))
         self.is_unstated = not types
-        self.is_llama4 = not {"llama4", "llama4_text"}.isdisjoint(types)
+        self.is_llama4 = not LLAMA4.isdisjoint(types)
         self.schemes = [name for name, kinds in _UNLOADABLE.items() if kinds.isdisjoint(types[:1])]
         """Those in which transformers loads it."""
         self.serves_stacks = not _STACKS_IN_VLLM.isdisjoint(types)
@@ -70,20 +69,19 @@ class ModelFamily:
         """The tensors that transformers rearranges as it loads them, which it cannot do to their scales."""
         # It does stack the codes and scales of experts.
         names = (name for name in stored if not module_of_expert(name))
-        return set() if self._table is None else self._table.rebuilt(names)
+        return set() if (table := self._naming.table) is None else table.rebuilt(names)
 
     def unstored(self, stored: Collection[str]) -> list[str]:
         """The layers that transformers builds with no tensor of their own: tied ones, and rebuilt ones."""
         names = [name for body in self._bodies for name in body.head]
-        if (table := self._table) is not None:
+        if (table := self._naming.table) is not None:
             names += (name for tie in table.ties for name in tie if name not in stored)
             built = table.built(stored) if self.rebuilt(stored) else ()
             names += (each for name in built for each in (name, table.stripped(name)))
         return [*(name.removesuffix(".weight") for name in names if name.endswith(".weight")), "lm_head"]
 
     def _in_transformers(self, module: str) -> str:
-        name = f"{module}.weight"
-        return (name if self._table is None else self._table.in_memory(name)).removesuffix(".weight")
+        return self._naming.in_memory(f"{module}.weight").removesuffix(".weight")
 
     def _in_vllm(self, module: str) -> list[str]:
         """Some of its models know a joined layer by its parts' names, and others only by its own."""

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from math import prod
 
 from ckptio._core.nodes import Node
-from ckptio._edits.adapter.names import Naming
 from ckptio._edits.adapter.updates import joined, rows_of
 from ckptio._edits.experts import DOWN, GATE_UP, has_outputs_first
 from ckptio._ops import layout
 from ckptio._repo.architectures import layouts
+from ckptio._repo.module_names import Naming
 
 _OF_EXPERT = re.compile(r"\.experts\.\d+\.(\w+)$")
 _FEW_EXPERTS = 1024
@@ -17,7 +17,7 @@ _FEW_EXPERTS = 1024
 
 def _joined_layers(nodes: Mapping[str, Node], naming: Naming) -> Iterator[tuple[str, list[str]]]:
     """What transformers cuts as it loads, such as one matrix for query, key and value."""
-    rules = [rule for kind in sorted(naming.types) for rule in layouts().chunks.get(kind, ())]
+    rules = [rule for kind in sorted(set(naming.types)) for rule in layouts().chunks.get(kind, ())]
     for name in nodes if rules else ():
         path = naming.in_memory(name)
         for regex, parts in rules:

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import PlanError, quote
 from ckptio._core.patterns import matcher
 
@@ -42,19 +42,19 @@ class LoraConfig(msgspec.Struct, dict=True):
     task_type: str | None = None
     auto_mapping: dict[str, Any] | None = None
 
-    @cached_property
+    @cached_attribute
     def _ranks(self) -> "_Patterns":
         return _Patterns(self.rank_pattern or {}, self.r)
 
-    @cached_property
+    @cached_attribute
     def _alphas(self) -> "_Patterns":
         return _Patterns(self.alpha_pattern or {}, self.lora_alpha)
 
-    @cached_property
+    @cached_attribute
     def _saved(self) -> frozenset[str]:
         return frozenset(self.modules_to_save or ())
 
-    @cached_property
+    @cached_attribute
     def _parameters(self) -> frozenset[str]:
         return frozenset(self.target_parameters or ())
 

@@ -8,11 +8,13 @@ from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._edits.adapter.chunks import cut
 from ckptio._edits.adapter.config import LoraConfig
-from ckptio._edits.adapter.names import BaseNames, Naming
+from ckptio._edits.adapter.names import BaseNames
 from ckptio._edits.adapter.roles import WRAPPED
 from ckptio._edits.adapter.updates import joined, rows_of, updated
+from ckptio._edits.experts import matrix_of
 from ckptio._ops import layout
 from ckptio._repo.architectures import layouts
+from ckptio._repo.module_names import Naming
 
 # The order in which modules declare them.
 _ORDER = """weight gate_up_proj gate_up_proj_bias gate_proj up_proj w1 v1 down_proj down_proj_bias
@@ -34,7 +36,7 @@ class Parameters:
     """The base's tensors that an adapter names as parameters, which need not be stored under those names."""
 
     def __init__(self, nodes: Mapping[str, Node], names: BaseNames, naming: Naming, settings: LoraConfig):
-        self._nodes, self._names, self._types, self._settings = nodes, names, naming.types, settings
+        self._nodes, self._names, self._types, self._settings = nodes, names, set(naming.types), settings
         self._words = sorted({each.rpartition(".")[2] for each in settings.target_parameters or ()})
         if len(self._words) > _MOST_KINDS:
             raise PlanError(f"its config has over {_MOST_KINDS} kinds of target_parameters")
@@ -136,8 +138,7 @@ class Parameters:
                 raise PlanError(
                     f"it has {count:,} experts, and the base's {quote(name)} is {list(stack.shape)}"
                 )
-            matrices = (layout.reshape(rows_of(stack, range(e, e + 1)), shape) for e in range(count))
-            each = (updated(matrix, *factors(e), scale, turned=False) for e, matrix in enumerate(matrices))
+            each = (updated(matrix_of(stack, e), *factors(e), scale, turned=False) for e in range(count))
             yield name, joined([layout.reshape(matrix, (1, *shape)) for matrix in each])
             return
         if self._matrices(parameter, count):

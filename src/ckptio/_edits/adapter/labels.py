@@ -8,8 +8,8 @@ from ckptio._core.errors import PlanError, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._edits.adapter.config import LoraConfig
-from ckptio._edits.adapter.names import Naming
 from ckptio._repo.config import Json
+from ckptio._repo.module_names import Naming
 
 _TASKS = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -36,7 +36,7 @@ class Labeller(NamedTuple):
         return _first(path) in (map(_first, self.weights) if self.weights else _USUAL_HEADS)
 
     def described(self, config: Json) -> Json:
-        return config | {"architectures": [self.name]}
+        return config | {"architectures": [self.name]} if self.name else config
 
 
 def labeller_of(settings: LoraConfig, config: Json, naming: Naming) -> Labeller | None:
@@ -81,7 +81,7 @@ def with_labels(labeller: Labeller, nodes: Mapping[str, Node], config: Json) -> 
     """The config of the class, with as many labels as its head has rows. Their names stay if they fit."""
     matrices = sorted(n for n, node in nodes.items() if labeller.has_in_head(n) and len(node.shape) == 2)
     last = nodes.get((labeller.weights or matrices or [""])[-1])
-    config = labeller.described(config) if labeller.name else config
+    config = labeller.described(config)
     if not (last and last.count and last.shape):
         return config
     if isinstance(labels := config.get("id2label"), dict) and len(labels) == last.shape[0]:

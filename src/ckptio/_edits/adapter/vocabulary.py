@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from ckptio._core.blobs import Memory
 from ckptio._core.errors import PlanError, quote_list
 from ckptio._core.nodes import Node, Stored
-from ckptio._edits.adapter.names import Naming
 from ckptio._edits.linear_layers import is_in_block
 from ckptio._ops import layout
 from ckptio._quant.scheme import nested_configs
 from ckptio._repo.config import Json
+from ckptio._repo.module_names import Naming
 
 TIED = "tie_word_embeddings"
 _EMBEDDING = re.compile(

@@ -12,11 +12,12 @@ from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._edits.adapter import chunks, labels, updates, vocabulary
 from ckptio._edits.adapter.experts import Parameter, Parameters
-from ckptio._edits.adapter.names import BaseNames, Naming
+from ckptio._edits.adapter.names import BaseNames
 from ckptio._edits.adapter.opening import Adapter
 from ckptio._edits.adapter.roles import Trained
 from ckptio._ops import casting
 from ckptio._repo.config import Json
+from ckptio._repo.module_names import Naming
 
 _FACTORS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
 _TOKENS = "trainable_tokens_delta"
@@ -45,7 +46,7 @@ class Merge:
         if labeller := self._labeller:
             needed = labels.needed_by(labeller, base, config, self._naming)
             base = {new: base[old] for old, new in needed.items()}
-            config = labeller.described(config) if labeller.name else config
+            config = labeller.described(config)
             self._naming = Naming(config)
         self._ties = vocabulary.ties_in(base, config, self._naming)
         # A run may have given the head a tensor of its own before it began.
