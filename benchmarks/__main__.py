@@ -8,9 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.harness import Row, arguments, data_folder, ranges, table
+from benchmarks.harness import Row, arguments, data_folder, ranges, table, worst_first
 
 TITLES = {
+    "everyday": "Everyday jobs",
     "loading": "Loading",
     "modules": "Loading into a torch module",
     "remote": "Streaming and listing from a store",
@@ -26,7 +27,7 @@ TITLES = {
     "ranks": "Joining ranks",
     "gpu": "Loading onto a GPU",
 }
-_KERNELS = ("schemes", "casting", "gguf_speed")
+_SHAPES = {"everyday": worst_first, "schemes": ranges, "casting": ranges, "gguf_speed": ranges}
 _PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")
 
 
@@ -50,8 +51,8 @@ def main() -> None:
             print(f"running {name}", file=sys.stderr)
             if own := import_module(f"benchmarks.{name}").run(data, given.tiny):
                 rows += own
-                print(table(own), end="\n\n", flush=True)
-                sections += [f"### {TITLES[name]}", (ranges if name in _KERNELS else table)(own)]
+                print((worst_first if name == "everyday" else table)(own), end="\n\n", flush=True)
+                sections += [f"### {TITLES[name]}", _SHAPES.get(name, table)(own)]
                 (given.out / "results.md").write_text("\n\n".join(sections) + "\n")
     chart.draw(rows, given.out / "results.png")
 

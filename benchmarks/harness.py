@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import math
 import mmap
 import os
 import subprocess
@@ -28,6 +29,8 @@ class Row:
     peak: int | None = None
     """Resident bytes, for a whole process."""
     note: str = ""
+    target: float | None = None
+    """The least ratio that is wanted against this contender."""
 
 
 class Usage(NamedTuple):
@@ -65,15 +68,19 @@ def race(
     *,
     rounds: int = 3,
     before: Callable[[], None] | None = None,
+    enough_seconds: float = math.inf,
 ) -> list[Row]:
     """The best time of each contender, taking turns. Ours goes first.
 
     Outside the timing, `before` runs ahead of each turn, and `digest(contender, result)` must be the same for
-    all. It may return None for a contender that makes no comparable result, such as a baseline.
+    all. It may return None for a contender that makes no comparable result, such as a baseline. No round
+    starts once the turns have taken `enough_seconds`.
     """
     usages: dict[str, list[Usage]] = {name: [] for name in contenders}
     digests = {}
     for number in range(rounds):
+        if sum(usage.seconds for each in usages.values() for usage in each) > enough_seconds:
+            break
         for name, contender in contenders.items():
             if before:
                 before()
@@ -159,6 +166,22 @@ def ranges(rows: Sequence[Row]) -> str:
         for (word, peer), groups in alike.items()
     ]
     return _markdown(["Job", "ckptio's seconds", "Peer", "Ratio"], lines)
+
+
+def worst_first(rows: Sequence[Row]) -> str:
+    """A line for each job with its one peer, in the order given."""
+    lines = [
+        [
+            f"{peer.seconds / ours.seconds:.2g}",
+            f"{peer.target:g}" if peer.target else "",
+            "missed" if peer.seconds / ours.seconds < (peer.target or 0) else "",
+            ours.job,
+            _seconds(ours.seconds),
+            peer.contender,
+        ]
+        for ours, peer in by_job(rows)
+    ]
+    return _markdown(["Ratio", "Target", "Missed", "Job", "ckptio's seconds", "Peer"], lines)
 
 
 def arguments(description: str | None = None) -> argparse.ArgumentParser:

@@ -86,3 +86,6 @@ class Limits:
                 f"{what} is {shown}, over the limit of {limit:,}. If you trust the file, raise it with "
                 f"Limits({setting}=...) or --limit {setting}=N"
             )
+
+
+DEFAULT_LIMITS = Limits()
