@@ -44,6 +44,14 @@ class Source(Blob, ABC):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill `buffers`, one after another, from `offset` on, or raise."""
 
+    def read_unconfirmed(self, offset: int, buffers: Sequence[memoryview]) -> Callable[[], None] | None:
+        """`read_into`, but it may leave the check of the version to the function that it returns.
+
+        Call that before the bytes are trusted. One request then confirms all the reads that have ended.
+        """
+        self.read_into(offset, buffers)
+        return None
+
     @abstractmethod
     def head(self) -> bytes:
         """The first 256 KiB, or all of a smaller file. It is fetched once, and `read` reuses it."""

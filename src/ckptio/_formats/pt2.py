@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from ckptio._archives.zip_reader import Archive, Member, refuse_unclaimed
 from ckptio._core.blobs import Source
 from ckptio._core.dtypes import DTYPES
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
@@ -14,7 +15,6 @@ from ckptio._formats.base import UNREAD, Contents, Format, Metadata, checked_siz
 from ckptio._formats.torch.archive import is_big_endian, places_of
 from ckptio._formats.torch.format import is_exported
 from ckptio._formats.torch.storages import Place, is_count
-from ckptio._formats.zip_reader import Archive, Member, refuse_unclaimed
 from ckptio._ops import layout
 
 _CONFIG = re.compile(r"[^/]+/data/(weights|constants)/(?P<model>[^/]+)_\1_config\.json")

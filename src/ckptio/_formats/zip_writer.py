@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
+from ckptio._archives import zip_records as records
+from ckptio._archives.zip_records import OVERFLOW
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node
-from ckptio._formats import zip_records as records
 from ckptio._formats.base import Metadata, Piece, Shard, StreamWriter, worth_reporting
-from ckptio._formats.zip_records import OVERFLOW
 
 Data = bytes | memoryview
 NewMember = tuple[str, bytes, Node | None]

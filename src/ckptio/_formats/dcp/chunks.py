@@ -8,12 +8,12 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ckptio._archives import zip_records as records
 from ckptio._core.blobs import Blob, Encoded, Source
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node, Stored, byte_range, leaves
 from ckptio._core.sizes import KIB
-from ckptio._formats import zip_records as records
 from ckptio._formats.base import check_data_file
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.storages import Saved, sizes_by_key

@@ -19,9 +19,9 @@ from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quo
 from ckptio._core.json import parse_object
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
+from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import KIB
 from ckptio._formats.base import Entry, Metadata
-from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly, checked_dtype
 from ckptio._formats.tabular.chunking import Framing, groups
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptio._core.blobs import Source
 from ckptio._core.limits import Limits
+from ckptio._core.prefetch import Prefetched
 from ckptio._formats.base import Contents, Format
-from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import ChunkRow, Framing
 from ckptio._formats.tabular.ipc_footer import IpcFooter

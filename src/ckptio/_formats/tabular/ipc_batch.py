@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ckptio._formats.prefetch import Prefetched
+from ckptio._core.prefetch import Prefetched
 from ckptio._formats.tabular.columns import VIEWS, storage_type
 from ckptio._formats.tabular.flatbuffer import Table, damaged
 from ckptio._formats.tabular.ipc_footer import BatchBlock

@@ -11,7 +11,7 @@ from ckptio._core.blobs import Blob, Encoded
 from ckptio._core.errors import error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
-from ckptio._formats.prefetch import Prefetched
+from ckptio._core.prefetch import Prefetched
 from ckptio._formats.tabular import columns
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.flatbuffer import damaged

@@ -6,9 +6,9 @@ from typing import Any
 from ckptio._core.blobs import Source
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
+from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import GIB
 from ckptio._formats.base import Contents, Format
-from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular import footer
 from ckptio._formats.tabular.chunking import GROUP_BYTES, ChunkRow, Framing
 from ckptio._formats.tabular.writer import TableWriter

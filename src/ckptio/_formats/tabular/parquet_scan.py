@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 from ckptio._core.blobs import Encoded, Source
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
+from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import GIB
-from ckptio._formats.prefetch import Prefetched
 from ckptio._formats.tabular.assembly import Assembly
 from ckptio._formats.tabular.chunking import ChunkRow
 from ckptio._formats.tabular.columns import DESCRIBING, check_listing_size, check_schema, read_rows

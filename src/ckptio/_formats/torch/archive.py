@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptio._archives import zip_records as records
+from ckptio._archives.zip_reader import Archive, Member, NoDirectory, data_offsets, refuse_unclaimed
+from ckptio._archives.zip_records import LOCAL, OVERFLOW
 from ckptio._core.blobs import Source
 from ckptio._core.dtypes import UINT8
 from ckptio._core.errors import Error, FormatError, UnsupportedError, quote_list
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._core.sizes import KIB
-from ckptio._formats import zip_records as records
 from ckptio._formats.pickle.machine import Loaded, Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.torch.storages import Place, Saved, is_storage, sizes_by_key
-from ckptio._formats.zip_reader import Archive, Member, NoDirectory, data_offsets, refuse_unclaimed
-from ckptio._formats.zip_records import LOCAL, OVERFLOW
 
 _PICKLE = "data.pkl"
 _SMALL_RECORDS_BYTES = 16 * KIB

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 
+from ckptio._archives.zip_records import LOCAL_MAGIC, local_name
 from ckptio._core.blobs import Source
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents, Format
 from ckptio._formats.torch.writer import TorchWriter
-from ckptio._formats.zip_records import LOCAL_MAGIC, local_name
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 DCP_MODULE = b"torch.distributed.checkpoint.metadata"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from ckptio._archives.zip_reader import Archive
 from ckptio._core.blobs import Folder, Source
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
 from ckptio._core.limits import Limits
@@ -18,7 +19,6 @@ from ckptio._formats.torch.storages import Place, malformed
 from ckptio._formats.torch.tensors import TensorBuilder
 from ckptio._formats.torch.text import valid
 from ckptio._formats.torch.walk import contents_of
-from ckptio._formats.zip_reader import Archive
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ckptio._archives.zip_reader import Member
 from ckptio._core.blobs import Blob
 from ckptio._core.dtypes import DType
 from ckptio._core.errors import FormatError, UnsupportedError, quote
@@ -11,7 +12,6 @@ from ckptio._core.nodes import Checksum, Deferred
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.values import Global
 from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
-from ckptio._formats.zip_reader import Member
 
 Place = tuple[Blob | Deferred, int, int]
 """What holds a storage, the offset at which it starts there, and its size in bytes."""

@@ -9,14 +9,14 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from ckptio._archives import zip_records as records
+from ckptio._archives.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
 from ckptio._core.blobs import Blob, Encoded, Source
 from ckptio._core.errors import FormatError, UnsupportedError, crc_failure, quote, quote_list
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Stored, byte_range, source_of
+from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import KIB
-from ckptio._formats import zip_records as records
-from ckptio._formats.prefetch import Prefetched
-from ckptio._formats.zip_records import DEFLATED, LOCAL, OVERFLOW, STORED
 
 _TAIL_BYTES = 256 * KIB
 _DEFLATE_CEILING = 1032
