@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from ckptio._archives import zip_records as records
 from ckptio._archives.zip_reader import Archive, Member
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
-from ckptio._formats import npy, zip_records as records
+from ckptio._formats import npy
 from ckptio._formats.base import Contents, Entry, Format, Metadata, Shard, unwritable_dtype
 from ckptio._formats.numpy_types import CODES
 from ckptio._formats.zip_writer import LONGEST_NAME, NewMember, ZipWriter
