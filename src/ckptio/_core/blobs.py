@@ -35,6 +35,8 @@ class Source(Blob, ABC):
     """Those that it was opened with."""
     checksums_of: Callable[[Sequence[Any]], Sequence[Any]] | None = None
     """Set by a reader whose file has CRCs. From `Stored` nodes, it gives the `Checksum`s that cover them."""
+    kept: Any = None
+    """What a loop of reads keeps from one call to the next. Closing the file drops it."""
 
     @property
     @abstractmethod
@@ -51,6 +53,12 @@ class Source(Blob, ABC):
         """
         self.read_into(offset, buffers)
         return None
+
+    def read_ranges(self, starts: Sequence[int], stops: Sequence[int], buffer: memoryview) -> None:
+        """Fill `buffer` with these ranges, which are in the file's order, back to back."""
+        at = 0
+        for start, stop in zip(starts, stops):
+            self.read_into(start, [buffer[at : (at := at + stop - start)]])
 
     @abstractmethod
     def head(self) -> bytes:
