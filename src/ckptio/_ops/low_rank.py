@@ -27,25 +27,27 @@ def _fixed_point(factor: Array, rank_axis: int) -> Array:
 def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> Effect:
     """Compute `weight + (b @ a) * scale` in float32. Old plans set `args[1]` to round the update first."""
     dtype, scale = node.inputs[0].dtype, np.float32(float(node.args[0]))
-    exact = wide = None
-    b, a = _fixed_point(b, 1), _fixed_point(a, 0)
+    exact = None
+    b, a = _fixed_point(b, -1), _fixed_point(a, -2)
     # An adapter from a run that diverged spoils a sound weight.
     effect = Effect.NONE if np.isfinite(b.sum() + a.sum() + scale) else Effect.NON_FINITE
     # Scaling by a power of two is exact, so it may as well be done to the small factor.
     if is_exact := abs(math.frexp(scale)[0]) == 0.5:
         b *= scale
-    for part, delta in strips(*out.shape):
-        exact = np.empty(delta.shape) if exact is None else exact[: len(delta)]
-        delta[...] = np.matmul(b[part], a, out=exact)
+    *batch, rows, columns = out.shape
+    for strip, flat in strips(rows, out.size // rows):
+        part, delta = np.s_[..., strip, :], flat.reshape(*batch, -1, columns)
+        exact = np.empty(delta.size) if exact is None else exact[: delta.size]
+        delta[...] = np.matmul(b[part], a, out=exact.reshape(delta.shape))
         if not is_exact:
             delta *= scale
         if node.args[1]:
             rounded = np.empty(delta.shape, weight.dtype)
             effect |= downcast(delta, rounded, dtype) & Effect.OVERFLOWED
             upcast(rounded, dtype, delta)
-        wide = np.empty(delta.shape, np.float32) if wide is None else wide[: len(delta)]
-        np.add(upcast(weight[part], dtype, wide), delta, out=wide)
-        effect |= downcast(wide, out[part], node.dtype)
+        # The float64 sums are done with, and their memory is in the cache.
+        delta += upcast(weight[part], dtype, exact.view(np.float32)[: delta.size].reshape(delta.shape))
+        effect |= downcast(delta, out[part], node.dtype)
     return effect
 
 

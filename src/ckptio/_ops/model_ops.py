@@ -1,6 +1,7 @@
 """The operations that models need: packed codes, scales, quantisers and low-rank updates."""
 
 from collections.abc import Collection
+from functools import partial
 from math import lcm
 
 from ckptio._core.dtypes import FLOAT32, UINT8, DType
@@ -181,16 +182,18 @@ def _whole_rows(node: Map, box: Box) -> Needs:
     return Needs([(box[0], range(node.inputs[0].shape[1]))], box)
 
 
+_Batching = partial(Operation, batches=True)
+
 OPERATIONS = {
-    "unpack": Operation(_accepts_unpack, _whole_words, "scaling.unpack"),
+    "unpack": _Batching(_accepts_unpack, _whole_words, "scaling.unpack"),
     "take": Operation(_accepts_take, _rows_of_table, "scaling.take"),
-    "repeat": Operation(_accepts_repeat, _repeated, "scaling.repeat"),
-    "scale": Operation(_accepts_scale, _whole_groups, "scaling.scale", rounds=True),
-    "block_scale": Operation(_accepts_block_scale, _rows_of_blocks, "quantizing.block_scale"),
-    "quantize": Operation(
+    "repeat": _Batching(_accepts_repeat, _repeated, "scaling.repeat"),
+    "scale": _Batching(_accepts_scale, _whole_groups, "scaling.scale", rounds=True),
+    "block_scale": _Batching(_accepts_block_scale, _rows_of_blocks, "quantizing.block_scale"),
+    "quantize": _Batching(
         _accepts_quantize, _whole_block_rows, "quantizing.quantize", row_step=_block_rows, has_by_product=True
     ),
-    "low_rank": Operation(
+    "low_rank": _Batching(
         _accepts_low_rank, _rows_and_factors, "low_rank.update", rounds=True, revision=lambda node: 2
     ),
     "row_norm": Operation(_accepts_row_norm, _whole_rows, "low_rank.row_norm", revision=lambda node: 2),

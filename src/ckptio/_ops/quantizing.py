@@ -11,9 +11,15 @@ from ckptio._ops.units import Array
 _LARGEST_FLOAT8 = 448
 
 
+def _rows(units: Array) -> Array:
+    """One matrix, for that of a tensor or for those of a batch, which lie one after another."""
+    return units.reshape(-1, units.shape[-1])
+
+
 def block_scale(node: Map, out: Array, units: Array) -> None:
     """Compute each block's largest magnitude over the limit, which is given doubled since it may be 7.5."""
     rows, limit = int(node.args[0]), np.float32(int(node.args[2]) / 2)
+    units, out = _rows(units), _rows(out)
     # Without their signs, floats are in the order of their bits, and NaN comes last.
     mask, largest = np.iinfo(units.dtype).max >> 1, np.empty(out.shape, units.dtype)
     for part, _ in strips(len(units), units.shape[1], rows):
@@ -45,7 +51,8 @@ def _packed(wide: Array, bits: int) -> Array:
 def quantize(node: Map, out: Array, units: Array, scale_units: Array) -> None:
     """Divide by the scales and round. That is in float32, so each code is the nearest for its scale."""
     (weight, scale), bits = node.inputs, int(node.args[0])
-    scales = upcast(scale_units, scale.dtype, np.empty(scale.shape, np.float32))
+    out, units, scale_units = map(_rows, (out, units, scale_units))
+    scales = upcast(scale_units, scale.dtype, np.empty(scale_units.shape, np.float32))
     rows = len(units) // len(scales)
     # Only a scale that has lost precision, by being tiny, can leave a quotient far out of range.
     clips = scales.min() < (2.0**-14 if scale.dtype == "float16" else 2.0**-126)

@@ -54,6 +54,7 @@ def take(node: Map, out: Array, table: Array, units: Array) -> None:
 
 def repeat(node: Map, out: Array, units: Array) -> None:
     axis, times = map(int, node.args)
+    axis -= len(node.shape)
     out[...] = units.take(np.arange(out.shape[axis]) // times, axis)
 
 

@@ -1,5 +1,6 @@
 """A computed tensor as a list of steps over stored inputs, and cutting one into parts of bounded size."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from importlib import import_module
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ckptio._core.blobs import Blob, Memory
-from ckptio._core.dtypes import unit_dtype, unit_shape
+from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.errors import LimitError
 from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
 from ckptio._core.sizes import format_size, round_up
@@ -19,12 +20,16 @@ from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, backed_by, empty
 from ckptio._ops.views import lowest, tightened
+from ckptio._stream.budget import ComputingBudget
 from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
 
 # What it takes to keep track of one range until it is read.
 RANGE_BYTES = 1024
 # A part of this size shows how much cutting along an axis would save.
 _TRIAL_PARTS = 8
+
+Computed = tuple[Map, Effect, Array]
+"""A step, what its kernel did to the values, and the units that it made."""
 
 
 class Densified(Blob):
@@ -34,7 +39,7 @@ class Densified(Blob):
         self.node = node
 
     def index(self) -> None:
-        self.runs = sparse.find_runs(self.node, [Program(part).run()[0] for part in self.node.parts])
+        self.runs = sparse.find_runs(self.node, [Program(part).units() for part in self.node.parts])
 
 
 def needs_reading(node: Node) -> bool:
@@ -91,6 +96,30 @@ def _in_memory(node: Stored) -> Array:
         assert isinstance(node.blob, Memory)
         units = np.frombuffer(node.blob.data, dtype, count, node.offset + low * dtype.itemsize)
     return strided_view(units, shape, strides, -low)
+
+
+def _is_elementwise(node: Node) -> bool:
+    is_pointwise = isinstance(node, Stored) or (isinstance(node, Map) and operation(node.op).elementwise)
+    return is_pointwise and node.dtype.block == 1 and not isinstance(getattr(node, "blob", None), Densified)
+
+
+def _batch_axes(node: Node, units: Array) -> Shape:
+    """The axes that `units` has ahead of the node's own: one if it holds many tensors, and otherwise none."""
+    return units.shape[: units.ndim - len(unit_shape(node.dtype, node.shape))]
+
+
+def _shape(step: Map, inputs: list[Array]) -> Shape:
+    """The shape of a step's units, for these inputs."""
+    if not operation(step.op).elementwise:
+        return _batch_axes(step.inputs[0], inputs[0]) + unit_shape(step.dtype, step.shape)
+    shapes = {each.shape for each in inputs}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def _viewed(view: View, units: Array) -> Array:
+    batch, step = _batch_axes(view.node, units), view.node.count // view.dtype.block
+    shape, strides = batch + unit_shape(view.dtype, view.shape), (step,) * len(batch) + strides_of(view)
+    return strided_view(np.ascontiguousarray(units).reshape(-1), shape, strides, view.offset)
 
 
 class Footprint(NamedTuple):
@@ -169,35 +198,65 @@ class Program:
             held -= sum(map(self._temporary_bytes, freed))
         return Footprint(most, cost)
 
-    def run(self, out: Array | None = None) -> tuple[Array, list[tuple[Map, Effect]]]:
-        """Compute the units, and give each kernel's effect. Every input must be in memory."""
-        arrays: dict[Node, Array] = {}
-        effects = []
-        for step, freed in self._freed_after().items():
-            inputs = [arrays[each] for each in self._inputs(step)]
-            if self._forms[step] is not step:
+    @cached_property
+    def _schedule(self) -> list[tuple[Node, bool, list[int], list[int]]]:
+        """Each step, whether another form stands for it, and the numbers of the steps it uses and frees."""
+        numbers = {step: number for number, step in enumerate(self._steps)}.__getitem__
+        return [
+            (step, self._forms[step] is not step, [*map(numbers, self._inputs(step))], [*map(numbers, freed)])
+            for step, freed in self._freed_after().items()
+        ]
+
+    def run(self, out: Array, given: Callable[[Any], Array] = _in_memory) -> Iterator[Computed]:
+        """Fill `out`, and yield what each kernel did. `given` has the units of each input.
+
+        Shapes come from the arrays, which may thus hold a few rows of an element-wise program's inputs, or
+        those of many tensors along a new first axis.
+        """
+        arrays: list[Any] = []
+        for step, is_replaced, needed, freed in self._schedule:
+            inputs = [arrays[each] for each in needed]
+            if is_replaced:
                 result = inputs[0]
-            elif isinstance(step, Stored):
-                result = _in_memory(step) if step.count else empty(step)
+            elif type(step) is Map:
+                result = out if step is self.node else np.empty(_shape(step, inputs), unit_dtype(step.dtype))
+                if result.size:
+                    yield step, apply(step, result, *inputs), result
             elif isinstance(step, View):
-                units = np.ascontiguousarray(inputs[0]).reshape(-1)
-                shape = unit_shape(step.dtype, step.shape)
-                result = strided_view(units, shape, strides_of(step), step.offset)
+                result = _viewed(step, inputs[0])
+            elif isinstance(step, Tiled):
+                result = out if step is self.node else empty(step)
+                for tile, units in zip(step.tiles, inputs):
+                    if tile.node.count:
+                        tile_of(result, tile.origin, tile.node)[...] = units
             else:
-                result = out if step is self.node and out is not None else empty(step)
-                if isinstance(step, Tiled):
-                    for tile, units in zip(step.tiles, inputs):
-                        if tile.node.count:
-                            tile_of(result, tile.origin, tile.node)[...] = units
-                elif step.count:
-                    assert isinstance(step, Map)
-                    effects.append((step, apply(step, result, *inputs)))
-            arrays[step] = result
+                result = given(step) if step.count else empty(step)
+            arrays.append(result)
             for each in freed:
-                del arrays[each]
-        if out is not None and result is not out:
+                arrays[each] = None
+        if result is not out:
             np.copyto(out, result)
-        return result, effects
+
+    def units(self) -> Array:
+        """The result, where every input is in memory."""
+        deque(self.run(out := empty(self.node)), maxlen=0)
+        return out
+
+    def run_in_strips(self, out: Array, budget: ComputingBudget) -> Iterator[Computed]:
+        """`run` with every input in memory, a strip at a time, so that each result stays in the cache."""
+        count = -(-self.computing().memory // budget.strip)
+        if count <= 1:
+            yield from self.run(out)
+        elif all(map(_is_elementwise, self._steps)) and count <= len(out):
+            # Slicing the arrays takes far less time than slicing the nodes would.
+            whole = {step: _in_memory(step) for step in self._steps if isinstance(step, Stored)}
+            step = -(-len(out) // count)
+            for rows in (slice(first, first + step) for first in range(0, len(out), step)):
+                given = {each: units[rows] if len(units) > 1 else units for each, units in whole.items()}
+                yield from self.run(out[rows], given.__getitem__)
+        else:
+            for program, strip in cut(self.node, out, Program.computing, budget.strip, budget.most):
+                yield from program.run(strip)
 
 
 def _split(node: Node, out: Array, axis: int, count: int) -> Iterator[tuple[Node, Array]]:

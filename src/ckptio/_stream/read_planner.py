@@ -22,6 +22,7 @@ from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, empty
 from ckptio._ops.views import lowest
 from ckptio._storage.workers import check_cancelled
+from ckptio._stream.batches import Batches
 from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.cached_scales import CachedScales
 from ckptio._stream.crcs import Crcs
@@ -75,10 +76,9 @@ def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out:
     """Compute a node whose inputs are all in memory, a strip at a time."""
     wait_until_set(shared.ready)
     with error_prefix(f"tensor {quote(name)}"):
-        for program, strip in cut(node, out, Program.computing, session.budget.strip, session.budget.most):
+        for step, effect, _ in Program(node).run_in_strips(out, session.budget):
             check_cancelled()
-            for step, effect in program.run(strip)[1]:
-                session.effects.add(name, step, effect)
+            session.effects.add(name, step, effect)
 
 
 def _finish(name: str, shared: SharedInputs) -> None:
@@ -114,6 +114,7 @@ class ReadPlanner:
         self._ranges = self._held = self._slab_bytes = 0
         self._inputs: dict[Node, Array] = {}
         self._computations: list[Callable[[], None]] = []
+        self._batches = Batches(self._reads, self._session.budget)
 
     def add(self, name: str, node: Node, start: int, stop: int, buffer: memoryview) -> Iterator[ReadTask]:
         """Plan to fill `buffer` with the row-major units [start, stop), and yield any tasks now due."""
@@ -123,11 +124,15 @@ class ReadPlanner:
             unit = node.dtype.unit_bytes
             self._reads[node.blob].append((node.offset + start * unit, (stop - start) * unit, buffer))
             return iter(())
+        scales = self._session.scales
+        if not (scales and scales.node == node) and self._batches.add(name, node, buffer):
+            return self.flush() if self._batches.is_full else iter(())
         return self._add_tensor(name, node, start, stop, np.frombuffer(buffer, unit_dtype(node.dtype)))
 
     def flush(self) -> Iterator[ReadTask]:
         """The tasks for all that has been added since the last call."""
-        session, calls, held = self._session, self._computations, self._held
+        session, calls, held = self._session, self._computations, self._held + self._batches.held
+        calls += self._batches.calls(session.effects)
         tasks = [
             task
             for blob, reads in self._reads.items()
