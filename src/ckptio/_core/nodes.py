@@ -171,16 +171,15 @@ def byte_range(blob: Blob, offset: int, length: int) -> Stored:
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    match node:
-        case View():
-            return (node.node,)
-        case Tiled():
-            return tuple(tile.node for tile in node.tiles)
-        case Map():
-            return node.inputs
-        case Sparse():
-            return node.parts
-    return ()
+    if type(node) is Stored:
+        return ()
+    if type(node) is Map:
+        return node.inputs
+    if type(node) is View:
+        return (node.node,)
+    if type(node) is Tiled:
+        return tuple(tile.node for tile in node.tiles)
+    return node.parts if type(node) is Sparse else ()
 
 
 def with_children(node: Node, inputs: Sequence[Node]) -> Node:
@@ -253,11 +252,21 @@ def _last(table: list[Node]) -> Node:
     return unflatten(table)[-1]
 
 
+def nodes_in(root: Node) -> Iterable[Node]:
+    """Each distinct node once, in order of first use. It is quicker than `walk`, which puts inputs first."""
+    found: dict[Node, None] = {}
+    pending = [root]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            if type(node) is not Stored:
+                pending += children(node)[::-1]
+    return found
+
+
 def leaves(node: Node) -> Iterator[Stored | Deferred]:
     """Each distinct one once."""
-    return (
-        each for each in (walk([node]) if children(node) else [node]) if isinstance(each, Stored | Deferred)
-    )
+    return iter([each for each in nodes_in(node) if type(each) is Stored or type(each) is Deferred])
 
 
 def source_of(leaf: Stored | Deferred) -> Source | None:
@@ -276,9 +285,8 @@ def sources(nodes: "list[Node]") -> list[Source]:
         if type(node) is Stored:
             found[node.blob] = node
         else:
-            found.update(
-                (leaf.blob if isinstance(leaf, Stored) else leaf.source, leaf) for leaf in leaves(node)
-            )
+            for leaf in leaves(node):
+                found[leaf.blob if isinstance(leaf, Stored) else leaf.source] = leaf
     return list(dict.fromkeys(source for leaf in found.values() if (source := source_of(leaf))))
 
 
