@@ -7,8 +7,9 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ckptio._api.checkpoint import Checkpoint as Checkpoint
+from ckptio._api.combining import concat as concat, stack as stack, where as where
 from ckptio._api.opening import average as average, open as open
-from ckptio._api.tensor import Tensor as Tensor, concat as concat, stack as stack
+from ckptio._api.tensor import Tensor as Tensor
 from ckptio._core.errors import (
     AccessDeniedError as AccessDeniedError,
     Error as Error,

@@ -100,7 +100,7 @@ def test_random_expressions_equal_numpys(operands, tmp_path_factory, data):
             made.append((tensor, np.asarray(array)))
     tensor, array = made[-1]
     assert (tensor.dtype, tensor.shape) == (array.dtype, array.shape)
-    assert_equal(tensor.to_numpy(), array)
+    assert_equal(tensor.to_numpy(tensor.dtype), array)
     model = ckptio.Checkpoint({"t": tensor})
     size = data.draw(st.sampled_from([40, 1000, 30_000])) + array.nbytes // 50
     streamed = b"".join(chunk.data for chunk in model.chunks(chunk_size=size, memory=4 * size))
@@ -118,14 +118,6 @@ def test_comparisons_with_a_number(operands, function, number):
     for tensor, array in operands[5 :: len(SHAPES)]:
         assert_equal(function(tensor, number).to_numpy(), function(*promoted(array), number))
         assert_equal(function(number, tensor).to_numpy(), function(number, *promoted(array)))
-
-
-def test_tensors_stay_keys_and_numpy_keeps_its_results(operands):
-    (a, array), (b, _) = operands[5], operands[5 + len(SHAPES)]
-    assert a == a and a != b and {a: 1}[a] == 1 and a in [b, a] and a != None  # noqa: E711
-    for result in (a + array, array + a, a * np.float32(2), np.float64(2) * a, a == array, np.subtract(a, b)):
-        assert type(result) is np.ndarray
-    assert_equal(array @ a, array @ array)
 
 
 def test_a_result_is_rounded_once():

@@ -1,7 +1,5 @@
 """`sum`, `mean`, `std`, `min`, `max` and `norm`, as methods and through numpy."""
 
-import pickle
-import warnings
 from fractions import Fraction
 from unittest import mock
 
@@ -62,14 +60,11 @@ def test_reductions_match_numpy_in_float64(case, memory):
 
 
 @given(cases(), st.booleans())
-def test_numpy_keeps_its_types_and_gets_right_values(case, keepdims):
-    tensor, array, axis = case
-    with warnings.catch_warnings(action="ignore"):
-        for function in (np.sum, np.mean, np.std, np.var, np.min, np.max):
-            found, before = (function(each, axis, keepdims=keepdims) for each in (tensor, array))
-            assert (type(found), found.dtype, found.shape) == (type(before), before.dtype, before.shape)
-            wanted = np.asarray(function(widened(array), axis, keepdims=keepdims)).astype(found.dtype)
-            np.testing.assert_allclose(widened(found), widened(wanted), rtol=1e-6, atol=1e-9)
+def test_numpys_reductions_equal_the_methods(case, keepdims):
+    tensor, _, axis = case
+    for name in ("sum", "mean", "std", "var", "min", "max", "any", "all"):
+        found = getattr(np, name)(tensor, axis, keepdims=keepdims)
+        np.testing.assert_array_equal(found, getattr(tensor, name)(axis, keepdims=keepdims), strict=True)
 
 
 BF16 = np.random.default_rng(0).normal(0.1, 0.222, (600, 500)).astype(ml_dtypes.bfloat16)
@@ -96,9 +91,8 @@ BF16 = np.random.default_rng(0).normal(0.1, 0.222, (600, 500)).astype(ml_dtypes.
     ],
 )
 def test_the_keywords_of_numpy_on_bfloat16(function, keywords):
-    found = function(lazy(BF16), **keywords)
-    assert found.dtype == function(BF16, **keywords).dtype
-    np.testing.assert_allclose(widened(found), function(widened(BF16), **keywords), rtol=2**-8)
+    found, wanted = function(lazy(BF16), **keywords), function(widened(BF16), **keywords)
+    np.testing.assert_allclose(found, wanted, rtol=1e-6, strict=True)
 
 
 def test_out_is_filled_without_rounding_to_the_stored_type():
@@ -141,54 +135,6 @@ def test_a_transpose_larger_than_memory_takes_one_pass(tmp_path):
     with mock.patch.object(reductions, "_MEMORY", 1 << 19):
         np.testing.assert_array_equal(abs(checkpoint["w"].T).max(1), array.max(0))
     assert checkpoint.traffic.bytes - before == array.nbytes
-
-
-def test_a_quantised_weight_counts_with_its_scales():
-    weight = np.random.default_rng(0).normal(0, 0.02, (128, 128)).astype(np.float32)
-    name = "layers.0.q_proj.weight"
-    codes = ckptio.Checkpoint({name: weight}).quantize("fp8")[name]
-    assert codes.std() == pytest.approx(weight.std(), rel=0.01) == codes.stats()["std"]
-    with pytest.warns(UserWarning, match="codes, not values"):
-        assert np.max(codes) == codes.to_numpy().max() == 448
-    with pytest.warns(UserWarning, match="codes, not values"):
-        ckptio.Checkpoint({name: weight}).quantize("int4")[f"{name}_packed"].max()
-
-
-@pytest.fixture
-def fp8():
-    """A weight, its codes and its scales."""
-    weight = np.random.default_rng(0).normal(0, 0.02, (128, 128)).astype(np.float32)
-    name = "layers.0.q_proj.weight"
-    quantised = ckptio.Checkpoint({name: weight}).quantize("fp8")
-    return lazy(weight), quantised[name], quantised[f"{name}_scale"]
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [
-        lambda w, q: abs(q),
-        lambda w, q: (w - q)[:8].T,
-        lambda w, q: q[:8] * q[:8],
-        lambda w, q: q.cast("float32").dequantize(),
-        lambda w, q: w @ q,
-        lambda w, q: ckptio.stack([q, q]),
-    ],
-)
-def test_an_expression_over_codes_says_so(fp8, expression):
-    found = pickle.loads(pickle.dumps(expression(*fp8[:2])))
-    for call in (found.norm, found.stats):
-        with pytest.warns(UserWarning, match=r"codes, not values.*weight\.dequantize\(\)"):
-            call()
-    assert "codes, not values" in found._repr_html_()
-    assert "codes, not values" in ckptio.diff(found, found.to_numpy())["note"][0].as_py()
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_expression_with_the_scales_applied_is_quiet(fp8):
-    weight, codes, scales = fp8
-    for values in (codes.dequantize(), codes * scales, scales * codes.cast("float32")):
-        assert (values - weight).norm() < 0.03 * weight.norm()
-    assert lazy(np.ones((2, 2), np.int8)).cast("float32").sum() == 4
 
 
 def test_empty_tensors_and_bad_arguments():

@@ -9,7 +9,11 @@ SYMBOLS = {
     "subtract": "-",
     "multiply": "*",
     "divide": "/",
+    "power": "**",
     "matmul": "@",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
     "less": "<",
     "less_equal": "<=",
     "greater": ">",
@@ -35,4 +39,6 @@ def _item(item: Any) -> str:
 
 
 def subscript(key: Any) -> str:
+    if type(key) is int:
+        return f"[{key}]"
     return f"[{', '.join(map(_item, key)) or '()'}]" if isinstance(key, tuple) else f"[{_item(key)}]"

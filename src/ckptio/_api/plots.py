@@ -20,7 +20,6 @@ from ckptio._explore.columns import position
 from ckptio._explore.layers import Parts, by_layer
 from ckptio._explore.scan import sampled
 from ckptio._explore.stats import SCHEMA as STATS_SCHEMA
-from ckptio._explore.values import true_values
 from ckptio._ops.units import Array
 
 # Otherwise matplotlib reads $names$ as formulas.
@@ -59,12 +58,8 @@ def _sample(tensor: Tensor, nbytes: int) -> Tensor:
 
 
 def _with_facts(tensor: Tensor) -> tuple[Tensor, str, list[str]]:
-    """What to draw, which for a quantised weight is its values, and what to say of it."""
-    true, facts = true_values(model_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
-    title = _label(label_of(tensor))
-    if true.values:
-        return tensor.dequantize(), title, [*facts, "with its scales"]
-    return tensor, title, facts + ["codes, not values: dequantize first"] * bool(true.notes)
+    """What to draw, its title, and what to say of it."""
+    return tensor, _label(label_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
 
 
 def _quantity(tensor: Tensor) -> str:

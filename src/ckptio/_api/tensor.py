@@ -3,20 +3,21 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from ckptio._api import labels
-from ckptio._core.blobs import Arguments, Memory
-from ckptio._core.dtypes import DTYPES, DType, Shape, as_dtype
-from ckptio._core.errors import ArgumentError, UnsupportedError, error_prefix, quote
-from ckptio._core.limits import Limits
+from ckptio._api import arrays, labels, torch_words
+from ckptio._api.torch_words import refusing_keywords
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import DType, Shape, as_dtype, as_numpy_spells, widened
+from ckptio._core.errors import ArgumentError, Error, error_prefix, quote
+from ckptio._core.limits import DEFAULT_LIMITS, Limits
 from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import format_size, parse_size
 from ckptio._ops import arithmetic, casting, indexing, layout
-from ckptio._ops.table import Number, as_arguments
-from ckptio._quant.weights import MovedScales, Scales, UnappliedScales, weight_of
+from ckptio._ops.arithmetic import Operand
+from ckptio._ops.table import COMPARISONS, Number
+from ckptio._ops.user_function import UserFunction
 from ckptio._repo.model import Model
 from ckptio._repo.prepare import prepare, stores_of
 from ckptio._stream import pieces as cache
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from ckptio._ops.units import Array
 
 Axis = int | Sequence[int] | None
-# A node that may be a quantised weight's codes, after whatever would know its scales.
-_Codes = tuple[tuple[Scales, ...], Node]
 
 
 def _integers(values: Sequence[Any]) -> Shape:
@@ -38,8 +37,8 @@ def _integers(values: Sequence[Any]) -> Shape:
     return tuple(map(operator.index, values[0] if is_nested else values))
 
 
-def _operator(op: str, *, reflected: bool = False) -> "Callable[[Tensor, Tensor | Number], Tensor]":
-    return lambda tensor, other: tensor._arithmetic(op, other, reflected=reflected)
+def _operator(op: str, *, reflected: bool = False) -> "Callable[[Tensor, Any], Tensor]":
+    return lambda tensor, other: tensor._operate(op, other, reflected=reflected)
 
 
 class Tensor:
@@ -54,7 +53,8 @@ class Tensor:
            [30., 40., 50.]], dtype=float32)
     """
 
-    __slots__ = ("_cache", "_label", "_limits", "_name", "_node", "_scales", "_unapplied")
+    __slots__ = ("_cache", "_codes", "_exact", "_label", "_limits", "_name", "_node")
+    _scales: tuple[Any, ...] = ()
 
     def __init__(
         self,
@@ -62,26 +62,37 @@ class Tensor:
         name: str,
         limits: Limits,
         pieces: cache.Cache | None = None,
-        scales: tuple[Scales, ...] = (),
+        scales: object = (),
+        *,
+        exact: Node | None = None,
+        codes: Node | None = None,
     ) -> None:
+        """A quantised weight also has its `exact` values, before any rounding, and its `codes`."""
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
-        self._scales, self._label = scales, name
-        self._unapplied: _Codes | None = None
+        self._label, self._exact, self._codes = name, exact, codes
 
-    def _codes(self) -> _Codes | None:
-        """The codes that it may be, or may have been computed from."""
-        return (self._scales, self._node) if self._scales else self._unapplied
-
-    def _with(self, node: Node, label: str, codes: _Codes | None) -> "Tensor":
-        """`codes` lets a reduction or a display say that the result is not of a weight's true values."""
+    def _with(self, node: Node, label: str) -> "Tensor":
         derived = Tensor(node, self._name, self._limits, self._cache)
-        derived._label, derived._unapplied = labels.bounded(label), codes
+        derived._label = labels.bounded(label)
         return derived
 
-    def _moved(self, move: Callable[[Node], Node], spelled: str) -> "Tensor":
-        """A slice, a transpose or a reshape. If the tensor is codes, their values move with them."""
-        moved = self._with(move(self._node), self._label + spelled, self._unapplied)
-        moved._scales = (MovedScales(self._scales, self._node, moved._node, move),) if self._scales else ()
+    def _built(self, build: Callable[..., Node], *args: Any, other: object = None) -> Node:
+        """Build a node. An error names this tensor, and the `other` operand if that is one."""
+        try:
+            return build(*args)
+        except Error:
+            also = f" and {quote(other._name)}" if isinstance(other, Tensor) else ""
+            with error_prefix(f"tensor{'s' if also else ''} {quote(self._name)}{also}"):
+                raise
+
+    def _refusal(self, cause: str) -> ArgumentError:
+        return ArgumentError(f"tensor {quote(self._name)}: {cause}")
+
+    def _moved(self, move: Callable[[Node, Any], Node], how: Any, spelled: str) -> "Tensor":
+        """A slice, a transpose or a reshape."""
+        moved = self._with(self._built(move, self._node, how), self._label + spelled)
+        if self._exact is not None:
+            moved._exact = move(self._exact, how)
         return moved
 
     @property
@@ -97,6 +108,11 @@ class Tensor:
         return len(self._node.shape)
 
     @property
+    def size(self) -> int:
+        """The number of values."""
+        return self._node.count
+
+    @property
     def nbytes(self) -> int:
         return self._node.nbytes
 
@@ -109,8 +125,7 @@ class Tensor:
         return tensor_html(self._label, self._alone(), self._cache)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        with error_prefix(f"tensor {quote(self._name)}"):
-            return self._moved(partial(indexing.index, key=key), labels.subscript(key))
+        return self._moved(indexing.index, key, labels.subscript(key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -120,8 +135,13 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return isinstance(equal := self == value, Tensor) and bool(equal.any())
+
     def __bool__(self) -> bool:
-        raise TypeError("a lazy tensor has no truth value: call .to_numpy() first, or compare it with None")
+        raise TypeError(
+            "a lazy tensor has no truth value: call .any(), .all() or .item(), or compare tensors with `is`"
+        )
 
     @property
     def T(self) -> "Tensor":
@@ -135,10 +155,9 @@ class Tensor:
         """
         given = _integers(axes) if axes else tuple(reversed(range(self.ndim)))
         order = tuple(axis + self.ndim if axis < 0 else axis for axis in given)
-        with error_prefix(f"tensor {quote(self._name)}"):
-            if sorted(order) != list(range(self.ndim)):
-                raise ArgumentError(f"{given} is not a permutation of the {self.ndim} axes")
-            return self._moved(partial(layout.transpose, axes=order), f".transpose{order}" if axes else ".T")
+        if sorted(order) != list(range(self.ndim)):
+            raise self._refusal(f"{given} is not a permutation of the {self.ndim} axes")
+        return self._moved(layout.transpose, order, f".transpose{order}" if axes else ".T")
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         """The same values in another `shape`, of which one extent may be -1.
@@ -149,10 +168,17 @@ class Tensor:
         given = _integers(shape)
         known, count = prod(extent for extent in given if extent != -1), self._node.count
         full = tuple(count // known if extent == -1 and known else extent for extent in given)
-        with error_prefix(f"tensor {quote(self._name)}"):
-            if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
-                raise ArgumentError(f"cannot reshape {self.shape} to {given}")
-            return self._moved(partial(layout.reshape, shape=full), f".reshape{full}")
+        if given.count(-1) > 1 or min(full, default=0) < 0 or prod(full) != count:
+            raise self._refusal(f"cannot reshape {self.shape} to {given}")
+        return self._moved(layout.reshape, full, f".reshape{full}")
+
+    def flatten(self) -> "Tensor":
+        """The values as a vector, in row-major order.
+
+        >>> w.flatten().shape
+        (12,)
+        """
+        return self._moved(layout.reshape, (self.size,), ".flatten()")
 
     def cast(self, dtype: Any) -> "Tensor":
         """The tensor as `dtype`, which is a name, a numpy dtype or a torch dtype. Floats round as in torch.
@@ -161,8 +187,15 @@ class Tensor:
         <Tensor 'embed.weight' bfloat16 [4, 3] 24 B>
         """
         target = as_dtype(dtype)
-        node = casting.cast(self._name, self._node, target)
-        return self._with(node, f"{self._label}.cast('{target}')", self._codes())
+        return self._with(casting.cast(self._name, self._node, target), f"{self._label}.cast('{target}')")
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
+        """`cast`, with numpy's spellings of a `dtype`. A tensor never changes, so `copy` has no effect.
+
+        >>> w.astype(int).dtype
+        int64
+        """
+        return self.cast(as_numpy_spells(dtype))
 
     def dequantize(self, dtype: Any = "float32") -> "Tensor":
         """The values as `dtype`, whether or not the tensor is quantised.
@@ -171,56 +204,104 @@ class Tensor:
         float32
         """
         target = as_dtype(dtype)
-        with error_prefix(f"tensor {quote(self._name)}"):
-            weight = weight_of(self._node, self._scales)
-            node = weight.in_place() if weight else casting.dequantized(self._name, self._node, target)
-        node = casting.cast(self._name, node, target)
-        return self._with(node, f"{self._label}.dequantize()", self._unapplied)
+        node = casting.dequantized(self._name, self._exact or self._node, target)
+        return self._with(casting.cast(self._name, node, target), f"{self._label}.dequantize()")
 
-    def _arithmetic(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
-        """numpy's arrays and scalars are left to numpy, which reads the tensor and gives an array."""
-        if isinstance(other, Tensor):
-            with error_prefix(f"tensors {quote(self._name)} and {quote(other._name)}"):
-                node = arithmetic.binary(op, self._node, other._node)
-            left_codes, right_codes = self._codes(), other._codes()
-            # A product of codes and another tensor may be the user's own way to apply the scales.
-            may_be_scaled = op in ("multiply", "divide") and not (left_codes and right_codes)
-            codes = None if may_be_scaled else left_codes or right_codes
-            return self._with(node, f"({self._label} {labels.SYMBOLS[op]} {other._label})", codes)
-        if not isinstance(other, int | float | complex) or hasattr(other, "dtype"):
+    def _operate(self, op: str, other: object, *, reflected: bool = False) -> "Tensor":
+        if (found := _operand(other, None if op in COMPARISONS else self._node)) is None:
             return NotImplemented  # type: ignore[no-any-return]
-        left, right = (other, self._label) if reflected else (self._label, other)
-        label = f"({left} {labels.SYMBOLS[op]} {right})"
-        return self._unary(op, label, as_arguments(other, 0 if reflected else 1))
+        own = self._node, self._label
+        (left, left_label), (right, right_label) = (found, own) if reflected else (own, found)
+        node = self._built(arithmetic.binary, op, left, right, other=other)
+        return self._with(node, f"({left_label} {labels.SYMBOLS[op]} {right_label})")
 
-    def _unary(self, op: str, label: str, args: Arguments = ()) -> "Tensor":
-        with error_prefix(f"tensor {quote(self._name)}"):
-            return self._with(arithmetic.elementwise(op, [self._node], args), label, self._codes())
+    def _unary(self, op: str, label: str) -> "Tensor":
+        return self._with(self._built(arithmetic.elementwise, op, [self._node]), label)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-
-    def __matmul__(self, other: "Tensor") -> "Tensor":
-        return self._arithmetic("matmul", other) if isinstance(other, Tensor) else NotImplemented
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __neg__(self) -> "Tensor":
         return self._unary("negative", f"(-{self._label})")
 
+    def __invert__(self) -> "Tensor":
+        return self._unary("invert", f"(~{self._label})")
+
     def __abs__(self) -> "Tensor":
         return self._unary("absolute", f"abs({self._label})")
 
-    # Between two tensors these stay identity, so that tensors can be keys and be looked up in lists.
-    def __eq__(self, other: object) -> Any:
-        return NotImplemented if isinstance(other, Tensor) else self._arithmetic("equal", other)
+    def sqrt(self) -> "Tensor":
+        """The square root of each value.
 
-    def __ne__(self, other: object) -> Any:
-        return NotImplemented if isinstance(other, Tensor) else self._arithmetic("not_equal", other)
+        >>> w.sqrt()[3, 0].item()
+        3.0
+        """
+        return self._unary("sqrt", f"{self._label}.sqrt()")
 
-    __hash__ = object.__hash__
+    def sign(self) -> "Tensor":
+        """-1, 0 or 1 for each value, and NaN for NaN.
+
+        >>> (w - 1).sign()[0].to_numpy()
+        array([-1.,  0.,  1.], dtype=float32)
+        """
+        return self._unary("sign", f"{self._label}.sign()")
+
+    def isnan(self) -> "Tensor":
+        """Whether each value is NaN.
+
+        >>> w.isnan().any()
+        np.False_
+        """
+        return self._unary("isnan", f"{self._label}.isnan()")
+
+    @refusing_keywords
+    def clip(self, low: Any = None, high: Any = None) -> "Tensor":
+        """The values, held between `low` and `high`. Each is a number, an array, a tensor or None.
+
+        >>> w.clip(1, 1.5)[0].to_numpy()
+        array([1. , 1. , 1.5], dtype=float32)
+        """
+        (lower, low_label), (upper, high_label) = (
+            (None, "None") if each is None else required_operand("clip", each, self._node)
+            for each in (low, high)
+        )
+        node = self._built(arithmetic.clip, self._node, lower, upper)
+        return self._with(node, f"{self._label}.clip({low_label}, {high_label})")
+
+    def map_rows(
+        self, function: "Callable[[Array], Any]", dtype: Any = None, *, revision: int | str | None = None
+    ) -> "Tensor":
+        """Apply a numpy function lazily, to strips of whole rows, on several threads.
+
+        Args:
+            function: Gets a copy of some rows, with narrow floats as float32, and gives an array of the same
+                shape. It must treat each row by itself. A vector is one row.
+            dtype: That of the result. By default, that of the rows which the function gets.
+            revision: Your name for this version of the function. With it, a conversion trusts its earlier
+                output. Without it, that is computed again and compared.
+
+        >>> w.map_rows(lambda rows: rows.cumsum(1))[1].to_numpy()
+        array([ 3.,  7., 12.], dtype=float32)
+        """
+        if not callable(function):
+            raise TypeError(f"map_rows takes a function, not a {type(function).__name__}")
+        if not isinstance(revision, int | str | None):
+            raise TypeError(f"a revision is an integer or a string, not a {type(revision).__name__}")
+        user = UserFunction(function, revision)
+        target = widened(self.dtype) if dtype is None else as_numpy_spells(dtype)
+        node = casting.cast(self._name, self._built(arithmetic.map_rows, self._node, user, target), target)
+        return self._with(node, f"{self._label}.map_rows({user.name})")
 
     def _source(self) -> Node:
         """What to read: the node once it is located, or for a small remote piece its cached bytes."""
@@ -235,75 +316,100 @@ class Tensor:
         return Stored(node.dtype, node.shape, Memory(memoryview(data), portable=False), 0)
 
     def _alone(self, *, cached: bool = False) -> Model:
-        """A checkpoint of this one tensor. Scales know their codes by the node, so those keep theirs."""
-        scales = (UnappliedScales(*self._unapplied, self._node),) if self._unapplied else self._scales
-        node = self._source() if cached and not scales else self._node
-        return Model({self._name: node}, self._limits, stores_of([self._node]), scales=scales)
+        """A checkpoint of this one tensor."""
+        node = self._source() if cached else self._node
+        return Model({self._name: node}, self._limits, stores_of([self._node]))
 
-    def _reduce(self, reduction: str, axis: Axis, keywords: dict[str, Any]) -> Any:
+    def _reduce(self, reduction: str, axis: Axis, **keywords: Any) -> Any:
         from ckptio._explore.reductions import reduce
 
         return reduce(self._alone(cached=True), reduction, axis, keywords)
 
-    def sum(self, axis: Axis = None, **keywords: Any) -> Any:
+    @refusing_keywords
+    def sum(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
         """The sum of all values, or along `axis`. Floats give float64, and integers and booleans are exact.
 
-        The other `keywords` are `keepdims`, and those that `numpy.sum` passes on.
+        With `keepdims`, the result keeps each reduced axis, with a length of 1.
 
         >>> (w > 8).sum()
         np.int64(3)
         """
-        return self._reduce("sum", axis, keywords)
+        return self._reduce("sum", axis, keepdims=keepdims)
 
-    def mean(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The mean of all values, or along `axis`, in float64 or complex128. `keywords` are as for `sum`.
+    @refusing_keywords
+    def mean(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The mean in float64 or complex128, with the `axis` and `keepdims` of `sum`.
 
         >>> w.mean(0)
         array([4.5, 5.5, 6.5])
         """
-        return self._reduce("mean", axis, keywords)
+        return self._reduce("mean", axis, keepdims=keepdims)
 
-    def std(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The standard deviation of all values, or along `axis`, in float64.
-
-        The other `keywords` are `ddof`, `keepdims`, and those that `numpy.std` passes on.
+    @refusing_keywords
+    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+        """The standard deviation in float64, with the `axis`, `ddof` and `keepdims` of `var`.
 
         >>> w.std(1, ddof=1)
         array([1., 1., 1., 1.])
         """
-        return self._reduce("std", axis, keywords)
+        return self._reduce("std", axis, ddof=ddof, keepdims=keepdims)
 
-    def var(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The variance, with the `axis` and `keywords` of `std`. With it, `numpy.var` is right on bfloat16.
+    @refusing_keywords
+    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+        """The variance in float64, over the count less `ddof`, with the `axis` and `keepdims` of `sum`.
 
         >>> w.var(1, ddof=1)
         array([1., 1., 1., 1.])
         """
-        return self._reduce("var", axis, keywords)
+        return self._reduce("var", axis, ddof=ddof, keepdims=keepdims)
 
-    def min(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The least of all values, or along `axis`, or NaN if any is. `keywords` are as for `sum`.
+    @refusing_keywords
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The least value, or NaN if any is, with the `axis` and `keepdims` of `sum`.
 
         >>> w.min(1)
         array([0., 3., 6., 9.])
         """
-        return self._reduce("min", axis, keywords)
+        return self._reduce("min", axis, keepdims=keepdims)
 
-    def max(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The greatest of all values, or along `axis`, or NaN if any is. `keywords` are as for `sum`.
+    @refusing_keywords
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The greatest value, or NaN if any is, with the `axis` and `keepdims` of `sum`.
 
         >>> abs(w - 9).max(0)
         array([9., 8., 7.])
         """
-        return self._reduce("max", axis, keywords)
+        return self._reduce("max", axis, keepdims=keepdims)
 
-    def norm(self, axis: Axis = None, **keywords: Any) -> Any:
-        """The Euclidean norm of all values, or along `axis`, in float64. Of `keywords` it takes `keepdims`.
+    @refusing_keywords
+    def norm(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The Euclidean norm in float64, with the `axis` and `keepdims` of `sum`.
 
         >>> (w[1] - w[0])[:1].norm()
         np.float64(3.0)
         """
-        return self._reduce("norm", axis, keywords)
+        return self._reduce("norm", axis, keepdims=keepdims)
+
+    def _truth(self) -> "Tensor":
+        return self._with(self._built(arithmetic.truth, self._node), self._label)
+
+    @refusing_keywords
+    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """Whether any value is other than zero, with the `axis` and `keepdims` of `sum`.
+
+        >>> (w > 8).any(1)
+        array([False, False, False,  True])
+        """
+        return self._truth()._reduce("max" if self.size else "sum", axis, keepdims=keepdims).astype(bool)
+
+    @refusing_keywords
+    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """Whether every value is other than zero, with the `axis` and `keepdims` of `sum`.
+
+        >>> (w == w).all()
+        np.True_
+        """
+        return ~(~self._truth()).any(axis, keepdims=keepdims)
 
     def stats(self) -> dict[str, Any]:
         """This tensor's row of `Checkpoint.stats`.
@@ -314,7 +420,11 @@ class Tensor:
         """
         from ckptio._explore.stats import stats
 
-        return dict(stats(self._alone(cached=True), None, "512MiB", False).to_pylist()[0])
+        model = self._alone(cached=True)
+        row = dict(stats(model, None, "512MiB", False).to_pylist()[0])
+        if self._codes is not None:
+            row["hash"] = model.with_tensors({self._name: self._codes}).digests()[self._name]
+        return row
 
     def read_into(self, buffer: Any) -> None:
         """Fill a writable, contiguous `buffer` of exactly `nbytes` with the row-major bytes.
@@ -334,24 +444,59 @@ class Tensor:
             )
         read_into(self._name, self._source(), view)
 
-    def _read(self) -> memoryview:
+    def _as(self, dtype: DType) -> Node:
+        """What to read for the values as `dtype`."""
+        return casting.cast(self._name, self._source(), dtype)
+
+    def _read(self, dtype: DType) -> memoryview:
         from ckptio._stream.buffers import allocate
         from ckptio._stream.loading import read_into
 
-        read_into(self._name, self._source(), buffer := allocate(self.nbytes))
+        node = self._as(dtype)
+        read_into(self._name, node, buffer := allocate(node.nbytes))
         return buffer
 
-    def to_numpy(self, *, raw: bool = False) -> "Array":
-        """A new, writable array. With `raw`, the bits as unsigned integers.
+    def to_numpy(self, dtype: Any = None, *, raw: bool = False) -> "Array":
+        """A new, writable array. bfloat16 and float8 are widened, exactly, to float32.
 
-        >>> w[1].to_numpy()
+        Args:
+            dtype: Another type for the array, which may be the tensor's own.
+            raw: Give the bits as unsigned integers.
+
+        >>> w.cast("bfloat16")[1].to_numpy()
         array([3., 4., 5.], dtype=float32)
         """
-        from ckptio._stream import arrays
+        from ckptio._stream.arrays import as_bits, as_values, check_numpy
 
+        own = self._node.dtype
+        target = as_numpy_spells(dtype) if dtype is not None else own if raw else arrays.safe_dtype(own)
         if not raw:
-            arrays.check_numpy(self._name, self.dtype)
-        return (arrays.as_bits if raw else arrays.as_values)(self._read(), self.dtype, self.shape)
+            check_numpy(self._name, target)
+        return (as_bits if raw else as_values)(self._read(target), target, self._node.shape)
+
+    def item(self) -> Any:
+        """The one value of a tensor that has no other, as a Python number.
+
+        >>> w[1, 2].item()
+        5.0
+        """
+        if self.size != 1:
+            raise self._refusal(f"only one value can be a Python number, and it has the shape {self.shape}")
+        return self.to_numpy().item()
+
+    def _number(self) -> Any:
+        if self.size != 1:
+            raise TypeError(f"only one value can be a Python number, and {self!r} has {self.size:,}")
+        return self.item()
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
 
     def to_arrow(self, *, raw: bool = False) -> "pa.Tensor":
         """A `pyarrow.Tensor`. With `raw`, the bits as unsigned integers, which suits types that Arrow lacks.
@@ -359,120 +504,83 @@ class Tensor:
         >>> w.cast("bfloat16").to_arrow(raw=True).type
         DataType(uint16)
         """
-        from ckptio._stream import arrays
+        from ckptio._stream.arrays import as_arrow, check_arrow
 
         if not raw:
-            arrays.check_arrow(self._name, self.dtype)
-        return arrays.as_arrow(self.to_numpy(raw=raw))
+            check_arrow(self._name, self.dtype)
+        return as_arrow(self.to_numpy(raw=raw))
 
-    def to_torch(self, device: Any = "cpu", *, memory: int | str = "512MiB") -> "torch.Tensor":
-        """A new torch tensor on `device`. `memory` bounds the host memory on the way to a CUDA device.
+    def to_torch(
+        self, device: Any = "cpu", dtype: Any = None, *, memory: int | str = "512MiB"
+    ) -> "torch.Tensor":
+        """A new torch tensor.
 
-        >>> w[1].to_torch()
-        tensor([3., 4., 5.])
+        Args:
+            device: Where to put it.
+            dtype: Another type than the tensor's own.
+            memory: The most host memory to use on the way to a CUDA device.
+
+        >>> w[1].to_torch(dtype="bfloat16")
+        tensor([3., 4., 5.], dtype=torch.bfloat16)
         """
         from ckptio._stream.torch import to_torch
 
-        return to_torch({self._name: self._source()}, device, parse_size(memory))[self._name]
+        node = self._as(self.dtype if dtype is None else as_numpy_spells(dtype))
+        return to_torch({self._name: node}, device, parse_size(memory))[self._name]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
         if copy is False:
             raise ValueError("a lazy tensor has no memory to share: it must be read")
-        array = self.to_numpy()
+        array = self.to_numpy(self.dtype if self.dtype == dtype else None)
         return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        from ckptio._api.numpy_functions import call_function
+
+        return call_function(Tensor, function, args, keywords)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
+        from ckptio._api.numpy_functions import call_ufunc
+
+        return call_ufunc(Tensor, ufunc, method, args, keywords)
 
     def __jax_array__(self) -> Any:
         """Only JAX calls this, so it has been imported."""
-        return sys.modules["jax"].numpy.asarray(self.to_numpy())
+        return sys.modules["jax"].numpy.asarray(self.to_numpy(self.dtype))
 
     def __dlpack__(self, **options: Any) -> Any:
         from ckptio._stream.arrays import as_capsule
 
-        return as_capsule(self._read(), self.dtype, self.shape, options)
+        return as_capsule(self._read(self.dtype), self.dtype, self.shape, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise torch_words.no_attribute(name)
 
 
 def label_of(tensor: Tensor) -> str:
     return tensor._label
 
 
-def _from_torch(value: "torch.Tensor", name: str) -> Tensor:
-    import torch
-
-    if value.device.type != "cpu":
-        raise UnsupportedError(f"tensor {quote(name)} is on the device {value.device}: call .cpu() first")
-    if value.layout != torch.strided or value.is_nested or value.is_quantized:
-        raise UnsupportedError(f"tensor {quote(name)} is sparse, nested or quantised: make it dense first")
-    dtype = DTYPES.get(str(value.dtype).removeprefix("torch."))
-    if dtype is None or dtype.block > 1:
-        raise UnsupportedError(f"tensor {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")
-    dense = value.detach().resolve_conj().resolve_neg().contiguous()
-    # numpy lacks bfloat16 and float8, so the data crosses as bytes. That takes a stride of 1, which torch
-    # does not promise for a contiguous tensor of one element or none.
-    flat = dense.as_strided((dense.numel(),), (1,))
-    try:
-        data = flat.view(torch.uint8).numpy().data
-    except RuntimeError as error:
-        raise UnsupportedError(f"tensor {quote(name)} has no plain data to read: {error}") from None
-    return Tensor(Stored(dtype, tuple(value.shape), Memory(data, portable=False), 0), name, Limits())
-
-
 def as_tensor(value: "Tensor | Array | torch.Tensor", name: str) -> Tensor:
     """An array is not copied unless it is strided or big-endian."""
+    return value if isinstance(value, Tensor) else Tensor(arrays.node_of(value, name), name, DEFAULT_LIMITS)
+
+
+def _operand(value: object, beside: Node | None) -> tuple[Operand, str] | None:
+    """A tensor, an array or a number as an operand, with its label; None for anything else."""
     if isinstance(value, Tensor):
-        return value
-    # Whoever holds a torch tensor has imported torch, and nobody else should wait for that.
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return _from_torch(value, name)
-    import numpy as np
-
-    if not isinstance(value, np.ndarray | np.generic):
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{quote(name)} is a {kind}, not a ckptio.Tensor, a numpy array or a torch tensor")
-    dtype = DTYPES.get(value.dtype.name)
-    if dtype is None or dtype.block > 1:
-        raise UnsupportedError(f"array {quote(name)} has the dtype {value.dtype}, which ckptio cannot hold")
-    array = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder(), order="C")
-    data = Memory(array.reshape(-1).view(np.uint8).data, portable=False)
-    return Tensor(Stored(dtype, array.shape, data, 0), name, Limits())
+        return value._node, value._label
+    if (found := arrays.operand(value, beside)) is None:
+        return None
+    return found, str(value) if isinstance(found, Number) or not found.shape else "array"
 
 
-def concat(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
-    """Join `tensors` of one dtype along an existing `axis`, lazily.
-
-    >>> w = ckptio.open("model")["embed.weight"]
-    >>> ckptio.concat([w, w[:1]]).shape
-    (5, 3)
-    """
-    parts = [as_tensor(tensor, "array") for tensor in tensors]
-    if not parts:
-        raise ArgumentError("concat needs at least one tensor")
-    first = parts[0]
-    if not -first.ndim <= axis < first.ndim:
-        raise ArgumentError(f"there is no axis {axis} in the shape {first.shape}")
-    node = layout.concat([part._node for part in parts], axis % first.ndim)
-    codes = next(filter(None, (part._codes() for part in parts)), None)
-    return first._with(node, f"concat({first._label}, …)", codes)
-
-
-def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
-    """Join `tensors` of one shape and dtype along a new `axis`, lazily.
-
-    >>> w = ckptio.open("model")["embed.weight"]
-    >>> ckptio.stack([w, -w]).shape
-    (2, 4, 3)
-    """
-    parts = [as_tensor(tensor, "array") for tensor in tensors]
-    if not parts:
-        raise ArgumentError("stack needs at least one tensor")
-    first = parts[0]
-    if not -first.ndim - 1 <= axis <= first.ndim:
-        raise ArgumentError(f"there is no axis {axis} in a stack of the shape {first.shape}")
-    for part in parts:
-        if part.shape != first.shape or part.dtype is not first.dtype:
-            raise ArgumentError(f"cannot stack {first!r} and {part!r}: they need one shape and one dtype")
-    axis %= first.ndim + 1
-    joined = concat([part.reshape(*first.shape[:axis], 1, *first.shape[axis:]) for part in parts], axis)
-    return first._with(joined._node, f"stack({first._label}, …)", joined._unapplied)
+def required_operand(function: str, value: object, beside: Node | None) -> tuple[Operand, str]:
+    if (found := _operand(value, beside)) is None:
+        raise TypeError(f"{function} takes tensors, arrays and numbers, not a {type(value).__name__}")
+    return found

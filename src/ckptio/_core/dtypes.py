@@ -1,5 +1,6 @@
 """The table of element types."""
 
+from contextlib import suppress
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -64,7 +65,7 @@ _add("quantized", 128, Q1_0=18)
 _add("quantized", 256, Q2_K=84, Q3_K=110, Q4_K=144, Q5_K=176, Q6_K=210, Q8_K=292, TQ1_0=54, TQ2_0=66)
 _add("quantized", 256, IQ2_XXS=66, IQ2_XS=74, IQ3_XXS=98, IQ1_S=50, IQ3_S=110, IQ2_S=82, IQ4_XS=136, IQ1_M=56)
 
-UINT8, FLOAT32 = DTYPES["uint8"], DTYPES["float32"]
+BOOL, UINT8, FLOAT32, FLOAT64 = (DTYPES[name] for name in ("bool", "uint8", "float32", "float64"))
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _ML_DTYPES = ("bfloat16", "float8", "float6_", "float4", "complex32")
@@ -88,6 +89,25 @@ def as_dtype(dtype: object) -> DType:
     if found is None:
         raise ArgumentError(f"{name!r} is not a dtype: use a numpy name such as float32, float16 or bfloat16")
     return found
+
+
+def as_numpy_spells(dtype: Any) -> DType:
+    """`as_dtype`, which also takes numpy's other spellings, such as `float` and "f4"."""
+    try:
+        return as_dtype(dtype)
+    except ArgumentError:
+        import numpy as np
+
+        with suppress(TypeError):
+            return as_dtype(np.dtype(dtype))
+        raise
+
+
+def widened(dtype: DType) -> DType:
+    """The type to compute in, which holds every value of `dtype`. Only narrow floats have another."""
+    if dtype.kind == "float":
+        return dtype if dtype is FLOAT64 else FLOAT32
+    return DTYPES["complex64"] if dtype is DTYPES["complex32"] else dtype
 
 
 def in_numpy(dtype: DType) -> bool:

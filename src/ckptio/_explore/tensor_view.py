@@ -15,7 +15,7 @@ from ckptio._explore.catalog import rows as catalog_rows
 from ckptio._explore.columns import position
 from ckptio._explore.corners import Corners, ReadAllowance, corners
 from ckptio._explore.overview import short_url
-from ckptio._explore.values import has_values, true_values
+from ckptio._explore.values import has_values
 from ckptio._ops.casting import dequantized
 from ckptio._repo.model import Model
 from ckptio._stream.pieces import Cache
@@ -69,12 +69,8 @@ def _body(model: Model, pieces: Cache | None) -> str:
     ((name, stored),), allowance = model.stored.items(), ReadAllowance(model)
     if not has_values(stored.dtype):
         raise UnsupportedError(f"ckptio cannot decode {stored.dtype}. Call .to_numpy(raw=True) for its bits")
-    true = true_values(model)
-    node = dequantized(name, true.values.get(name, stored), FLOAT32)
-    body = _values(corners(model.with_tensors({name: node}), pieces, allowance), node.shape)
-    if true.values:
-        body += html.remark("These are the values with their scales, as .dequantize() gives them.")
-    return body + "".join(html.note(f"These are {note}") for note in true.notes.values())
+    node = dequantized(name, stored, FLOAT32)
+    return _values(corners(model.with_tensors({name: node}), pieces, allowance), node.shape)
 
 
 def tensor_html(label: str, model: Model, pieces: Cache | None) -> str:

@@ -7,11 +7,13 @@ Those two the processor reports, at no cost.
 import cmath
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptio._core.dtypes import DType
+from ckptio._core.errors import ArgumentError, PlanError
 from ckptio._core.nodes import Map
 from ckptio._ops import cast as casts
 from ckptio._ops.effects import Effect, of_rounding
@@ -83,13 +85,42 @@ def ufunc(node: Map, out: Array, *units: Array) -> Effect:
     """Apply the numpy function that has the operation's name."""
     arrays, result = _input_values(node, units), values(out, node.dtype)
     given = operands(arrays, node.args)
-    getattr(np, node.op)(*given, out=result)
-    # Neither 0 / 0 nor a number that is not finite itself is an overflow or a division by zero.
-    is_wild = any(isinstance(each, float | complex) and not cmath.isfinite(each) for each in given)
-    if not is_wild and (node.op != "divide" or np.all(given[1])):
+    try:
+        getattr(np, node.op)(*given, out=result)
+    except ValueError as error:  # an integer to a negative power
+        raise ArgumentError(f"{error} Cast to a float first") from None
+    if node.dtype.kind not in ("float", "complex") or not _may_spoil(node, given, result):
         return Effect.NONE
     spoiled = reduce(np.logical_and, map(np.isfinite, arrays), ~np.isfinite(result))
     return Effect.NON_FINITE if spoiled.any() else Effect.NONE
+
+
+def _may_spoil(node: Map, given: Sequence[Any], result: Array) -> bool:
+    """Whether it may have made a NaN or an infinity in a way that is no overflow and no division by zero."""
+    if node.op in ("sqrt", "power"):
+        return not np.isfinite(result).all()
+    number = given[int(node.args[2])] if node.args else 0
+    is_wild = isinstance(number, float | complex) and not cmath.isfinite(number)
+    return is_wild or (node.op == "divide" and not np.all(given[1]))
+
+
+def where(node: Map, out: Array, condition: Array, *units: Array) -> None:
+    """Choose between two units at each place."""
+    inputs, chosen = iter(units), condition.view(np.bool_)
+    first, second = (
+        np.frombuffer(bytes.fromhex(str(text)), out.dtype)[0] if text else next(inputs) for text in node.args
+    )
+    if out.dtype.kind != "u":
+        out[...] = np.where(chosen, first, second)
+        return
+    # numpy's own `where` branches at each value, which takes ten times as long as these three passes.
+    np.bitwise_xor(first, second, out=out)
+    out *= chosen
+    out ^= second
+
+
+def unreadable(node: Map, out: Array, *units: Array) -> None:
+    raise PlanError(str(node.args[0]))
 
 
 def matmul(node: Map, out: Array, *units: Array) -> None:

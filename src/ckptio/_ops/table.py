@@ -4,17 +4,24 @@ Slicing, planning reads, estimates and the check of a stored plan all ask this t
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ckptio._core.blobs import Arguments
-from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape, in_numpy
+from ckptio._core.dtypes import BOOL, DTYPES, FLOAT32, DType, Shape, in_numpy
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Map, Node
 from ckptio._ops import model_ops
 from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes, hull
+from ckptio._ops.user_function import UserFunction
 
 Number = bool | int | float | complex
-_NUMBERS: dict[object, Callable[[Any], Number]] = {"int": int, "float": float, "complex": complex}
+_NUMBERS: dict[object, Callable[[Any], Number]] = {
+    "bool": "True".__eq__,
+    "int": int,
+    "float": float,
+    "complex": complex,
+}
 
 
 def as_arguments(number: Number, position: int) -> Arguments:
@@ -28,11 +35,11 @@ def operands(arrays: Sequence[Any], args: Arguments) -> list[Any]:
     if not args:
         return list(arrays)
     kind, text, position = args
-    number = text == "True" if kind == "bool" else _NUMBERS[kind](text)
-    return [*arrays[: int(position)], number, *arrays[int(position) :]]
+    return [*arrays[: int(position)], _NUMBERS[kind](text), *arrays[int(position) :]]
 
 
-def numpy_result(op: str, dtypes: Sequence[DType], args: Arguments = ()) -> DType:
+@lru_cache(1024)
+def numpy_result(op: str, dtypes: tuple[DType, ...], args: Arguments = ()) -> DType:
     """The dtype that numpy's function `op` gives for these operands. It raises what numpy does."""
     import numpy as np
 
@@ -97,7 +104,7 @@ def _accepts_dequantize(node: Map) -> bool:
 
 
 def _has_numpy_result(node: Map) -> bool:
-    dtypes = [each.dtype for each in node.inputs]
+    dtypes = tuple(each.dtype for each in node.inputs)
     try:
         return all(map(in_numpy, dtypes)) and numpy_result(node.op, dtypes, node.args) is node.dtype
     except (TypeError, ValueError, LookupError, OverflowError):
@@ -113,6 +120,25 @@ def _accepts_matmul(node: Map) -> bool:
         case [(rows, inner), (also_inner, columns)]:
             return inner == also_inner and node.shape == (rows, columns) and _has_numpy_result(node)
     return False
+
+
+def _accepts_where(node: Map) -> bool:
+    """The arguments are the two choices: one unit in hexadecimal, or "" for the next input."""
+    match node.inputs, node.args:
+        case (condition, *choices), (str(first), str(second)) if condition.dtype is BOOL:
+            return (
+                broadcast([each.shape for each in node.inputs]) == node.shape
+                and node.dtype.block == 1
+                and [each.dtype for each in choices] == [node.dtype] * node.args.count("")
+                and all(len(bytes.fromhex(each)) == node.dtype.unit_bytes for each in (first, second) if each)
+            )
+    return False
+
+
+def _accepts_map_rows(node: Map) -> bool:
+    """No JSON can give a `UserFunction`, so a stored plan never has this operation."""
+    has_function = any(isinstance(each, UserFunction) for each in node.args)
+    return has_function and node.inputs[0].shape == node.shape
 
 
 def _same_places(node: Map, box: Box) -> Needs:
@@ -132,9 +158,19 @@ def _rows_and_columns(node: Map, box: Box) -> Needs:
     return Needs([(box[0], inner), (inner, box[1])], box)
 
 
+def _strip_of_rows(node: Map, box: Box) -> Needs | None:
+    """A vector is one row, so it cannot be cut."""
+    if len(box) < 2:
+        return None
+    around = (box[0], *map(range, node.shape[1:]))
+    return Needs([around], around)
+
+
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _UFUNCS = (
-    *("add", "subtract", "multiply", "divide", "negative", "absolute"),
-    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
+    *("add", "subtract", "multiply", "divide", "power", "negative", "absolute", "sqrt", "sign"),
+    *("minimum", "maximum", "isnan", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
+    *COMPARISONS,
 )
 OPERATIONS = {
     "cast": Operation(
@@ -145,9 +181,13 @@ OPERATIONS = {
     "neg": Operation(_accepts_sign, _same_places, "negate", elementwise=True, from_file=True),
     "conj": Operation(_accepts_sign, _same_places, "negate", elementwise=True, from_file=True),
     "affine": Operation(_accepts_affine, _same_places, "affine", elementwise=True, from_file=True),
-    "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", from_file=True),
+    "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", batches=True, from_file=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
     "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
+    "where": Operation(_accepts_where, _same_places, "where", elementwise=True),
+    "map_rows": Operation(_accepts_map_rows, _strip_of_rows, "map_rows.call"),
+    # A weight that is listed, though its values are not known. The argument says why.
+    "unreadable": Operation(lambda node: False, lambda node, box: None, "unreadable"),
     **model_ops.OPERATIONS,
 }
 

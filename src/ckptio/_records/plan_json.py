@@ -17,6 +17,7 @@ from ckptio._core.options import STORED, Options
 from ckptio._formats.base import Entry
 from ckptio._formats.registry import writer_for
 from ckptio._ops.table import operation
+from ckptio._ops.user_function import UserFunction
 from ckptio._records import upgrade
 from ckptio._records.records import Count, Stamp
 from ckptio._records.spec import Extra, Spec, Task
@@ -116,11 +117,19 @@ def _document(value: Spec | Task | Extra | str, *, portable: bool) -> _Document:
             positions[blob] = len(table) - 1
         return positions[blob]
 
+    def plain(item: Any) -> object:
+        if type(item) is not UserFunction:
+            return str(item) if type(item) is DType else position(item)
+        if portable:
+            raise PlanError(
+                f"this plan calls your function {quote(item.name)}, and a stored plan never imports code: "
+                "run it here"
+            )
+        return item.name, item.revision
+
     def encode(part: object) -> Raw:
         try:
-            return Raw(
-                msgspec.json.encode(part, enc_hook=lambda x: str(x) if type(x) is DType else position(x))
-            )
+            return Raw(msgspec.json.encode(part, enc_hook=plain))
         except UnicodeEncodeError as error:
             raise PlanError(
                 f"{quote(error.object)} is not valid Unicode, so a plan cannot name it: rename it"
