@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 import tracemalloc
 import weakref
 
@@ -112,7 +113,7 @@ def test_read_ahead_waits_for_the_consumer(web, path):
     assert checkpoint.traffic.bytes - listing <= MIB
 
 
-def test_closing_or_dropping_a_stream_ends_its_threads(path):
+def test_closing_or_dropping_a_stream_frees_its_threads(path):
     gc.collect()
     before = set(reader_threads())
     checkpoint = ckptio.open(path)
@@ -123,6 +124,9 @@ def test_closing_or_dropping_a_stream_ends_its_threads(path):
     checkpoint.close()
     with pytest.raises(ckptio.Error, match="closed"):
         closed.read_all()
+    for _ in range(3000):  # A dropped stream does not wait for its threads.
+        if set(reader_threads()) - before:
+            time.sleep(0.01)
     assert not set(reader_threads()) - before
 
 

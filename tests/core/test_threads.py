@@ -1,5 +1,6 @@
 """Reading where threads cannot start, where Python exits, and where the process forks."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -11,6 +12,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ckptio
+from ckptio._core import threads
+from ckptio._core.process import PerProcess
+from ckptio._storage.workers import Workers, parallel_map
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving
 
@@ -38,10 +42,42 @@ def test_work_goes_on_with_the_threads_that_there_are(path, tmp_path, monkeypatc
         start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", start_a_few)
+    monkeypatch.setattr(threads, "_idle", PerProcess(list))
     ckptio.convert(path, tmp_path / "out", max_shard_size="1MiB")
     assert_same(ckptio.open(tmp_path / "out").to_numpy(), ARRAYS)
     assert set(ckptio.diff(path, tmp_path / "out")["status"].to_pylist()) == {"equal"}
     assert next(asked) > granted
+
+
+def test_threads_are_kept_between_calls_but_not_too_many(monkeypatch):
+    monkeypatch.setattr(threads, "_idle", PerProcess(list))
+
+    def used(count):
+        together = threading.Barrier(count)
+        return set(
+            parallel_map(lambda _: (together.wait(), threading.get_native_id())[1], range(count), count)
+        )
+
+    assert used(4) == used(4)
+    used(threads.MOST_IDLE + 20)
+    assert threads.MOST_IDLE <= len(threads._idle()) < threads.MOST_IDLE + 20
+
+
+def test_the_collector_does_not_wait_for_the_threads_of_an_abandoned_stream():
+    lock, began = threading.Lock(), threading.Event()
+
+    def stream():
+        with Workers(1) as workers:
+            yield workers.submit(lambda: began.set() or lock.acquire(timeout=30))
+
+    with lock:
+        cycle = [stream()]
+        cycle.append(cycle)
+        got_the_lock = next(cycle[0])
+        began.wait()
+        del cycle
+        gc.collect()
+    assert got_the_lock.result()
 
 
 def test_an_abandoned_stream_is_stopped_and_joined_at_exit(path, tmp_path):

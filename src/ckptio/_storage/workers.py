@@ -1,6 +1,5 @@
 """Thread pools whose work stops promptly when its owner leaves."""
 
-import atexit
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from ckptio._core.errors import PlanError
 from ckptio._core.log import log
-from ckptio._core.process import PerProcess
+from ckptio._core.threads import borrow, wait_for_loans
 from ckptio._storage import cgroups, watch
 
 T = TypeVar("T")
@@ -24,16 +23,14 @@ CORES = cgroups.cores()
 CONNECTIONS = min(128, max(32, 8 * CORES))
 # Header reads wait far more than they work.
 HEADER_THREADS = 64
-# Our own reads stop within a second. A call into another library may never, and is then left behind.
-_EXIT_SECONDS = 3
 
 
-class _ThreadSignals(threading.local):
-    signals: tuple[threading.Event, ...] = ()
-    """The stop signals of the pool that runs this thread, and of the pools above it."""
+class _ThreadPools(threading.local):
+    pools: "tuple[Workers, ...]" = ()
+    """The pool that runs this thread, and the pools above it."""
 
 
-_thread = _ThreadSignals()
+_thread = _ThreadPools()
 
 
 class Cancelled(BaseException):
@@ -41,18 +38,19 @@ class Cancelled(BaseException):
 
 
 def check_cancelled() -> None:
-    if any(signal.is_set() for signal in _thread.signals):
-        raise Cancelled
+    for pool in _thread.pools:
+        if pool._stopped:
+            raise Cancelled
 
 
 @contextmanager
 def uncancellable() -> Iterator[None]:
     """Ignore the stop signals for a while, so as to clean up after a cancellation."""
-    signals, _thread.signals = _thread.signals, ()
+    pools, _thread.pools = _thread.pools, ()
     try:
         yield
     finally:
-        _thread.signals = signals
+        _thread.pools = pools
 
 
 def pause(seconds: float, check: Callable[[], None] = check_cancelled) -> None:
@@ -81,12 +79,10 @@ class Workers:
 
     def __init__(self, threads: int) -> None:
         self._most_threads, self._process = threads, os.getpid()
-        self._threads: list[threading.Thread] = []
+        self._loans: list[threading.Lock] = []
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._stop = threading.Event()
-        self._signals = (*_thread.signals, self._stop)
-        self._log = watch.current.log
+        self._waiting: list[None] = []
+        self._stopped, self._outer, self._log = False, _thread.pools, watch.current.log
 
     def check_usable(self) -> None:
         """Raise, where waiting for a result would never end."""
@@ -95,81 +91,62 @@ class Workers:
                 "this stream was started before a fork, and its threads stayed in the parent process: "
                 "start a new stream in this one"
             )
-        if self._stop.is_set():
+        if self._stopped:
             raise PlanError("this stream was stopped, since it was closed or Python is exiting")
 
     def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
         """Queue the call. Where the system grants no thread at all, it runs here and now."""
         self.check_usable()
-        if len(self._threads) < self._most_threads and not self._idle.acquire(blocking=False):
-            self._add_thread()
+        if self._waiting:
+            self._waiting.pop()
+        elif len(self._loans) < self._most_threads:
+            if loan := self._borrow():
+                self._loans.append(loan)
+            else:
+                log.info("cannot start a thread: going on with %d", len(self._loans))
+                self._most_threads = len(self._loans)
         future: Future[R] = Future()
-        if self._threads:
+        if self._loans:
             self._calls.put((future, partial(function, *args)))
         else:
             future.set_result(function(*args))
         return future
 
-    def _add_thread(self) -> None:
-        # Python waits for other kinds of thread before it runs the exit hook that would stop them.
-        thread = threading.Thread(target=self._serve, name=f"ckptio_{len(self._threads)}", daemon=True)
-        _open_pools().add(self)
-        try:
-            cgroups.check_address_space()
-            thread.start()
-        except (RuntimeError, MemoryError, OSError):
-            log.info("cannot start a thread: going on with %d of %d", len(self._threads), self._most_threads)
-            self._most_threads = len(self._threads)
-        else:
-            self._threads.append(thread)
+    def _borrow(self) -> "threading.Lock | None":
+        return borrow(self._serve, self._stop, cgroups.check_address_space, surely=not self._loans)
 
     def _serve(self) -> None:
-        _thread.signals = self._signals
-        watch.current.log = self._log
+        _thread.pools, watch.current.log = (*self._outer, self), self._log
         while call := self._calls.get():
-            if self._stop.is_set():
+            if self._stopped:
                 call[0].cancel()
             _settle(*call)
             del call  # An idle thread must not keep the last call's buffers alive.
-            self._idle.release()
-        self._calls.put(None)  # Each thread passes the end on to the next.
+            self._waiting.append(None)
+        self.finish()  # Each thread passes the end on to the next.
+        _thread.pools, watch.current.log = (), None
 
-    def _signal(self) -> None:
-        self._stop.set()
+    def finish(self) -> None:
+        """Take no more calls, and let those that are queued run on, with nobody waiting for them."""
         self._calls.put(None)
 
-    def _join(self, deadline: float | None = None) -> None:
-        for thread in self._threads:
-            thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
+    def _stop(self) -> None:
+        self._stopped = True
+        self.finish()
 
-    def close(self) -> None:
+    def close(self, *, waits: bool = True) -> None:
         # A forked child has none of the threads, and the locks that they held stay locked in it.
-        if self._stop.is_set() or self._process != os.getpid():
-            return
-        self._signal()
-        # The garbage collector may close an abandoned stream from one of its own threads.
-        if self._stop not in _thread.signals and threading.current_thread() not in self._threads:
-            self._join()
-        _open_pools().discard(self)
+        if not self._stopped and self._process == os.getpid():
+            self._stop()
+            if waits and self not in _thread.pools:
+                wait_for_loans(self._loans)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-_open_pools = PerProcess(set[Workers])
-
-
-@atexit.register
-def _stop_open_pools() -> None:
-    """Stop every pool: a thread in a native library's callback can crash Python as it finalises."""
-    pools, deadline = _open_pools().copy(), time.monotonic() + _EXIT_SECONDS
-    for pool in pools:
-        pool._signal()
-    for pool in pools:
-        pool._join(deadline)
+    def __exit__(self, kind: object, *exception: object) -> None:
+        # The collector closes an abandoned generator in any thread, which may hold a lock that ours need.
+        self.close(waits=kind is not GeneratorExit)
 
 
 def gather(futures: list[Future[R]]) -> list[R]:
