@@ -4,13 +4,13 @@ Floats accumulate in float64 and complex values in complex128. Sums of integers 
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 
+from ckptio._explore import moments
+from ckptio._explore.moments import Axes
 from ckptio._ops.units import Array
 
-Axes = tuple[int, ...]
 Partial = tuple[Array, ...]
 """Arrays with the axes of the values, of which the reduced ones have length 1."""
 
@@ -18,22 +18,9 @@ _HALF = 32
 _LOW_BITS = (1 << _HALF) - 1
 
 
-def _wide(values: Array) -> Any:
-    return np.complex128 if values.dtype.kind == "c" else np.float64
-
-
 def _halves(values: Array) -> tuple[Array, Array]:
     """The high and low halves of 64-bit integers, whose sums and differences cannot overflow."""
     return (values >> _HALF).view(np.int64), (values & _LOW_BITS).view(np.int64)
-
-
-def _squares(values: Array, axes: Axes) -> Array:
-    """The sum of squared magnitudes over `axes`, in float64."""
-    if values.dtype.kind == "c":
-        return np.asarray(_squares(values.real, axes) + _squares(values.imag, axes))
-    every = list(range(values.ndim))
-    kept = [axis for axis in every if axis not in axes]
-    return np.expand_dims(np.einsum(values, every, values, every, kept, dtype=np.float64), axes)
 
 
 class Accumulator(ABC):
@@ -54,7 +41,7 @@ class Accumulator(ABC):
 
 class Sum(Accumulator):
     def measure(self, values: Array, axes: Axes) -> Partial:
-        return (values.sum(axes, _wide(values), keepdims=True),)
+        return (moments.total(values, axes),)
 
 
 class Mean(Sum):
@@ -94,7 +81,7 @@ class ExactMean(ExactSum):
 
 class Norm(Accumulator):
     def measure(self, values: Array, axes: Axes) -> Partial:
-        return (_squares(values, axes),)
+        return (moments.squares(values, axes),)
 
     def answer(self, total: Partial, count: int) -> Array:
         return np.asarray(np.sqrt(total[0]))
@@ -117,26 +104,25 @@ def _gap(values: Array, origin: Array) -> Array:
     if values.dtype.kind in "iu" and values.itemsize == 8:
         (high, low), (origin_high, origin_low) = _halves(values), _halves(origin)
         return np.asarray((high - origin_high) * float(1 << _HALF) + (low - origin_low))
-    return np.asarray(np.subtract(values, origin, dtype=_wide(values)))
+    return np.asarray(np.subtract(values, origin, dtype=moments.wide_type(values)))
 
 
 class Variance(Accumulator):
-    """Its partial result is the first value, the mean's distance from that, and the squared deviations."""
+    """Its partial result is an origin, and the spread of the values' distances from that."""
 
     def __init__(self, ddof: float) -> None:
         self._ddof = ddof
 
     def measure(self, values: Array, axes: Axes) -> Partial:
         origin = values[tuple(slice(1 if axis in axes else None) for axis in range(values.ndim))].copy()
-        gaps = _gap(values, origin)
-        mean = gaps.mean(axes, keepdims=True)
-        gaps -= mean
-        return origin, mean, _squares(gaps, axes)
+        if values.itemsize < 8:  # float64 has digits to spare for these, however far they lie from zero.
+            origin[...] = 0
+        spread = moments.spread(values if values.itemsize < 8 else _gap(values, origin), axes)
+        return origin, *(np.asarray(each).reshape(origin.shape) for each in spread)
 
     def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
-        """Combine two partial results by Chan, Golub and LeVeque's update."""
-        step, share = _gap(b[0], a[0]) + b[1] - a[1], b_count / (a_count + b_count)
-        return a[0], a[1] + step * share, a[2] + b[2] + abs(step) ** 2 * (a_count * share)
+        moved = _gap(b[0], a[0]) + b[1], b[2]
+        return a[0], *moments.pooled((a[1], a[2]), a_count, moved, b_count)
 
     def answer(self, total: Partial, count: int) -> Array:
         return np.asarray(total[2] / max(0, count - self._ddof))
@@ -147,16 +133,19 @@ class Deviation(Variance):
         return np.asarray(np.sqrt(super().answer(total, count)))
 
 
+_STATELESS = {
+    "sum": Sum(),
+    "mean": Mean(),
+    "norm": Norm(),
+    "min": Extreme(np.minimum),
+    "max": Extreme(np.maximum),
+}
+
+
 def accumulator(reduction: str, kind: str, ddof: float = 0) -> Accumulator:
     """The accumulator for this reduction of a tensor whose dtype is of this `kind`."""
     if reduction in ("sum", "mean") and kind in ("bool", "int", "uint"):
         return (ExactSum if reduction == "sum" else ExactMean)(signed=kind != "uint")
-    return {
-        "sum": Sum(),
-        "mean": Mean(),
-        "norm": Norm(),
-        "min": Extreme(np.minimum),
-        "max": Extreme(np.maximum),
-        "std": Deviation(ddof),
-        "var": Variance(ddof),
-    }[reduction]
+    if reduction in ("std", "var"):
+        return (Deviation if reduction == "std" else Variance)(ddof)
+    return _STATELESS[reduction]

@@ -55,10 +55,10 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
     spread: tuple[float | None, ...] = (None,) * 4
     totals: tuple[float | None, ...] = (None,) * 4
     if moments.finite:
-        spread = moments.low, moments.high, moments.mean, sqrt(moments.deviations / moments.finite)
+        spread = moments.low, moments.high, moments.mean, moments.std
     if has_values(node.dtype):
         counts = moments.zeros, moments.nans, moments.infs
-        totals = sqrt(moments.squares * scale), *(round(count * scale) for count in counts)
+        totals = moments.norm * sqrt(scale), *(round(count * scale) for count in counts)
     of_all = (None, True, None) if partial else (digest, False, moments.first_nan)
     return name, node.dtype, node.count, *spread, *totals, *of_all
 

@@ -121,15 +121,3 @@ def where(node: Map, out: Array, condition: Array, *units: Array) -> None:
 
 def unreadable(node: Map, out: Array, *units: Array) -> None:
     raise PlanError(str(node.args[0]))
-
-
-def matmul(node: Map, out: Array, *units: Array) -> None:
-    """Multiply two matrices, summing floats in float64 and rounding once.
-
-    BLAS sums in an order that depends on the shapes, which depend on the slice and on the memory budget. The
-    wider sum keeps that from showing in a float32 result.
-    """
-    arrays = _input_values(node, units)
-    if node.dtype.kind in ("float", "complex"):
-        arrays = [each.astype(np.promote_types(each.dtype, np.float64)) for each in arrays]
-    np.copyto(values(out, node.dtype), arrays[0] @ arrays[1], casting="same_kind")

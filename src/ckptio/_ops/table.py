@@ -183,7 +183,7 @@ OPERATIONS = {
     "affine": Operation(_accepts_affine, _same_places, "affine", elementwise=True, from_file=True),
     "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", batches=True, from_file=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
-    "matmul": Operation(_accepts_matmul, _rows_and_columns, "matmul"),
+    "matmul": Operation(_accepts_matmul, _rows_and_columns, "products.matmul"),
     "where": Operation(_accepts_where, _same_places, "where", elementwise=True),
     "map_rows": Operation(_accepts_map_rows, _strip_of_rows, "map_rows.call"),
     # A weight that is listed, though its values are not known. The argument says why.

@@ -17,11 +17,13 @@ from ckptio._core.sizes import format_size, round_up
 from ckptio._ops import layout, sparse
 from ckptio._ops.effects import Effect
 from ckptio._ops.layout import row_major, span, strides_of
+from ckptio._ops.products import is_thin
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, backed_by, empty
 from ckptio._ops.views import lowest, tightened
 from ckptio._stream.budget import ComputingBudget
 from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
+from ckptio._stream.windows import is_transposed
 
 # What it takes to keep track of one range until it is read.
 RANGE_BYTES = 1024
@@ -85,6 +87,14 @@ def equivalent(node: Node) -> Node:
     return node
 
 
+def _turned_last(matrix: Node) -> View | None:
+    """A transposed matrix as a view of the stored one, which a product can use as it is, with no copy."""
+    if not is_transposed(matrix) or is_transposed(upright := layout.transpose(matrix, (1, 0))):
+        return None
+    view = View(matrix.dtype, matrix.shape, upright, 0, (1, matrix.shape[0]))
+    return None if view == matrix else view
+
+
 def _in_memory(node: Stored) -> Array:
     """The units of a node whose blob is in memory, or is a sparse tensor that is."""
     shape, strides, dtype = unit_shape(node.dtype, node.shape), strides_of(node), unit_dtype(node.dtype)
@@ -141,8 +151,13 @@ class Program:
     def _inputs(self, node: Node) -> tuple[Node, ...]:
         if node not in self._forms:
             self._forms[node] = equivalent(node)
-        form = self._forms[node]
-        return children(node) if form is node else (form,)
+        if (form := self._forms[node]) is not node:
+            return (form,)
+        if type(node) is Map and node.op == "matmul":
+            for factor in node.inputs:
+                if factor not in self._forms and (view := _turned_last(factor)):
+                    self._forms |= {factor: view, view: view}
+        return children(node)
 
     @cached_property
     def stored(self) -> list[Stored]:
@@ -190,8 +205,8 @@ class Program:
         """The footprint of the intermediate results."""
         held = most = cost = 0
         for step, freed in self._freed_after().items():
-            # A product also holds its operands and its result in float64.
-            is_product = isinstance(step, Map) and step.op == "matmul"
+            # A product also holds its operands and its result in float64, unless it takes them in strips.
+            is_product = isinstance(step, Map) and step.op == "matmul" and not is_thin(step)
             extra = 2 * sum(each.nbytes for each in (step, *children(step))) if is_product else 0
             held += self._temporary_bytes(step)
             most, cost = max(most, held + extra), cost + self._temporary_bytes(step) + extra
