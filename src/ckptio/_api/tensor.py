@@ -323,7 +323,7 @@ class Tensor:
     def _reduce(self, reduction: str, axis: Axis, **keywords: Any) -> Any:
         from ckptio._explore.reductions import reduce
 
-        return reduce(self._alone(cached=True), reduction, axis, keywords)
+        return reduce(self._name, self._source(), self._limits, reduction, axis, keywords)
 
     @refusing_keywords
     def sum(self, axis: Axis = None, *, keepdims: bool = False) -> Any:

@@ -4,6 +4,7 @@ Floats accumulate in float64 and complex values in complex128. Sums of integers 
 """
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -99,6 +100,24 @@ class Extreme(Accumulator):
         return (self._pick(a[0], b[0]),)
 
 
+class PositionOfExtreme(Accumulator):
+    """Along one axis. Its partial result is the extreme and its position. The first NaN or equal wins."""
+
+    def __init__(self, find: Any) -> None:
+        self._find = find
+
+    def measure(self, values: Array, axes: Axes) -> Partial:
+        positions = self._find(values, axes[0], keepdims=True)
+        return np.take_along_axis(values, positions, axes[0]), positions
+
+    def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
+        is_later = self._find(np.stack([a[0], b[0]], -1), -1) == 1
+        return np.where(is_later, b[0], a[0]), np.where(is_later, b[1] + a_count, a[1])
+
+    def answer(self, total: Partial, count: int) -> Array:
+        return total[1]
+
+
 def _gap(values: Array, origin: Array) -> Array:
     """`values - origin` in floats. Large integers are subtracted first, as float64 would round them."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
@@ -139,6 +158,8 @@ _STATELESS = {
     "norm": Norm(),
     "min": Extreme(np.minimum),
     "max": Extreme(np.maximum),
+    "argmin": PositionOfExtreme(np.argmin),
+    "argmax": PositionOfExtreme(np.argmax),
 }
 
 

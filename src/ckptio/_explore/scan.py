@@ -2,26 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import closing
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ckptio._core.dtypes import DType, unit_dtype
-from ckptio._core.nodes import Node, Stored
+from ckptio._core.nodes import Node, Stored, nodes_in
 from ckptio._core.sizes import parse_size
 from ckptio._ops import layout
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 from ckptio._storage.workers import Workers
 from ckptio._stream.budget import MeasuringBudget
+from ckptio._stream.loading import read_into
 from ckptio._stream.strides import storage_order
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _SAMPLE_RANGES = 8
+_MOST_SMALL = 1 << 20
+# Several times what the temporaries of a complex number take.
+_BYTES_A_SMALL_ELEMENT = 256
 
 
 class Units(NamedTuple):
@@ -35,6 +39,19 @@ class Units(NamedTuple):
         """The first `count` units, and the rest."""
         name, dtype, units = self
         return Units(name, dtype, units[:count]), Units(name, dtype, units[count:])
+
+
+def is_small(node: Node, memory: int) -> bool:
+    """Whether to read and measure a node whole, on this thread, since streaming would take longer."""
+    count = node.count if type(node) is Stored else sum([each.count for each in nodes_in(node)])
+    return count <= min(_MOST_SMALL, memory // _BYTES_A_SMALL_ELEMENT)
+
+
+def read_whole(name: str, node: Node) -> Array:
+    """The flat units of a small node that has been prepared for reading."""
+    data = np.empty(node.nbytes, np.uint8)
+    read_into(name, node, data.data)
+    return data.view(unit_dtype(node.dtype))
 
 
 class Scan:
@@ -53,19 +70,24 @@ class Scan:
                     if p.end > p.at
                 ]
 
-    def strips(self, piece: Units) -> Iterator[slice]:
-        """Cut a piece into slices that stay in a core's cache."""
+    def strips(self, piece: Units, row: int = 1) -> Iterator[slice]:
+        """Cut a piece into slices that stay in a core's cache, of whole rows if a `row` is no longer."""
         step = self._strip // piece.dtype.block
+        step = step // row * row or step
         return (slice(start, start + step) for start in range(0, len(piece.units), step))
 
-    def strips_of_one(self, model: Model) -> Generator[tuple[int, Array], None, None]:
-        """The units of a model's only tensor, a strip at a time, each after its row-major position."""
+    def windows_of_one(self, model: Model, row: int = 1) -> Generator[list[tuple[int, Array]], None, None]:
+        """The strips of a model's only tensor, a window of them at a time, each after its row-major position."""
         offset = 0
         with closing(self.read(model)) as windows:
             for (piece,) in windows:
-                for strip in self.strips(piece):
-                    yield offset + strip.start, piece.units[strip]
+                yield [(offset + strip.start, piece.units[strip]) for strip in self.strips(piece, row)]
                 offset += len(piece.units)
+
+    def strips_of_one(self, model: Model) -> Generator[tuple[int, Array], None, None]:
+        """`windows_of_one`, a strip at a time."""
+        with closing(self.windows_of_one(model)) as windows:
+            yield from chain.from_iterable(windows)
 
     def map(self, function: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None, None]:
         """Run jobs on threads, and yield the results in order, so that sums do not depend on timing."""
@@ -74,14 +96,18 @@ class Scan:
             with np.errstate(all="ignore"):
                 return function(job)
 
-        running: deque[Future[R]] = deque()
+        jobs = iter(jobs)
+        waiting = deque(islice(jobs, 2))
+        if len(waiting) < 2:  # A thread would only add to the time of a single job.
+            yield from map(quietly, waiting)
+            return
         with Workers(self._threads) as workers:
-            for job in jobs:
-                running.append(workers.submit(quietly, job))
-                if len(running) > self._threads:
-                    yield running.popleft().result()
+            running = deque(workers.submit(quietly, waiting.popleft()) for _ in range(2))
             while running:
-                yield running.popleft().result()
+                if len(running) <= self._threads and (job := next(jobs, None)) is not None:
+                    running.append(workers.submit(quietly, job))
+                else:
+                    yield running.popleft().result()
 
 
 def sampled(node: Node, nbytes: int) -> Node:
