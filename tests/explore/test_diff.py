@@ -164,3 +164,24 @@ def test_what_cannot_be_read_is_not_equal(tmp_path, cli, flags):
     done = cli("diff", path, path, *flags)
     assert done.returncode == 1 and "1 equal, 1 unread" in done.stdout
     assert "skipped in a: " in done.stdout and "skipped in b: " in done.stdout
+
+
+@pytest.mark.parametrize("rows", [4, 4000])
+def test_a_model_is_read_once_for_a_diff_with_its_own_cast(tmp_path, rows):
+    arrays = dict(zip("abc", np.random.default_rng(0).normal(size=(3, rows, 100)).astype(np.float32)))
+    ckptio.convert(ckptio.Checkpoint(arrays), tmp_path / "m.safetensors")
+    model = ckptio.open(tmp_path / "m.safetensors")
+    before = model.traffic.bytes
+    found = ckptio.diff(model, model.cast("float16"))
+    assert model.traffic.bytes - before == model.nbytes
+    assert found.equals(ckptio.diff(arrays, {name: each.astype(np.float16) for name, each in arrays.items()}))
+
+
+def test_small_tensors_that_are_compared_together_get_the_rows_that_they_get_alone():
+    a = np.random.default_rng(0).normal(size=(6, 100)).astype(np.float32)
+    b = a.copy()
+    b[1, 5], b[2], a[3, 7], a[4, 9], b[4, 9], a[5] = 9, 0, np.nan, np.inf, np.inf, 0
+    a, b = dict(zip("uvwxyz", a)), dict(zip("uvwxyz", b))
+    alone = [ckptio.diff({name: a[name]}, {name: b[name]}).to_pylist()[0] for name in a]
+    assert ckptio.diff(a, b).to_pylist() == alone
+    assert [row["differing"] for row in alone] == [0, 1, 100, 1, 0, 100]

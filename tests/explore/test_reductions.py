@@ -1,5 +1,6 @@
 """`sum`, `mean`, `std`, `min`, `max` and `norm`, as methods and through numpy."""
 
+import itertools
 from fractions import Fraction
 from unittest import mock
 
@@ -162,3 +163,30 @@ def test_statistics_give_the_first_nan(tmp_path, cli):
     assert checkpoint["bad"].stats() == rows[0]
     assert checkpoint.stats(sample="1MB")["first_nan"].null_count == 2
     assert "first NaN: bad[700, 42]" in cli("stats", tmp_path / "m.safetensors").stdout
+
+
+def test_a_small_tensor_is_reduced_with_one_read_and_no_thread(tmp_path):
+    array = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
+    np.save(tmp_path / "w.npy", array)
+    model = ckptio.open(tmp_path / "w.npy")
+    (tensor,), wide = model.values(), array.astype(np.float64)
+    before = model.traffic.requests
+    with mock.patch("ckptio._storage.workers.Workers.submit", side_effect=AssertionError):
+        assert tensor.norm() == pytest.approx(np.linalg.norm(wide), rel=1e-13)
+        assert abs(tensor - 1).max() == abs(array - 1).max()
+        assert tensor.stats()["std"] == pytest.approx(wide.std(), rel=1e-12)
+    assert model.traffic.requests - before == 3
+
+
+@pytest.mark.parametrize("shape", [(3000, 4), (50, 40, 3, 3), (30, 200), (7, 1, 900, 1), (2, 3, 130)])
+@pytest.mark.parametrize("memory", [1 << 19, 1 << 29])
+def test_every_choice_of_long_and_short_axes_adds_up_in_float64(shape, memory):
+    array = (np.random.default_rng(0).normal(size=shape) + 1000).astype(np.float32)
+    tensor, wide = ckptio.Checkpoint({"w": array})["w"], array.astype(np.float64)
+    choices = [axes for n in range(len(shape)) for axes in itertools.combinations(range(len(shape)), n + 1)]
+    with mock.patch.object(reductions, "_MEMORY", memory):
+        for axes in choices:
+            for name in ("sum", "max", "var"):
+                expected = getattr(wide, name)(axes)
+                np.testing.assert_allclose(getattr(tensor, name)(axes), expected, rtol=1e-10, strict=True)
+            np.testing.assert_allclose(tensor.norm(axes), np.sqrt((wide**2).sum(axes)), rtol=1e-13)

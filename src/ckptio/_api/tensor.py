@@ -418,10 +418,10 @@ class Tensor:
         >>> row["mean"], row["zeros"], row["first_nan"]
         (5.5, 1, None)
         """
-        from ckptio._explore.stats import stats
+        from ckptio._explore.stats import stats_of_one
 
         model = self._alone(cached=True)
-        row = dict(stats(model, None, "512MiB", False).to_pylist()[0])
+        row = stats_of_one(model, parse_size("512MiB"))
         if self._codes is not None:
             row["hash"] = model.with_tensors({self._name: self._codes}).digests()[self._name]
         return row

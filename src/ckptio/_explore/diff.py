@@ -1,24 +1,22 @@
 """Comparing two models, tensor by tensor."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
-from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import quote, warn
 from ckptio._core.names import alignment
 from ckptio._core.nodes import Node
-from ckptio._core.progress import Progress, metered
+from ckptio._core.progress import Progress
 from ckptio._core.sizes import counted
 from ckptio._explore.catalog import as_table
-from ckptio._explore.distance import Difference, compare
+from ckptio._explore.distance import Difference
 from ckptio._explore.marking import marked
-from ckptio._explore.scan import Scan, Units
+from ckptio._explore.pairs import differences
+from ckptio._explore.scan import Scan
 from ckptio._explore.values import has_values, true_values
-from ckptio._ops.casting import dequantized
 from ckptio._repo.model import Model
 
 SCHEMA = pa.schema(
@@ -31,69 +29,6 @@ SCHEMA = pa.schema(
     ]
 )
 _UNMEASURED = (None,) * 4
-
-PiecePairs = list[tuple[Units, Units]]
-
-
-def _comparable(a: Node, b: Node) -> bool:
-    return a.shape == b.shape and (a.dtype is b.dtype or (has_values(a.dtype) and has_values(b.dtype)))
-
-
-def _paired(a: Iterable[list[Units]], b: Iterable[list[Units]], window: int) -> Iterator[PiecePairs]:
-    """Cuts two streams of the same tensors at the same places. A job spans about a window of each."""
-    others = chain.from_iterable(b)
-    right: Units | None = None
-    for pieces in a:
-        job: PiecePairs = []
-        held = 0
-        for left in pieces:
-            while len(left.units):
-                if right is None or not len(right.units):
-                    right = next(others)
-                count = min(len(left.units), len(right.units))
-                (left_head, left), (right_head, right) = left.split(count), right.split(count)
-                job.append((left_head, right_head))
-                held += right_head.units.nbytes
-                if held >= window:
-                    yield job
-                    job, held = [], 0
-        yield job
-
-
-def _measure(a: Model, b: Model, scan: Scan, atol: float, progress: Progress) -> dict[str, Difference]:
-    """Read both models, and measure the difference of each tensor that can be compared."""
-    pairs = {
-        name: (node, b.stored[name])
-        for name, node in a.stored.items()
-        if name in b.stored and _comparable(node, b.stored[name])
-    }
-    # Names that are tied on both sides are read once.
-    first = {pair: name for name, pair in reversed(pairs.items())}
-    totals = {name: Difference() for name, pair in pairs.items() if first[pair] == name}
-
-    def elementwise(side: Model) -> dict[str, Node]:
-        nodes = ((name, side.stored[name]) for name in totals)
-        return {n: dequantized(n, node, FLOAT32) if has_values(node.dtype) else node for n, node in nodes}
-
-    def compared(job: PiecePairs) -> tuple[int, list[tuple[str, Difference]]]:
-        return sum(left.units.nbytes + right.units.nbytes for left, right in job), [
-            (left.name, compare(left.units[strip], left.dtype, right.units[strip], right.dtype, atol))
-            for left, right in job
-            for strip in scan.strips(left)
-        ]
-
-    a_nodes, b_nodes = elementwise(a), elementwise(b)
-    with (
-        metered(progress, "diff", sum(n.nbytes for n in chain(a_nodes.values(), b_nodes.values()))) as meter,
-        closing(scan.read(a.with_tensors(a_nodes))) as a_windows,
-        closing(scan.read(b.with_tensors(b_nodes))) as b_windows,
-        closing(scan.map(compared, _paired(a_windows, b_windows, scan.window))) as results,
-    ):
-        for nbytes, strips in results:
-            for name, difference in strips:
-                totals[name].add(difference)
-            meter.add(nbytes)
-    return {name: totals[first[pair]] for name, pair in pairs.items()}
 
 
 def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tuple[Any, ...]]:
@@ -146,7 +81,7 @@ def diff(
     if data:
         true = true_values(left), true_values(right)
         sides = [side.with_tensors(side.stored | each.values) for side, each in zip((left, right), true)]
-        measured = _measure(sides[0], sides[1], scan, atol, progress)
+        measured = differences(sides[0], sides[1], scan, atol, progress)
         notes = true[1].notes | true[0].notes
     only_a = _only_in(left, right, "a", "b")
     rows: Iterable[tuple[Any, ...]] = (

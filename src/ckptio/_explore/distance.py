@@ -1,12 +1,14 @@
 """How far two tensors are apart, in sums that can be measured in pieces and merged."""
 
 from dataclasses import dataclass
+from itertools import repeat
 from math import inf, isfinite, sqrt
 
 import numpy as np
 
 from ckptio._core.dtypes import DType
-from ckptio._explore.values import dot, has_values, numbers
+from ckptio._explore.moments import inner
+from ckptio._explore.values import has_values, numbers
 from ckptio._ops.units import Array
 
 
@@ -44,35 +46,53 @@ class Difference:
             return None
         if not self.largest:
             return 1.0
-        return float(np.clip(self.product / sqrt(self.a_squares) / sqrt(self.b_squares), -1, 1))
+        return min(max(self.product / sqrt(self.a_squares) / sqrt(self.b_squares), -1.0), 1.0)
 
 
-def _between(a: Array, b: Array, atol: float, gaps: Array | None = None) -> Difference:
-    """The difference of two flat arrays. `gaps` is `abs(a - b)`, if the caller has a more exact one."""
-    a_squares, b_squares = dot(a, a), dot(b, b)
-    if not isfinite(a_squares + b_squares) and not (finite := np.isfinite(a) & np.isfinite(b)).all():
-        result = _between(a[finite], b[finite], atol) if finite.any() else Difference()
-        result.not_finite = int(np.count_nonzero(~(finite | (a == b) | (np.isnan(a) & np.isnan(b)))))
-        result.differing += result.not_finite
-        return result
-    if gaps is None:
-        gaps = abs(np.subtract(a, b, dtype=np.result_type(a, b, np.float64)))
-    differing = int(np.count_nonzero(gaps > atol))
-    return Difference(differing, 0, float(gaps.max()), dot(gaps, gaps), a_squares, b_squares, dot(a, b))
+def _inner(a: Array, b: Array) -> list[float]:
+    return inner(a, b, (1,)).ravel().tolist()  # type: ignore[no-any-return]
 
 
-def compare(a: Array, a_dtype: DType, b: Array, b_dtype: DType, atol: float) -> Difference:
-    """Compare equally many units. Types without values must be the same, and are compared unit by unit."""
+def _count(marks: Array) -> list[int]:
+    return [int(np.count_nonzero(marks))] if len(marks) == 1 else marks.sum(1).tolist()
+
+
+def _where_finite(a: Array, b: Array, atol: float) -> Difference | None:
+    """The difference of two flat arrays, if either has a NaN or an infinity."""
+    if (finite := np.isfinite(a) & np.isfinite(b)).all():
+        return None
+    result = _between(a[None, finite], b[None, finite], atol)[0] if finite.any() else Difference()
+    result.not_finite = int(np.count_nonzero(~(finite | (a == b) | (np.isnan(a) & np.isnan(b)))))
+    result.differing += result.not_finite
+    return result
+
+
+def _between(a: Array, b: Array, atol: float, gaps: Array | None = None) -> list[Difference]:
+    """The difference of each row. `gaps` is `abs(a - b)`, if the caller has a more exact one."""
+    a_squares = _inner(a, a)
+    if a is b:
+        found = [Difference(0, 0, 0.0, 0.0, each, each, each) for each in a_squares]
+    else:
+        if gaps is None:
+            gaps = abs(np.subtract(a, b, dtype=np.result_type(a, b, np.float64)))
+        sums = _inner(gaps, gaps), a_squares, _inner(b, b), _inner(a, b)
+        found = list(map(Difference, _count(gaps > atol), repeat(0), gaps.max(1).tolist(), *sums))
+    return [
+        each if isfinite(each.a_squares + each.b_squares) else _where_finite(a[row], b[row], atol) or each
+        for row, each in enumerate(found)
+    ]
+
+
+def compare(a: Array, a_dtype: DType, b: Array, b_dtype: DType, atol: float) -> list[Difference]:
+    """Compare two matrices of units, row by row. Types without values must be the same."""
     if not has_values(a_dtype):
-        return Difference(int(np.count_nonzero(a != b)))
-    left = numbers(a, a_dtype)
+        return list(map(Difference, _count(a != b)))
+    left = numbers(a.reshape(-1), a_dtype).reshape(len(a), -1)
     if a_dtype is b_dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
-        if isfinite(squares := dot(left, left)):
-            return Difference(a_squares=squares, b_squares=squares, product=squares)
         return _between(left, left, atol)
     gaps = None
     if a_dtype is b_dtype and a_dtype in ("int64", "uint64"):
         # float64 cannot tell neighbours apart above 2**53. The wrapped difference is exact as unsigned.
         x, y = a.view(str(a_dtype)), b.view(str(b_dtype))
         gaps = (np.maximum(x, y) - np.minimum(x, y)).view(np.uint64).astype(np.float64)
-    return _between(left, numbers(b, b_dtype), atol, gaps)
+    return _between(left, numbers(b.reshape(-1), b_dtype).reshape(left.shape), atol, gaps)

@@ -43,16 +43,25 @@ def total(values: Array, axes: Axes) -> Array:
     return np.asarray(np.add.reduce(values, axes, wide_type(values), keepdims=True))
 
 
-def squares(values: Array, axes: Axes) -> Array:
-    """The `total` of the squared magnitudes."""
-    if values.dtype.kind == "c":
-        return np.asarray(squares(values.real, axes) + squares(values.imag, axes))
-    if (rows := _simd_rows(values, axes)) is not None:
-        return _per_row(numkong.dot(rows, rows), values, axes)
-    every = list(range(values.ndim))
+def inner(a: Array, b: Array, axes: Axes) -> Array:
+    """The real part of the inner product over `axes`, shaped as a `total` is.
+
+    BLAS could do it, but its own threads would fight with ours.
+    """
+    if a.dtype.kind == "c" or b.dtype.kind == "c":
+        return np.asarray(inner(a.real, b.real, axes) + inner(a.imag, b.imag, axes))
+    if (rows := _simd_rows(a, axes)) is not None:
+        others = rows if b is a else _simd_rows(b, axes)
+        if others is not None:
+            return _per_row(numkong.dot(rows, others), a, axes)
+    every = list(range(a.ndim))
     kept = [axis for axis in every if axis not in axes]
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(values.shape)]
-    return np.asarray(np.einsum(values, every, values, every, kept, dtype=np.float64)).reshape(shape)
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(a.shape)]
+    return np.asarray(np.einsum(a, every, b, every, kept, dtype=np.float64)).reshape(shape)
+
+
+def squares(values: Array, axes: Axes) -> Array:
+    return inner(values, values, axes)
 
 
 def spread(values: Array, axes: Axes) -> Spread:

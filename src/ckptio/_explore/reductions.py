@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import closing
+from itertools import islice
 from math import prod
 from typing import Any
 
@@ -30,6 +31,7 @@ _MEMORY = 512 * MIB
 # A loop over a model's tensors must not leave a bar for each of them.
 _LEAST_METERED = 256 * MIB
 _SHORT_RUN = 24
+_SMALL_RESULT = 1 << 14
 
 Box = list[range]
 
@@ -65,6 +67,8 @@ def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Par
     """Stream the one tensor through `sums`, and return the merged partial results."""
     (node,), scan = model.stored.values(), Scan(_MEMORY)
     kept = [1 if axis in axes else extent for axis, extent in enumerate(node.shape)]
+    # A job holds the partial results of all its strips, which may be larger than the strips.
+    together = 16 if prod(kept) <= _SMALL_RESULT else 2
 
     def measured(strips: list[tuple[int, Array]]) -> list[tuple[Box, Partial]]:
         boxes = (each for offset, units in strips for each in layout.in_boxes(units, node.shape, offset))
@@ -73,10 +77,10 @@ def _accumulated(model: Model, label: str, sums: Accumulator, axes: Axes) -> Par
     totals: Partial = ()
     with (
         metered(None if node.nbytes >= _LEAST_METERED else False, label, node.nbytes) as meter,
-        closing(scan.windows_of_one(model, prod(node.shape[1:]))) as windows,
-        closing(scan.map(measured, windows)) as results,
+        closing(scan.strips_of_one(model, prod(node.shape[1:]))) as strips,
+        closing(scan.map(measured, iter(lambda: list(islice(strips, together)), []))) as results,
     ):
-        for box, partial in (each for window in results for each in window):
+        for box, partial in (each for job in results for each in job):
             totals = totals or tuple(np.empty(kept, each.dtype) for each in partial)
             place = tuple(slice(1) if a in axes else slice(r.start, r.stop) for a, r in enumerate(box))
             # In row-major order, all the results that a box touches have seen equally many values.
@@ -138,6 +142,6 @@ def reduce(name: str, node: Node, limits: Limits, reduction: str, axis: Any, key
     result = sums.answer(totals, count // totals[0].size)
     if sums.wrapped:
         warn(f"the sum of {quote(name)} does not fit {result.dtype}, and has wrapped around as numpy's does")
-    return (result if keywords.get("keepdims") and node.shape else result.squeeze(axes if node.shape else 0))[
-        ()
-    ]
+    if not node.shape:
+        return result[0]
+    return result if keywords.get("keepdims") else result.squeeze(axes)[()]

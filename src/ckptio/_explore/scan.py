@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -56,7 +56,7 @@ def read_whole(name: str, node: Node) -> Array:
 
 class Scan:
     def __init__(self, memory: int | str, streams: int = 1) -> None:
-        self._reading, self.window, self._strip, self._threads = MeasuringBudget.of(
+        self._reading, self.window, self.strip, self._threads = MeasuringBudget.of(
             parse_size(memory), streams
         )
 
@@ -72,22 +72,18 @@ class Scan:
 
     def strips(self, piece: Units, row: int = 1) -> Iterator[slice]:
         """Cut a piece into slices that stay in a core's cache, of whole rows if a `row` is no longer."""
-        step = self._strip // piece.dtype.block
+        step = self.strip // piece.dtype.block
         step = step // row * row or step
         return (slice(start, start + step) for start in range(0, len(piece.units), step))
 
-    def windows_of_one(self, model: Model, row: int = 1) -> Generator[list[tuple[int, Array]], None, None]:
-        """The strips of a model's only tensor, a window of them at a time, each after its row-major position."""
+    def strips_of_one(self, model: Model, row: int = 1) -> Generator[tuple[int, Array], None, None]:
+        """The units of a model's only tensor, a strip at a time, each after its row-major position."""
         offset = 0
         with closing(self.read(model)) as windows:
             for (piece,) in windows:
-                yield [(offset + strip.start, piece.units[strip]) for strip in self.strips(piece, row)]
+                for strip in self.strips(piece, row):
+                    yield offset + strip.start, piece.units[strip]
                 offset += len(piece.units)
-
-    def strips_of_one(self, model: Model) -> Generator[tuple[int, Array], None, None]:
-        """`windows_of_one`, a strip at a time."""
-        with closing(self.windows_of_one(model)) as windows:
-            yield from chain.from_iterable(windows)
 
     def map(self, function: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None, None]:
         """Run jobs on threads, and yield the results in order, so that sums do not depend on timing."""

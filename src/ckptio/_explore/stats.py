@@ -6,6 +6,7 @@ from itertools import islice
 from math import sqrt
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -16,7 +17,7 @@ from ckptio._core.sizes import parse_size
 from ckptio._explore.catalog import as_table
 from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
-from ckptio._explore.scan import Scan, Units, sampled
+from ckptio._explore.scan import Scan, Units, is_small, read_whole, sampled
 from ckptio._explore.values import has_values, reals, true_values
 from ckptio._repo.model import Model
 
@@ -32,6 +33,7 @@ SCHEMA = pa.schema(
         ("first_nan", pa.int64()),
     ]
 )
+_COLUMNS = SCHEMA.names
 _MOST_SHAPES = 10_000
 _HASH_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
 
@@ -61,6 +63,19 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
         totals = moments.norm * sqrt(scale), *(round(count * scale) for count in counts)
     of_all = (None, True, None) if partial else (digest, False, moments.first_nan)
     return name, node.dtype, node.count, *spread, *totals, *of_all
+
+
+def stats_of_one(model: Model, memory: int) -> dict[str, Any]:
+    """The row for a model's only tensor, which has been prepared for reading."""
+    ((name, node),) = model.stored.items()
+    if node.dtype.block > 1 or not has_values(node.dtype) or not is_small(node, memory):
+        return dict(stats(model, None, memory, False).to_pylist()[0])
+    piece, moments = Units(name, node.dtype, read_whole(name, node)), Moments()
+    with np.errstate(all="ignore"):
+        for strip in Scan(memory).strips(piece):
+            moments.add(measure(reals(piece.units[strip], node.dtype)))
+    row = _row(name, node, node, moments, xxhash.xxh3_128_hexdigest(piece.units.data))
+    return dict(zip(_COLUMNS, row), dtype=str(node.dtype))
 
 
 def stats(model: Model, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:

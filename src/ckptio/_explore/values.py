@@ -3,7 +3,6 @@
 from functools import cache
 from typing import NamedTuple
 
-import numkong
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
@@ -61,15 +60,6 @@ def reals(units: Array, dtype: DType) -> Array:
     """`numbers`, with each complex one as its magnitude."""
     values = numbers(units, dtype)
     return np.where(np.isnan(values), np.nan, abs(values)) if dtype.kind == "complex" else values
-
-
-def dot(a: Array, b: Array) -> float:
-    """The real part of the inner product, summed in float64. BLAS's own threads would fight with ours."""
-    if a.dtype == b.dtype == np.float32:
-        return float(numkong.dot(a, b))  # type: ignore[arg-type]
-    if a.dtype.kind == "c" or b.dtype.kind == "c":
-        return dot(a.real, b.real) + dot(a.imag, b.imag)
-    return float(np.einsum("i,i", a, b, dtype=np.float64))
 
 
 class TrueValues(NamedTuple):

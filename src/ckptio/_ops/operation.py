@@ -27,8 +27,6 @@ class Operation(NamedTuple):
     """A function of `_ops.kernels` or `module.function` in `_ops`, since listing must not import numpy."""
     elementwise: bool = False
     """Whether an element depends only on the inputs' elements at its place, so that axes can move freely."""
-    batches: bool = False
-    """Whether its kernel also takes many tensors at once, along a new first axis. Element-wise ones do."""
     from_file: bool = False
     """Whether a file's header can ask for it, so that the limits on expansion apply to its result."""
     rounds: bool = False
