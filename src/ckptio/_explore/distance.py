@@ -50,7 +50,7 @@ class Difference:
 
 
 def _inner(a: Array, b: Array) -> list[float]:
-    return inner(a, b, (1,)).ravel().tolist()  # type: ignore[no-any-return]
+    return inner(a, b, (1,)).ravel().tolist()
 
 
 def _count(marks: Array) -> list[int]:

@@ -76,7 +76,7 @@ def _stacked(rows: list[Array], dtype: DType, kernels: Kernels) -> tuple[Array, 
 def _compared(
     scan: Scan, atol: float, kernels: Mapping[str, tuple[Kernels, Kernels]], job: Job
 ) -> tuple[int, list[tuple[str, Difference]]]:
-    """The bytes in a job and its differences. Pieces that are alike are compared together, a strip at a time."""
+    """The bytes in a job and its differences. Like pieces are compared together, a strip at a time."""
     alike: defaultdict[object, Job] = defaultdict(list)
     for pair in job:
         left, right = pair
