@@ -55,7 +55,7 @@ def stack(tensors: "Iterable[Tensor | Array]", axis: int = 0) -> Tensor:
 def where(condition: "Tensor | Array", x: Any, y: Any) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere, lazily. Each is a tensor, an array or a number.
 
-    It rounds no value, so a tensor keeps its dtype unless the other choice needs a wider one.
+    A tensor keeps its dtype, bfloat16 too, unless the other choice needs a wider one.
 
     >>> w = ckptio.open("model")["embed.weight"]
     >>> ckptio.where(w < 2, 0, w)[0].to_numpy()

@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 
 _REDUCTIONS: dict[Function, str] = {
     **{getattr(np, name): name for name in ("sum", "mean", "std", "var", "min", "max", "any", "all")},
+    np.argmin: "argmin",
+    np.argmax: "argmax",
     np.amin: "min",
     np.amax: "max",
     np.linalg.norm: "norm",

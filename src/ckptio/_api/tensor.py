@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
+    from ckptio._explore.ranking import Top
     from ckptio._ops.units import Array
 
 Axis = int | Sequence[int] | None
@@ -410,6 +411,53 @@ class Tensor:
         np.True_
         """
         return ~(~self._truth()).any(axis, keepdims=keepdims)
+
+    def _position(self, reduction: str, axis: int | None, keepdims: bool) -> Any:
+        is_flat = axis is None or (not self.ndim and axis in (0, -1))
+        tensor, along = (self.flatten(), 0) if is_flat else (self, operator.index(axis or 0))
+        if not -tensor.ndim <= along < tensor.ndim:
+            raise self._refusal(f"there is no axis {axis} in the shape {self.shape}")
+        if not tensor.shape[along]:
+            raise self._refusal(f"it is empty, so it has no {reduction}")
+        # Where there are no results, a sum of booleans has their shape and their type.
+        found = (tensor if self.size else tensor._truth())._reduce(
+            reduction if self.size else "sum", along, keepdims=keepdims and not is_flat
+        )
+        return found.reshape((1,) * self.ndim)[()] if keepdims and is_flat else found
+
+    @refusing_keywords
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        """The position of the first greatest value or NaN: along one `axis`, or in row-major order.
+
+        `keepdims` is as for `sum`.
+
+        >>> w.argmax(0)
+        array([3, 3, 3])
+        """
+        return self._position("argmax", axis, keepdims)
+
+    @refusing_keywords
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        """The position of the first least value or NaN, with the `axis` and `keepdims` of `argmax`.
+
+        >>> abs(w - 7).argmin()
+        np.int64(7)
+        """
+        return self._position("argmin", axis, keepdims)
+
+    def topk(self, k: int) -> "Top":
+        """The `k` greatest values, greatest first, and their row-major positions. NaN counts as greatest.
+
+        >>> w.topk(2)
+        Top(values=array([11., 10.], dtype=float32), positions=array([11, 10]))
+        """
+        from ckptio._explore.ranking import top
+
+        if not 0 <= (k := operator.index(k)) <= self.size:
+            raise self._refusal(f"it has {self.size:,} values, so it has no top {k:,}")
+        if self.dtype.kind in ("complex", "bits"):
+            raise self._refusal(f"{self.dtype} values have no order")
+        return top(self._alone(cached=True), k)
 
     def stats(self) -> dict[str, Any]:
         """This tensor's row of `Checkpoint.stats`.

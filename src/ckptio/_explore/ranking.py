@@ -1,0 +1,69 @@
+"""A tensor's greatest values and their positions, from one streaming pass."""
+
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptio._core.dtypes import FLOAT32, widened
+from ckptio._core.sizes import MIB
+from ckptio._explore.scan import Scan
+from ckptio._explore.values import exact
+from ckptio._ops.casting import dequantized
+from ckptio._ops.units import Array
+from ckptio._repo.model import Model
+
+_MEMORY = 512 * MIB
+
+
+class Top(NamedTuple):
+    """The result of `Tensor.topk`."""
+
+    values: Array
+    positions: Array
+    """In the tensor's row-major order, as `numpy.unravel_index` takes them."""
+
+
+def _greatest(values: Array, k: int) -> Array:
+    """Where the `k` greatest values are, by position. NaN is greatest, and the first of equals wins."""
+    if len(values) <= k:
+        return np.arange(len(values))
+    least = np.partition(values, -k)[-k]
+    is_nan = values != values
+    chosen = (is_nan | (values > least)) & (least == least)
+    ties = np.flatnonzero(values == least if least == least else is_nan)
+    chosen[ties[: k - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen)
+
+
+def _merged(parts: list[Top], k: int) -> Top:
+    values, positions = (np.concatenate(each) for each in zip(*parts))
+    kept = _greatest(values, k)
+    return Top(values[kept], positions[kept])
+
+
+def top(model: Model, k: int) -> Top:
+    """The `k` greatest values of the model's one tensor, greatest first."""
+    ((name, stored),), scan = model.stored.items(), Scan(_MEMORY)
+    node = dequantized(name, stored, FLOAT32)
+    parts, count = [Top(np.empty(0, str(widened(node.dtype))), np.empty(0, np.int64))], 0
+    if not k:
+        return parts[0]
+    # The least of the best k so far. It only rises, so a thread that sees an old one merely keeps too much.
+    floor = None
+
+    def candidates(strip: tuple[int, Array]) -> Top:
+        values, least = exact(strip[1], node.dtype), floor
+        kept = _greatest(values, k) if least is None else np.flatnonzero(~(values <= least))
+        return Top(values[kept], kept + strip[0])
+
+    strips = scan.strips_of_one(model.with_tensors({name: node}))
+    with closing(strips), closing(scan.map(candidates, strips)) as results:
+        for part in results:
+            parts.append(part)
+            if (count := count + len(part.values)) >= 2 * k:
+                parts, count = [_merged(parts, k)], k
+                floor = np.fmin.reduce(parts[0].values)
+    values, positions = _merged(parts, k)
+    order = k - 1 - np.argsort(values[::-1], kind="stable")[::-1]
+    return Top(values[order], positions[order])
