@@ -26,9 +26,10 @@ _REDUCTIONS: dict[Function, str] = {
     np.linalg.norm: "norm",
 }
 # These need only a tensor's attributes and lazy methods.
-_LAZY = {np.shape, np.ndim, np.size, np.transpose, np.reshape, np.moveaxis}
+_LAZY = {np.shape, np.ndim, np.size, np.transpose, np.moveaxis}
 # These only move values, so float16 may stay what it is.
-_MOVING = {np.save, np.savez, np.savez_compressed, np.copy, np.concatenate, np.stack, np.vstack, np.hstack}
+_MOVING = {np.save, np.savez, np.savez_compressed, np.copy, np.reshape, np.ravel, np.concatenate, np.stack}
+_WRITING = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal}
 
 
 def _read(value: Any, kind: type, read: Function) -> Any:
@@ -78,12 +79,13 @@ def _streamed(tensor: Any, reduction: str, given: dict[str, Any]) -> Any:
 
 def call_function(kind: type, function: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
     """`__array_function__`, for tensors of the class `kind`."""
-    _refuse_as_output(args[:1] if function in (np.copyto, np.put, np.place, np.putmask) else (), kind)
+    _refuse_as_output(args[:1] if function in _WRITING else keywords.get("out"), kind)
+    # numpy's own code, which does not come back here for a tensor in some other container.
+    plain = getattr(function, "__wrapped__", function)
     if function in _LAZY:
-        return function.__wrapped__(*args, **keywords)
+        return plain(*args, **keywords)
     if function not in _REDUCTIONS:
-        _refuse_as_output(keywords.get("out"), kind)
-        return _call(function, args, keywords, kind, np.asarray if function in _MOVING else _wide)
+        return _call(plain, args, keywords, kind, np.asarray if function in _MOVING else _wide)
     names = _parameters(function)
     given = {name: each for name, each in (*zip(names, args), *keywords.items()) if each is not None}
     _refuse_as_output(given.get("out"), kind)
@@ -92,7 +94,7 @@ def call_function(kind: type, function: Any, args: tuple[Any, ...], keywords: Ma
             given["ddof"] = given.pop("correction")
         if (result := _streamed(tensor, _REDUCTIONS[function], given)) is not NotImplemented:
             return result
-    return _call(function, args, keywords, kind, _double)
+    return _call(plain, args, keywords, kind, _double)
 
 
 def call_ufunc(
