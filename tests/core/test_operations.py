@@ -1,4 +1,4 @@
-"""Each operation of a tensor equals numpy's, over dtypes, NaN, empty and scalar tensors, slices and budgets."""
+"""Each operation equals numpy's, over dtypes, NaN, empty and scalar tensors, slices and small budgets."""
 
 import operator
 import pickle

@@ -89,7 +89,7 @@ def test_numpy_reads_nothing_for_shapes_and_keeps_float16_that_it_only_moves(tmp
     checkpoint = ckptio.open(tmp_path / "m.safetensors")
     tensor, before = checkpoint["w"], checkpoint.traffic
     assert (np.shape(tensor), np.ndim(tensor), np.size(tensor)) == ((300, 600), 2, 180_000)
-    for moved in (np.transpose(tensor), np.moveaxis(tensor, 0, 1)):
+    for moved in (np.transpose(tensor, (1, 0)), np.moveaxis(tensor, 0, 1)):
         assert (type(moved), moved.shape) == (ckptio.Tensor, (600, 300))
     assert checkpoint.traffic == before
     np.save(tmp_path / "w.npy", tensor)
