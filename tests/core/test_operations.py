@@ -266,6 +266,8 @@ def test_a_new_nan_is_a_doubt(tmp_path, spoil):
         (lambda t: t.clip("a"), TypeError, "clip takes tensors, arrays and numbers, not a str"),
         (lambda t: ckptio.where(t > 0, None, t), TypeError, "not a NoneType"),
         (lambda t: ckptio.where(t > 0, t.astype("i1"), 1000), ckptio.PlanError, "int8 and a number"),
+        (lambda t: t.map_rows(abs, "Q4_0"), ckptio.UnsupportedError, "cannot be stored as Q4_0"),
+        (lambda t: t.topk(1, dim=0), TypeError, "it has no axis"),
         (lambda t: t.topk(7), ValueError, "has 6 values"),
         (lambda t: (t * 1j).topk(1), ValueError, "no order"),
         (lambda t: t.argmax(2), ValueError, "no axis 2"),

@@ -57,8 +57,8 @@ def _refuse_as_output(outputs: Any, kind: type) -> None:
 
 
 @cache
-def _parameters(function: Function) -> list[str]:
-    return list(inspect.signature(function).parameters)
+def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def _streamed(tensor: Any, reduction: str, given: dict[str, Any]) -> Any:
@@ -87,9 +87,10 @@ def call_function(kind: type, function: Any, args: tuple[Any, ...], keywords: Ma
     if function not in _REDUCTIONS:
         return _call(plain, args, keywords, kind, np.asarray if function in _MOVING else _wide)
     names = _parameters(function)
-    given = {name: each for name, each in (*zip(names, args), *keywords.items()) if each is not None}
+    pairs = (*zip(names, args), *keywords.items())
+    given = {name: each for name, each in pairs if each is not None and each is not names[name].default}
     _refuse_as_output(given.get("out"), kind)
-    if isinstance(tensor := given.pop(names[0]), kind):
+    if isinstance(tensor := given.pop(next(iter(names))), kind):
         if "correction" in given and "ddof" not in given:
             given["ddof"] = given.pop("correction")
         if (result := _streamed(tensor, _REDUCTIONS[function], given)) is not NotImplemented:

@@ -445,6 +445,7 @@ class Tensor:
         """
         return self._position("argmin", axis, keepdims)
 
+    @refusing_keywords
     def topk(self, k: int) -> "Top":
         """The `k` greatest values, greatest first, and their row-major positions. NaN counts as greatest.
 

@@ -36,12 +36,12 @@ _ATTRIBUTES = {
     "masked_fill": "ckptio.where(mask, value, t)",
 }
 _KEYWORDS = {
-    "dim": "axis=",
-    "keepdim": "keepdims=",
-    "unbiased": "ddof=",
-    "correction": "ddof=",
-    "min": "low=",
-    "max": "high=",
+    "dim": "axis",
+    "keepdim": "keepdims",
+    "unbiased": "ddof",
+    "correction": "ddof",
+    "min": "low",
+    "max": "high",
 }
 
 
@@ -56,8 +56,10 @@ def refusing_keywords(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
         for word in keywords:
-            if word in _KEYWORDS and _KEYWORDS[word][:-1] in function.__code__.co_varnames:
-                raise TypeError(f"{function.__name__}() takes no argument {word!r}: write {_KEYWORDS[word]}")
+            if word in _KEYWORDS:
+                ours = _KEYWORDS[word]
+                hint = f"write {ours}=" if ours in function.__code__.co_varnames else f"it has no {ours}"
+                raise TypeError(f"{function.__name__}() takes no argument {word!r}: {hint}")
         return function(*args, **keywords)
 
     return checked

@@ -1,6 +1,7 @@
 """The table of element types."""
 
 from contextlib import suppress
+from functools import cache
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -115,6 +116,7 @@ def in_numpy(dtype: DType) -> bool:
     return dtype.kind not in ("quantized", "bits") and not dtype.startswith(_ML_DTYPES)
 
 
+@cache
 def numpy_dtype(dtype: DType) -> "np.dtype[Any] | None":
     """The numpy type of one element, if there is one."""
     import numpy as np
@@ -129,6 +131,7 @@ def numpy_dtype(dtype: DType) -> "np.dtype[Any] | None":
     return None if scalar is None else np.dtype(scalar)
 
 
+@cache
 def unit_dtype(dtype: DType) -> "np.dtype[Any]":
     """A numpy type that moves one unit without reading it as a number."""
     import numpy as np

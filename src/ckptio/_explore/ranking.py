@@ -7,7 +7,7 @@ import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, widened
 from ckptio._core.sizes import MIB
-from ckptio._explore.scan import Scan
+from ckptio._explore.scan import Scan, is_small, read_whole
 from ckptio._explore.values import exact
 from ckptio._ops.casting import dequantized
 from ckptio._ops.units import Array
@@ -42,13 +42,21 @@ def _merged(parts: list[Top], k: int) -> Top:
     return Top(values[kept], positions[kept])
 
 
+def _in_order(found: Top) -> Top:
+    order = len(found.values) - 1 - np.argsort(found.values[::-1], kind="stable")[::-1]
+    return Top(found.values[order], found.positions[order])
+
+
 def top(model: Model, k: int) -> Top:
-    """The `k` greatest values of the model's one tensor, greatest first."""
+    """The `k` greatest values of the model's one prepared tensor, greatest first."""
     ((name, stored),), scan = model.stored.items(), Scan(_MEMORY)
     node = dequantized(name, stored, FLOAT32)
     parts, count = [Top(np.empty(0, str(widened(node.dtype))), np.empty(0, np.int64))], 0
     if not k:
         return parts[0]
+    if is_small(node, _MEMORY):
+        values = exact(read_whole(name, node), node.dtype)
+        return _in_order(Top(values[kept := _greatest(values, k)], kept))
     # The least of the best k so far. It only rises, so a thread that sees an old one merely keeps too much.
     floor = None
 
@@ -64,6 +72,4 @@ def top(model: Model, k: int) -> Top:
             if (count := count + len(part.values)) >= 2 * k:
                 parts, count = [_merged(parts, k)], k
                 floor = np.fmin.reduce(parts[0].values)
-    values, positions = _merged(parts, k)
-    order = k - 1 - np.argsort(values[::-1], kind="stable")[::-1]
-    return Top(values[order], positions[order])
+    return _in_order(_merged(parts, k))

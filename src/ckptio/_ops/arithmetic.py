@@ -167,4 +167,6 @@ def truth(node: Node) -> Node:
 
 def map_rows(node: Node, function: UserFunction, dtype: DType) -> Node:
     """The function's results, in the type that `dtype` computes in."""
+    if dtype.block > 1 or dtype.kind == "bits":
+        raise UnsupportedError(f"a function's results cannot be stored as {dtype}")
     return _made(widened(dtype), node.shape, "map_rows", [_as(node, widened(node.dtype))], (function,))

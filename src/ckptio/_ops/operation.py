@@ -31,6 +31,8 @@ class Operation(NamedTuple):
     """Whether a file's header can ask for it, so that the limits on expansion apply to its result."""
     rounds: bool = False
     """Whether its kernel can round a float32 result to 16 bits itself, which saves a pass over memory."""
+    batches: bool = False
+    """Whether its kernel also takes many tensors at once, along a new first axis. Element-wise ones do."""
     row_step: Callable[[Map], int] = lambda node: 1
     """How many rows it computes together."""
     has_by_product: bool = False
