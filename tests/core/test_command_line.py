@@ -42,7 +42,7 @@ def test_listing_imports_nothing_heavy(source):
     code = "import atexit, sys, ckptio._cli.main as m; atexit.register(lambda: print(*sys.modules)); m.main()"
     words = python(code, "ls", source).stdout.split()
     assert "layers.0.weight" in words
-    assert not {"numpy", "pyarrow", "torch", "ml_dtypes", "fsspec", "matplotlib"} & set(words)
+    assert not {"numpy", "pyarrow", "torch", "ml_dtypes", "fsspec", "matplotlib", "pydantic"} & set(words)
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(cli, source, tmp_path):

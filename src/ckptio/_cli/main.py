@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 import ckptio
 from ckptio._cli import bulk, convert, diff, failures, ls, options, output, scan, show, stats, verify
@@ -31,7 +31,31 @@ _COMMANDS = (
 )
 
 
+class _AsGiven:
+    """Stands in for typer's validator of a parameter that needs none."""
+
+    def coerce(self, value: Any, **context: Any) -> Any:
+        return list(value) if isinstance(value, tuple) else value
+
+
+def _unvalidated(parameters: list[Any]) -> list[Any]:
+    """Leave text, flags and counts as parsed. For those too, typer imports pydantic: half of an `ls`."""
+    for each in parameters:
+        kind = getattr(getattr(each, "type_descriptor", None), "annotation", None)
+        if kind in (str, list[str], bool) or getattr(each, "count", False):
+            each.get_runtime_param = _AsGiven
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _unvalidated(super().get_params(ctx))
+
+
 class _Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _unvalidated(super().get_params(ctx))
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -73,7 +97,7 @@ def application(wanted: Sequence[str] = ()) -> typer.Typer:
     )
     app.callback()(_program)
     for command in [each for each in _COMMANDS if each.__name__ in wanted] or _COMMANDS:
-        app.command()(with_flags(command))
+        app.command(cls=_Command)(with_flags(command))
     return app
 
 
