@@ -113,10 +113,10 @@ def test_a_checkpoint_of_the_module_itself():
 def test_codes_are_never_taken_for_weights(scheme):
     module = nn.Sequential(nn.ModuleDict({"q_proj": nn.Linear(128, 128, bias=False)}))
     quantised = ckptio.Checkpoint(module.state_dict()).quantize(scheme)
-    with pytest.raises(ckptio.Error, match=r"ckpt.dequantize\(\)"):
-        quantised.load_into(module, strict=False)
+    with pytest.raises(ckptio.Error, match="nothing was loaded"):
+        quantised.stored.load_into(module, strict=False)
     wanted = quantised.dequantize().to_torch()
-    quantised.dequantize().load_into(module)
+    quantised.load_into(module)
     assert_holds(module, wanted)
 
 

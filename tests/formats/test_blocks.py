@@ -65,13 +65,16 @@ def test_dequantize_equals_the_gguf_package(tmp_path, name):
 def test_every_type_lists_slices_and_streams_as_blocks(tmp_path, name):
     blocks = random_blocks(name, rows=5, blocks=2)
     with ckptio.open(write_blocks(tmp_path / "m.gguf", name, blocks)) as checkpoint:
-        weight = checkpoint["w"]
+        weight = checkpoint.stored["w"]
+        assert (checkpoint["w"].dtype, checkpoint["w"].shape) == ("float32", weight.shape)
         assert (weight.dtype, weight.shape) == (name, (5, 2 * gguf.GGML_QUANT_SIZES[Type[name]][0]))
         assert weight[1:4].to_numpy(raw=True).tobytes() == blocks[1:4].tobytes()
-        assert b"".join(checkpoint.batches().read_all()["data"].to_pylist()) == blocks.tobytes()
+        assert b"".join(checkpoint.stored.batches().read_all()["data"].to_pylist()) == blocks.tobytes()
         if name not in DEQUANTIZED:
             with pytest.raises(ckptio.UnsupportedError, match=name):
                 weight.dequantize()
+            with pytest.raises(ckptio.PlanError, match=rf"{name}.*ckpt\.stored"):
+                checkpoint["w"][1].to_numpy()
 
 
 def test_float4_has_its_first_value_in_the_low_nibble(tmp_path):
@@ -121,7 +124,7 @@ def test_big_endian_blocks_are_swapped_or_skipped(tmp_path, name):
             assert "w" not in checkpoint
             assert name in checkpoint.skipped["w"] and "big-endian" in checkpoint.skipped["w"]
             return
-        assert checkpoint["w"][1:].to_numpy(raw=True).tobytes() == blocks[1:].tobytes()
+        assert checkpoint.stored["w"][1:].to_numpy(raw=True).tobytes() == blocks[1:].tobytes()
         if name in DEQUANTIZED:
             wanted = expected(name, blocks)[1:, 5:40]
             assert_same_bits(checkpoint["w"].dequantize()[1:, 5:40].to_numpy(), wanted)
@@ -138,7 +141,7 @@ def test_blocks_that_the_gguf_package_swapped_read_the_same(tmp_path, monkeypatc
     gguf_convert_endian.main()
     assert path.read_bytes()[4:8] == b"\0\0\0\3"
     with ckptio.open(path) as checkpoint:
-        assert checkpoint["w"].to_numpy(raw=True).tobytes() == blocks.tobytes()
+        assert checkpoint.stored["w"].to_numpy(raw=True).tobytes() == blocks.tobytes()
 
 
 @pytest.mark.parametrize(("name", "number", "block", "size"), [("Q8_1", 9, 32, 36), ("Q2_0", 42, 64, 18)])
@@ -146,5 +149,5 @@ def test_types_on_which_the_package_and_ggml_differ_follow_ggml(tmp_path, name, 
     path = tmp_path / "m.gguf"
     path.write_bytes(assemble([], [tensor("w", [block, 2], number)], bytes(range(2 * size))))
     with ckptio.open(path) as checkpoint:
-        assert checkpoint["w"].dtype == name
-        assert checkpoint["w"][1:].to_numpy(raw=True).tobytes() == bytes(range(size, 2 * size))
+        assert checkpoint.stored["w"].dtype == name
+        assert checkpoint.stored["w"][1:].to_numpy(raw=True).tobytes() == bytes(range(size, 2 * size))

@@ -36,7 +36,7 @@ def assert_reads_as(checkpoint, fields, tensors):
     assert checkpoint.metadata == {name: value for name, (_, value) in fields.items()}
     assert list(checkpoint) == list(tensors)
     for name, (_, shape, data) in tensors.items():
-        found = checkpoint[name]
+        found = checkpoint.stored[name]
         assert (found.dtype, found.shape) == (name, shape)  # Each tensor is named after its type.
         assert found.to_numpy(raw=True).tobytes() == data
 

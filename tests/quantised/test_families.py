@@ -49,7 +49,7 @@ def quantized(sources, tmp_path, tmp_path_factory, monkeypatch):
     def convert(name, scheme, **options):
         source, kind, expected = sources(name)
         report = ckptio.convert(source, tmp_path, quantize=scheme, fsync=False, progress=False, **options)
-        assert_vllm_agrees(output := ckptio.open(tmp_path))
+        assert_vllm_agrees(output := ckptio.open(tmp_path).stored)
         actual = outputs(loaded(tmp_path, kind))
         assert 0 < (actual - expected).norm() / expected.norm() < ERRORS[scheme]
         if scheme == "fp8-block":  # Only where it finds a GPU does transformers follow the config's list.

@@ -90,21 +90,21 @@ def test_a_dense_repo_passes_through(tmp_path):
 
 def test_a_weight_knows_its_scales(fp8):
     model = ckptio.open(fp8)
-    assert model.quantization == "fp8" and model["l.weight"].dtype == "float8_e4m3fn"
-    alone = model.select("l.weight").rename({"l.weight": "w"})
-    for each in alone, ckptio.Checkpoint({"w": model["l.weight"]}):
-        assert_same(each.dequantize(), {"w": VALUES})
-        assert torch.equal(each["w"].T[130:, 5].dequantize().to_torch(), VALUES.T[130:, 5])
-        (row,) = each.stats().to_pylist()
-        assert row["max"] == VALUES.max() and row["dtype"] == "float8_e4m3fn"
-        assert row["hash"] == ckptio.Checkpoint({"w": CODES}).stats()["hash"][0].as_py()
-        assert ckptio.diff({"w": VALUES}, each)["max_abs"][0].as_py() == 0
-    assert ckptio.plot.histogram(alone["w"]).get_xlim()[1] < 1
+    assert model.quantization == "fp8" and model["l.weight"].dtype == "bfloat16"
+    alone = model.select("l.weight").rename({"l.weight": "w.weight"})
+    assert_same(alone.dequantize(), {"w.weight": VALUES})
+    assert torch.equal(alone["w.weight"].T[130:, 5].dequantize().to_torch(), VALUES.T[130:, 5])
+    (row,) = alone.stats().to_pylist()
+    assert row["max"] == VALUES.bfloat16().max() and row["dtype"] == "bfloat16"
+    assert row["hash"] == ckptio.Checkpoint({"w": CODES}).stats()["hash"][0].as_py()
+    assert alone["w.weight"].stats() == row
+    assert ckptio.diff({"w.weight": VALUES.bfloat16()}, alone)["status"][0].as_py() == "equal"
+    assert ckptio.plot.histogram(alone["w.weight"]).get_xlim()[1] < 1
 
 
 def test_the_command_line_shows_values(fp8, cli):
     shown = json.loads(cli("show", fp8, "l.weight[200,:3]", "--json").stdout)
-    assert shown["values"] == VALUES[200, :3].tolist()
+    assert shown["values"] == VALUES[200, :3].bfloat16().tolist()
     listed = json.loads(cli("ls", fp8, "--dequantize", "--json").stdout)["tensors"]
     assert {row["name"]: row["dtype"] for row in listed} == {
         "l.weight": "bfloat16",
@@ -120,16 +120,6 @@ def test_a_slice_reads_only_its_blocks(tmp_path, web):
     before = model.traffic.bytes
     model["l.weight"][3000:3002].to_numpy()
     assert model.traffic.bytes - before <= 2 * 1024 + 8 * 4
-
-
-@pytest.mark.heavy
-def test_packed_codes_keep_their_row_with_a_note():
-    model = ckptio.Checkpoint(tiny(width=128).state_dict()).quantize("int4").select("*0.mlp.up_proj*")
-    with pytest.warns(UserWarning, match="codes, not values"):
-        notes = [table["note"][0].as_py() for table in (model.stats(), ckptio.diff(model, model))]
-    assert all("--dequantize" in note for note in notes)
-    with pytest.raises(ckptio.PlanError, match=r"weight_packed.*\.dequantize\(\)"):
-        next(iter(model.values())).dequantize()
 
 
 BYTES = torch.ones(4, 4, dtype=torch.uint8)
@@ -161,7 +151,7 @@ def test_what_cannot_be_read_reshards_and_is_not_cast(tmp_path, files):
     with pytest.raises(ckptio.PlanError, match=r"cannot dequantize tensor 'l\."):
         ckptio.plan(source, tmp_path / "out", dequantize=True)
     assert "codes, not values" in "".join(filter(None, ckptio.open(source).stats()["note"].to_pylist()))
-    has_scales = len(ckptio.open(source)) > 1
+    has_scales = len(ckptio.open(source).stored) > 1
     allowed = () if has_scales else "codes-without-scales"
     assert ckptio.convert(source, tmp_path / "out", allow=allowed).status == "converted"
 

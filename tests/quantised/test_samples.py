@@ -9,8 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import ckptio
+from support.models import loaded
+from support.values import assert_same, files_in, load_shards
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -35,6 +39,52 @@ def test_from_disk_and_with_scales_in_other_shards_over_http(sample, tmp_path, w
     plan = ckptio.plan(web.url("apart"), tmp_path / "again", dequantize=True, memory="64KiB", fsync=False)
     ckptio.Plan.from_json(plan.to_json()).run()
     assert_equal(tmp_path / "again", sample)
+
+
+@each_sample
+def test_every_path_gives_the_expected_values(sample, tmp_path, monkeypatch):
+    monkeypatch.delattr(ckptio.Checkpoint, "dequantize")
+    monkeypatch.delattr(ckptio.Tensor, "dequantize")
+    model, expected = ckptio.open(ROOT / sample / "repo"), load_file(ROOT / sample / "expected.safetensors")
+    listed = {row["name"]: (row["dtype"], row["shape"], row["nbytes"]) for row in model.table().to_pylist()}
+    assert listed == {name: (each.dtype, list(each.shape), each.nbytes) for name, each in model.items()}
+    assert model.nbytes == sum(each.nbytes for each in expected.values())
+    whole, stats = model.to_torch(), {row["name"]: row for row in model.stats().to_pylist()}
+    assert whole.keys() == stats.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert whole[name].dtype == wanted.dtype and torch.equal(whole[name], wanted)
+        assert np.array_equal(np.asarray(model[name][..., 1::3]), wanted[..., 1::3].float())
+        assert stats[name]["max"] == np.max(model[name]) == wanted.max()
+    assert_equal(model, sample)
+    ckptio.write(model.batches(), tmp_path / "dense", catalog=model, fsync=False)
+    assert_equal(tmp_path / "dense", sample)
+    assert not [path for path in (tmp_path / "dense").glob("*.json") if "quant" in path.read_text()]
+
+
+@each_sample
+def test_what_leaves_the_weights_alone_copies_their_codes(sample, tmp_path):
+    model = ckptio.open(repo := ROOT / sample / "repo")
+    ckptio.convert(repo, tmp_path / "copy", fsync=False)
+    for same in model, model.stored, model.replace(dict(model)), model.select("*"), model.map(lambda t: t):
+        assert ckptio.convert(same, tmp_path / "copy").status == "skipped"
+    rebuilt = ckptio.convert(repo, tmp_path / "copy", recipe=lambda ckpt: ckptio.Checkpoint(dict(ckpt)))
+    assert rebuilt.status == "skipped"
+    back = model.rename(lambda name: f"a.b.{name}").subtree("a.b")
+    assert back.stored == model.stored
+    ckptio.write(model.stored.batches(), tmp_path / "streamed", catalog=model.stored, fsync=False)
+    assert files_in(tmp_path / "streamed").keys() == files_in(tmp_path / "copy").keys()
+    assert_same(load_shards(tmp_path / "streamed"), load_shards(tmp_path / "copy"))
+
+
+@each_sample
+def test_transformers_loads_an_edited_model(sample, tmp_path):
+    model, expected = ckptio.open(ROOT / sample / "repo"), load_file(ROOT / sample / "expected.safetensors")
+    name = next(name for name in model if "down_proj" in name and model[name].ndim > 1 and "bias" not in name)
+    report = ckptio.convert(model.map(lambda t: t * 2, name), tmp_path, fsync=False)
+    assert "made-dense" in report.codes
+    state = loaded(tmp_path).state_dict()
+    assert torch.equal(state[name], expected[name] * 2)
+    assert all(torch.equal(state[other], each) for other, each in expected.items() if other != name)
 
 
 @each_sample
@@ -68,7 +118,7 @@ def test_the_view_counts_the_dense_model_and_a_cast_is_refused(sample, tmp_path)
 
 @each_sample
 def test_a_missing_or_misshapen_companion_is_refused(sample):
-    model = ckptio.open(ROOT / sample / "repo")
+    model = ckptio.open(ROOT / sample / "repo").stored
     scales = [
         name
         for name in model
@@ -79,7 +129,8 @@ def test_a_missing_or_misshapen_companion_is_refused(sample):
         for tensors in {key: model[key] for key in model if key != name}, {**model, name: longer}:
             with pytest.raises(ckptio.PlanError, match="down_proj"):
                 ckptio.Checkpoint(
-                    {key: each.to_numpy() for key, each in tensors.items()}, config=model.config
+                    {key: each.to_numpy(dtype=each.dtype) for key, each in tensors.items()},
+                    config=model.config,
                 ).dequantize()
 
 

@@ -20,7 +20,7 @@ def model(shapes, model_type=None):
 
 
 def with_codes(output):
-    return {name.rpartition(".")[0].removeprefix(AT) for name in output if "weight_scale" in name}
+    return {name.rpartition(".")[0].removeprefix(AT) for name in output.stored if "weight_scale" in name}
 
 
 def group_size(output):
@@ -35,7 +35,7 @@ def test_the_default_group_is_the_largest_that_fits(columns, keep, size):
     source = model(ATTENTION | {f"{AT}mlp.down_proj.weight": (128, columns)})
     output = source.quantize("int4", keep=keep)
     assert group_size(output) == size
-    assert output[f"{AT}self_attn.q_proj.weight_scale"].shape == (128, 128 // size)
+    assert output.stored[f"{AT}self_attn.q_proj.weight_scale"].shape == (128, 128 // size)
     assert ("mlp.down_proj" in with_codes(output)) == (columns % size == 0)
 
 

@@ -75,12 +75,13 @@ def assert_only_values_are_refused(source, folder, cause):
         ckptio.plan(source, folder / "cast", cast="bfloat16")
     model = ckptio.open(source)
     codes = max(model.values(), key=lambda each: (each.ndim, each.nbytes))
-    with pytest.raises(ckptio.PlanError):
-        codes.dequantize()
+    for read in (codes.to_numpy, codes[0].dequantize().to_torch, codes.max, model.to_numpy):
+        with pytest.raises(ckptio.PlanError, match=f"{cause}.*ckpt.stored"):
+            read()
     assert model._repr_html_() and model.quantization
     ckptio.convert(source, folder / "copy", fsync=False)
     copied = load_shards(folder / "copy")
-    assert {name: each.nbytes for name, each in copied.items()} == {n: t.nbytes for n, t in model.items()}
+    assert {n: t.nbytes for n, t in copied.items()} == {n: t.nbytes for n, t in model.stored.items()}
 
 
 @pytest.mark.parametrize("method", SOUND)

@@ -50,7 +50,7 @@ def test_transformers_loads_it(tmp_path, scheme, name):
     ckptio.convert(
         source, tmp_path / "out", quantize=scheme, max_shard_size="100kB", strict=True, fsync=False
     )
-    output = ckptio.open(tmp_path / "out")
+    output = ckptio.open(tmp_path / "out").stored
     scaled = [key for key in output if "scale" in key]
     assert any("experts" in key for key in scaled) == any("experts" in key for key in output)
     assert scaled and not [
@@ -97,7 +97,7 @@ def test_one_pass_and_the_same_bytes_at_any_budget(tmp_path, web, scheme):
         )
         assert files_in(tmp_path / memory) == files_in(tmp_path / "512MiB")
     assert ckptio.Plan.from_json(plan.to_json()).run().status == "skipped"
-    lazy, written = model.quantize(scheme), ckptio.open(tmp_path / memory)
+    lazy, written = model.quantize(scheme).stored, ckptio.open(tmp_path / memory).stored
     assert_same(lazy, written)
     for name in (name for name in lazy if lazy[name].ndim == 2):
         assert_same({name: lazy[name][1::3, 1:]}, {name: written[name][1::3, 1:]})
@@ -119,7 +119,7 @@ def test_what_is_spared_is_reported_and_listed_for_loaders(tmp_path):
         source, tmp_path / "out", quantize="fp8-block", keep="*.1.mlp.down*", cast="bfloat16"
     )
     assert all(why in report.warnings[0] for why in ("(embedding)", "(head)", "--keep", "does not fit"))
-    output = ckptio.open(tmp_path / "out")
+    output = ckptio.open(tmp_path / "out").stored
     settings = output.config["quantization_config"]
     dense = {name[:-7] for name, tensor in output.items() if tensor.ndim == 2 and tensor.dtype == "bfloat16"}
     joined = {f"model.layers.{layer}.self_attn.qkv_proj" for layer in (0, 1)}

@@ -156,10 +156,12 @@ def test_factors_inside_a_model_are_a_doubt(tmp_path):
 
 
 @pytest.mark.heavy
-def test_codes_are_not_averaged():
+def test_values_are_averaged_and_codes_are_not():
     model = ckptio.Checkpoint(tiny(width=128).state_dict()).quantize("fp8")
+    mean = ckptio.average([model, model])
+    assert mean.quantization is None and set(ckptio.diff(mean, model)["status"].to_pylist()) == {"equal"}
     with pytest.raises(ckptio.PlanError, match="--dequantize"):
-        ckptio.average([model, model])
+        ckptio.average([model.stored, model.stored])
 
 
 @pytest.mark.heavy

@@ -1,22 +1,25 @@
 """A checkpoint: an immutable mapping of names to lazy tensors."""
 
-import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from ckptio._api.tensor import Tensor, as_tensor
-from ckptio._core.dtypes import as_dtype, in_numpy
+from ckptio._core.dtypes import FLOAT32, as_dtype, in_numpy
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
-from ckptio._core.limits import Limits
-from ckptio._core.names import missing
+from ckptio._core.limits import DEFAULT_LIMITS
+from ckptio._core.names import matching
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.notes import warn_of
 from ckptio._core.options import Options, float_dtype
 from ckptio._core.sizes import counted, format_size, parse_size
-from ckptio._edits import naming
+from ckptio._edits import naming, replacing
+from ckptio._edits.dequantize import dense, dequantized
 from ckptio._ops import casting
+from ckptio._quant.values import unreadable, why_unreadable
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import Config
 from ckptio._repo.model import Model
@@ -60,9 +63,21 @@ def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model
         raise TypeError("the names of tensors must be strings")
     given = [as_tensor(value, name) for name, value in tensors.items()]
     nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
-    limits = next((tensor._limits for tensor in given if tensor._limits != Limits()), Limits())
-    scales = tuple(dict.fromkeys(each for tensor in given for each in tensor._scales))
-    return Model(nodes, limits, stores_of(list(nodes.values())), scales=scales)
+    others = (tensor._limits for tensor in given if tensor._limits is not DEFAULT_LIMITS)
+    limits = next((each for each in others if each != DEFAULT_LIMITS), DEFAULT_LIMITS)
+    untouched = {tensor._node: tensor._codes for tensor in given if tensor._codes}
+    return Model(nodes, limits, stores_of(list(nodes.values())), untouched=untouched)
+
+
+def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[..., "Checkpoint"]:
+    def method(self: "Checkpoint", other: Any) -> "Checkpoint":
+        if isinstance(other, Checkpoint):
+            return self._combined(function, other)
+        if not isinstance(other, Number) and getattr(other, "shape", None) != ():
+            return NotImplemented  # type: ignore[no-any-return]
+        return self._combined(lambda t: function(other, t) if reflected else function(t, other))
+
+    return method
 
 
 def warning_of_doubts(result: Model, *sources: Model) -> Model:
@@ -74,6 +89,9 @@ def warning_of_doubts(result: Model, *sources: Model) -> Model:
 
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
+
+    A quantised weight has its plain name and its values. `stored` has its codes and scales. `+`, `-`, `*`
+    and `/` work lazily on all the float tensors, with a number or a checkpoint of the same names and shapes.
 
     Args:
         tensors: Lazy tensors, numpy arrays and torch tensors on the CPU, by name. A state dict will do.
@@ -97,29 +115,36 @@ class Checkpoint(Mapping[str, Tensor]):
         model = _model_from(tensors)
         model = model if metadata is None else model.with_metadata(strict(metadata))
         given = Config() if config is None else Config().replaced(strict(config, is_config=True))
-        self._hold(model.with_config(given))
+        self._hold(replacing.without_false_scheme(model.with_config(given)))
 
     def _hold(self, model: Model) -> None:
-        self._model, self._nodes = model, model.stored
+        self._model = model
         self._tensors: dict[str, Tensor] = {}
         self._seen: Overview | None = None
+        self._stored: tuple[Model, Self] | None = None
         # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
         self._metadata_copy: dict[str, Any] | None = None
         self._config_copy: dict[str, Any] | None = None
 
+    def _configured(self) -> Model:
+        """The model, with the changes that the user has made to `config` so far, on which values depend."""
+        model, config = self._model, self._config_copy
+        if config is not None and config != model.config.value:
+            given = model.config.replaced(strict(config, is_config=True))
+            self._model = model = model.for_user().with_config(given)
+            self._tensors = {name: each for name, each in self._tensors.items() if not each._codes}
+        return model
+
     def _snapshot(self) -> Model:
         """The model, with the changes that the user has made to `metadata` and `config` so far."""
-        model = self._model
+        model = self._configured()
         if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
             model = model.with_metadata(_copy_json(self._metadata_copy))
-        if self._config_copy is not None and self._config_copy != model.config.value:
-            model = model.for_user().with_config(
-                model.config.replaced(strict(self._config_copy, is_config=True))
-            )
         return model
 
     def _with(self, model: Model) -> Self:
-        derived = copy.copy(self)
+        derived = object.__new__(type(self))
+        vars(derived).update(vars(self))
         derived._hold(model)
         return derived
 
@@ -136,45 +161,110 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> Self:
         """The same repo, with each of `tensors`, `metadata` and `config` that is given replaced whole.
 
+        A quantised model keeps its codes, unless a quantised weight gets other values. Then it becomes dense.
+
         >>> doubled = ckpt.replace({**ckpt, "embed.weight": ckpt["embed.weight"] * 2})
         >>> doubled.config == ckpt.config
         True
         """
         model = self._snapshot().for_user()
-        if tensors is not None:
-            new = _model_from(tensors)
-            model = replace(
-                model.drawing_on(new),
-                stored=new.stored,
-                limits=new.limits if model.limits == Limits() else model.limits,
-                skipped={name: reason for name, reason in model.skipped.items() if name not in new.stored},
-                scales=tuple(dict.fromkeys([*new.scales, *model.scales])),
-            )
         if metadata is not None:
             model = model.with_metadata(strict(metadata))
+        if tensors is not None:
+            model = replacing.with_tensors_of(model, _model_from(tensors).with_scales_found())
         if config is not None:
-            return self._with(model.with_config(model.config.replaced(strict(config, is_config=True))))
+            model = model.with_config(model.config.replaced(strict(config, is_config=True)))
+            return self._with(model if model.as_stored else replacing.without_false_scheme(model))
         return self._with(model if tensors is None else model.with_scales_found())
 
+    def map(self, function: "Callable[[Tensor], Tensor | Array]", *globs: str, exclude: Globs = ()) -> Self:
+        """The same repo, with `function` applied to each tensor that `select(*globs, exclude=…)` would give.
+
+        The result is lazy if the function's are. A quantised model becomes dense as it does in `replace`.
+
+        >>> pruned = ckpt.map(lambda t: ckptio.where(abs(t) < 2, 0, t), "embed.*")
+        >>> pruned["embed.weight"][0].to_numpy()
+        array([0., 0., 2.], dtype=float32)
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function of a tensor first, not a {type(function).__name__}")
+        model = self._snapshot().for_user()
+        names = model.values.names
+        chosen = (matching(globs, names) if globs else names.keys()) - matching(exclude, names)
+        results = ((name, function(self[name])) for name in names if name in chosen)
+        new = _model_from({name: result for name, result in results if result is not self[name]})
+        edited = replacing.with_weights(model, {name: new.stored.get(name, name) for name in names})
+        return self._with(edited.drawing_on(new))
+
+    def _combined(self, function: Callable[..., Tensor], *others: "Checkpoint") -> Self:
+        from ckptio._edits.combine import computed
+
+        models = [self._snapshot(), *map(model_of, others)]
+
+        def compute(name: str, nodes: Iterable[Node]) -> Node:
+            return function(*(Tensor(node, name, models[0].limits) for node in nodes))._node
+
+        return self._with(warning_of_doubts(computed(models, compute), *models))
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, reflected=True)
+    __pow__ = _operator(operator.pow)
+    __array_ufunc__ = None  # A numpy scalar on the left then leaves the work to us.
+
+    def __neg__(self) -> Self:
+        return self._combined(operator.neg)
+
+    def __abs__(self) -> Self:
+        return self._combined(operator.abs)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both describe the same tensors. It reads no data: `ckptio.diff` compares values."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self.keys() == other.keys() and all(
+            isinstance(theirs := other[name], Tensor) and theirs._node == self[name]._node for name in self
+        )
+
+    def _tensor(self, model: Model, name: str) -> Tensor:
+        values = model.values
+        node, codes = values[name], values.codes(name)
+        if node is not codes:
+            exact = None if node.dtype is FLOAT32 or why_unreadable(node) else values.exact(name)
+            return Tensor(node, name, model.limits, self._cache, exact=exact, codes=codes)
+        if (
+            model.as_stored
+            and node.dtype in CODE_DTYPES
+            and any(node in each.paired for each in model.scales)
+        ):
+            why = f"tensor {quote(name)} is codes: take the weight from the checkpoint, and not its `stored`"
+            return Tensor(
+                node, name, model.limits, self._cache, exact=unreadable(node, FLOAT32, node.shape, why)
+            )
+        return Tensor(node, name, model.limits, self._cache)
+
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._nodes:
-            if name in self._model.skipped:
-                raise KeyError(f"tensor {quote(name)} was skipped: {self._model.skipped[name]}")
-            raise KeyError(missing(str(name), self._nodes))
+        tensor = self._tensors.get(name)
+        if tensor is not None and (tensor._codes is None or self._config_copy is None):
+            return tensor
+        model = self._model
+        if name not in model.values.names:
+            raise model.key_error(name)
+        if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
+            model = self._configured()
         if name not in self._tensors:
-            node, model = self._nodes[name], self._model
-            scales = self._snapshot().scales if node.dtype in CODE_DTYPES else ()
-            self._tensors[name] = Tensor(node, name, model.limits, self._cache, scales)
+            self._tensors[name] = self._tensor(model, name)
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._nodes)
+        return iter(self._model.values.names)
 
     def __len__(self) -> int:
-        return len(self._nodes)
+        return len(self._model.values.names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._nodes
+        return name in self._model.values.names
 
     def get(self, name: str, default: Any = None) -> Any:
         """The tensor called `name`, or `default` if there is none.
@@ -182,14 +272,15 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> ckpt.get("lm_head.weight", ckpt["embed.weight"]).shape
         (4, 3)
         """
-        return self[name] if name in self._nodes else default
+        return self[name] if name in self else default  # noqa: SIM401
 
     def _ipython_key_completions_(self) -> list[str]:
-        return list(self._nodes)
+        return list(self)
 
     def __repr__(self) -> str:
         where = f" {self.format} {quote(self.url)}" if self.url else ""
-        return f"<Checkpoint{where}: {counted(len(self), 'tensor')}, {format_size(self.nbytes)}>"
+        size = format_size(sum(node.nbytes for node in self._model.stored.values()))
+        return f"<Checkpoint{where}: {counted(len(self), 'tensor')}, {size}>"
 
     def _overview(self) -> "Overview":
         from ckptio._explore.overview import Overview
@@ -234,12 +325,43 @@ class Checkpoint(Mapping[str, Tensor]):
         return dict(self._model.skipped)
 
     @property
+    def stored(self) -> Self:
+        """The checkpoint as its files hold it: codes and scales under their own names, and GGUF's blocks.
+
+        >>> list(ckpt.quantize("fp8").stored.subtree("layers.0.q_proj"))
+        ['weight', 'weight_scale']
+        """
+        model = self._snapshot()
+        if model.as_stored:
+            return self
+        if self._stored is None or self._stored[0] is not model:
+            self._stored = model, self._with(replace(model, as_stored=True))
+        return self._stored[1]
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The repo's other files by their paths, as a conversion would write them. Each is read on use.
+
+        >>> list(ckpt.files)
+        ['config.json']
+        """
+        from ckptio._convert.companions import OtherFiles
+
+        return OtherFiles(self._snapshot())
+
+    def _sizes(self) -> Iterator[int]:
+        model = self._configured()
+        tensors = model.values.listed() if model.values.is_coded else model.stored
+        return (each.dtype.nbytes(each.shape) for each in tensors.values())
+
+    @property
     def nbytes(self) -> int:
-        return sum(node.nbytes for node in self._nodes.values())
+        """The size of the tensors' values. `stored.nbytes` is what they take in the files."""
+        return sum(self._sizes())
 
     @property
     def max_tensor_nbytes(self) -> int:
-        return max((node.nbytes for node in self._nodes.values()), default=0)
+        return max(self._sizes(), default=0)
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -290,10 +412,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return marked(self._catalog(), "catalog")
 
     def _catalog(self) -> "pa.Table":
-        from ckptio._explore.catalog import as_table, rows
+        from ckptio._explore.catalog import as_table, weight_rows
         from ckptio._stream.schema import CATALOG_SCHEMA
 
-        return as_table(rows(self._nodes), CATALOG_SCHEMA)
+        return as_table(weight_rows(self._configured()), CATALOG_SCHEMA)
 
     def stats(
         self, *, sample: Size | None = None, memory: Size = "512MiB", progress: "Progress" = None
@@ -326,7 +448,7 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> list(ckpt.select("*.weight", exclude="layers.*"))
         ['embed.weight']
         """
-        return self._with(naming.selected(self._snapshot().for_user(), globs, exclude))
+        return self._with(naming.selected(self._snapshot().for_user(), globs, exclude, of_weights=True))
 
     def subtree(self, prefix: str) -> Self:
         """The tensors of the module called `prefix`, without it. "auto" finds a training checkpoint's model.
@@ -346,7 +468,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         if not (isinstance(mapping_or_function, Mapping) or callable(mapping_or_function)):
             raise TypeError(f"rename takes a dict or a function, not a {type(mapping_or_function).__name__}")
-        return self._with(naming.renamed(self._snapshot().for_user(), mapping_or_function))
+        return self._with(naming.renamed(self._snapshot().for_user(), mapping_or_function, of_weights=True))
 
     def cast(self, dtype: Any, *, keep: Globs = ()) -> Self:
         """The floating-point tensors as `dtype`, except those that the globs in `keep` match or need float32.
@@ -359,7 +481,7 @@ class Checkpoint(Mapping[str, Tensor]):
         source = self._model.source
         # No request looks for a config beside a remote file that was named alone.
         may_read = not source or source.is_repo or not source.folder.store.remote
-        return self._with(cast(self._snapshot(), float_dtype(dtype), keep, may_read=may_read))
+        return self._with(cast(dense(self._snapshot()), float_dtype(dtype), keep, may_read=may_read))
 
     def dequantize(self, dtype: Any = "float32") -> Self:
         """The dense model: each quantised weight's values as `dtype`, with no scales and no scheme.
@@ -369,8 +491,6 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> ckpt.quantize("int4").dequantize("bfloat16")["layers.0.q_proj.weight"]
         <Tensor 'layers.0.q_proj.weight' bfloat16 [128, 128] 32.8 kB>
         """
-        from ckptio._edits.dequantize import dequantized
-
         return self._with(dequantized(self._snapshot(), None if dtype is None else as_dtype(dtype)))
 
     def quantize(self, scheme: str, *, keep: Globs = (), group_size: int | None = None) -> Self:
@@ -381,12 +501,12 @@ class Checkpoint(Mapping[str, Tensor]):
             keep: Globs of the weights to leave as they are, with those that loaders join them with.
             group_size: For int4, the weights to a scale: 128, 64 or 32. By default, the most that fit.
 
-        >>> list(ckpt.quantize("fp8").subtree("layers.0.q_proj"))
-        ['weight', 'weight_scale']
+        >>> ckpt.quantize("fp8").stored["layers.0.q_proj.weight"].dtype
+        float8_e4m3fn
         """
         from ckptio._edits.quantize import quantized
 
-        return self._edited(lambda model: quantized(model, scheme, keep, group_size))
+        return self._edited(lambda model: quantized(dense(model), scheme, keep, group_size))
 
     def merge_adapter(self, adapter: "Url | Checkpoint") -> Self:
         """The model with a PEFT LoRA `adapter`, a URL or a checkpoint, merged into it, in its own dtypes.
@@ -399,6 +519,7 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._edits.adapter.merge import merged
 
         base = self._snapshot()
+        base = dequantized(base, None, may_unround=True) if base.values.is_coded else base
         other = adapter._snapshot() if isinstance(adapter, Checkpoint) else locate(adapter, None, base.limits)
         return self._with(warning_of_doubts(merged(base, other), base))
 
@@ -410,7 +531,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         from ckptio._stream.chunks import as_chunks
 
-        filled = self._model.stream(parse_size(memory), parse_size(chunk_size), 64)
+        filled = self._configured().decoded().stream(parse_size(memory), parse_size(chunk_size), 64)
         return (chunk for parts, buffer in filled for chunk in as_chunks(parts, buffer))
 
     def batches(
@@ -428,27 +549,26 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         import pyarrow as pa
 
-        from ckptio._explore.values import true_values
         from ckptio._stream.chunks import as_batch, values_schema
         from ckptio._stream.schema import CHUNK_SCHEMA
 
-        source, schema = self._model, CHUNK_SCHEMA
+        source, schema = self._configured().decoded(), CHUNK_SCHEMA
+        nodes = source.stored
         if values is not None:
             dtype = as_dtype(values)
             if not in_numpy(dtype) or dtype.kind not in ("int", "uint", "float"):
                 raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
-            nodes = source.stored | true_values(self._snapshot()).values
             plain = {name: casting.dequantized(name, node, dtype) for name, node in nodes.items()}
             numbers = {name: casting.cast(name, node, dtype) for name, node in plain.items()}
             source = source.with_tensors(numbers)
             schema = values_schema(dtype)
         filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
-        batches = (as_batch(*each, schema, self._nodes) for each in filled)
+        batches = (as_batch(*each, schema, nodes) for each in filled)
         return pa.RecordBatchReader.from_batches(schema, batches)
 
     def _load_once(self, load: Callable[[Mapping[str, Node]], dict[str, T]]) -> dict[str, T]:
         """Tied names share one result, as they do in torch."""
-        nodes = self._model.prepared()
+        nodes = self._configured().decoded().prepared()
         first = first_names(nodes)
         loaded = load({name: node for name, node in nodes.items() if name not in first} if first else nodes)
         return {name: loaded[first.get(name, name)] for name in nodes}
@@ -478,6 +598,7 @@ class Checkpoint(Mapping[str, Tensor]):
     ) -> "Unmatched":
         """Read the tensors straight into a torch module's own memory, cast to its dtypes.
 
+        A quantised weight gives its values, or its codes and scales if the module has places for those.
         Names and shapes are checked before anything changes. Tied parameters stay tied, and those on the meta
         device get memory on the CPU. A doubt raises `DoubtError`. One that only the values show, such as an
         overflow, does so once they are in the module.
@@ -518,4 +639,7 @@ def model_of(value: Checkpoint | Tensor) -> Model:
 
 
 def from_model(model: Model) -> Checkpoint:
-    return Checkpoint({})._with(model)
+    checkpoint = object.__new__(Checkpoint)
+    checkpoint._cache = cache.Cache()
+    checkpoint._hold(model)
+    return checkpoint

@@ -1,7 +1,6 @@
 """`ckptio.plan`, `ckptio.convert` and `ckptio.write`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ckptio._api.checkpoint import Checkpoint, model_of
@@ -17,7 +16,6 @@ from ckptio._core.progress import Progress
 from ckptio._edits.average import checked_weights
 from ckptio._formats.base import Metadata
 from ckptio._records.report import Report
-from ckptio._repo.metadata import without_hashes
 from ckptio._storage.owners import assigned
 from ckptio._storage.urls import Url
 
@@ -94,9 +92,11 @@ def write(
     """Write a stream of chunks as a checkpoint.
 
     Args:
-        batches: An Arrow stream, record batches or `Chunk` objects, in the order of the catalog.
+        batches: An Arrow stream, record batches or `Chunk` objects, in the order of the catalog. Numbers in
+            a column `values`, in place of `data`, are rounded to the catalog's dtypes.
         dest: A file or a folder, as for `convert`.
-        catalog: A `Checkpoint`, or a table with the columns name, dtype and shape.
+        catalog: A `Checkpoint`, whose config and other files are written too, or a table with the columns
+            name, dtype and shape.
         metadata: What to store beside the tensors. By default, that of a `Checkpoint` given as the catalog.
         progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
 
@@ -106,10 +106,8 @@ def write(
     """
     from ckptio._convert import feed
 
-    source = model_of(catalog if isinstance(catalog, Checkpoint) else Checkpoint({}))
-    stored = without_hashes(source.metadata, source.metadata)
-    source = replace(source, metadata=stored if metadata is None else Metadata(strict(metadata)))
-    table = catalog.table() if isinstance(catalog, Checkpoint) else catalog
-    report = feed.write(batches, dest, table, source, parsed(options, _WRITE_OPTIONS), progress)
+    source = model_of(catalog) if isinstance(catalog, Checkpoint) else catalog
+    given = None if metadata is None else Metadata(strict(metadata))
+    report = feed.write(batches, dest, source, given, parsed(options, _WRITE_OPTIONS), progress)
     warn_of(report.notes)
     return report

@@ -55,7 +55,6 @@ class Tensor:
     """
 
     __slots__ = ("_cache", "_codes", "_exact", "_label", "_limits", "_name", "_node")
-    _scales: tuple[Any, ...] = ()
 
     def __init__(
         self,
@@ -63,7 +62,6 @@ class Tensor:
         name: str,
         limits: Limits,
         pieces: cache.Cache | None = None,
-        scales: object = (),
         *,
         exact: Node | None = None,
         codes: Node | None = None,

@@ -6,23 +6,23 @@ from dataclasses import replace
 from itertools import chain
 
 from ckptio._checks.outline import outline_fit, with_other_experts
-from ckptio._core.dtypes import DTYPES
-from ckptio._core.errors import FormatError, LimitError, PlanError, UnsupportedError, quote, quote_list
-from ckptio._core.nodes import Node
+from ckptio._core.dtypes import FLOAT32
+from ckptio._core.errors import FormatError, LimitError, PlanError, quote, quote_list
+from ckptio._core.nodes import Node, Ref
 from ckptio._core.notes import Note, noted
 from ckptio._formats import registry
 from ckptio._quant.scheme import METHODS
+from ckptio._quant.weights import Paired
 from ckptio._repo import filenames
 from ckptio._repo.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._repo.config import Config, Json
 from ckptio._repo.loaders import loader_of
-from ckptio._repo.model import Component, Model, Weight
+from ckptio._repo.model import Component, Model
 from ckptio._repo.training import NOT_LEARNT
 
 _WIDTH = re.compile(
     r"hidden_(sizes?|dims?)|d_model|n_embe?d|(emb|embed|embedding|model)_(dims?|size)|dim|d_embed"
 )
-_FLOAT8 = frozenset(name for name in DTYPES if name.startswith("float8"))
 # Published models often lack these, and only some uses need them.
 _DISPENSABLE = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$|mask_token$)")
 
@@ -41,22 +41,34 @@ def _described(component: Component) -> Json | None:
     return config if is_model and loader_of(component) is None else None
 
 
-def _shaped_as_dense(weight: Weight) -> Node:
-    """Float8 codes are never packed, and making the node of their values takes long."""
-    quantized = weight.quantized
-    return quantized.build() if quantized and weight.stored.dtype not in _FLOAT8 else weight.stored
-
-
 def _dense(model: Model) -> dict[str, Node] | None:
     """The weights under their dense names, or None if ckptio does not know how they are stored."""
     if not (schemes := model.schemes) and not model.quantized:
         return model.stored
     if not model.quantized or any(each.method not in METHODS or each.method == "mlx" for each in schemes):
         return None
-    try:
-        return {name: _shaped_as_dense(each) for name, each in model.weights.items()}
-    except (PlanError, UnsupportedError):
+    values = model.weights
+    if len(values.paired) < len(model.quantized):
         return None
+    try:
+        shapes = {name: _checked_shape(weight) for name, weight in values.paired.items()}
+    except PlanError:
+        return None
+    return {name: _shaped(values.codes(name), shapes.get(values.stored_name(name))) for name in values}
+
+
+def _checked_shape(weight: Paired) -> tuple[int, ...]:
+    """Settings that the scales contradict give no shape to compare. Float8 codes need no settings for it."""
+    return (
+        weight.shape()
+        if weight.codes.dtype.startswith("float8")
+        else weight.layout.build(weight.module).shape
+    )
+
+
+def _shaped(stored: Node, shape: tuple[int, ...] | None) -> Node:
+    """Stands for the values of codes that have a `shape`, since making their node takes long."""
+    return stored if shape is None else Ref(FLOAT32, shape, 0)
 
 
 def _is_mlx(model: Model, nodes: Mapping[str, Node], fit: Fit) -> bool:

@@ -89,6 +89,19 @@ def _cast_notes(model: Model, dtype: DType) -> Iterator[Note]:
             yield noted("cast-rounds-float32", text, names)
 
 
+def _stale_scales(model: Model) -> Iterator[Note]:
+    """A doubt if a weight that is no longer codes has taken their place beside their scales."""
+    stored, stale = model.stored, []
+    for weight in (weight for each in model.scales for weight in each.paired.values()):
+        name = weight.dense_name(weight.name)
+        is_dense = name in stored and name not in model.quantized
+        if is_dense and any(stored.get(each) == node for each, node in weight.parts.items()):
+            stale.append(name)
+    if stale:
+        text = f"{quote_list(stale)} would be values beside the scales of the codes that they replace"
+        yield noted("scales-without-codes", text, stale)
+
+
 def tensor_notes(model: Model) -> Iterator[Note]:
     """The notes on the tensors that a conversion is about to write."""
     yield from _cast_notes(model, model.dtype) if model.dtype else ()
@@ -99,6 +112,7 @@ def tensor_notes(model: Model) -> Iterator[Note]:
     ]:
         text = f"{quote_list(bare)} would be quantised codes without their scales"
         yield noted("codes-without-scales", text, bare)
+    yield from _stale_scales(model)
     if wrapper := wrapper_of(model.stored):
         yield noted("wrapper-prefix", f"every name starts with '{wrapper}.', which no loader expects")
         return

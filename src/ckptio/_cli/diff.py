@@ -7,7 +7,19 @@ import typer
 import ckptio
 from ckptio._cli import options, output
 from ckptio._cli.flags import Flags
+from ckptio._cli.ls import Stored
+from ckptio._core.errors import ArgumentError, blaming, quote
 from ckptio._explore import summaries
+
+
+def _as_converted(checkpoint: ckptio.Checkpoint, dtype: str, dequantize: bool) -> ckptio.Checkpoint:
+    """What `convert --cast` would write. That rounds only once, and leaves GGUF's blocks as they are."""
+    checkpoint = checkpoint.dequantize() if dequantize else checkpoint.stored
+    if method := checkpoint.quantization:
+        raise ArgumentError(f"the model is quantised with {quote(method)}: add --dequantize to cast it")
+    # A conversion follows the config even where that lies beside a file named alone.
+    with blaming("cast"):
+        return checkpoint.replace(config=checkpoint.config).cast(dtype)
 
 
 def diff(
@@ -25,12 +37,15 @@ def diff(
     cast: Annotated[str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")] = None,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
+    stored: Stored = False,
     a_option: options.APairs = None,
     b_option: options.BPairs = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ, or if a tensor cannot be read."""
-    left = flags.open(a, dequantize, flags.storage_with(a_option, [b]), cast)
+    left = flags.open(a, dequantize and not cast, flags.storage_with(a_option, [b]))
+    left = _as_converted(left, cast, dequantize) if cast else left
     right = flags.open(b, dequantize, flags.storage_with(b_option, [a]))
+    left, right = (left.stored, right.stored) if stored or (cast and not dequantize) else (left, right)
     rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
     equal = all(row["status"] == "equal" for row in rows)
     if flags.as_json:

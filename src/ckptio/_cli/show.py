@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import ckptio
-from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output
 from ckptio._cli.flags import Flags
+from ckptio._cli.ls import Stored
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.sizes import counted, format_size, parse_size
 
@@ -86,23 +86,23 @@ def show(
     raw: Annotated[bool, typer.Option("--raw", help="Print the stored bits, as unsigned integers.")] = False,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
+    stored: Stored = False,
 ) -> None:
     """Print a tensor's values, reading only those."""
     import numpy as np
 
-    from ckptio._explore.values import has_values, true_values
+    from ckptio._explore.values import has_values
 
     checkpoint = flags.open(url, dequantize)
+    checkpoint = checkpoint.stored if stored or raw else checkpoint
     name, index = _split(checkpoint, wanted)
     try:
-        stored = checkpoint[name]
+        whole = checkpoint[name]
     except KeyError as error:
-        raise ArgumentError(error.args[0]) from None
-    raw = raw or not has_values(stored.dtype)
-    true = true_values(model_of(stored))
-    for note in true.notes.values() if not raw else ():
-        output.message("warning", f"these are {note}")
-    tensor = _indexed(stored if raw else stored.dequantize() if true.values else _printable(stored), index)
+        raise ArgumentError(str(error.args[0])) from None
+    if name in checkpoint.stored and not has_values(checkpoint.stored[name].dtype):
+        whole, raw = checkpoint.stored[name], True
+    tensor = _indexed(whole if raw else _printable(whole), index)
     summary = not (everything or flags.as_json) and prod(tensor.shape) > _MOST_PRINTED
     needed = _edges(tensor) if summary and tensor.dtype.block == 1 else tensor
     # An empty tensor has no values, but JSON still spells out a list for each of its rows.
@@ -115,9 +115,9 @@ def show(
     traffic = {key: now - then for key, now, then in zip(before._fields, checkpoint.traffic, before)}
     if flags.as_json:
         listed = np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
-        about = {"name": name, "dtype": stored.dtype, "shape": tensor.shape, "raw": raw}
+        about = {"name": name, "dtype": whole.dtype, "shape": tensor.shape, "raw": raw}
         output.as_json(about | {"values": listed.tolist(), "traffic": traffic})
         return
-    output.line(f"{wanted}: {stored.dtype} {list(tensor.shape)}{', raw bits' if raw else ''}")
+    output.line(f"{wanted}: {whole.dtype} {list(tensor.shape)}{', raw bits' if raw else ''}")
     print(np.array2string(values, 110, threshold=0 if summary else sys.maxsize, edgeitems=_EDGE))
     output.line(f"read {format_size(traffic['bytes'])} in {counted(traffic['requests'], 'request')}")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from ckptio._cli import options, output
 from ckptio._cli.flags import Flags
+from ckptio._cli.ls import Stored
 from ckptio._core.sizes import format_size
 from ckptio._explore import summaries
 from ckptio._explore.columns import position
@@ -20,9 +21,11 @@ def stats(
     ] = None,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
+    stored: Stored = False,
 ) -> None:
     """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
     checkpoint = flags.open(url, dequantize)
+    checkpoint = checkpoint.stored if stored else checkpoint
     checkpoint = checkpoint.select(*globs) if globs else checkpoint
     rows = checkpoint.stats(sample=sample, memory=memory).to_pylist()
     if flags.as_json:
@@ -38,7 +41,8 @@ def stats(
         output.line(remark)
     for row in rows:
         if row["first_nan"] is not None:
-            shape = checkpoint[row["name"]].shape
+            is_stored = row.get("note") or row["name"] not in checkpoint
+            shape = (checkpoint.stored if is_stored else checkpoint)[row["name"]].shape
             output.line(f"first NaN: {row['name']}{position(row['first_nan'], shape)}")
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

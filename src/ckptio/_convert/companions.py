@@ -14,7 +14,7 @@ from ckptio._repo.companions import FileChoice, Found, Wanted, collect, secrets_
 from ckptio._repo.config import WEIGHTS_KEY, naming_weights, rewritten
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, Role
 from ckptio._repo.inputs import Input
-from ckptio._repo.model import Component, Model
+from ckptio._repo.model import Component, Model, read_whole
 from ckptio._repo.variants import Variants
 from ckptio._storage.store import File, Location
 
@@ -141,12 +141,42 @@ def companions(
         if stored and is_other and type(named) is str and ("/" in named or not stored.listing):
             text = f"the config's {WEIGHTS_KEY} says that transformers loads {quote(named)}"
             notes.append(noted("config-mismatch", text, [named], "name that file instead"))
-        if not in_place:  # there it goes on naming the source's weights, which stay
+        if wanted.dest and not in_place:  # there it goes on naming the source's weights, which stay
             entry = (family.index or family.files[0]).rpartition("/")[2]
             value = naming_weights(value, entry if is_default else None)
-        there = wanted.dest / path if in_place else files[path].location if path in files else None
+        there = repo.folder / path if repo and in_place else files[path].location if path in files else None
         is_same_file = value is not None and config.file and there and there.url == config.file.location.url
         if text_of_config := rewritten(value, config.file.value if config.file and is_same_file else None):
             extras[path] = literal(path, text_of_config)
             read += [config.file.location] if config.file else []
     return Companions(list(extras.values()), notes, read)
+
+
+class OtherFiles(Mapping[str, bytes]):
+    """The files that a conversion of the model would write beside its weights, by their paths."""
+
+    def __init__(self, model: Model) -> None:
+        writer = writer_for(DEFAULT)
+        outputs = {
+            Family(folder, writer.stem, "", writer.extension, 1, False, False): component
+            for folder, component in model.components.items()
+            if folder or not model.is_pipeline
+        }
+        found = companions(model, outputs, Variants(), Wanted(None, writer.extension, FileChoice((), ()), ()))
+        self._limits = model.limits
+        self._contents = {extra.file: extra.content for extra in sorted(found.extras, key=lambda e: e.file)}
+
+    def __getitem__(self, path: str) -> bytes:
+        return read_whole(self._limits, {path: self._contents[path]})[path]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._contents
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def __repr__(self) -> str:
+        return f"<Files: {quote_list(list(self), 20) if self else 'none'}>"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from ckptio._core.errors import Error, LimitError, PlanError
-from ckptio._core.limits import Limits
+from ckptio._core.limits import DEFAULT_LIMITS, Limits
 from ckptio._formats.base import Entry, HeaderTooLarge, Metadata, Shard, Writer
 
 # A header that is estimated below this passes every default limit, so it need not be built to be measured.
@@ -25,7 +25,7 @@ def _generous_size(shard: Shard) -> int:
 
 def _check(writer: Writer, shard: Shard, limits: Limits) -> None:
     limits.check("max_file_tensors", len(shard.entries), "the number of tensors")
-    if limits != Limits() or _generous_size(shard) > _SURELY_FITS:
+    if limits != DEFAULT_LIMITS or _generous_size(shard) > _SURELY_FITS:
         writer.check_header(shard, limits)
 
 

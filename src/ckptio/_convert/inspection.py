@@ -14,8 +14,9 @@ from ckptio._convert.earlier import Earlier, in_other_outputs, were_carried_here
 from ckptio._convert.planner import Planned
 from ckptio._convert.safety import is_within
 from ckptio._core.errors import FormatError
-from ckptio._core.limits import Limits
+from ckptio._core.limits import DEFAULT_LIMITS, Limits
 from ckptio._formats import registry
+from ckptio._ops.user_function import is_repeatable
 from ckptio._records import checksums, plan_json
 from ckptio._records.records import Claim, Receipt, Stamp, Switch
 from ckptio._records.spec import Extra, Spec, Task
@@ -34,7 +35,7 @@ class FileState(Enum):
     CURRENT = auto()
     """It is what this conversion writes."""
     REDO = auto()
-    """One of our shards that no longer opens, or whose source has no version to vouch for it."""
+    """One of our shards that no longer opens, or whose source or function has no version to vouch for it."""
     OUTDATED = auto()
     """We wrote other bytes there, and nobody has edited them."""
     EDITED = auto()
@@ -171,7 +172,7 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
     unedited = earlier.unedited(stored, receipts)
     if unedited and unedited.is_of(stamp):
         has_versions = all(each.file().pin.version for each in safety.source_locations(work.nodes))
-        if has_versions and not earlier.is_streamed:
+        if has_versions and is_repeatable(work.nodes) and not earlier.is_streamed:
             return Finding(FileState.CURRENT, unedited)
         if is_shard:
             return Finding(FileState.REDO)
@@ -288,7 +289,7 @@ def inspect(planned: Planned, *, is_streamed: bool = False, again: Inspection | 
         for each in spec.extras
         if each.file in findings and findings[each.file].state is FileState.OUTDATED
     ]
-    broken = [each.file for each in outdated if _is_broken(each, planned.options.limits or Limits())]
+    broken = [each.file for each in outdated if _is_broken(each, planned.options.limits or DEFAULT_LIMITS)]
     standing = [each for each in claims if each.stands]
     return Inspection(
         stamps, present, findings, claim, version, has_records, is_handed_over, standing, switches, broken

@@ -157,16 +157,15 @@ class Sharder:
         is_same = is_one_file and [(entry.name, entry.node) for entry in shards[0]] == list(tensors.items())
         return metadata if is_same else without_hashes(metadata, stored.contents.metadata)
 
-    def lay_out(
-        self, folder: str, *, beside_source: bool, keeps_order: bool
-    ) -> tuple[Family | None, list[Task]]:
+    def lay_out(self, folder: str, *, beside_source: bool, is_fed: bool) -> tuple[Family | None, list[Task]]:
         """The family of files in `folder`, unless the target is one file, and a task for each shard."""
-        writer, nodes, most = self._writer, self._in_writers_types(), self._most_bytes()
+        writer, most = self._writer, self._most_bytes()
+        nodes = self.nodes if is_fed else self._in_writers_types()
         dropped = self._ties_to_drop(nodes)
         metadata = self._metadata(nodes, dropped)
         kept = {name: node for name, node in nodes.items() if name not in dropped} if dropped else nodes
         filled, has_scales = self._filled(kept, most)
-        regroups = writer.may_regroup and not (keeps_order or has_scales)
+        regroups = writer.may_regroup and not (is_fed or has_scales)
         ordered = [grouped(each) if regroups else each for each in filled]
         metadata = self._without_stale_hashes(metadata, ordered)
         shards = fit_headers(writer, ordered, metadata, self.model.limits, may_cut=most is not None)

@@ -153,11 +153,11 @@ def lay_out(
     nested: Collection[str] = (),
     protected: Sequence[Location] = (),
     spared: Collection[str] = (),
-    keeps_order: bool = False,
+    fed: dict[str, Node] | None = None,
 ) -> Planned:
     """The plan for a model that has had its edits. It raises for what no option would allow.
 
-    With `keeps_order`, the data will arrive in the model's order, and cannot be fetched in another.
+    If the caller will supply the data, in the model's order, `fed` has nodes that only describe it.
     """
     if not model.stored:
         raise PlanError("there are no tensors to convert")
@@ -173,8 +173,8 @@ def lay_out(
         notes += unreadable_configs(model)
         notes += config_notes(model, target.format, is_dequantized=options.dequantize)
     wanted = Wanted.by(options, target.folder, target.format, nested)
-    variants = Variants() if target.is_file else variants_of(model, wanted)
-    model = model.with_tensors(dict(model.prepared()))
+    variants = Variants() if target.is_file or fed else variants_of(model, wanted)
+    model = model.with_tensors(fed or dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.
     read = safety.source_locations(list(model.stored.values()))
     protected = [*protected, *read, *(file.location for each in model.inputs for file in each.files)]
@@ -188,7 +188,7 @@ def lay_out(
         for each in variants.models.get(folder, ()):
             sharders.append(Sharder(each, each.components[""], each.prepared(), target, options, notes))
         for sharder in sharders:
-            family, own = sharder.lay_out(folder, beside_source=beside, keeps_order=keeps_order)
+            family, own = sharder.lay_out(folder, beside_source=beside, is_fed=fed is not None)
             tasks += own
             families |= {family: sharder.component} if family else {}
     others = companions(model, families, variants, wanted) if families else Companions([], [], [])

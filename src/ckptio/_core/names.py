@@ -3,14 +3,29 @@
 import fnmatch
 import heapq
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, UserString
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
+from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import ArgumentError, quote, quote_list
 from ckptio._core.sizes import counted
 
 _MOST_COMPARED, _DEEPEST_PREFIX = 500, 8
+
+
+class LazyText(UserString):
+    """A message that is made only if somebody looks at it. Most who catch a `KeyError` never do."""
+
+    def __init__(self, text: Callable[[], str] | str) -> None:
+        self._text = text
+
+    @cached_attribute
+    def data(self) -> str:
+        return self._text() if callable(self._text) else self._text
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self.data,)
 
 
 def nearest(name: str, names: Collection[str]) -> str:

@@ -38,12 +38,17 @@ CODES = {
     "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
     "no-architecture": Code("doubt", "for llama.cpp, use that"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
-    "non-finite": Code("doubt", "check the adapter, the weights of the average or the recipe"),
+    "non-finite": Code(
+        "doubt", "check the adapter, the weights of the average, the expression or the recipe"
+    ),
     "nothing-quantized": Code("doubt", "choose a scheme that fits its shapes"),
     "partial-source": Code("doubt", "name the folder or the index of the whole model"),
     "pipeline-incomplete": Code("doubt", "keep those too, or take one component with --subtree"),
     "ranks-differ": Code("doubt", "save the model again with a record of how it is split"),
     "recipe-leaves-out": Code("doubt", "run this model with another library"),
+    "scales-without-codes": Code(
+        "doubt", "edit the weight in the checkpoint itself, and not in its `stored`"
+    ),
     "scheme-not-loadable": Code("doubt", "leave it dense"),
     "subtree-unsure": Code("doubt", "name the model with --subtree PREFIX"),
     "tokenizer-missing": Code("doubt", "save the run's tokenizer beside the adapter"),
@@ -72,6 +77,7 @@ CODES = {
         Code("warning"),
     ),
     **dict.fromkeys(("adapter-merged", "extra-tensors", "optional-weights-missing"), Code("info")),
+    "made-dense": Code("warning", "to quantise it again, give --quantize (quantize=)"),
     **dict.fromkeys(("left-out", "left-out-other-job", "left-out-unreadable"), Code("info")),
 }
 

@@ -1,7 +1,6 @@
 """Applying a conversion's edits to its sources, in their fixed order."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import ArgumentError, PlanError, blaming, quote, quote_list
@@ -10,7 +9,7 @@ from ckptio._core.notes import noted
 from ckptio._core.options import Options
 from ckptio._edits import borrowing, naming, recipes
 from ckptio._edits.cast import cast
-from ckptio._edits.dequantize import dequantized
+from ckptio._edits.dequantize import dequantized, restacked
 from ckptio._edits.subtree import subtree
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
@@ -75,13 +74,8 @@ def _before_cast(model: Model, options: Options, lender: Location | None) -> Mod
         model = naming.renamed(model, options.rename)
     if lender:  # It comes first, since the other edits read and change the config.
         model = borrowing.with_files_from(model, lender)
-    if options.dequantize:  # A cast then rounds only once.
-        coded, model = model, dequantized(model, FLOAT32 if options.cast else None)
-        if options.adapter is not None and coded.quantized:  # And so does a merge.
-            exact = {
-                model.stored[name]: each.values for name, each in coded.weights.items() if each.quantized
-            }
-            model = replace(model, unrounded=exact)
+    if options.dequantize:  # A cast then rounds only once, and so does a merge.
+        model = dequantized(model, FLOAT32 if options.cast else None, may_unround=options.adapter is not None)
     if (adapter := options.adapter) is not None or (_is_lora_run(model) and not options.recipe):
         from ckptio._edits.adapter.merge import merged
 
@@ -106,6 +100,7 @@ def edited(sources: Sequence[Model], weights: Sequence[float], options: Options,
         from ckptio._edits.average import averaged
 
         model = averaged([model, *others], weights)
+    model = restacked(model)
     model = model.with_notes(*borrowing.differences(model, lender)) if lender else model
     unmatched = [glob for glob in options.keep if is_job and not matches(glob, model.stored)]
     for glob in unmatched:

@@ -6,37 +6,61 @@ from dataclasses import replace
 from functools import partial
 
 from ckptio._core.errors import ArgumentError, quote
-from ckptio._core.names import matching, missing, nearest
+from ckptio._core.names import matching, nearest
 from ckptio._core.options import Renaming
+from ckptio._edits.replacing import with_weights
 from ckptio._repo.model import Model
 
 
-def _with_names(model: Model, new_name: Callable[[str], str | None]) -> Model:
-    """The model with each tensor under its new name, and without those whose new name is None."""
+def _new_names(names: Iterable[str], new_name: Callable[[str], str | None]) -> dict[str, str]:
+    """The old name for each new one, without those whose new name is None."""
     old_names: dict[str, str] = {}
-    for old in [*model.stored, *model.skipped]:
+    for old in names:
         new = new_name(old)
         if new is not None and old_names.setdefault(new, old) != old:
             raise ArgumentError(f"both {quote(old_names[new])} and {quote(old)} would be named {quote(new)}")
-    return replace(
-        model,
-        stored={new: model.stored[old] for new, old in old_names.items() if old in model.stored},
-        skipped={new: model.skipped[old] for new, old in old_names.items() if old in model.skipped},
-    )
+    return old_names
 
 
-def selected(model: Model, globs: Iterable[str] = (), exclude: str | Iterable[str] = ()) -> Model:
-    """The tensors that match any of the `globs` (all, if there is none), and none in `exclude`."""
-    names = model.stored.keys() | model.skipped.keys() if model.skipped else model.stored.keys()
-    chosen = (matching(globs, names) if globs else set(names)) - matching(exclude, names)
-    return _with_names(model, lambda name: name if name in chosen else None)
+def _with_names(model: Model, old_names: Mapping[str, str], *, of_weights: bool = False) -> Model:
+    """The model with only these tensors. The names are the stored ones, or with `of_weights` the plain."""
+    skipped = {new: model.skipped[old] for new, old in old_names.items() if old in model.skipped}
+    kept = {new: old for new, old in old_names.items() if new not in skipped} if skipped else old_names
+    if of_weights and model.values.has_scales:
+        return replace(with_weights(model, kept), skipped=skipped)
+    return replace(model, stored={new: model.stored[old] for new, old in kept.items()}, skipped=skipped)
+
+
+def selected(
+    model: Model, globs: Iterable[str] = (), exclude: str | Iterable[str] = (), *, of_weights: bool = False
+) -> Model:
+    """The tensors that match any of the `globs` (all, if there is none), and none in `exclude`.
+
+    A weight's plain name stands for its codes and scales. Without `of_weights`, a stored name matches too.
+    """
+    values = model.values
+    names = [*(values if of_weights else model.stored), *model.skipped]
+    expands = values.has_scales and not of_weights
+    known = dict.fromkeys([*names, *(values if expands else ())])
+
+    def matched(globs: str | Iterable[str]) -> set[str]:
+        found = matching(globs, known)
+        return (
+            found.union(*(values.stored_names(name) for name in found if name in values))
+            if expands
+            else found
+        )
+
+    chosen = (matched(globs) if globs else known.keys()) - matched(exclude)
+    return _with_names(model, {name: name for name in names if name in chosen}, of_weights=of_weights)
 
 
 def under(model: Model, prefix: str) -> Model:
     """The module called `prefix`, without that in its names. A pipeline's component becomes a repo."""
     prefix = prefix.removesuffix(".")
     start = f"{prefix}."
-    below = _with_names(model, lambda name: name.removeprefix(start) if name.startswith(start) else None)
+    names = [*model.starting_with(start), *(name for name in model.skipped if name.startswith(start))]
+    below = _with_names(model, {name[len(start) :]: name for name in names})
     if not below.stored and not below.skipped:
         tops = dict.fromkeys(name.rpartition(".")[0] or name for name in model.stored)
         raise ArgumentError(f"no tensor is under {quote(prefix)}{nearest(prefix, tops)}")
@@ -48,17 +72,22 @@ def under(model: Model, prefix: str) -> Model:
     return replace(below, components={"": component}, source=model.source.component(prefix))
 
 
-def renamed(model: Model, renaming: Renaming) -> Model:
-    """New names from a mapping of those that change, a function of the old name, or pairs for `re.sub`."""
+def renamed(model: Model, renaming: Renaming, *, of_weights: bool = False) -> Model:
+    """New names from a mapping of those that change, a function of the old name, or pairs for `re.sub`.
+
+    With `of_weights` they are plain names, and scales follow their weight. So it is for a mapping of those.
+    """
     if isinstance(renaming, Mapping):
-        for name in renaming.keys() - model.stored.keys() - model.skipped.keys():
-            raise KeyError(missing(str(name), model.stored))
-        return renamed(model, lambda name: renaming.get(name, name))
+        of_weights = of_weights or all(name in model.values for name in renaming)
+        for name in renaming:
+            if name not in (model.values if of_weights else model.stored) and name not in model.skipped:
+                raise model.key_error(name)
+        return renamed(model, lambda name: renaming.get(name, name), of_weights=of_weights)
     if isinstance(renaming, tuple):
         for pattern, replacement in renaming:
             if not any(map((expression := re.compile(pattern)).search, model.stored)):
                 raise ArgumentError(f"the renaming pattern {quote(pattern)} matches no tensor")
-            model = _with_names(model, partial(expression.sub, replacement))
+            model = renamed(model, partial(expression.sub, replacement))
         return model
 
     def checked(name: str) -> str:
@@ -66,4 +95,5 @@ def renamed(model: Model, renaming: Renaming) -> Model:
             raise TypeError(f"the new name of {quote(name)} is {new!r}; to drop tensors, use select")
         return new
 
-    return _with_names(model, checked)
+    names = [*(model.values if of_weights else model.stored), *model.skipped]
+    return _with_names(model, _new_names(names, checked), of_weights=of_weights)

@@ -168,5 +168,6 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
         result.update(_tensors(each.removesuffix(".weight"), node, scheme) if is_chosen else [(each, node)])
     settings = _settings(scheme, choice, family)
     config = model.config.edited(partial(_with_scheme, settings=settings), required=True)
-    model = replace(model, stored=result, dtype=None, scales=()).with_config(config)
+    notes = tuple(note for note in model.notes if note.code != "made-dense")
+    model = replace(model, stored=result, dtype=None, scales=(), notes=notes).with_config(config)
     return model.with_notes(*_notes(name, choice.roles, result))

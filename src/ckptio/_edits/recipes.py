@@ -4,12 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckptio._edits.cast import declaring, implied_cast
+from ckptio._edits.replacing import with_tensors_of
 from ckptio._repo.model import NO_METADATA, Model
 
 
 def _inheriting(result: Model, source: Model) -> Model:
     """A model that was built from a plain dict is still the same repo, in all that it does not set."""
     own = result.config
+    if own.given is None and not (result.as_stored or source.as_stored or result.values.has_scales):
+        source = with_tensors_of(source, result)
+        result = result.with_tensors(source.stored).with_notes(*source.notes)
     components = {
         name: replace(each, config=own.after(each.config)) if not name or own.given is None else each
         for name, each in source.components.items()

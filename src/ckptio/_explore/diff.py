@@ -16,7 +16,7 @@ from ckptio._explore.distance import Difference
 from ckptio._explore.marking import marked
 from ckptio._explore.pairs import differences
 from ckptio._explore.scan import Scan
-from ckptio._explore.values import has_values, true_values
+from ckptio._explore.values import has_values
 from ckptio._repo.model import Model
 
 SCHEMA = pa.schema(
@@ -77,12 +77,9 @@ def diff(
     left: Model, right: Model, *, data: bool, atol: float, memory: int | str, progress: Progress
 ) -> pa.Table:
     scan = Scan(memory, streams=2)
-    measured, notes = {}, {}
-    if data:
-        true = true_values(left), true_values(right)
-        sides = [side.with_tensors(side.stored | each.values) for side, each in zip((left, right), true)]
-        measured = differences(sides[0], sides[1], scan, atol, progress)
-        notes = true[1].notes | true[0].notes
+    (a, a_notes), (b, b_notes) = left.values.readable(), right.values.readable()
+    left, right, notes = left.with_tensors(a), right.with_tensors(b), b_notes | a_notes if data else {}
+    measured = differences(left, right, scan, atol, progress) if data else {}
     only_a = _only_in(left, right, "a", "b")
     rows: Iterable[tuple[Any, ...]] = (
         only_a.get(name) or _row(name, node, right.stored[name], measured.get(name))

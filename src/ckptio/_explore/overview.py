@@ -57,6 +57,7 @@ def listing(kind: str, items: Mapping[str, Any], most: int | None = _MOST_LISTED
 
 def detail(row: tree.TreeRow) -> str:
     what = f"{row.dtype} {list(row.shape)}" if row.dtype else counted(row.tensors // row.copies, "tensor")
+    what += f" in {row.coding}" if row.coding else ""
     return f"{row.copies:,} × {what}" if row.copies > 1 else what
 
 
@@ -75,9 +76,9 @@ def _adapter_facts(model: Model) -> dict[str, str]:
 
 def _dense_counts(model: Model) -> Counter[DType]:
     """The dense model's parameters by their stored type. Tied ones count once, and scales not at all."""
-    ties, counts = first_names(model.stored), Counter[DType]()
-    for weight in model.weights.values():
-        counts[weight.stored.dtype] += 0 if weight.name in ties else weight.count
+    values, counts = model.weights, Counter[DType]()
+    for codes, name in {values.codes(name): name for name in values}.items():
+        counts[codes.dtype] += (values.paired.get(values.stored_name(name)) or codes).count
     return +counts
 
 
@@ -95,25 +96,31 @@ class Overview:
     def __init__(self, model: Model) -> None:
         self.title = short_url(model.url or "Checkpoint")
         self.metadata, self.skipped = model.metadata.values, model.skipped
-        self.ties = first_names(model.stored)
-        self.root = tree.fold(model.stored, self.ties)
+        listed = model.values.listed() if model.values.is_coded else None
+        self.ties = first_names(
+            {name: each.codes for name, each in listed.items()} if listed else model.stored
+        )
+        self.root = tree.fold(listed or model.stored, self.ties)
         self.dtypes: Counter[DType] = Counter()
-        """The number of parameters of each."""
+        """The number of parameters of each, as they are stored."""
         self._count(self.root, 1)
         self.facts = {"format": model.format} if model.format else {}
         with suppress(Error):  # a closed checkpoint, or one whose config is damaged, still has a view
             self.facts |= _adapter_facts(model)
             if model.quantized:
                 self.facts["quantization"] = str(model.quantization)
+            if listed or model.quantized:
                 self.dtypes = _dense_counts(model)
         self.parameters = self.dtypes.total()
         self.config = model.config.known or {}
         if named := architecture(self.config, self.metadata):
             self.facts = {"architecture": named} | self.facts
         self.facts |= {
-            "size": format_size(self.root.nbytes),
+            "size": format_size(
+                sum(n.nbytes for n in set(model.stored.values())) if listed else self.root.nbytes
+            ),
             "parameters": short_count(self.parameters),
-            "tensors": f"{len(model.stored):,}",
+            "tensors": f"{len(model.values):,}",
         }
         if (files := len(model.source.files) if model.source else 0) > 1:
             self.facts["files"] = f"{files:,}"

@@ -18,7 +18,7 @@ from ckptio._explore.catalog import as_table
 from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Scan, Units, is_small, read_whole, sampled
-from ckptio._explore.values import has_values, reals, true_values
+from ckptio._explore.values import has_values, reals
 from ckptio._repo.model import Model
 
 SCHEMA = pa.schema(
@@ -79,11 +79,14 @@ def stats_of_one(model: Model, memory: int) -> dict[str, Any]:
 
 
 def stats(model: Model, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
-    scan, nodes = Scan(memory), model.stored
+    scan, values = Scan(memory), model.values
+    nodes, notes = values.readable()
     most = None if sample is None else parse_size(sample)
     first = first_names(nodes)
-    true = true_values(model)
-    wanted = {name: true.values.get(name, node) for name, node in nodes.items() if name not in first}
+    coded = {n: values.codes(n) for n, node in nodes.items() if node is not model.stored.get(n)}
+    # Blocks are decoded as they are measured, so one pass hashes them too.
+    blocks = {name: node for name, node in coded.items() if node.dtype.block > 1}
+    wanted = {name: blocks.get(name, node) for name, node in nodes.items() if name not in first}
     if most is not None:
         wanted = {name: sampled(node, most) for name, node in model.with_tensors(wanted).prepared().items()}
 
@@ -107,11 +110,8 @@ def stats(model: Model, sample: int | str | None, memory: int | str, progress: P
                 totals[name].add(moments)
             meter.add(nbytes)
     # The hash is of the stored bytes, which takes a pass of its own over weights that were scaled.
-    codes = {
-        name: nodes[name]
-        for name in true.values
-        if name in wanted and wanted[name].count == nodes[name].count
-    }
+    scaled = (name for name in coded if name in wanted and name not in blocks)
+    codes = {name: coded[name] for name in scaled if wanted[name].count == nodes[name].count}
     hashes = {name: digest for name, digest in hashes.items() if name not in codes}
     with closing(scan.read(model.with_tensors(codes))) as windows:
         for _ in _hashing(windows, hashes):
@@ -121,9 +121,9 @@ def stats(model: Model, sample: int | str | None, memory: int | str, progress: P
         for name, node in nodes.items()
     )
     table = as_table(rows, SCHEMA)
-    if true.notes:
-        warn(f"the statistics of {quote_list(list(true.notes), 2)} are of {next(iter(true.notes.values()))}")
-        table = table.append_column("note", pa.array(list(map(true.notes.get, nodes)), pa.string()))
+    if notes:
+        warn(f"the statistics of {quote_list(list(notes), 2)} are of {next(iter(notes.values()))}")
+        table = table.append_column("note", pa.array(list(map(notes.get, nodes)), pa.string()))
     # With its shape, a display can spell out where a tensor's first NaN is.
     spoiled = (name for name in nodes if totals[first.get(name, name)].nans)
     return marked(table, "stats", shapes={name: nodes[name].shape for name in islice(spoiled, _MOST_SHAPES)})

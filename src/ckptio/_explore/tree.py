@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ckptio._core.dtypes import DType, Shape
 from ckptio._core.nodes import Node
+from ckptio._quant.values import ListedWeight
 
 _DEEPEST = 16
 _NUMBERED = re.compile(r"([^0-9]*)([0-9]{1,9})(?![0-9])(.*)", re.DOTALL)
@@ -30,6 +31,7 @@ class TreeEntry(Struct, frozen=True, gc=False):
     dtype: DType | None = None
     shape: Shape = ()
     tied: bool = False
+    coding: str = ""
 
 
 class TreeRow(Struct, gc=False):
@@ -43,6 +45,7 @@ class TreeRow(Struct, gc=False):
     shape: Shape
     tied: bool
     children: "list[TreeRow]"
+    coding: str = ""
 
 
 def _ranges(numbers: list[str]) -> str:
@@ -60,11 +63,12 @@ class _Folding:
         self.numbers: dict[Any, int] = {}
         self.entries: list[TreeEntry] = []
 
-    def tensor(self, node: Node, tied: bool) -> int:
-        key = node.dtype, node.shape, tied
+    def tensor(self, node: Node | ListedWeight, tied: bool) -> int:
+        coding, nbytes = (node.coding, node.nbytes) if isinstance(node, ListedWeight) else ("", None)
+        key = node.dtype, node.shape, tied, coding, nbytes
         number = self.numbers.get(key)
         if number is None:
-            number = self._add(key, TreeEntry("", 1, 1, 0 if tied else node.nbytes, (), *key))
+            number = self._add(key, TreeEntry("", 1, 1, 0 if tied else node.nbytes, (), *key[:-1]))
         return number
 
     def module(self, members: dict[str, Any]) -> int:
@@ -118,7 +122,7 @@ def _lifted(entry: TreeEntry) -> list[TreeEntry]:
     return [entry]
 
 
-def fold(nodes: Mapping[str, Node], tied: Container[str]) -> TreeEntry:
+def fold(nodes: Mapping[str, Node | ListedWeight], tied: Container[str]) -> TreeEntry:
     """Arrange the tensors in a tree by their dotted names, and return its root."""
     folder = _Folding()
     root: dict[str, Any] = {}
@@ -156,9 +160,8 @@ def rows(root: TreeEntry, most: int | None = None) -> list[TreeRow]:
         shown, rest = entry.children[:room], entry.children[room:]
         for child in shown:
             n = copies * child.repeats
-            row = TreeRow(
-                child.label, n, n * child.tensors, n * child.nbytes, child.dtype, child.shape, child.tied, []
-            )
+            totals = n * child.tensors, n * child.nbytes
+            row = TreeRow(child.label, n, *totals, child.dtype, child.shape, child.tied, [], child.coding)
             siblings.append(row)
             if child.children:
                 waiting.append((child, n, row.children))

@@ -1,17 +1,14 @@
 """Stored units as numbers to compute on."""
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, DType
-from ckptio._core.errors import PlanError, UnsupportedError, quote
-from ckptio._core.nodes import Node
+from ckptio._core.errors import UnsupportedError, quote
 from ckptio._ops import blocks
 from ckptio._ops.cast import cast
 from ckptio._ops.units import Array
-from ckptio._repo.model import Model
 
 
 def has_values(dtype: DType) -> bool:
@@ -60,21 +57,3 @@ def reals(units: Array, dtype: DType) -> Array:
     """`numbers`, with each complex one as its magnitude."""
     values = numbers(units, dtype)
     return np.where(np.isnan(values), np.nan, abs(values)) if dtype.kind == "complex" else values
-
-
-class TrueValues(NamedTuple):
-    values: dict[str, Node]
-    """Of the quantised weights that keep their name and shape."""
-    notes: dict[str, str]
-    """For the other tensors of codes."""
-
-
-def true_values(model: Model) -> TrueValues:
-    """The model's quantised weights with their scales applied, and why any cannot be."""
-    found = TrueValues({}, {})
-    for name, weight in model.quantized.items():
-        try:
-            found.values[name] = weight.in_place()
-        except PlanError as error:
-            found.notes[name] = f"{weight.method} codes, not values: {error}"
-    return found

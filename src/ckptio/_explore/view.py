@@ -19,7 +19,7 @@ _KEY = "display:inline-block;width:9px;height:9px;border-radius:2px"
 _FOLD = "display:list-item;clear:both;cursor:pointer"
 _LEAF = "clear:both;padding-left:13px"
 _INSIDE = f"margin-left:4px;padding-left:9px;border-left:{html.LINE}"
-_DETAIL = "float:right;width:19em;opacity:0.7"
+_DETAIL = "float:right;width:23em;opacity:0.7"
 _SIZE = "float:right;width:6em;text-align:right"
 _BAR = "float:right;width:7em;margin:6px 0 0 9px;background:rgba(128,128,128,0.15)"
 _FILL = "display:block;height:7px;background:#3d8bd9"
@@ -89,7 +89,7 @@ def _listed(title: str, items: Mapping[str, Any], *, unfolded: bool = False) -> 
 def checkpoint_html(overview: Overview) -> str:
     top = tree.rows(overview.root, _MOST_ROWS)
     modules = (
-        f'<div style="min-width:48em;overflow:hidden;{html.MONO}">{_tree(overview, top, _opened(top))}</div>'
+        f'<div style="min-width:52em;overflow:hidden;{html.MONO}">{_tree(overview, top, _opened(top))}</div>'
     )
     body = (
         _shares(overview),

@@ -15,6 +15,7 @@ from ckptio._core.notes import Note, in_order, noted
 from ckptio._core.options import Options
 from ckptio._core.progress import metered
 from ckptio._ops import casting
+from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.model import Model
 
 _MOST_LISTED = 5
@@ -91,6 +92,28 @@ def _check_match(model: Model, targets: Mapping[str, Any], unmatched: Unmatched,
         raise PlanError(f"nothing was loaded: {'; '.join(problems)}" + (advice and f". {advice}"))
 
 
+def _as_module_takes_it(model: Model, targets: Mapping[str, Any]) -> Model:
+    """Each quantised weight as its codes and scales if the module has a place for the codes, or as values."""
+    values, stored, nodes = model.values, model.stored, dict[str, Node]()
+    for name in values:
+        weight, target = values.weight(name), targets.get(values.stored_name(name))
+        if (
+            weight
+            and target is not None
+            and (weight.codes.dtype, weight.codes.shape) == (target.dtype, target.shape)
+        ):
+            nodes |= {each: stored[each] for each in values.stored_names(name)}
+        elif weight and name in targets and str(targets[name].dtype).removeprefix("torch.") in CODE_DTYPES:
+            raise PlanError(
+                f"nothing was loaded: {quote(name)} is quantised with {quote(weight.method)}, and the "
+                "module's in another way"
+            )
+        else:
+            nodes[name] = values[name]
+    shared = (name for names in values.shared.values() for name in names if name in targets)
+    return model.with_tensors(nodes | {name: stored[name] for name in shared})
+
+
 def _check_scales(model: Model, targets: Mapping[str, Any]) -> None:
     """Codes in a module that has no place for their scales would pass for weights."""
     loaded = {node for name, node in model.stored.items() if name in targets}
@@ -99,7 +122,7 @@ def _check_scales(model: Model, targets: Mapping[str, Any]) -> None:
         if weight.dense_name(name) in targets and not (fits and loaded.issuperset(weight.parts.values())):
             raise PlanError(
                 f"nothing was loaded: {quote(name)} is quantised with {quote(weight.method)}, and the "
-                "module's is not. Call ckpt.dequantize().load_into(module)"
+                "module has no place for its scales. Load the values, into a module of 16 or 32 bits"
             )
 
 
@@ -150,6 +173,7 @@ def load_into(model: Model, module: Any, strict: bool, options: Options) -> tupl
     held = {id(slot.tensor) for slot in slots}
     for name, target in targets.items():
         _check_fillable(torch, name, target, held)
+    model = _as_module_takes_it(model, targets)
     groups = [(names, [name for name in names if name in model.stored]) for names in _ties(targets)]
     absent = [name for names, stored in groups if not stored for name in names]
     unmatched = Unmatched(

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from ckptio._core.dtypes import UINT8
+from ckptio._core.dtypes import UINT8, Shape
 from ckptio._core.errors import quote
 from ckptio._core.nodes import Node, Stored
 from ckptio._ops import arithmetic, layout
@@ -34,6 +34,13 @@ def _state(module: Module) -> _QuantState:
         module.refuse(f"{quote(module.stem + suffix)} is damaged ({error})")
 
 
+def shape_of(module: Module) -> Shape:
+    shape = _state(module).shape
+    if module.codes.nbytes != groups(prod(shape), 2):
+        module.refuse(f"it is not the {groups(prod(shape), 2):,} bytes that the shape {list(shape)} needs")
+    return shape
+
+
 def _largest_of_blocks(module: Module, state: _QuantState, count: int) -> Node:
     """Each block's scale, which may itself be quantised."""
     if state.nested_blocksize is None:
@@ -49,12 +56,12 @@ def four_bit(module: Module) -> Node:
     """The values of NF4 or FP4 codes, whose blocks run over the flattened tensor."""
     module.require_method(None, "bitsandbytes")
     state, stored = _state(module), module.codes
-    count, size, columns = prod(state.shape), state.blocksize, state.shape[-1]
+    count, size, columns = prod(shape_of(module)), state.blocksize, state.shape[-1]
     # For FSDP the same bytes may be stored under a wider type.
     if isinstance(stored, Stored) and stored.strides is None:
         stored = replace(stored, dtype=UINT8, shape=(stored.nbytes,))
-    if stored.dtype is not UINT8 or stored.count != groups(count, 2):
-        module.refuse(f"it is not the {groups(count, 2):,} bytes that the shape {list(state.shape)} needs")
+    if stored.dtype is not UINT8:
+        module.need("weight", ["uint8"])
     scales = _largest_of_blocks(module, state, groups(count, size))
     # Where rows are whole blocks, a slice of the result is a plain slice of the codes.
     outer = state.shape[:-1] if not columns % size and not columns % 2 else ()

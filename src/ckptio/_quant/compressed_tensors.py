@@ -4,6 +4,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from ckptio._core.dtypes import Shape
 from ckptio._core.nodes import Node
 from ckptio._core.patterns import fullmatch
 from ckptio._ops import arithmetic, layout
@@ -105,6 +106,17 @@ def _columns(module: Module, rows: int, block: Block) -> int:
 def bits_of(module: Module) -> int:
     bits: int = module.setting("num_bits", range(2, 9), 8, _group(module))
     return bits
+
+
+def shape_of(module: Module) -> Shape:
+    """That of a packed weight's values."""
+    group = _group(module)
+    rows, words = module.need("weight_packed", ["uint8", "int32"], rank=2).shape
+    is_float = module.setting("type", ("float", "int"), "int", group) == "float"
+    columns = 2 * words if is_float else _columns(module, rows, _block(module, group))
+    if not 0 < columns <= 16 * words:
+        module.refuse(f"its rows cannot hold {columns:,} values")
+    return rows, columns
 
 
 def packed(module: Module) -> Node:

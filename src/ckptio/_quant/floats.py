@@ -1,5 +1,6 @@
 """The layouts of FP8 and FP4 weights, outside compressed-tensors."""
 
+from ckptio._core.dtypes import Shape
 from ckptio._core.nodes import Node
 from ckptio._ops import arithmetic, layout
 from ckptio._quant import compressed_tensors, steps
@@ -72,6 +73,11 @@ def nvfp4(module: Module) -> Node:
     module.need("weight_scale", ["float8_e4m3fn"])
     scales = module.grid("weight_scale", codes.shape, (1, size)), module.scalar("weight_scale_2")
     return steps.scaled(codes, size, arithmetic.binary("multiply", *scales))
+
+
+def gpt_oss_shape(module: Module) -> Shape:
+    experts, rows, count, _ = module.need("_blocks", ["uint8"], rank=4).shape
+    return experts, count * 32, rows
 
 
 def gpt_oss(module: Module) -> Node:

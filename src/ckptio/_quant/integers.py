@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ckptio._core.dtypes import Shape
 from ckptio._core.errors import PlanError
 from ckptio._core.nodes import Node
 from ckptio._core.patterns import fullmatch
@@ -37,6 +38,12 @@ def bits_of(module: Module) -> int:
     allowed = {"gptq": (2, 3, 4, 8), "awq": (4,), "mlx": (2, 3, 4, 5, 6, 8)}
     module.require_method(*allowed)
     return int(module.setting("bits", allowed[str(module.method)], None, _settings(module)))
+
+
+def shape_of(module: Module) -> Shape:
+    """That of the dense matrix, for GPTQ and AWQ."""
+    bits, (rows, columns) = bits_of(module), module.need("qweight", ["int32"], rank=2).shape
+    return (columns * 32 // bits, rows) if module.method == "awq" else (columns, rows * 32 // bits)
 
 
 def _gptq_version(module: Module) -> str:

@@ -65,6 +65,12 @@ class Neighbours:
                 yield name, name[len(prefix) :]
                 at += 1
 
+    @cached_attribute
+    def has_unused(self) -> bool:
+        """Whether any layer may have `unused` tensors, which is quicker to tell than to ask each."""
+        words = ("scale", "zero_point", "comfy_quant", "k_bias", "v_bias")
+        return any(word in end for end in {name.rpartition(".")[2] for name in self._names} for word in words)
+
     def unused(self, stem: str) -> list[str]:
         """The layer's tensors that only serve to round activations, or to mark it."""
         return [name for name, end in self._in_layer(stem) if _is_unused(name, end)]

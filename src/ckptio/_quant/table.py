@@ -1,8 +1,10 @@
 """The table of layouts. Which tensors exist decides, since configs' lists of modules are often wrong."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from ckptio._core.dtypes import Shape
 from ckptio._core.nodes import Node
 from ckptio._quant import bitsandbytes, compressed_tensors, floats, integers
 from ckptio._quant.module import FLOAT8, Module, Reader
@@ -24,10 +26,19 @@ class Layout(NamedTuple):
     """Those that the codes must have for it to apply, if it is only some."""
     problem: Callable[[Sequence[Module], Reader], str | None] | None = None
     """Checks the settings against a little data, once for all the modules that have the layout."""
+    own_shape: Callable[[Module], Shape] | None = None
+    """For codes that are not simply packed along the rows."""
 
     @property
     def parts(self) -> tuple[str, ...]:
         return self.signs + self.others
+
+    def shape(self, module: Module) -> Shape:
+        """That of the module's values. A listing asks this, since making their node takes far longer."""
+        if self.own_shape:
+            return self.own_shape(module)
+        *outer, words = module.codes.shape
+        return *outer, words * module.codes.dtype.unit_bytes * 8 // self.bits(module)
 
     def build(self, module: Module) -> Node:
         """The module's values. A tensor that has no part in them would be lost, so it is refused."""
@@ -52,7 +63,13 @@ _BYTES = (*FLOAT8, "int8", "uint8")
 
 LAYOUTS = (
     Layout(
-        "bitsandbytes", "weight", ("weight.absmax", *bitsandbytes.STATES), _BNB, bitsandbytes.four_bit, _four
+        "bitsandbytes",
+        "weight",
+        ("weight.absmax", *bitsandbytes.STATES),
+        _BNB,
+        bitsandbytes.four_bit,
+        _four,
+        own_shape=bitsandbytes.shape_of,
     ),
     Layout("bitsandbytes", "weight", ("SCB",), ("weight_format",), bitsandbytes.eight_bit),
     Layout(
@@ -63,6 +80,7 @@ LAYOUTS = (
         integers.gptq_or_awq,
         integers.bits_of,
         problem=integers.zero_points_problem,
+        own_shape=integers.shape_of,
     ),
     Layout(
         "compressed-tensors",
@@ -71,12 +89,24 @@ LAYOUTS = (
         ("weight_scale", "weight_global_scale", *_CT),
         compressed_tensors.packed,
         compressed_tensors.bits_of,
+        own_shape=compressed_tensors.shape_of,
     ),
     Layout("modelopt", "weight", ("weight_scale_2",), ("weight_scale",), floats.nvfp4, _four),
     Layout("mlx", "weight", ("scales", "biases"), (), integers.mlx, integers.bits_of, dtypes=("uint32",)),
     Layout("fp8", "weight", floats.SCALE_NAMES, _CT, floats.with_scale, _byte_or_pair, dtypes=_BYTES),
-    Layout("mxfp4", "_blocks", ("_scales",), (), floats.gpt_oss, _four, ""),
+    Layout("mxfp4", "_blocks", ("_scales",), (), floats.gpt_oss, _four, "", own_shape=floats.gpt_oss_shape),
     Layout("fp8", "", floats.FUSED_SCALE_NAMES, (), floats.with_scale, dense="", dtypes=FLOAT8),
 )
 SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STATES)
 """The tensors whose data may have to be read, to know a shape or a variant."""
+
+
+@lru_cache(maxsize=256)
+def layouts_for(last: str, dtype: str) -> list[Layout]:
+    """Those that codes of this dtype may have, given the `last` part of their name."""
+    return [
+        layout
+        for layout in LAYOUTS
+        if (last == layout.codes if layout.dense else last.endswith(layout.codes))
+        and (not layout.dtypes or dtype in layout.dtypes)
+    ]

@@ -1,15 +1,14 @@
 """Finding the quantised weights among a model's tensors, on first use and from as little as possible."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ckptio._core.caching import cached_attribute
-from ckptio._core.dtypes import DTYPES
+from ckptio._core.collector import collector_paused
+from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._quant.neighbours import COMPANION, UNUSED, Neighbours
@@ -19,66 +18,99 @@ if TYPE_CHECKING:
     from ckptio._quant.module import Module, Reader
     from ckptio._quant.table import Layout
 
+Q = TypeVar("Q", bound="Quantized")
 CODE_DTYPES = frozenset(
     name
     for name, dtype in DTYPES.items()
     if dtype.kind in ("int", "uint", "float") and dtype.unit_bytes <= (1 if dtype.kind == "float" else 4)
 )
 _CODES = re.compile(r"weight|_data|W_q|codes|(_blocks|_proj)$")
+_HALVES = frozenset({"bfloat16", "float16"})
 _LARGEST_FACT = 4096
 
 
-@dataclass
 class Quantized:
-    """A tensor of codes, and how to get its values."""
+    """A tensor of codes that fits no layout, so that it has no values. `Paired` is one that does."""
 
-    method: str
-    codes: Node
-    build: Callable[[], Node]
-    """Raises `PlanError` for an unknown scheme or variant, and for a missing or misshapen scale."""
-    parts: dict[str, Node] = field(default_factory=dict)
-    """Its scales and the like, by their stored names."""
-    unused: tuple[Node, ...] = ()
-    endings: tuple[str, str] = ("", "")
+    endings = ("", "")
     """Of the name of the codes, and of the dense weight's."""
-    bits: Callable[[], int] = lambda: 8
-    is_described: bool = True
-    """Whether a config says how it is quantised."""
-    check: Callable[[], None] = lambda: None
-    """Raises `PlanError` for whatever is unexplained around it. It may read a little data."""
+
+    def __init__(self, owner: "Scales", name: str, parts: dict[str, Node]) -> None:
+        self._owner, self.name, self.codes = owner, name, owner.tensors[name]
+        self.parts = parts
+        """Its scales and the like, by their stored names."""
+
+    @property
+    def is_described(self) -> bool:
+        """Whether a config says how it is quantised."""
+        return self._owner.scheme is not None
+
+    @property
+    def method(self) -> str:
+        return self._owner.scheme.method if self._owner.scheme else "an unnamed method"
+
+    def described(self) -> tuple[DType, Shape]:
+        """The dtype and the shape under which it lists."""
+        return self.codes.dtype, self.codes.shape
+
+    def build(self) -> Node:
+        """Its values, not yet rounded to its dtype. It raises `PlanError` if they are in doubt."""
+        problem = f"its scale is missing, or ckptio does not read this layout of {quote(self.method)}"
+        problem += f", which has {quote_list(list(islice(self.parts, 5)))}" if self.parts else ""
+        raise PlanError(f"cannot dequantize tensor {quote(self.name)}: {problem}")
 
     @cached_attribute
-    def values(self) -> Node:
-        self.check()
+    def exact(self) -> Node:
         return self.build()
 
     def dense_name(self, name: str) -> str:
         old, new = self.endings
-        return name.removesuffix(old) + new if name.endswith(old) else name
+        return name.removesuffix(old) + new if old != new and name.endswith(old) else name
+
+
+class Paired(Quantized):
+    """Codes and scales whose names and types fit a layout. Finding that out takes no config."""
+
+    def __init__(self, owner: "Scales", name: str, layout: "Layout", stem: str) -> None:
+        tensors = owner.tensors
+        parts = {each: tensors[each] for end in layout.parts if (each := stem + end) in tensors}
+        super().__init__(owner, name, parts)
+        self.layout, self._stem, self.endings = layout, stem, (layout.codes, layout.dense)
+
+    @cached_attribute
+    def module(self) -> "Module":
+        from ckptio._quant.module import Module
+
+        own = {name[len(self._stem) :]: node for name, node in self.parts.items()}
+        own[self.layout.codes] = self.codes
+        return Module(self._stem, self.name, own, self._owner.scheme, self._owner.fact)
+
+    @property
+    def method(self) -> str:
+        return self._owner.scheme.method if self._owner.scheme else self.layout.method
 
     @property
     def count(self) -> int:
-        """The dense weight's elements, from headers alone."""
+        """The dense weight's elements, with no read of data."""
         try:
-            return self.codes.nbytes * 8 // self.bits()
+            return self.codes.nbytes * 8 // self.layout.bits(self.module)
         except PlanError:
             return self.codes.count
 
-    def in_place(self) -> Node:
-        """The values, if they can stand where the codes do."""
-        if self.endings[0] != self.endings[1] or self.count != self.codes.count:
-            raise PlanError(
-                "its codes are packed, so use --dequantize, or call .dequantize() on the checkpoint"
-            )
-        return self.values
+    def shape(self) -> Shape:
+        """That of its values. It raises `PlanError` if the settings do not tell."""
+        is_float8 = self.codes.dtype.startswith("float8")  # Never packed, and the largest models have these.
+        return self.codes.shape if is_float8 else self.layout.shape(self.module)
 
+    def described(self) -> tuple[DType, Shape]:
+        try:
+            return self._owner.dtype, self.shape()
+        except PlanError:
+            return super().described()
 
-class Scales(Protocol):
-    """Knows which tensors are codes, and where their scales are."""
-
-    @property
-    def weights(self) -> Mapping[Node, Quantized]:
-        """The quantised weights by their codes, which stay the same node under any name."""
+    def build(self) -> Node:
+        self._owner.check(self.layout, self.module)
+        return self.layout.build(self.module)
 
 
 class Surroundings(Protocol):
@@ -87,6 +119,9 @@ class Surroundings(Protocol):
     def scheme(self) -> Scheme | None:
         """The one that counts."""
 
+    def dtype(self) -> str | None:
+        """The type that the model computes in."""
+
     def other_schemes(self) -> Iterable[Scheme]:
         """Those that some loaders read in its place."""
 
@@ -94,23 +129,30 @@ class Surroundings(Protocol):
         """The name of a file beside the weights that seems to hold their scales."""
 
 
-def _refuse(message: str) -> NoReturn:
-    raise PlanError(message)
+class Scales:
+    """Knows which of a model's tensors are codes, and where their scales are.
 
-
-class ModelScales:
-    """Implements `Scales` for a whole model. Its config is read only if some tensors look like codes."""
+    It knows them by their nodes, which stay the same under any name.
+    """
 
     def __init__(self, tensors: Mapping[str, Node], around: Surroundings, read: "Reader") -> None:
-        self._tensors, self._around, self._read = tensors, around, read
+        self.tensors, self._around, self._read = tensors, around, read
         self._problems: dict[Layout, str | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelScales, (self._tensors, self._around, self._read)
+        return Scales, (self.tensors, self._around, self._read)
 
     @cached_attribute
-    def _scheme(self) -> Scheme | None:
+    def scheme(self) -> Scheme | None:
         return self._around.scheme()
+
+    @cached_attribute
+    def dtype(self) -> DType:
+        """That of the weights' values: the type that the config names, or else that of most other tensors."""
+        if named := self._around.dtype():
+            return DTYPES[named]
+        others = Counter(node.dtype for node in self.tensors.values() if node.dtype in _HALVES)
+        return max(others, key=others.__getitem__, default=FLOAT32)
 
     @cached_attribute
     def _file_of_scales(self) -> str | None:
@@ -122,11 +164,11 @@ class ModelScales:
         from ckptio._quant.table import SMALL_FACTS
 
         small = {
-            n: t for n, t in self._tensors.items() if n.endswith(SMALL_FACTS) and t.nbytes <= _LARGEST_FACT
+            n: t for n, t in self.tensors.items() if n.endswith(SMALL_FACTS) and t.nbytes <= _LARGEST_FACT
         }
         return {small[name]: data for name, data in self._read(small).items()}
 
-    def _fact(self, node: Node) -> bytes:
+    def fact(self, node: Node) -> bytes:
         return self._facts.get(node, b"too large")
 
     @cached_attribute
@@ -134,77 +176,81 @@ class ModelScales:
         """The names of the tensors whose dtype and shape could be those of codes."""
         return [
             name
-            for name, node in self._tensors.items()
+            for name, node in self.tensors.items()
             if (node.dtype in CODE_DTYPES and len(node.shape) > 1 and node.count)
-            or (node.shape[1:] == (1,) and f"{name}.absmax" in self._tensors)
+            or (node.shape[1:] == (1,) and f"{name}.absmax" in self.tensors)
         ]
 
     @cached_attribute
     def _companions(self) -> Mapping[str, dict[str, Node]]:
         """The tensors that are named as scales and the like are, by their module."""
         found: defaultdict[str, dict[str, Node]] = defaultdict(dict)
-        for name, node in self._tensors.items():
+        for name, node in self.tensors.items():
             module, _, last = name.rpartition(".")
             if COMPANION.search(last):
                 found[module][name] = node
         return found
 
-    def _layout_of(self, name: str) -> "tuple[Layout, str] | None":
-        """The first layout that these codes fit, and the stem of their name."""
-        from ckptio._quant.table import LAYOUTS
+    def _layout_of(self, name: str) -> "Paired | None":
+        """These codes in the first layout that they fit."""
+        from ckptio._quant.table import layouts_for
 
-        for layout in LAYOUTS:
+        tensors = self.tensors
+        for layout in layouts_for(name.rpartition(".")[2], tensors[name].dtype):
             stem = name.removesuffix(layout.codes)
-            is_named_so = name.endswith(layout.codes) and (not layout.dense or stem[-1:] in ("", "."))
-            has_sign = not layout.signs or any(stem + sign in self._tensors for sign in layout.signs)
-            if is_named_so and has_sign and (not layout.dtypes or self._tensors[name].dtype in layout.dtypes):
-                return layout, stem
+            if not layout.signs or not tensors.keys().isdisjoint([stem + sign for sign in layout.signs]):
+                return Paired(self, name, layout, stem)
         return None
 
     @cached_attribute
-    def _modules(self) -> "dict[str, tuple[Layout, Module]]":
-        """The codes that fit a layout, by their names."""
-        from ckptio._quant.module import Module
+    def _by_name(self) -> dict[str, Paired]:
+        with collector_paused():
+            return {name: found for name in self._candidates if (found := self._layout_of(name))}
 
-        modules = {}
-        for name in self._candidates:
-            if found := self._layout_of(name):
-                layout, stem = found
-                ends = (end for end in (layout.codes, *layout.parts) if stem + end in self._tensors)
-                own = {end: self._tensors[stem + end] for end in ends}
-                modules[name] = layout, Module(stem, name, own, self._scheme, self._fact)
-        return modules
+    @cached_attribute
+    def paired(self) -> dict[Node, Paired]:
+        """The codes that fit a layout. The names of a model's weights follow from these alone."""
+        return {weight.codes: weight for weight in self._by_name.values()}
 
     @cached_attribute
     def _claimed(self) -> set[str]:
-        return {module.stem + end for _, module in self._modules.values() for end in module.tensors}
+        return {*self._by_name, *(name for weight in self._by_name.values() for name in weight.parts)}
+
+    @cached_attribute
+    def spent(self) -> set[Node]:
+        """The tensors of the paired weights' layers that the dense model does without."""
+        spent = {node for weight in self._by_name.values() for node in weight.parts.values()}
+        for name, weight in self._by_name.items() if self._neighbours.has_unused else ():
+            stem = name.removesuffix(weight.layout.codes)
+            spent.update(self.tensors[each] for each in self._neighbours.unused(stem))
+        return spent
 
     @cached_attribute
     def _neighbours(self) -> Neighbours:
-        return Neighbours(self._tensors, self._claimed)
+        return Neighbours(self.tensors, self._claimed)
 
     def _problem(self, layout: "Layout") -> str | None:
         """Why no weight of this layout can be read: a setting is unknown, or the data contradicts one."""
         from ckptio._quant.settings import unknown_setting
 
-        method = self._scheme.method if self._scheme else layout.method
-        for scheme in filter(None, (self._scheme, *self._around.other_schemes())):
+        method = self.scheme.method if self.scheme else layout.method
+        for scheme in filter(None, (self.scheme, *self._around.other_schemes())):
             if problem := unknown_setting(scheme, method):
                 return problem
         if layout.problem is None:
             return None
-        return layout.problem(
-            [module for each, module in self._modules.values() if each is layout], self._read
-        )
+        modules = [weight.module for weight in self._by_name.values() if weight.layout is layout]
+        return layout.problem(modules, self._read)
 
-    def _check(self, layout: "Layout", module: "Module") -> None:
+    def check(self, layout: "Layout", module: "Module") -> None:
+        """Raise `PlanError` for whatever is unexplained around a weight. It may read a little data."""
         from ckptio._quant.settings import comfy_marker, unknown_setting
 
         if layout not in self._problems:
             self._problems[layout] = self._problem(layout)
         problem = self._problems[layout]
-        if not problem and (marker := f"{module.stem}comfy_quant") in self._tensors:
-            problem = unknown_setting(comfy_marker(marker, self._fact(self._tensors[marker])))
+        if not problem and (marker := f"{module.stem}comfy_quant") in self.tensors:
+            problem = unknown_setting(comfy_marker(marker, self.fact(self.tensors[marker])))
         if problem:
             module.refuse(problem)
         has_vectors = module.method == "compressed-tensors" or len(module.codes.shape) > 2
@@ -212,107 +258,44 @@ class ModelScales:
         if module.codes.dtype.kind == "float":
             module.refuse_others(self._neighbours.scales_near(module.name))
 
-    def _known(self, layout: "Layout", module: "Module") -> Quantized:
-        return Quantized(
-            module.method or layout.method,
-            module.codes,
-            partial(layout.build, module),
-            {module.stem + end: node for end, node in module.tensors.items() if end != layout.codes},
-            tuple(self._tensors[name] for name in self._neighbours.unused(module.stem)),
-            (layout.codes, layout.dense),
-            partial(layout.bits, module),
-            module.scheme is not None,
-            partial(self._check, layout, module),
-        )
-
     def _unknown(self, name: str) -> Quantized | None:
         """Describe codes that fit no layout; or None, if no config or scale shows them to be codes."""
-        (module, _, last), codes, scheme = name.rpartition("."), self._tensors[name], self._scheme
+        (module, _, last), codes = name.rpartition("."), self.tensors[name]
         if COMPANION.search(last):
             return None
         parts = self._companions.get(module, {})
         has_scale = any(node.dtype.kind == "float" for node in parts.values())
-        is_weight = last.endswith(("weight", "_blocks", "_proj"))
+        may_be_codes = has_scale or last.endswith(("weight", "_blocks", "_proj"))
         # A mask beside a learnt scale is no quantised weight.
-        is_codes = (has_scale or is_weight) if scheme else has_scale and _CODES.search(last)
+        is_codes = may_be_codes and bool(self.scheme or (has_scale and _CODES.search(last)))
         if not is_codes and codes.dtype.kind == "float":
-            parts = {each: self._tensors[each] for each in self._neighbours.scales_near(name)}
+            parts = {each: self.tensors[each] for each in self._neighbours.scales_near(name)}
             if not parts and self._file_of_scales:
                 # No choice of tensors can part the codes from a file, so they stand in for it.
                 parts = {self._file_of_scales: codes}
             is_codes = bool(parts)
-        if not is_codes:
-            return None
-        method = scheme.method if scheme else "an unnamed method"
-        problem = f"its scale is missing, or ckptio does not read this layout of {quote(method)}"
-        problem += f", which has {quote_list(list(islice(parts, 5)))}" if parts else ""
-        build = partial(_refuse, f"cannot dequantize tensor {quote(name)}: {problem}")
-        return Quantized(method, codes, build, parts, is_described=scheme is not None)
+        return Quantized(self, name, parts) if is_codes else None
 
     @cached_attribute
     def weights(self) -> dict[Node, Quantized]:
-        if not self._candidates:
-            return {}
-        known = (self._known(*found) for found in self._modules.values())
+        """All the codes, with those that fit no layout. Telling those may take the config."""
         unknown = (self._unknown(name) for name in self._candidates if name not in self._claimed)
-        return {weight.codes: weight for weight in (*known, *unknown) if weight}
+        return {**self.paired, **{weight.codes: weight for weight in unknown if weight}}
 
 
-class MovedScales:
-    """Implements `Scales` for a slice, a transpose or a reshape of a tensor that may be codes."""
-
-    def __init__(self, scales: Iterable[Scales], old: Node, new: Node, move: Callable[[Node], Node]) -> None:
-        self._scales, self._old, self._new, self._move = tuple(scales), old, new, move
-
-    @property
-    def weights(self) -> dict[Node, Quantized]:
-        if (whole := weight_of(self._old, self._scales)) is None:
-            return {}
-        return {
-            self._new: Quantized(whole.method, self._new, lambda: self._move(whole.in_place()), whole.parts)
-        }
+def _is_better(later: Quantized, first: Quantized) -> bool:
+    """Whether an account of a weight knows more than one that has no config and no other parts."""
+    if first.is_described or not {*first.parts.values()} <= {*later.parts.values()}:
+        return False
+    mine, theirs = ((each.is_described, type(each) is Paired, len(each.parts)) for each in (later, first))
+    return mine > theirs
 
 
-class UnappliedScales(NamedTuple):
-    """Implements `Scales` for the `result` of a cast or of arithmetic on a tensor that may be `codes`."""
-
-    scales: tuple[Scales, ...]
-    codes: Node
-    result: Node
-
-    @property
-    def weights(self) -> dict[Node, Quantized]:
-        if (weight := weight_of(self.codes, self.scales)) is None:
-            return {}
-        refuse = partial(_refuse, "it was computed without the scales, so start from weight.dequantize()")
-        bits = 8 * self.result.dtype.unit_bytes
-        return {self.result: Quantized(weight.method, self.result, refuse, weight.parts, bits=lambda: bits)}
-
-
-def _better(first: Quantized | None, later: Quantized) -> Quantized:
-    """Choose between two accounts of a weight: the first, unless it lacks a config and has no other parts.
-
-    Tensors that were taken from a repo without its config thus still know what that said of the same parts.
-
-    """
-    if first is None:
-        return later
-    return later if not first.is_described and {*first.parts.values()} <= {*later.parts.values()} else first
-
-
-def weight_of(codes: Node, scales: Iterable[Scales]) -> Quantized | None:
+def best(accounts: Iterable[Q | None]) -> Q | None:
+    """Of the accounts that a model and those that it was made from give of some codes, the one to go by."""
     found = None
-    for each in scales:
-        if weight := each.weights.get(codes):
-            found = _better(found, weight)
-    return found
-
-
-def all_weights(scales: Iterable[Scales]) -> dict[Node, Quantized]:
-    found: dict[Node, Quantized] = {}
-    for each in scales:
-        for codes, weight in each.weights.items():
-            found[codes] = _better(found.get(codes), weight)
+    for each in filter(None, accounts):
+        found = each if found is None or _is_better(each, found) else found
     return found
 
 

@@ -53,7 +53,7 @@ class FileChoice(NamedTuple):
 class Wanted(NamedTuple):
     """What a conversion asks of a repo's files."""
 
-    dest: Location
+    dest: Location | None
     extension: str
     """That of the output's weights."""
     choice: FileChoice
@@ -69,7 +69,7 @@ class Wanted(NamedTuple):
 
     def is_in(self, folder: Location) -> bool:
         """Whether the output is written into that very folder."""
-        return bool(self.dest.identities() & folder.identities())
+        return bool(self.dest and self.dest.identities() & folder.identities())
 
 
 def _is_adapter(name: str) -> bool:
@@ -84,7 +84,7 @@ def why_private(name: str) -> Role | None:
 class _RepoWalk:
     def __init__(self, repo: Input, wanted: Wanted) -> None:
         self._repo, self._root, self._wanted, self._choice = repo, repo.folder, wanted, wanted.choice
-        self._destination = wanted.dest.identities()
+        self._destination = wanted.dest.identities() if wanted.dest else set()
         self._used = {file.path for file in repo.files}
         top = repo.listing or self._root.list()
         self._listings, self.missing = ({"": top}, []) if top else probe_repo(self._root, self._choice.named)
@@ -147,7 +147,7 @@ class _RepoWalk:
 
     def _is_converted_apart(self, path: str) -> bool:
         with suppress(StorageError):  # planning needs no access to the destination
-            listing = (self._wanted.dest / path).list()
+            listing = (self._wanted.dest / path).list() if self._wanted.dest else None
             return listing is not None and filenames.STATE_FOLDER in listing.folders
         return False
 

@@ -1,22 +1,26 @@
 """A model as a value: its weights, config and other files. An edit returns a new one."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import count, takewhile
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptio._core.caching import cached_attribute
-from ckptio._core.dtypes import FLOAT32, DType
-from ckptio._core.errors import PlanError, quote
+from ckptio._core.dtypes import DType
+from ckptio._core.errors import quote
 from ckptio._core.limits import Limits
+from ckptio._core.names import LazyText, missing
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note
 from ckptio._core.sizes import MIB
 from ckptio._formats.base import Metadata
-from ckptio._ops.casting import dequantized
-from ckptio._quant.scheme import FILES, Scheme, scheme_in
-from ckptio._quant.weights import ModelScales, Quantized, Scales, all_weights, is_unused
+from ckptio._quant.scheme import FILES, Scheme, dtype_in, scheme_in
+from ckptio._quant.values import AsStored, Values
+from ckptio._quant.weights import Quantized, Scales, best
 from ckptio._repo.config import Config, Json
 from ckptio._repo.filenames import Role
 from ckptio._repo.inputs import Input, WeightFiles
@@ -28,25 +32,6 @@ if TYPE_CHECKING:
 
 NO_METADATA = Metadata()
 """Stands where nobody set any, which lets a recipe's result inherit its source's."""
-
-
-class Weight(NamedTuple):
-    """One weight of the dense model, and how it is stored."""
-
-    name: str
-    """That of the stored tensor. Packed codes have another name than their weight."""
-    stored: Node
-    quantized: Quantized | None
-    """Its scheme and its scales, if the stored tensor is codes with scales of their own."""
-
-    @property
-    def values(self) -> Node:
-        """It raises for codes that ckptio cannot read."""
-        return self.quantized.values if self.quantized else dequantized(self.name, self.stored, FLOAT32)
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return (self.quantized or self.stored).count
 
 
 @dataclass(frozen=True)
@@ -114,6 +99,10 @@ class _AroundComponent(NamedTuple):
     def scheme(self) -> Scheme | None:
         return self.component.scheme(self.files)
 
+    def dtype(self) -> str | None:
+        """A damaged config raises here, since no value can be trusted without it."""
+        return dtype_in(self.component.config.value)
+
     def other_schemes(self) -> Iterator[Scheme]:
         from ckptio._quant.settings import schemes_in_metadata
 
@@ -127,11 +116,19 @@ class _AroundComponent(NamedTuple):
         return self.component.stored.file_of_scales if self.component.stored else None
 
 
-def _read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:
+def _schemes_of(components: Iterable[Component], files: Files) -> list[Scheme]:
+    return [scheme for component in components if (scheme := component.scheme(files))]
+
+
+def read_whole(limits: Limits, nodes: Mapping[str, Node]) -> dict[str, bytes]:
     from ckptio._stream.loading import load
 
+    pieces: dict[str, list[bytes]] = {name: [] for name in nodes}
     with closing(load(prepare(nodes, limits))) as filled:
-        return {part.name: bytes(buffer[part.at : part.end]) for parts, buffer in filled for part in parts}
+        for parts, buffer in filled:
+            for part in parts:
+                pieces[part.name].append(bytes(buffer[part.at : part.end]))
+    return {name: b"".join(each) for name, each in pieces.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +158,10 @@ class Model:
     """The tensors before the user chose, renamed or replaced any, or set the config."""
     unrounded: Mapping[Node, Node] = field(default_factory=dict)
     """What a merge had before it rounded each of these to the base's type. A later edit starts from that."""
+    as_stored: bool = False
+    """Whether the user asked for the stored tensors, which are then its `values` too."""
+    untouched: Mapping[Node, Node] = field(default_factory=dict)
+    """The codes behind each tensor that is another model's quantised weight, just as that model gave it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -196,33 +197,56 @@ class Model:
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [scheme for _, component, _ in self.parts() if (scheme := component.scheme(self.files))]
+        return _schemes_of((component for _, component, _ in self.parts()), self.files)
 
     @cached_attribute
     def quantized(self) -> dict[str, Quantized]:
         """The tensors that are codes with scales of their own, by their stored names."""
-        known = all_weights(self.scales)
-        return {name: known[node] for name, node in self.stored.items() if node in known} if known else {}
+        known = [each.weights for each in self.scales if each.weights]
+        nodes = self.stored.items() if known else ()
+        return {name: found for name, node in nodes if (found := best(each.get(node) for each in known))}
 
     @property
     def quantization(self) -> str | None:
         return next((each.method for each in self.schemes or self.quantized.values()), None)
 
     @cached_attribute
-    def weights(self) -> dict[str, Weight]:
-        """The dense model by its own names, from headers alone. Scales are no weights."""
-        known, schemes = all_weights(self.scales).values(), self.schemes
-        spent = {node for each in known for node in (*each.parts.values(), *each.unused)}
-        weights: dict[str, Weight] = {}
-        for name, node in self.stored.items():
-            if quantized := self.quantized.get(name):
-                dense = quantized.dense_name(name)
-                if dense in weights or (dense != name and dense in self.stored):
-                    raise PlanError(f"cannot dequantize tensor {quote(name)}: there is a {quote(dense)} too")
-                weights[dense] = Weight(name, node, quantized)
-            elif not (known or schemes) or not (node in spent or is_unused(name, node, schemes)):
-                weights[name] = Weight(name, node, None)
-        return weights
+    def weights(self) -> Values:
+        """The dense model that the stored tensors stand for."""
+        return Values(self.stored, self.scales, partial(_schemes_of, self.components.values(), self.files))
+
+    @cached_attribute
+    def values(self) -> Values:
+        """The tensors that the user sees."""
+        return AsStored(self.stored) if self.as_stored else self.weights
+
+    @cached_attribute
+    def _sorted_names(self) -> list[tuple[str, int]]:
+        return sorted(zip(self.stored, count()))
+
+    def starting_with(self, start: str) -> list[str]:
+        """The stored names with this start, in their order. Taking each module in turn stays linear."""
+        names = self._sorted_names
+        found = takewhile(
+            lambda at: names[at][0].startswith(start), range(bisect_left(names, (start,)), len(names))
+        )
+        return [name for name, _ in sorted(map(names.__getitem__, found), key=itemgetter(1))]
+
+    def key_error(self, name: object) -> KeyError:
+        """For a name that is not among the `values`."""
+        if name in self.skipped:
+            return KeyError(f"tensor {quote(str(name))} was skipped: {self.skipped[str(name)]}")
+        if name in self.stored:
+            return KeyError(
+                f"{quote(str(name))} is a part of how a quantised weight is stored, and the checkpoint gives "
+                "the weights' values: take it from `ckpt.stored` (--stored)"
+            )
+        return KeyError(LazyText(partial(missing, str(name), self.values.names)))
+
+    def decoded(self) -> "Model":
+        """A model to read: the values in the place of the stored tensors."""
+        nodes = self.values.nodes()
+        return self if nodes is self.stored else replace(self, stored=nodes, as_stored=True)
 
     def with_tensors(self, stored: dict[str, Node]) -> "Model":
         """The same model with other tensors, which must draw on the same files."""
@@ -250,11 +274,11 @@ class Model:
 
     def with_scales_found(self) -> "Model":
         """The same model, which now also knows the scales among its present tensors."""
-        read = partial(_read_whole, self.limits)
+        read = partial(read_whole, self.limits)
         found = []
         for _, each, nodes in self.parts():
             metadata = each.stored.contents.metadata if self.is_pipeline and each.stored else self.metadata
-            found.append(ModelScales(nodes, _AroundComponent(each, self.files, metadata), read))
+            found.append(Scales(nodes, _AroundComponent(each, self.files, metadata), read))
         return replace(self, scales=(*found, *self.scales))
 
     def drawing_on(self, *others: "Model") -> "Model":

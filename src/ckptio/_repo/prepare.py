@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from ckptio._core.blobs import Encoded, Memory, Source
 from ckptio._core.dtypes import unit_shape
-from ckptio._core.errors import error_prefix, quote
+from ckptio._core.errors import PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Map, Node, Stored, children, leaves, sources, walk
 from ckptio._formats import registry
 from ckptio._ops.layout import span, strides_of, substitute
 from ckptio._ops.table import operation
+from ckptio._quant.values import why_unreadable
 from ckptio._storage.store import File, Store
 from ckptio._storage.workers import parallel_map
 
@@ -64,6 +65,8 @@ def _described(root: Node) -> Iterator[tuple[Node, int]]:
     """
     behind: dict[Node, int | None] = {}
     for node in walk([root]):
+        if why := why_unreadable(node):
+            raise PlanError(why)
         inputs = [behind[child] for child in children(node)]
         if None in inputs or (isinstance(node, Map) and not operation(node.op).from_file):
             behind[node] = None

@@ -1,0 +1,229 @@
+"""A model's weights under their plain names and as their values, however they are stored."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from math import prod
+from typing import NamedTuple
+
+from ckptio._core.caching import cached_attribute
+from ckptio._core.collector import collector_paused
+from ckptio._core.dtypes import FLOAT32, DType, Shape
+from ckptio._core.errors import FormatError, LimitError, PlanError, UnsupportedError, quote
+from ckptio._core.nodes import Map, Node
+from ckptio._ops import casting
+from ckptio._quant.neighbours import UNUSED
+from ckptio._quant.scheme import Scheme
+from ckptio._quant.weights import CODE_DTYPES, Paired, Quantized, Scales, best, is_unused
+
+UNREADABLE = "unreadable"
+"""The operation of a node that lists, and whose one argument says why it cannot be read."""
+_REFUSALS = (PlanError, UnsupportedError, FormatError, LimitError)
+
+
+class ListedWeight(NamedTuple):
+    """What a listing shows of a weight."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    """In the files, with its scales."""
+    codes: Node
+    """The stored tensor, which for a plain weight is all there is."""
+    coding: str = ""
+    """How the files hold it, if not in its dtype: "Q4_K", or "4-bit"."""
+
+
+def unreadable(codes: Node, dtype: DType, shape: Shape, why: str) -> Node:
+    return Map(dtype, shape, UNREADABLE, (codes,), (why,))
+
+
+def why_unreadable(node: Node) -> str | None:
+    return str(node.args[0]) if type(node) is Map and node.op == UNREADABLE else None
+
+
+class Values(Mapping[str, Node]):
+    """The node of each weight's values, made on first use. The names take only the headers."""
+
+    def __init__(
+        self, stored: dict[str, Node], scales: Sequence[Scales], schemes: Callable[[], list[Scheme]]
+    ) -> None:
+        self._stored, self._scales, self._schemes = stored, scales, schemes
+        self._made: dict[str, Node] = {}
+
+    @cached_attribute
+    def paired(self) -> dict[str, Paired]:
+        """The codes that fit a layout, by their stored names."""
+        known = [each.paired for each in self._scales if each.paired]
+        if len(known) < 2:
+            return {
+                n: found for each in known for n, node in self._stored.items() if (found := each.get(node))
+            }
+        accounts = ((name, best(each.get(node) for each in known)) for name, node in self._stored.items())
+        return {name: found for name, found in accounts if found}
+
+    @cached_attribute
+    def _dtypes(self) -> set[DType]:
+        return {node.dtype for node in self._stored.values()}
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether a listing of the weights differs from one of the stored tensors."""
+        return self.has_scales or any(dtype.kind == "quantized" for dtype in self._dtypes)
+
+    @cached_attribute
+    def _names(self) -> dict[str, str] | None:
+        """The stored name of each weight; or None, if the weights are just the stored tensors."""
+        spent = [each.spent for each in self._scales if each.paired]
+        if not spent:
+            return None
+        stored, paired, names = self._stored, self.paired, {}
+        for name, node in stored.items():
+            if weight := paired.get(name):
+                plain = weight.dense_name(name)
+                names[name if plain in stored or plain in names else plain] = name
+            elif not (any(node in each for each in spent) or self._is_marker(name, node)):
+                names[name] = name
+        return names
+
+    def _is_marker(self, name: str, node: Node) -> bool:
+        """Only a name like that of a KV cache's scale is worth a request for the config."""
+        return bool(UNUSED.fullmatch(name.rpartition(".")[2])) and is_unused(name, node, self._schemes())
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether some stored tensors may be no weights, or have other names than their weights."""
+        return self._names is not None
+
+    @property
+    def names(self) -> Mapping[str, object]:
+        """A dict with the weights' names as its keys."""
+        return self._stored if self._names is None else self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def stored_name(self, name: str) -> str:
+        return name if self._names is None else self._names[name]
+
+    def codes(self, name: str) -> Node:
+        """The stored tensor, which for a plain weight is all there is."""
+        return self._stored[self.stored_name(name)]
+
+    def weight(self, name: str) -> Quantized | None:
+        """Its scales, if it has any of its own. For codes that fit no layout, this may take the config."""
+        if paired := self.paired.get(stored := self.stored_name(name)):
+            return paired
+        node = self._stored[stored]
+        return best(each.weights.get(node) for each in self._scales) if node.dtype in CODE_DTYPES else None
+
+    def exact(self, name: str) -> Node:
+        """Its values before they are rounded to its dtype. It raises for codes that ckptio cannot read."""
+        if (weight := self.weight(name)) is None:
+            return casting.dequantized(name, self.codes(name), FLOAT32)
+        if (plain := weight.dense_name(stored := self.stored_name(name))) != name:
+            raise PlanError(f"cannot dequantize tensor {quote(stored)}: there is a {quote(plain)} too")
+        return weight.exact
+
+    def __getitem__(self, name: str) -> Node:
+        if (made := self._made.get(name)) is not None:
+            return made
+        codes, weight = self.codes(name), self.weight(name)
+        if weight is None and codes.dtype.kind != "quantized":
+            return codes
+        dtype, shape = codes.dtype, codes.shape
+        try:
+            dtype, shape = weight.described() if weight else (FLOAT32, shape)
+            made = casting.cast(name, self.exact(name), dtype)
+        except _REFUSALS as error:
+            why = f"{error}. `ckpt.stored` (--stored) has the tensors as the files hold them"
+            made = unreadable(codes, dtype, shape, why)
+        self._made[name] = made
+        return made
+
+    def nodes(self) -> dict[str, Node]:
+        """Those of all the weights. It is shared, so it must not be changed."""
+        if not self.is_coded and CODE_DTYPES.isdisjoint(self._dtypes):
+            return self._stored
+        with collector_paused():
+            nodes = {name: self[name] for name in self}
+        return nodes if self.has_scales or self._made else self._stored
+
+    def listed(self) -> dict[str, ListedWeight]:
+        """The weights as a listing shows them, with no node made."""
+        found, stored, paired = {}, self._stored, self.paired
+        for name in self.names:
+            codes = stored[own := self.stored_name(name)]
+            dtype, shape, nbytes, coding = codes.dtype, codes.shape, codes.nbytes, ""
+            if weight := paired.get(own):
+                with suppress(*_REFUSALS):
+                    dtype, shape = weight.described()
+                coding = f"{nbytes * 8 // prod(shape)}-bit" if dtype is not codes.dtype else ""
+                nbytes = sum(stored[each].nbytes for each in self.stored_names(name))
+            elif dtype.kind == "quantized":
+                dtype, coding = FLOAT32, dtype
+            found[name] = ListedWeight(dtype, shape, nbytes, codes, coding)
+        return found
+
+    def stem(self, name: str) -> str | None:
+        """What the names of a paired weight's stored tensors start with."""
+        weight = self.paired.get(stored := self.stored_name(name))
+        return stored.removesuffix(weight.endings[0]) if weight else None
+
+    @cached_attribute
+    def companions(self) -> dict[str, list[str]]:
+        """The stored tensors that are no weights, by the stem of their weight, or else by their module."""
+        listed = set(self._names.values()) if self._names else set()
+        stems = {name.removesuffix(weight.endings[0]) for name, weight in self.paired.items()}
+        found: dict[str, list[str]] = {}
+        for name in self._stored if self.has_scales else ():
+            if name not in listed:
+                cut = len(name)
+                while cut > 0 and name[:cut] not in stems:  # A stack's scale adds "_scale" to its name.
+                    cut = max(name.rfind("_", 0, cut), name.rfind(".", 0, cut - 1) + 1)
+                found.setdefault(name[: cut if cut > 0 else name.rfind(".") + 1], []).append(name)
+        return found
+
+    @property
+    def shared(self) -> dict[str, list[str]]:
+        """The `companions` of whole modules, such as the scales of a KV cache."""
+        stems = set(map(self.stem, self)) if self.companions else set()
+        return {module: names for module, names in self.companions.items() if module not in stems}
+
+    def stored_names(self, name: str) -> list[str]:
+        """Those of a weight's codes and all that goes with them."""
+        stem = self.stem(name)
+        return [self.stored_name(name), *(() if stem is None else self.companions.get(stem, ()))]
+
+    def readable(self) -> tuple[dict[str, Node], dict[str, str]]:
+        """The values, with the stored tensors in the place of any that have none; and a note on each such."""
+        if (values := self.nodes()) is self._stored:
+            return values, {}
+        nodes, notes = {}, {}
+        for name, node in values.items():
+            if (why := why_unreadable(node)) is None:
+                nodes[name] = node
+                continue
+            nodes |= {each: self._stored[each] for each in self.stored_names(name)}
+            if weight := self.weight(name):
+                notes[self.stored_name(name)] = f"{weight.method} codes, not values: {why}"
+        return nodes, notes
+
+
+class AsStored(Values):
+    """Takes each stored tensor for a weight, whatever it holds."""
+
+    def __init__(self, stored: dict[str, Node]) -> None:
+        super().__init__(stored, (), list)
+
+    @property
+    def is_coded(self) -> bool:
+        return False
+
+    def __getitem__(self, name: str) -> Node:
+        return self._stored[name]
