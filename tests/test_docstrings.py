@@ -20,7 +20,8 @@ def public():
         for name in module.__all__:
             if inspect.isclass(value := getattr(module, name)) or inspect.isfunction(value):
                 yield f"{module.__name__}.{name}", value
-            for method in vars(value) if module is ckptio and inspect.isclass(value) else ():
+            bases = value.__mro__ if module is ckptio and inspect.isclass(value) else ()
+            for method in (m for base in bases if base.__module__.startswith("ckptio") for m in vars(base)):
                 if not method.startswith("_") and callable(member := getattr(value, method, None)):
                     yield f"{name}.{method}", member
 

@@ -7,6 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from ckptio._api import arrays, labels, torch_words
+from ckptio._api.reducing import Reducible
 from ckptio._api.torch_words import refusing_keywords
 from ckptio._core.blobs import Memory
 from ckptio._core.dtypes import DType, Shape, as_dtype, as_numpy_spells, widened
@@ -26,10 +27,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
-    from ckptio._explore.ranking import Top
     from ckptio._ops.units import Array
-
-Axis = int | Sequence[int] | None
 
 
 def _integers(values: Sequence[Any]) -> Shape:
@@ -42,7 +40,7 @@ def _operator(op: str, *, reflected: bool = False) -> "Callable[[Tensor, Any], T
     return lambda tensor, other: tensor._operate(op, other, reflected=reflected)
 
 
-class Tensor:
+class Tensor(Reducible):
     """Where a tensor's bytes are. Get one from a `Checkpoint`, by its name.
 
     Indexing, casts and arithmetic are lazy. Only `to_*`, `read_into`, the reductions and a notebook's display
@@ -54,7 +52,7 @@ class Tensor:
            [30., 40., 50.]], dtype=float32)
     """
 
-    __slots__ = ("_cache", "_codes", "_exact", "_label", "_limits", "_name", "_node")
+    __slots__ = ("_cache", "_codes", "_exact", "_label")
 
     def __init__(
         self,
@@ -83,9 +81,6 @@ class Tensor:
             also = f" and {quote(other._name)}" if isinstance(other, Tensor) else ""
             with error_prefix(f"tensor{'s' if also else ''} {quote(self._name)}{also}"):
                 raise
-
-    def _refusal(self, cause: str) -> ArgumentError:
-        return ArgumentError(f"tensor {quote(self._name)}: {cause}")
 
     def _moved(self, move: Callable[[Node, Any], Node], how: Any, spelled: str) -> "Tensor":
         """A slice, a transpose or a reshape."""
@@ -318,145 +313,6 @@ class Tensor:
         """A checkpoint of this one tensor."""
         node = self._source() if cached else self._node
         return Model({self._name: node}, self._limits, stores_of([self._node]))
-
-    def _reduce(self, reduction: str, axis: Axis, **keywords: Any) -> Any:
-        from ckptio._explore.reductions import reduce
-
-        return reduce(self._name, self._source(), self._limits, reduction, axis, keywords)
-
-    @refusing_keywords
-    def sum(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """The sum of all values, or along `axis`. Floats give float64, and integers and booleans are exact.
-
-        With `keepdims`, the result keeps each reduced axis, with a length of 1.
-
-        >>> (w > 8).sum()
-        np.int64(3)
-        """
-        return self._reduce("sum", axis, keepdims=keepdims)
-
-    @refusing_keywords
-    def mean(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """The mean in float64 or complex128, with the `axis` and `keepdims` of `sum`.
-
-        >>> w.mean(0)
-        array([4.5, 5.5, 6.5])
-        """
-        return self._reduce("mean", axis, keepdims=keepdims)
-
-    @refusing_keywords
-    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-        """The standard deviation in float64, with the `axis`, `ddof` and `keepdims` of `var`.
-
-        >>> w.std(1, ddof=1)
-        array([1., 1., 1., 1.])
-        """
-        return self._reduce("std", axis, ddof=ddof, keepdims=keepdims)
-
-    @refusing_keywords
-    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-        """The variance in float64, over the count less `ddof`, with the `axis` and `keepdims` of `sum`.
-
-        >>> w.var(1, ddof=1)
-        array([1., 1., 1., 1.])
-        """
-        return self._reduce("var", axis, ddof=ddof, keepdims=keepdims)
-
-    @refusing_keywords
-    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """The least value, or NaN if any is, with the `axis` and `keepdims` of `sum`.
-
-        >>> w.min(1)
-        array([0., 3., 6., 9.])
-        """
-        return self._reduce("min", axis, keepdims=keepdims)
-
-    @refusing_keywords
-    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """The greatest value, or NaN if any is, with the `axis` and `keepdims` of `sum`.
-
-        >>> abs(w - 9).max(0)
-        array([9., 8., 7.])
-        """
-        return self._reduce("max", axis, keepdims=keepdims)
-
-    @refusing_keywords
-    def norm(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """The Euclidean norm in float64, with the `axis` and `keepdims` of `sum`.
-
-        >>> (w[1] - w[0])[:1].norm()
-        np.float64(3.0)
-        """
-        return self._reduce("norm", axis, keepdims=keepdims)
-
-    def _truth(self) -> "Tensor":
-        return self._with(self._built(arithmetic.truth, self._node), self._label)
-
-    @refusing_keywords
-    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """Whether any value is other than zero, with the `axis` and `keepdims` of `sum`.
-
-        >>> (w > 8).any(1)
-        array([False, False, False,  True])
-        """
-        return self._truth()._reduce("max" if self.size else "sum", axis, keepdims=keepdims).astype(bool)
-
-    @refusing_keywords
-    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
-        """Whether every value is other than zero, with the `axis` and `keepdims` of `sum`.
-
-        >>> (w == w).all()
-        np.True_
-        """
-        return ~(~self._truth()).any(axis, keepdims=keepdims)
-
-    def _position(self, reduction: str, axis: int | None, keepdims: bool) -> Any:
-        is_flat = axis is None or (not self.ndim and axis in (0, -1))
-        tensor, along = (self.flatten(), 0) if is_flat else (self, operator.index(axis or 0))
-        if not -tensor.ndim <= along < tensor.ndim:
-            raise self._refusal(f"there is no axis {axis} in the shape {self.shape}")
-        if not tensor.shape[along]:
-            raise self._refusal(f"it is empty, so it has no {reduction}")
-        # Where there are no results, a sum of booleans has their shape and their type.
-        found = (tensor if self.size else tensor._truth())._reduce(
-            reduction if self.size else "sum", along, keepdims=keepdims and not is_flat
-        )
-        return found.reshape((1,) * self.ndim)[()] if keepdims and is_flat else found
-
-    @refusing_keywords
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        """The position of the first greatest value or NaN: along one `axis`, or in row-major order.
-
-        `keepdims` is as for `sum`.
-
-        >>> w.argmax(0)
-        array([3, 3, 3])
-        """
-        return self._position("argmax", axis, keepdims)
-
-    @refusing_keywords
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        """The position of the first least value or NaN, with the `axis` and `keepdims` of `argmax`.
-
-        >>> abs(w - 7).argmin()
-        np.int64(7)
-        """
-        return self._position("argmin", axis, keepdims)
-
-    @refusing_keywords
-    def topk(self, k: int) -> "Top":
-        """The `k` greatest values, greatest first, and their row-major positions. NaN counts as greatest.
-
-        >>> w.topk(2)
-        Top(values=array([11., 10.], dtype=float32), positions=array([11, 10]))
-        """
-        from ckptio._explore.ranking import top
-
-        if not 0 <= (k := operator.index(k)) <= self.size:
-            raise self._refusal(f"it has {self.size:,} values, so it has no top {k:,}")
-        if self.dtype.kind in ("complex", "bits"):
-            raise self._refusal(f"{self.dtype} values have no order")
-        return top(self._alone(cached=True), k)
 
     def stats(self) -> dict[str, Any]:
         """This tensor's row of `Checkpoint.stats`.

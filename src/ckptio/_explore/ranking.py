@@ -6,12 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptio._core.dtypes import FLOAT32, widened
+from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node
 from ckptio._core.sizes import MIB
 from ckptio._explore.scan import Scan, is_small, read_whole
 from ckptio._explore.values import exact
 from ckptio._ops.casting import dequantized
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
+from ckptio._repo.prepare import stores_of
 
 _MEMORY = 512 * MIB
 
@@ -47,10 +50,9 @@ def _in_order(found: Top) -> Top:
     return Top(found.values[order], found.positions[order])
 
 
-def top(model: Model, k: int) -> Top:
-    """The `k` greatest values of the model's one prepared tensor, greatest first."""
-    ((name, stored),), scan = model.stored.items(), Scan(_MEMORY)
-    node = dequantized(name, stored, FLOAT32)
+def top(name: str, node: Node, limits: Limits, k: int) -> Top:
+    """The `k` greatest values of a node that has been prepared for reading, greatest first."""
+    node, scan = dequantized(name, node, FLOAT32), Scan(_MEMORY)
     parts, count = [Top(np.empty(0, str(widened(node.dtype))), np.empty(0, np.int64))], 0
     if not k:
         return parts[0]
@@ -65,7 +67,7 @@ def top(model: Model, k: int) -> Top:
         kept = _greatest(values, k) if least is None else np.flatnonzero(~(values <= least))
         return Top(values[kept], kept + strip[0])
 
-    strips = scan.strips_of_one(model.with_tensors({name: node}))
+    strips = scan.strips_of_one(Model({name: node}, limits, stores_of([node])))
     with closing(strips), closing(scan.map(candidates, strips)) as results:
         for part in results:
             parts.append(part)
