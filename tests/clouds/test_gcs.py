@@ -4,6 +4,7 @@ import gzip
 import json
 import logging
 import os
+from types import SimpleNamespace
 
 import pytest
 from google.oauth2.credentials import Credentials
@@ -33,10 +34,12 @@ def test_new_metadata_is_not_a_new_file(gcs, url):
     assert_same(checkpoint, ARRAYS)
 
 
-def test_transcoding_is_refused(gcs):
-    url = gcs.put("m.safetensors", gzip.compress(save(ARRAYS)), content_encoding="gzip")
-    with pytest.raises(ckptio.StorageError, match="Store it uncompressed"):
-        ckptio.open(url, storage_options=gcs.options)
+def test_files_with_gzip_encoding_are_carried_over_unpacked(gcs, tmp_path):
+    text = json.dumps({"vocab": list(range(200_000))}).encode()
+    gcs.put("m/model.safetensors", save(ARRAYS))
+    gcs.put("m/tokenizer.json", gzip.compress(text), content_encoding="gzip")
+    ckptio.convert(gcs.url("m"), tmp_path / "out", source_options=gcs.options)
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == text
 
 
 def test_listings_are_paged(gcs):
@@ -111,3 +114,21 @@ def test_settings_for_gcsfs_s_own_client_are_left_to_it(gcs, url):
     options = gcs.options | {"session_kwargs": {"headers": {"X-Team": "ours"}}}
     assert_same(ckptio.open(url, storage_options=options), ARRAYS)
     assert {call.headers["X-Team"] for call in gcs.relay.log} == {"ours"}
+
+
+@pytest.mark.parametrize("fault", ["token refused early", "busy", "hangs up"])
+def test_a_passing_fault_around_a_token_is_retried(gcs, url, fault, monkeypatch):
+    monkeypatch.setattr("google.auth._exponential_backoff.time", SimpleNamespace(sleep=id))
+    faults = {"busy": [(503, {}, b'{"error": "temporarily_unavailable"}')] * 5, "hangs up": [None] * 5}
+    grants = [(200, {}, json.dumps({"access_token": each, "expires_in": 3600}).encode()) for each in "ba"]
+    grants += faults.get(fault, [])
+
+    def answer(call, forward):
+        if call.key == "token":
+            return grants.pop()
+        is_revoked = fault == "token refused early" and call.headers["Authorization"] == "Bearer a"
+        return (401, {}, b"Invalid Credentials") if is_revoked else forward()
+
+    gcs.relay.intercept = answer
+    assert_same(ckptio.open(url, storage_options=renewable(gcs)), ARRAYS)
+    assert len(grants) == (fault in faults)

@@ -82,6 +82,12 @@ class S3:
             config=Config(signature_version="s3v4", retries={"max_attempts": 10}),
         )
 
+    @property
+    def arrow(self):
+        from pyarrow.fs import S3FileSystem
+
+        return S3FileSystem(access_key=KEY, secret_key=SECRET, region=REGION, endpoint_override=self.endpoint)
+
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:12]}"
         self.client.create_bucket(Bucket=name)

@@ -13,8 +13,8 @@ import pytest
 from safetensors.numpy import save
 
 import ckptio
-from ckptio._storage.generic.spool import Spool
 from ckptio._storage.local import LocalFile
+from ckptio._storage.temporary import Spool
 from ckptio._storage.workers import Cancelled
 from support.values import assert_same, load_shards, random_arrays
 
@@ -187,9 +187,8 @@ def test_a_spool_resumes_after_a_read_that_broke_off():
                 raise Cancelled
             return data
 
-    spool, buffer = Spool(lambda: Stream(b"abcdefgh"), "a"), memoryview(bytearray(3))
-    assert (spool.read_into(0, [buffer]), bytes(buffer)) == (3, b"abc")
+    spool = Spool(lambda: Stream(b"abcdefgh"), "a")
+    assert spool.read(0, 3) == b"abc"
     with pytest.raises(Cancelled):
-        spool.read_into(3, [buffer])
-    assert (spool.read_into(3, [buffer]), bytes(buffer)) == (3, b"def")
-    assert (spool.read_into(6, [buffer]), bytes(buffer[:2])) == (2, b"gh")
+        spool.read(3, 3)
+    assert (spool.read(3, 3), spool.read(6, 3)) == (b"def", b"gh")

@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.numpy import save, save_file
 
 import ckptio
-from ckptio._storage.clients import Clients
+from ckptio._storage.accounts import Account, connect
 from ckptio._storage.owners import assign
 from support.servers import S3, SECRET
 from support.values import random_arrays
@@ -144,11 +144,16 @@ class Secret:
 
 
 def test_only_equal_settings_share_a_client():
-    clients, secret = Clients(), Secret(0)
-    first = clients.get({"a": [secret]}, object, anew=False)
-    assert clients.get({"a": [secret]}, object, anew=False) is first
+    class Numbered(Account):
+        variables = ()
+
+        def __init__(self, options):
+            self.number = options["a"][0].value
+
+    secret = Secret(0)
+    assert connect(Numbered, {"a": [secret]}) is connect(Numbered, {"a": [secret]})
     # Each of these is dropped at once, so that Python may give its address to the next.
-    assert [clients.get({"a": [Secret(n)]}, lambda n=n: n, anew=False) for n in range(200)] == [*range(200)]
+    assert [connect(Numbered, {"a": [Secret(n)]}).number for n in range(200)] == [*range(200)]
 
 
 def test_another_filesystem_gets_each_callers_credential():

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import threading
 import uuid
 import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -17,16 +16,13 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.http import HTTPFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.implementations.zip import ZipFileSystem
-from pyftpdlib.authorizers import DummyAuthorizer
-from pyftpdlib.handlers import FTPHandler
-from pyftpdlib.ioloop import IOLoop
-from pyftpdlib.servers import FTPServer
 from safetensors.numpy import save
 
 import ckptio
 from ckptio._bulk.jobs import vetted
 from ckptio._storage.redact import redact
 from ckptio._storage.urls import locate
+from support.ftp import ftp_server
 from support.jobs import find
 from support.records import as_first_release_wrote
 from support.values import assert_same, load_shards, random_arrays
@@ -49,30 +45,8 @@ def served(tmp_path):
 
 @pytest.fixture
 def ftp(served):
-    """A server with `host`, which has its port, and the `commands` that it got."""
-
-    class Handler(FTPHandler):
-        authorizer = DummyAuthorizer()
-
-        def pre_process_command(self, line, command, argument):
-            server.commands.append(command)
-            super().pre_process_command(line, command, argument)
-
-    Handler.authorizer.add_anonymous(str(served))
-    Handler.authorizer.add_user("me", "hunter2", str(served), perm="elradfmw")
-    server, stop = FTPServer(("127.0.0.1", 0), Handler, IOLoop()), threading.Event()
-    server.host, server.commands = f"127.0.0.1:{server.address[1]}", []
-
-    def serve():
-        while not stop.is_set():
-            server.ioloop.loop(0.02, blocking=False)
-        server.close_all()
-
-    thread = threading.Thread(target=serve)
-    thread.start()
-    yield server
-    stop.set()
-    thread.join()
+    with ftp_server(served) as server:
+        yield server
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """S3 and its imitations, as each is documented to behave."""
 
+import gzip
 import json
 import re
 import sys
 import threading
 import time
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import pytest
@@ -293,3 +294,68 @@ def test_a_bulk_run_outlasts_an_outage(s3, tmp_path):
     with s3_server(folder, port=port):
         run.join()
     assert [report.error for report in reports] == [None] * 3
+
+
+@pytest.mark.parametrize("code", ["RequestTimeout", "Throttling", "RequestThrottledException"])
+@pytest.mark.parametrize("name", ["list", "get", "part"])
+def test_a_throttling_400_passes(store, bucket, code, name):
+    faults = [s3_error(400, code)] * 3
+    store.intercept = lambda call, forward: faults.pop() if faults and call.name == name else forward()
+    convert(store, bucket, LARGE, limits=ckptio.Limits())
+    assert_same(ckptio.open(bucket.url("out"), storage_options=store.options), LARGE)
+    assert not faults
+
+
+def test_a_conflict_on_completing_starts_a_new_upload(store, bucket):
+    def refuse_the_first(call, forward):
+        is_first = call.name == "complete" and call.query == store.calls("complete")[0].query
+        return s3_error(409, "ConditionalRequestConflict") if is_first else forward()
+
+    store.intercept = refuse_the_first
+    convert(store, bucket, LARGE)
+    assert_same(stored(bucket), LARGE)
+    assert len(store.calls("create")) == len(store.calls("complete")) == 2 and not bucket.open_uploads()
+
+
+@pytest.mark.parametrize("habit", ["overlooks", "refuses"])
+def test_a_store_with_only_version_1_of_listing(habit):
+    keys = ["a", "b/1", "b/2", "b/3", "c", "d/1", "e"]
+
+    class Old(FileHandler):
+        def answer(self):
+            query = dict(parse_qsl(urlsplit(self.path).query))
+            if habit == "refuses" and "list-type" in query:
+                return s3_error(501, "NotImplemented")
+            names = sorted({re.sub("/.*", "/", key) for key in keys}) if "delimiter" in query else keys
+            left = [name for name in names if name > query.get("marker", "")]
+            forms = (
+                "<Contents><Key>{}</Key><Size>1</Size></Contents>",
+                "<CommonPrefixes><Prefix>{}</Prefix></CommonPrefixes>",
+            )
+            rows = "".join(forms[name.endswith("/")].format(name) for name in left[:2])
+            more = f"<IsTruncated>{str(len(left) > 2).lower()}</IsTruncated>"
+            return 200, {}, f"<ListBucketResult>{more}{rows}</ListBucketResult>".encode()
+
+    with serving(None, Old) as server:
+        root = locate("s3://bucket", S3(server.url()).options)
+        assert (list(root.list().files), root.list().folders) == (["a", "c", "e"], ["b", "d"])
+        assert [name for name, _ in root.store.walk(root.path)] == keys
+
+
+def test_files_with_gzip_encoding_are_read_unpacked(bucket):
+    files = {"config.json": b'{"a": 1}', "tokenizer.json": json.dumps([*range(200_000)]).encode()}
+    for name, data in (files | {"model.safetensors": save(LARGE)}).items():
+        packed = gzip.compress(data, 1)
+        bucket.s3.client.put_object(Bucket=bucket.name, Key=f"m/{name}", Body=packed, ContentEncoding="gzip")
+    options = {"source_options": bucket.s3.options, "dest_options": bucket.s3.options}
+    reports = [*ckptio.convert_many([(bucket.url("m"), bucket.url("out"))], workers=1, **options)]
+    assert [report.error for report in reports] == [None]
+    assert {name: bucket.get(f"out/{name}") for name in files} == files
+    assert_same(stored(bucket), LARGE)
+
+
+def test_a_large_file_with_gzip_encoding_is_refused(bucket):
+    packed = gzip.compress(save({"w": np.zeros(65 << 20, "uint8")}), 1)
+    bucket.s3.client.put_object(Bucket=bucket.name, Key="m.safetensors", Body=packed, ContentEncoding="gzip")
+    with pytest.raises(ckptio.StorageError, match="more than 64 MiB. Store it uncompressed"):
+        ckptio.open(bucket.url("m.safetensors"), storage_options=bucket.s3.options)

@@ -7,12 +7,14 @@ import ssl
 import subprocess
 
 import certifi
+import pycurl
 import pytest
 import torch
 from safetensors.numpy import save, save_file
 
 import ckptio
 from ckptio._storage.urls import locate
+from ckptio._storage.web import settings
 from support.certificates import Authority
 from support.faults import misbehaving
 from support.servers import S3
@@ -171,3 +173,22 @@ def test_tls_is_tunnelled_through_a_proxy(secure, tls, monkeypatch):
         monkeypatch.setenv("HTTPS_PROXY", proxy.url().removeprefix("http://"))
         assert_same(ckptio.open(secure.model, storage_options={"verify": tls.bundle}), ARRAYS)
         assert set(proxy.log) == {f"127.0.0.1:{secure.server_port}"}
+
+
+def test_https_needs_no_folder_of_certificates(secure, tls, monkeypatch, request):
+    class Schannel(pycurl.Curl):
+        """libcurl on Windows refuses these options, whatever their value."""
+
+        def setopt(self, option, *value, **keywords):
+            if option in (pycurl.CAPATH, pycurl.PROXY_CAPATH):
+                raise pycurl.error(pycurl.E_NOT_BUILT_IN, "")
+            super().setopt(option, *value, **keywords)
+
+    monkeypatch.setattr(pycurl, "Curl", Schannel)
+    monkeypatch.setenv("SSL_CERT_FILE", tls.bundle)
+    settings._takes_folders.cache_clear()
+    request.addfinalizer(settings._takes_folders.cache_clear)
+    for options in ({}, {"verify": tls.bundle}, {"verify": False}):
+        assert_same(ckptio.open(secure.model, storage_options=options), ARRAYS)
+    with pytest.raises(ckptio.StorageError, match="must be one file"):
+        ckptio.open(secure.model, storage_options={"verify": tls.folder})

@@ -21,7 +21,7 @@ from ckptio._core.progress import Progress
 from ckptio._core.sizes import parse_duration
 from ckptio._records import rows
 from ckptio._records.report import Report
-from ckptio._storage.owners import assign, assigned, takes
+from ckptio._storage.owners import assign, assigned, or_filesystem, takes, with_scheme
 from ckptio._storage.urls import StorageOptions, Url
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def bulk(
     """
     # All that can be checked comes first, since a typing error must not wait for a long listing.
     settings = parsed(options, in_bulk=True)
+    source, dest = with_scheme(source, settings.source_options), with_scheme(dest, settings.dest_options)
     with blaming("min_age"):
         seconds = 0 if min_age is None else parse_duration(min_age)
     choice = Choice(as_texts(only), as_texts(skip), latest, seconds)
@@ -81,7 +82,7 @@ def bulk(
     with blaming("jobs", Error):
         storage = settings.source_options if file and takes(file, settings.source_options) else None
         listed: Any = jobs if file is None else read_jobs(file, storage)
-        own = vetted(filter(rows.is_job, listed or ()))
+        own = vetted(filter(rows.is_job, listed or ()), options=settings)
     if jobs is None:
         settings = assigned(settings, [source], [dest], outputs=[report])
     else:
@@ -121,7 +122,8 @@ def convert_many(
     >>> [report.status for report in ckptio.convert_many(jobs, workers=1, cast="bfloat16")]
     ['converted', 'converted']
     """
-    settings, listed = parsed(options, in_bulk=True), vetted(filter(rows.is_job, jobs))
+    settings = parsed(options, in_bulk=True)
+    listed = vetted(filter(rows.is_job, jobs), options=settings)
     batch = Batch(assigned_to(listed, settings), workers, engine, address)
     batch.check(listed)
 
@@ -139,6 +141,7 @@ def scan(
     skip: str | Iterable[str] = (),
     report: Url | None = None,
     storage_options: StorageOptions | None = None,
+    filesystem: Any = None,
     limits: Limits | None = None,
 ) -> "pa.Table":
     """A row for each repo or loose checkpoint under a prefix, from listings and headers alone.
@@ -150,6 +153,7 @@ def scan(
         only, skip: Globs of the paths under the prefix to list, and to leave.
         report: A .jsonl or .parquet file that gets the rows too.
         storage_options: The credentials and settings of the store, as fsspec spells them.
+        filesystem: A ready fsspec or pyarrow filesystem, in place of `storage_options`.
         limits: Caps on what a file or a server may ask of ckptio.
 
     >>> ckptio.scan("model").select(["kind", "format", "tensors", "status"]).to_pylist()
@@ -158,6 +162,8 @@ def scan(
     from ckptio._bulk.inventory import COLUMNS, inventory
     from ckptio._explore.marking import marked
 
+    storage_options = or_filesystem(storage_options, filesystem)
+    prefix = with_scheme(prefix, storage_options)
     storage_options = assign(storage_options, [prefix], [report])
     with blaming("report", Error):
         location = rows.checked_location(report, storage_options) if report else None

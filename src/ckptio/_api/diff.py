@@ -14,7 +14,7 @@ from ckptio._core.errors import ArgumentError, blaming
 from ckptio._core.progress import Progress
 from ckptio._explore import diff as comparing
 from ckptio._repo.model import Model
-from ckptio._storage.urls import Url
+from ckptio._storage.urls import Readable, is_open_file
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
     """Both sides as models. Two tensors each become a model of one, under the first one's name."""
-    whole = [isinstance(side, str | os.PathLike | Mapping) for side in (a, b)]
+    whole = [isinstance(side, str | os.PathLike | Mapping) or is_open_file(side) for side in (a, b)]
     if all(whole):
         sides = [side if isinstance(side, Mapping) else stack.enter_context(open(side)) for side in (a, b)]
         return [model_of(side if isinstance(side, Checkpoint) else Checkpoint(side)) for side in sides]
@@ -35,8 +35,8 @@ def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
 
 
 def diff(
-    a: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
-    b: "Url | Mapping[str, Any] | Tensor | Array | torch.Tensor",
+    a: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
+    b: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
     *,
     data: bool = True,
     atol: float = 0.0,
@@ -49,7 +49,7 @@ def diff(
     and `cosine` are over the positions where both sides are finite.
 
     Args:
-        a, b: Checkpoints, URLs or state dicts; or else lazy tensors, numpy arrays or torch tensors.
+        a, b: Checkpoints, URLs, open files or state dicts; or lazy tensors, numpy arrays or torch tensors.
         data: If False, compare only names, shapes and dtypes, and read no data.
         atol: A tensor is equal if no two values are further apart than this. NaN equals NaN.
         memory: The most tensor data to hold at a time.

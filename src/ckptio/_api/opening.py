@@ -11,11 +11,11 @@ from ckptio._core.shared_options import SharedOptions
 from ckptio._formats import registry
 from ckptio._repo.opening import open_model
 from ckptio._storage.owners import assign
-from ckptio._storage.urls import StorageOptions, Url, locate
+from ckptio._storage.urls import Readable, StorageOptions, Url, locate
 
 
 def open(
-    url: Url,
+    url: Readable,
     *,
     format: str | None = None,
     storage_options: StorageOptions | None = None,
@@ -26,10 +26,10 @@ def open(
     """List a file, a folder, an index or a Hub repo from its headers. No tensor data is read.
 
     Args:
-        url: A path, or a URL such as `s3://bucket/model`, `https://…` or `hf://owner/repo`.
+        url: A path; a URL such as `s3://bucket/model`, `https://…` or `hf://owner/repo`; or an open file.
         format: Read the files as this format. By default, their content decides.
         storage_options: The credentials and settings of the store, as fsspec spells them.
-        filesystem: A ready fsspec filesystem, in place of `storage_options`.
+        filesystem: A ready fsspec or pyarrow filesystem, in place of `storage_options`.
         limits: Caps on what a file or a server may ask of ckptio.
         cache: True or a folder, to keep what is fetched on disk. By default, CKPTIO_CACHE decides.
 

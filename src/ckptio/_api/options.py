@@ -11,8 +11,12 @@ from ckptio._convert.planner import check_options
 from ckptio._core.errors import ArgumentError, blaming
 from ckptio._core.options import OPTIONS, Options
 from ckptio._edits.apply import MILA
+from ckptio._storage.owners import or_filesystem
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Only Python can give one. It travels as the storage options of its side.
+_FILESYSTEMS = {"source_options": "source_filesystem", "dest_options": "dest_filesystem"}
 
 
 def parsed(
@@ -23,6 +27,11 @@ def parsed(
     in_bulk: bool = False,
 ) -> Options:
     """The checked options, with a recipe and an adapter as the edits take them."""
+    keywords = dict(keywords)
+    for side, name in _FILESYSTEMS.items():
+        if side in accepted and (filesystem := keywords.pop(name, None)) is not None:
+            with blaming(name):
+                keywords[side] = or_filesystem(keywords.get(side), filesystem)
     options = (base or Options()).parse(keywords, accepted)
     if isinstance(options.adapter, Checkpoint):
         options = replace(options, adapter=model_of(options.adapter))
@@ -39,16 +48,23 @@ def parsed(
 def takes_options(names: Collection[str] = OPTIONS) -> Callable[[F], F]:
     """Spell out a function's `**options` in its signature and its docstring, for Shift-Tab."""
 
+    options = {name: OPTIONS[name] for name in names}
+    for side in filter(options.__contains__, _FILESYSTEMS):
+        options[_FILESYSTEMS[side]] = options[side]._replace(
+            help=f"An fsspec or pyarrow filesystem, in place of `{side}`."
+        )
+
     def spell_out(function: F) -> F:
         signature = inspect.signature(function)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
         added = [
-            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=OPTIONS[n].default) for n in names
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=o.default)
+            for n, o in options.items()
         ]
         vars(function)["__signature__"] = signature.replace(parameters=[*own, *added])
         if function.__doc__:  # Python's -OO removes it.
             head, tail = inspect.cleandoc(function.__doc__).split(">>>", 1)
-            lines = "".join(f"    {name}: {OPTIONS[name].help}\n" for name in names)
+            lines = "".join(f"    {name}: {each.help}\n" for name, each in options.items())
             function.__doc__ = f"{head}Options:\n{lines}\n>>>{tail}"
         return function
 

@@ -91,7 +91,8 @@ def data_offsets(source: Source, members: Sequence[Member]) -> list[int]:
 class Archive:
     """The members of a zip, in file order, checked to be distinct and apart."""
 
-    def __init__(self, source: Source, limits: Limits) -> None:
+    def __init__(self, source: Source, limits: Limits, *, any_encoding: bool = False) -> None:
+        """Unless `any_encoding` is set, every member must be one that `Member.place` can give."""
         self.source = source
         self._file = Prefetched(source)
         count, start, length = self._find_directory()
@@ -102,6 +103,8 @@ class Archive:
         except struct.error:
             raise _damaged("its directory ends inside an entry") from None
         for member in reversed(listed):
+            if not any_encoding:
+                check_encoding(member)
             if member.header + LOCAL.size + member.length > start:
                 raise _damaged(f"member {quote(member.name)} overlaps what follows it")
             member.stop, start = start, member.header
@@ -197,10 +200,7 @@ def _entries(directory: bytes, count: int) -> Iterator[Member]:
         if extra:
             size, length, header = _widened(directory[at : at + extra], size, length, header)
         at += extra + comment
-        member = Member(name, header, 0, length, size, method, crc32, flags, name_length)
-        if method or size != length or flags & records.ENCRYPTED:
-            _check_encoding(member)
-        yield member
+        yield Member(name, header, 0, length, size, method, crc32, flags, name_length)
     if at != len(directory):
         raise _damaged(f"its directory does not hold the {count:,} entries that it claims")
 
@@ -217,7 +217,9 @@ def _widened(extra: bytes, *fields: int) -> Sequence[int]:
     return fields
 
 
-def _check_encoding(member: Member) -> None:
+def check_encoding(member: Member) -> None:
+    if not (member.method or member.size != member.length or member.flags & records.ENCRYPTED):
+        return
     name = quote(member.name)
     if member.flags & records.ENCRYPTED:
         raise UnsupportedError(f"zip member {name} is encrypted. Unzip the file, and zip it with no password")

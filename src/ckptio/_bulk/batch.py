@@ -25,6 +25,7 @@ from ckptio._core.options import Options
 from ckptio._core.progress import Progress, metered
 from ckptio._records import rows
 from ckptio._records.report import Report
+from ckptio._storage.owners import check_reaches_workers
 from ckptio._storage.redact import redact
 from ckptio._storage.store import Location
 from ckptio._storage.workers import CONNECTIONS, parallel_map
@@ -64,6 +65,8 @@ class Batch:
     def __init__(self, options: Options, workers: int | None, engine: str, address: str | None) -> None:
         self._start = engine_named(engine, workers, options.memory, address)
         self.options = with_absolute_places(options)
+        for storage in (options.source_options, options.dest_options):
+            check_reaches_workers(storage)
         try:
             self._pickled = cloudpickle.dumps(self.options)
         except Exception as error:

@@ -15,7 +15,7 @@ from ckptio._repo import filenames
 from ckptio._storage.addresses import Address
 from ckptio._storage.chains import is_url, links_of
 from ckptio._storage.cloud.azure_address import AzureAddress
-from ckptio._storage.owners import assigned, takes
+from ckptio._storage.owners import assigned, takes, with_scheme
 from ckptio._storage.redact import shown
 
 _PLACES = ("adapter", "files_from")
@@ -122,7 +122,7 @@ def failure(error: str, error_type: str, doubts: Sequence[Note] = ()) -> Report:
     return Report(**idle, status="failed", error=error, error_type=error_type, notes=doubts)
 
 
-def _job(number: int, pair: Any) -> Job:
+def _job(number: int, pair: Any, shared: Options) -> Job:
     places: Any = [pair.get("source"), pair.get("dest")] if isinstance(pair, Mapping) else pair
     try:
         source, dest = map(os.fspath, () if isinstance(places, str) else places)
@@ -131,13 +131,15 @@ def _job(number: int, pair: Any) -> Job:
     except (TypeError, ValueError):
         # The message leaves the job out, as it may hold a secret.
         raise ArgumentError(f"job {number:,} is not a (source, dest) pair of paths or URLs") from None
+    given = source, dest
+    source, dest = with_scheme(source, shared.source_options), with_scheme(dest, shared.dest_options)
     if any(link.startswith("memory://") for link in (*links_of(source), *links_of(dest))):
         raise ArgumentError(f"job {number:,} uses memory://, which workers cannot reach: use ckptio.convert")
     row = pair if isinstance(pair, Mapping) else {}
     with error_prefix(f"job {number:,}"):
         options = options_in(row)
     folder = os.getcwd() if options else None
-    return Job(absolute(source), absolute(dest), (source, dest), options, folder, tuple(unknown_keys(row)))
+    return Job(absolute(source), absolute(dest), given, options, folder, tuple(unknown_keys(row)))
 
 
 def _above(place: str) -> Iterator[str]:
@@ -177,12 +179,15 @@ def _spared(dests: list[str], readers: Mapping[str, set[int]]) -> list[set[str]]
     return spared
 
 
-def vetted(pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = ()) -> list[Job]:
+def vetted(
+    pairs: Iterable[Any], unchosen: Iterable[tuple[str, str]] = (), options: Options | None = None
+) -> list[Job]:
     """Each job that would get in another's way has a `problem`.
 
     The `unchosen` jobs do not run, but their sources are inputs too, and no repo's own files.
     """
-    jobs = [_job(number, pair) for number, pair in enumerate(pairs, 1)]
+    shared = options or Options()
+    jobs = [_job(number, pair, shared) for number, pair in enumerate(pairs, 1)]
     places = [(identity(source), identity(dest)) for source, dest in (*(job[:2] for job in jobs), *unchosen)]
     dests = [dest for _, dest in places[: len(jobs)]]
     readers: dict[str, set[int]] = {}

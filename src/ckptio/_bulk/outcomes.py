@@ -29,7 +29,7 @@ from ckptio._records.report import Report
 from ckptio._storage.store import FileVersion, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 from ckptio._storage.urls import locate
-from ckptio._storage.watch import Answers
+from ckptio._storage.watch import Dependencies
 from ckptio._storage.workers import parallel_map
 
 # They change neither the output nor what is said about it. The last two, and the modes, are obeyed apart.
@@ -217,7 +217,7 @@ class Outcomes:
                     return Dependency(name, at, path, answer)
         raise _Unsure
 
-    def _dependencies_in(self, seen: Answers) -> Iterator[Dependency]:
+    def _dependencies_in(self, seen: Dependencies) -> Iterator[Dependency]:
         """What planning saw. If an answer changed meanwhile, both are kept, and can never both hold."""
         if seen.has_gaps:
             raise _Unsure
@@ -234,7 +234,7 @@ class Outcomes:
             if not is_empty and _version(there) != _version(info):
                 raise _Unsure
 
-    def basis(self, seen: Answers) -> Basis | None:
+    def basis(self, seen: Dependencies) -> Basis | None:
         """What the plan rests on, given what planning has `seen`. None if the job must always be planned."""
         with suppress(_Unsure, Error):
             if self._request:

@@ -1,12 +1,14 @@
-"""Ranges of a file that are fetched ahead of the many small reads that will fall in them."""
+"""Fetching ahead of the many small reads of a header: known ranges, or on from the last read."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
 from ckptio._core.blobs import Source
+from ckptio._core.sizes import KIB, MIB
 
 _offset = itemgetter(0)
+_LEAST_WINDOW, _LARGEST_WINDOW = 32 * KIB, 4 * MIB
 
 
 class Prefetched:
@@ -14,6 +16,28 @@ class Prefetched:
         self.source = source
         # Each piece is an offset and the bytes there. They are sorted, and never overlap.
         self._pieces = [(0, source.head())]
+        self.window_start, self.window = self._pieces[0]
+        """The bytes that were last fetched for reading on. Each new window replaces the one before."""
+
+    def slide(self, start: int, stop: int) -> None:
+        """Make the window this range. What the old one has of it is not fetched again."""
+        held = self.window[start - self.window_start : stop - self.window_start] * (
+            start >= self.window_start
+        )
+        self.window_start, self.window = start, held + self.read(start + len(held), stop - start - len(held))
+
+    def read_on(self, offset: int, length: int) -> bytes:
+        """These bytes, or as many as the file has, in few requests for a caller that moves forward."""
+        at = offset - self.window_start
+        if at < 0 or at + length > len(self.window):
+            if offset >= self.source.size:
+                return b""
+            # Windows grow along a run of small reads, and start small again after a jump over data.
+            is_near = 0 <= at <= len(self.window) + _LEAST_WINDOW
+            ahead = min(2 * len(self.window), _LARGEST_WINDOW) if is_near else _LEAST_WINDOW
+            self.slide(offset, min(offset + max(length, ahead), self.source.size))
+            at = 0
+        return self.window[at : at + length]
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Hold each (offset, length), fetching together all that is not yet held."""

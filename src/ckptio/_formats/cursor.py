@@ -6,6 +6,7 @@ from typing import Any
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError
 from ckptio._core.limits import Limits
+from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import KIB
 
 _LEAST_READ_AHEAD = 4 * KIB
@@ -21,9 +22,9 @@ class HeaderCursor:
 
     def __init__(self, source: Source, limits: Limits, position: int = 0, stop: int | None = None) -> None:
         self.position = position
-        self._source, self._limits = source, limits
+        self._file, self._limits = Prefetched(source), limits
         self._stop = source.size if stop is None else stop
-        self._data, self._data_start = source.head(), 0
+        self._data, self._data_start = self._file.window, 0
         self._header_start = position
 
     def start_header(self) -> None:
@@ -41,11 +42,10 @@ class HeaderCursor:
                 f"but ends at {self._stop:,}. Download or copy it again"
             )
         self._limits.check(self._setting, end - start, self._subject)
-        held = self._data[start - self._data_start :]
-        wanted = max(end + _LEAST_READ_AHEAD, self.position + likely, start + self._growth * len(held))
-        stop = min(wanted, self._stop, start + getattr(self._limits, self._setting))
-        self._data = held + self._source.read(start + len(held), stop - start - len(held))
-        self._data_start = start
+        held = max(0, self._data_start + len(self._data) - start)
+        wanted = max(end + _LEAST_READ_AHEAD, self.position + likely, start + self._growth * held)
+        self._file.slide(start, min(wanted, self._stop, start + getattr(self._limits, self._setting)))
+        self._data, self._data_start = self._file.window, start
 
     def take(self, length: int) -> bytes:
         self.require(length)

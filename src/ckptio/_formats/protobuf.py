@@ -9,14 +9,13 @@ from typing import NamedTuple
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError
 from ckptio._core.limits import Limits
-from ckptio._core.sizes import KIB, MIB
+from ckptio._core.prefetch import Prefetched
 from ckptio._formats.base import cut_short
 from ckptio._formats.tally import Tally
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 _LONGEST_VARINT = 10
-_LEAST_WINDOW, _LARGEST_WINDOW = 32 * KIB, 2 * MIB
 
 
 class Field(NamedTuple):
@@ -40,20 +39,9 @@ class Walker:
     """Reads fields through one window of the file, so it makes the fewest requests when it moves forward."""
 
     def __init__(self, source: Source, limits: Limits) -> None:
-        self._source, self._size = source, source.size
-        self._window, self._window_start = source.head(), 0
+        self._read, self._size = Prefetched(source).read_on, source.size
         self._items = Tally(limits, "max_array_items", "the number of fields in the protobuf")
         self._taken = Tally(limits, "max_header_bytes", "the size of the names and values in the header")
-
-    def _read(self, start: int, length: int) -> bytes:
-        at = start - self._window_start
-        if at < 0 or at + length > len(self._window):
-            # Windows grow along a run of small fields, and start small again after a jump over data.
-            is_near = 0 <= at <= len(self._window) + _LEAST_WINDOW
-            ahead = min(2 * len(self._window), _LARGEST_WINDOW) if is_near else _LEAST_WINDOW
-            self._window = self._source.read(start, min(max(length, ahead), self._size - start))
-            self._window_start, at = start, 0
-        return self._window[at : at + length]
 
     def _varint(self, start: int, stop: int) -> tuple[int, int]:
         """The number at `start`, and where it ends."""

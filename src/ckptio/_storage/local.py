@@ -1,13 +1,14 @@
 """The local disk."""
 
+import errno
 import io
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.process import PerProcess
@@ -40,21 +41,30 @@ def with_slashes(path: str) -> str:
     return path.replace(os.sep, "/")
 
 
+def _error(action: str, path: str, error: OSError | ValueError) -> StorageError:
+    if not isinstance(error, OSError):
+        return StorageError(f"cannot {action} {path!r}: {error}")
+    missing = action == "read" and isinstance(
+        error, FileNotFoundError | NotADirectoryError | IsADirectoryError
+    )
+    kind = (
+        NotFoundError
+        if missing
+        else AccessDeniedError
+        if isinstance(error, PermissionError)
+        else StorageError
+    )
+    broken = missing and os.path.islink(path) and not os.path.exists(path)
+    cause = f"it is a broken link, to {os.readlink(path)}" if broken else error.strerror or error
+    return kind(f"cannot {action} {path}: {cause}")
+
+
 @contextmanager
 def _explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        missing = action == "read" and isinstance(
-            error, FileNotFoundError | NotADirectoryError | IsADirectoryError
-        )
-        denied = isinstance(error, PermissionError)
-        kind = NotFoundError if missing else AccessDeniedError if denied else StorageError
-        broken = missing and os.path.islink(path) and not os.path.exists(path)
-        cause = f"it is a broken link, to {os.readlink(path)}" if broken else error.strerror or error
-        raise kind(f"cannot {action} {path}: {cause}") from None
-    except ValueError as error:
-        raise StorageError(f"cannot {action} {path!r}: {error}") from None
+    except (OSError, ValueError) as error:
+        raise _error(action, path, error) from None
 
 
 @contextmanager
@@ -102,53 +112,68 @@ def read_exactly(descriptor: int, offset: int, buffers: Sequence[memoryview], le
     return False
 
 
+def _read_ranges(descriptor: int, starts: Sequence[int], stops: Sequence[int], buffer: memoryview) -> bool:
+    read, at = getattr(os, "preadv", _read_at), 0
+    for start, stop in zip(starts, stops):
+        part = [buffer[at : (at := at + stop - start)]]
+        if read(descriptor, part, start) < stop - start and not read_exactly(
+            descriptor, start, part, stop - start
+        ):
+            return False
+    return True
+
+
 class LocalFile(File):
     """A file that each read opens anew: a replaced one is noticed, and many shards hold no descriptors."""
 
-    _inode: int | None = None
-
-    def _is_a_folder(self) -> NotFoundError:
-        return NotFoundError(f"cannot read {self.url}: it is a folder")
+    _seen: tuple[int, int, int] | None = None
 
     def _check(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
-        if self._inode is None:
-            if stat.S_ISDIR(status.st_mode):
-                raise self._is_a_folder()
-            if not stat.S_ISREG(status.st_mode):
-                raise StorageError(
-                    f"cannot read {self.url}: it is a pipe or a device, and ckptio needs a file"
-                )
-            self._inode, self._pin = status.st_ino, self._pin or _info(status)
-        if (status.st_ino, _info(status)) != (self._inode, self._pin):
+        if (now := (status.st_ino, status.st_size, status.st_mtime_ns)) == self._seen:
+            return
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"cannot read {self.url}: it is a pipe or a device, and ckptio needs a file")
+        self._pin = self._pin or _info(status)
+        if self._seen not in (None, now) or _info(status) != self._pin:
             raise self.changed("was cut short" if status.st_size < self.size else "was replaced or changed")
+        self._seen = now
 
-    def _open(self) -> int:
-        # Opening a pipe must not wait for a writer, and Windows must not translate line ends.
-        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+    def _read(self, read: Callable[..., bool], *args: Any) -> None:
+        """Open the file, `read` from its descriptor, and check that it was the pinned version."""
         try:
-            return os.open(self.path, flags)
-        except PermissionError:
-            if os.path.isdir(self.path):  # Windows refuses to open one.
-                raise self._is_a_folder() from None
-            raise
-        except FileNotFoundError:
-            if self._pin is None:
-                raise
-            raise self.changed("was deleted") from None
+            # Opening a pipe must not wait for a writer, and Windows must not translate line ends.
+            descriptor = os.open(self.path, getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+            try:
+                whole = read(descriptor, *args)
+                self._check(descriptor)
+            finally:
+                os.close(descriptor)
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError) and self._pin:
+                raise self.changed("was deleted") from None
+            is_folder = os.path.isdir(self.path)  # Windows denies access to one.
+            raise _error(
+                "read", self.url, IsADirectoryError("it is a folder") if is_folder else error
+            ) from None
+        if not whole:
+            raise self.changed("was cut short")
 
     def _read_head(self) -> bytes:
-        with _explained("read", self.url), _closing(self._open()) as descriptor:
-            self._check(descriptor)
+        self._read(lambda descriptor: True)
         return self.read(0, min(HEAD_BYTES, self.size))
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        with _explained("read", self.url), _closing(self._open()) as descriptor:
-            whole = read_exactly(descriptor, offset, buffers, length)
-            self._check(descriptor)
-        if not whole:
-            raise self.changed("was cut short")
+        self._read(read_exactly, offset, buffers, length)
         self.store.count(1, length)
+
+    def read_ranges(self, starts: Sequence[int], stops: Sequence[int], buffer: memoryview) -> None:
+        self.store.check_open()
+        self._check_range(starts[0], stops[-1] - starts[0])
+        self._read(_read_ranges, starts, stops, buffer)
+        self.store.count(len(starts), len(buffer))
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -210,7 +235,7 @@ class LocalSink(Sink):
                 found = _info(os.stat(self._path)) if os.path.exists(self._path) else None
                 if expected and expected.info != found:
                     raise Conflict
-                os.replace(self._partial, self._path)
+                _rename(self._partial, self._path)
                 info = _info(os.stat(self._path))
             if self._fsync:
                 # Some network filesystems cannot sync a folder; their renames are already durable.
@@ -223,6 +248,18 @@ class LocalSink(Sink):
             self._file.close()
         with suppress(OSError):
             os.unlink(self._partial)
+
+
+def _rename(partial: str, path: str) -> None:
+    try:
+        os.replace(partial, path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+            raise
+        raise StorageError(
+            f"cannot write {path}: its filesystem cannot rename files ({error.strerror}), which keeps a "
+            "half-written one from being seen. If it is a mounted bucket, give the bucket's URL instead"
+        ) from None
 
 
 def _file_above(path: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,10 @@ from ckptio._core.errors import ArgumentError
 from ckptio._core.options import Options
 from ckptio._core.shared_options import SharedOptions
 from ckptio._storage.addresses import KINDS
+from ckptio._storage.chains import is_url
 from ckptio._storage.cloud.azure_address import account_named_in
 from ckptio._storage.options import foreign_names, is_section, only_kind
-from ckptio._storage.services import Assigned, Service, service_of
+from ckptio._storage.services import Assigned, Service, service_of, start_of
 
 
 def _services(places: Iterable[object], options: Mapping[str, Any]) -> list[Service]:
@@ -72,6 +74,11 @@ def assign(
     Those that were given for a whole command may also be for the places `across`, on its other side.
     """
     if isinstance(options, Assigned):
+        if options.filesystem and options.starts is None:
+            options = copy(options)
+            options.starts = {
+                start_of(os.fspath(each)) for each in first if isinstance(each, str | os.PathLike)
+            }
         return options
     result, own = Assigned(), options or {}
     sets: list[tuple[Service | None, Mapping[str, Any]]] = []
@@ -83,6 +90,35 @@ def assign(
     for owner, each in (*sets, *_with_owners(own, first, others)):
         result.setdefault(owner, []).append(each)
     return result
+
+
+def or_filesystem(options: Mapping[str, Any] | None, filesystem: Any) -> Mapping[str, Any] | None:
+    """The storage options; or if there is a filesystem, options that lead to it."""
+    if filesystem is None:
+        return options
+    if options:
+        raise ArgumentError("give storage options or a filesystem, not both")
+    from ckptio._storage.generic.instances import Instances
+    from ckptio._storage.generic.mounts import as_fsspec
+
+    result = Assigned()
+    result.filesystem = Instances(as_fsspec(filesystem))
+    return result
+
+
+def with_scheme(place: Any, options: Mapping[str, Any] | None) -> Any:
+    """A bare path on the options' filesystem as a URL, so that nothing takes it for a local one."""
+    if not (isinstance(options, Assigned) and options.filesystem and isinstance(place, str | os.PathLike)):
+        return place
+    if is_url(path := os.fspath(place)):
+        return path
+    fs = options.filesystem()
+    return fs.unstrip_protocol(fs._strip_protocol(path)) + "/" * path.endswith("/")
+
+
+def check_reaches_workers(options: Mapping[str, Any] | None) -> None:
+    if isinstance(options, Assigned) and options.filesystem:
+        options.filesystem.check_travels()
 
 
 def takes(url: str, options: Mapping[str, Any] | None) -> bool:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError, printable
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import BadReplyError
-from ckptio._storage.store import Conflict
+from ckptio._storage.store import Conflict, UploadLostError
 from ckptio._storage.web.reply import Reply
 
 
@@ -15,6 +15,10 @@ class RejectedError(StorageError):
 
 class UnsupportedRequestError(RejectedError):
     """The store says that it lacks a feature that the request uses."""
+
+
+class StaleCredentialsError(AccessDeniedError):
+    """The credentials are missing, expired or revoked. Their source may have others by now."""
 
 
 class Reason(Enum):
@@ -45,7 +49,7 @@ def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, a
             )
             return AccessDeniedError(f"{failure}: access denied ({cause}). {advice}")
         case Reason.EXPIRED:
-            return AccessDeniedError(
+            return StaleCredentialsError(
                 f"{failure}: access denied, as the credentials have expired or are not valid ({cause})"
             )
         case Reason.ARCHIVED:
@@ -58,16 +62,9 @@ def refusal(failure: str, reply: Reply, reason: Reason | None, detail: str, *, a
         case Reason.MISSING:
             return NotFoundError(f"{failure}: not found ({cause})")
         case Reason.PARTS_GONE:
-            return NotFoundError(
+            return UploadLostError(
                 f"{failure}: the store has dropped the parts that were uploaded, as it does when another "
                 f"program writes to that name ({cause}). Run it again"
             )
     kind = RejectedError if reply.status in (400, 501) else StorageError
     return kind(f"{failure}: the store answers HTTP {reply.status} ({cause})")
-
-
-def not_authorized(failure: str, error: Exception) -> AccessDeniedError:
-    cause = printable(redact(error))[:300]
-    return AccessDeniedError(
-        f"{failure}: the credentials have expired, are unusable or cannot be renewed ({cause})"
-    )

@@ -2,9 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from ckptio._core.collector import collector_running
 from ckptio._core.errors import Error, StorageError, warn
 from ckptio._core.log import log
 from ckptio._storage import watch
@@ -39,6 +40,31 @@ class BadReplyError(RetryableError):
         super().__init__(cause, tries=MAX_BAD_REPLIES)
 
 
+def is_busy(status: int) -> bool:
+    """Whether an HTTP status says to come back later."""
+    return status in (408, 425, 429) or (status >= 500 and status not in (501, 507))
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it. Libraries wrap a failure of the network in errors of their own."""
+    for _ in range(20):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__
+
+
+def status_of(error: BaseException) -> int:
+    """The HTTP status that a library's error carries, or 0."""
+    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((each for each in found if type(each) is int), 0)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a library's error is of a kind that passes."""
+    is_marked = getattr(error, "retryable", None) is True
+    return is_marked or is_busy(status_of(error)) or isinstance(error, ConnectionError | TimeoutError)
+
+
 class Retry:
     """Tries until `Limits.retry_seconds` have passed without progress."""
 
@@ -55,6 +81,7 @@ class Retry:
     def extend(self, seconds: float) -> None:
         self._deadline += seconds
 
+    @collector_running()
     def run(self, attempt: Callable[[], R]) -> R:
         while True:
             self._store.check_open()

@@ -1,15 +1,18 @@
 """Which store and host an address leads to, and storage options that know which they are for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptio._core.errors import ArgumentError
 from ckptio._storage.addresses import KINDS, LOCAL, Address, hub_address
 from ckptio._storage.chains import links_of
 from ckptio._storage.cloud.azure_address import AzureAddress, account_of
 from ckptio._storage.options import flattened, merged
+
+if TYPE_CHECKING:
+    from ckptio._storage.generic.instances import Instances
 
 
 class Service(NamedTuple):
@@ -54,8 +57,22 @@ def service_of(url: str, options: Mapping[str, Any]) -> Service:
     return Service(kind, _host_in_fsspec(address.shown, kind, flattened(options, kind)))
 
 
+def start_of(url: str) -> str:
+    """The kind of its store, with the host if it is a web server. A bare path has none."""
+    return str(service_of(url, {})) if (kind := Address.parse(url).kind) == "http" else kind
+
+
 class Assigned(dict[Any, list[Mapping[str, Any]]]):
     """Sets of storage options by the `Service` that they belong to. Under None are those of caches."""
+
+    filesystem: "Instances | None" = None
+    """A ready filesystem, in place of options."""
+    starts: Set[str] | None = None
+    """How the addresses on that filesystem start, by `start_of`. None means that all are on it."""
+
+    def filesystem_of(self, url: str) -> Any:
+        is_on_it = self.filesystem and (self.starts is None or start_of(url) in self.starts)
+        return self.filesystem() if self.filesystem and is_on_it else None
 
     def of(self, url: str) -> dict[str, Any]:
         """The options that may go to this place."""

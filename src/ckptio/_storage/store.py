@@ -7,6 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary, ref
@@ -23,6 +24,7 @@ from ckptio._core.errors import (
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node
 from ckptio._core.process import process_lock
+from ckptio._core.ranges import merged
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage import watch
 from ckptio._storage.chains import is_url
@@ -42,6 +44,10 @@ class CopyRefused(Exception):
 
 class Conflict(Exception):
     """A commit found another file at its name than it expected. The sink can still commit."""
+
+
+class UploadLostError(NotFoundError):
+    """What a sink has sent is of no more use, and the file must be sent again from its start."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -343,6 +349,11 @@ class Location:
 
     def put(self, data: bytes, *, fsync: bool = True, expected: Expected | None = None) -> FileVersion:
         """Write a small file, whole or not at all."""
+        with suppress(UploadLostError):
+            return self._put(data, fsync, expected)
+        return self._put(data, fsync, expected)
+
+    def _put(self, data: bytes, fsync: bool, expected: Expected | None) -> FileVersion:
         sink = self.store.create(self.path, size=len(data), memory=64 * MIB, fsync=fsync)
         try:
             sink.write(data)
@@ -374,8 +385,11 @@ class File(Source):
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None: ...
 
     def release(self) -> None:
-        self._head = None
+        self._head = self.kept = None
         self.located.clear()
+
+    def held_head(self) -> bytes:
+        return self._head or b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.store.file, (self.path, self._pin)
@@ -447,7 +461,7 @@ class File(Source):
 
     def read(self, offset: int, length: int) -> bytes:
         self._check_range(offset, length)
-        known = (self._head or b"")[offset : offset + length]
+        known = self.held_head()[offset : offset + length]
         if len(known) == length:
             return known
         rest = bytearray(length - len(known))
@@ -455,23 +469,16 @@ class File(Source):
         return known + rest
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        runs: list[list[tuple[int, int]]] = []
-        reach = 0
-        for offset, length in sorted(set(ranges)):
+        for offset, length in ranges:
             self._check_range(offset, length)
-            if not runs or offset > reach + 32 * KIB or offset + length - runs[-1][0][0] > MIB:
-                runs.append([])
-                reach = offset
-            runs[-1].append((offset, length))
-            reach = max(reach, offset + length)
         found: dict[tuple[int, int], bytes] = {}
 
-        def fetch(run: list[tuple[int, int]]) -> None:
-            start = run[0][0]
-            data = self.read(start, max(map(sum, run)) - start)
-            found.update({(at, n): data[at - start : at - start + n] for at, n in run})
+        def fetch(run: tuple[int, int, list[tuple[int, int]]]) -> None:
+            start, stop, members = run
+            data = self.read(start, stop - start)
+            found.update({(at, n): data[at - start : at - start + n] for at, n in members})
 
-        parallel_map(fetch, runs, HEADER_THREADS if self.remote else 1)
+        parallel_map(fetch, merged(sorted(set(ranges)), 32 * KIB, MIB), HEADER_THREADS if self.remote else 1)
         return [found[each] for each in ranges]
 
     def sibling(self, name: str) -> "File":

@@ -8,41 +8,50 @@ from typing import Any
 from urllib.parse import unquote
 
 from ckptio._core.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
-from ckptio._core.limits import Limits
+from ckptio._core.limits import DEFAULT_LIMITS, Limits
+from ckptio._core.log import log
 from ckptio._storage.addresses import KINDS, Address, hub_address
 from ckptio._storage.chains import links_of
 from ckptio._storage.local import LocalStore, with_slashes
-from ckptio._storage.options import flattened, foreign_names
+from ckptio._storage.options import ONLY_OURS, flattened, foreign_names, not_understood, without_unset
+from ckptio._storage.owners import or_filesystem
 from ckptio._storage.redact import redact, shown
 from ckptio._storage.services import Assigned
 from ckptio._storage.store import Location
 
 Url = str | os.PathLike[str]
+Readable = Url | Any
+"""A URL, a seekable binary file or an fsspec `OpenFile`."""
 StorageOptions = Mapping[str, Any]
 
-# Each kind's module, and the extra that it needs.
+# Each kind's module, the extra that it needs, and the fsspec package that it stands in for.
 _OWN_STORES = {
-    "http": ("web.site", None),
-    "s3": ("s3.store", "s3"),
-    "hf": ("web.hub", "hf"),
-    "gs": ("cloud.gcs", "gcs"),
-    "az": ("cloud.azure", "azure"),
+    "http": ("web.site", "http", "fsspec.implementations.http"),
+    "s3": ("s3.store", "s3", "s3fs"),
+    "hf": ("web.hub", "hf", "huggingface_hub"),
+    "gs": ("cloud.gcs", "gcs", "gcsfs"),
+    "az": ("cloud.azure", "azure", "adlfs"),
 }
-# The fsspec packages that these modules stand in for.
-_STOCK_PACKAGES = {"gs": "gcsfs", "az": "adlfs"}
-_STOCK_CLOUDS = {
-    "s3fs.core.S3FileSystem": "s3",
-    "gcsfs.core.GCSFileSystem": "gs",
-    "gcsfs.extended_gcsfs.ExtendedGcsFileSystem": "gs",
-    "adlfs.spec.AzureBlobFileSystem": "az",
-}
+
+
+def is_open_file(source: object) -> bool:
+    """Whether it is a file object or an `OpenFile`. Some of those also pass for paths."""
+    is_stream = hasattr(source, "read") and not isinstance(source, os.PathLike)
+    return is_stream or hasattr(source, "seek") or hasattr(source, "fobjects")
 
 
 def locate(
-    url: Url, options: StorageOptions | None = None, limits: Limits | None = None, filesystem: Any = None
+    url: Readable, options: StorageOptions | None = None, limits: Limits | None = None, filesystem: Any = None
 ) -> Location:
     """The place that a URL names, in a new store with its own pins and its own count of traffic."""
-    text, limits = os.fspath(url), limits or Limits()
+    if not isinstance(limits := limits or DEFAULT_LIMITS, Limits):
+        raise TypeError(f"limits must be a ckptio.Limits, not a {type(limits).__name__}")
+    if not isinstance(url, str) and is_open_file(url):
+        from ckptio._storage.generic.mounts import in_open_file
+
+        return in_open_file(url, limits)
+    text, options = os.fspath(url), or_filesystem(options, filesystem)
+    filesystem = options.filesystem_of(text) if isinstance(options, Assigned) else None
     options = options.of(text) if isinstance(options, Assigned) else options or {}
     if not text:
         raise ArgumentError("the path is empty")
@@ -50,8 +59,6 @@ def locate(
         raise ArgumentError(
             "ckptio needs files, and cannot use standard input or output. For a file, write ./-"
         )
-    if not isinstance(limits, Limits):
-        raise TypeError(f"limits must be a ckptio.Limits, not a {type(limits).__name__}")
     links = [Address.parse(link) for link in links_of(text)]
     start, scheme = links[0].start, links[0].scheme
     if start.endswith(":/"):
@@ -63,23 +70,23 @@ def locate(
     for link in links:
         link.check()
     if filesystem is not None:
-        if options:
-            raise ArgumentError("give storage_options or a filesystem, not both")
-        return _in_filesystem(text, filesystem, limits)
+        from ckptio._storage.generic.mounts import in_filesystem
+
+        return in_filesystem(text, filesystem, limits)
     if len(links) > 1:
-        return _through_fsspec(text, options, limits)
+        return _in_archive(text, options, limits) or _through_fsspec(text, options, limits)
     if not scheme:
         return _local(text, limits)
-    if scheme in ("file", "local"):
+    if scheme in ("file", "local") and _is_stock(scheme, "fsspec.implementations.local"):
         path = links[0].place.removeprefix("localhost")
         # Path.as_uri() quotes, and fsspec does not.
         return _local(path if os.path.lexists(path) else unquote(path), limits)
-    if scheme not in KINDS or _is_taken_over(scheme):
+    if scheme not in KINDS or not _is_stock(scheme, _OWN_STORES[KINDS[scheme]][2]):
         return _through_fsspec(text, options, limits)
     text = scheme + text[len(scheme) :]
     if page := hub_address(text, flattened(options, "hf").get("endpoint")):
-        text, scheme = page, "hf"
-    return _own(scheme, text, options, limits) or _through_fsspec(text, options, limits)
+        return locate(page, options, limits)
+    return _own_or_fsspec(scheme, text, options, limits)
 
 
 def _local(path: str, limits: Limits) -> Location:
@@ -92,37 +99,56 @@ def _local(path: str, limits: Limits) -> Location:
     return Location(LocalStore(limits), with_slashes(os.path.abspath(path)))
 
 
-def _is_taken_over(scheme: str) -> bool:
-    """Whether the program has registered another filesystem for GCS or Azure, which takes other options."""
+def _is_stock(scheme: str, package: str) -> bool:
+    """Whether the scheme still leads to this package, and not to a class that the program has registered."""
     from fsspec.registry import known_implementations, registry
 
-    if (stock := _STOCK_PACKAGES.get(KINDS[scheme])) is None:
-        return False
-    named = known_implementations.get(scheme, {}).get("class", stock)
-    return bool((registry[scheme].__module__ if scheme in registry else named).partition(".")[0] != stock)
+    named = known_implementations.get(scheme, {}).get("class", package)
+    return f"{registry[scheme].__module__ if scheme in registry else named}.".startswith(f"{package}.")
 
 
-def _own(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Location | None:
-    """The place in one of our own stores; None if that leaves this URL, with these options, to fsspec."""
+def _in_archive(url: str, options: StorageOptions, limits: Limits) -> Location | None:
+    """The member of a zip or a tar; None for any other chain, and for an archive's other options."""
+    first, *rest = links_of(url)
+    kind, _, member = first.partition("://")
+    if kind in ("zip", "tar") and _is_stock(kind, f"fsspec.implementations.{kind}"):
+        own = without_unset(options.get(kind, {}))
+        if own.keys() <= ({"compression"} if kind == "tar" else set()):
+            from ckptio._storage.archives import ArchiveStore
+
+            archive = locate("::".join(rest), options, limits).file()
+            return Location(ArchiveStore(url, archive, own.get("compression"), limits), member.strip("/"))
+    return None
+
+
+def _own_or_fsspec(scheme: str, url: str, options: StorageOptions, limits: Limits) -> Location:
+    """The place in one of our own stores, if that understands the URL and every option."""
     from fsspec.config import conf
 
     kind = KINDS[scheme]
-    (module, extra), options = _OWN_STORES[kind], flattened(options, kind)
-    # Some stores overlook what they do not know, and would then send another's token as their own.
+    (module, extra, _), options = _OWN_STORES[kind], flattened(options, kind)
+    # Some filesystems overlook what they do not know, and would then send another's token as their own.
     if foreign := foreign_names(kind, options):
         raise ArgumentError(
             f"{scheme}:// has no storage option {foreign[0]!r}. If it is for another place, give it under "
             "that store's scheme, as in hf.token=TOKEN or {'hf': {'token': TOKEN}}"
         )
+    # fsspec's configuration may name a filesystem by its usual scheme, and the extras have those names.
+    options = without_unset({**conf.get(extra, {}), **conf.get(scheme, {}), **options})
+    if others := not_understood(kind, url, options):
+        if lost := sorted(ONLY_OURS.get(kind, set()) & options.keys()):
+            raise ArgumentError(
+                f"{others[0]!r} is no storage option of ckptio's, and {lost[0]!r} none of fsspec's"
+            )
+        log.info("reaching %s through fsspec, because of %s", shown(url), others[0])
+        return _through_fsspec(url, options, limits)
     try:
         store = import_module(f"ckptio._storage.{module}")
     except ImportError:
-        if extra is None:
+        if kind == "http":
             raise
         raise missing_extra(extra, f"{scheme}://") from None
-    # fsspec's configuration may name a filesystem by its usual scheme, and the extras have those names.
-    configured = {**conf.get(extra or "http", {}), **conf.get(scheme, {})}
-    location: Location | None = store.locate(url, {**configured, **options}, limits)
+    location: Location = store.locate(url, options, limits)
     return location
 
 
@@ -136,23 +162,3 @@ def _through_fsspec(url: str, options: StorageOptions, limits: Limits) -> Locati
     except Exception as error:
         kind = UnsupportedError if isinstance(error, ImportError | ValueError) else StorageError
         raise kind(f"cannot reach {shown(url)}: {redact(error)}") from None
-
-
-def _in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
-    """The place in a ready filesystem. Our own stores stand in for the stock ones, but for no subclass."""
-    from ckptio._storage.generic.store import GenericStore, check_account
-    from ckptio._storage.web.site import unknown_options
-
-    check_account(url, fs)
-    path = fs._strip_protocol(url)
-    kind = f"{type(fs).__module__}.{type(fs).__name__}"
-    location: Location | None = None
-    if kind == "fsspec.implementations.local.LocalFileSystem":
-        location = _local(path, limits)
-    elif kind == "fsspec.implementations.http.HTTPFileSystem" and not unknown_options(fs.storage_options):
-        location = _own("http", url, fs.storage_options, limits)
-    elif kind in _STOCK_CLOUDS and not fs.storage_args:
-        location = _own(_STOCK_CLOUDS[kind], f"{_STOCK_CLOUDS[kind]}://{path}", fs.storage_options, limits)
-    location = location or Location(GenericStore(fs, "", limits), path)
-    location.store.portable = False
-    return location

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass
-class Answers:
+class Dependencies:
     """Every answer that the stores gave about what they hold."""
 
     listings: list[tuple[Any, Any]] = field(default_factory=list)
@@ -22,7 +22,7 @@ class Answers:
 class RequestLog:
     def __init__(self) -> None:
         self.requests = self.retries = 0
-        self.seen: Answers | None = None
+        self.seen: Dependencies | None = None
         self.lock = threading.Lock()
 
 
@@ -41,9 +41,9 @@ def count(requests: int = 0, retries: int = 0) -> None:
             log.retries += retries
 
 
-def seen() -> Answers:
+def seen() -> Dependencies:
     """Where to note an answer. If nobody wants it noted, that is a record which nobody keeps."""
-    return (current.log.seen if current.log else None) or Answers()
+    return (current.log.seen if current.log else None) or Dependencies()
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def watching() -> Iterator[RequestLog]:
 
 
 @contextmanager
-def noting() -> Iterator[Answers]:
+def noting() -> Iterator[Dependencies]:
     with watching() as log:
-        log.seen = Answers()
+        log.seen = Dependencies()
         yield log.seen

@@ -1,27 +1,29 @@
 """The container of PyTorch 0.1: a tar of a table of storages, a table of tensors and the pickle."""
 
-import tarfile
+from itertools import islice
 from typing import Any
 
+from ckptio._archives import tar_reader
 from ckptio._core.blobs import Source
-from ckptio._core.errors import FormatError, UnsupportedError
+from ckptio._core.errors import UnsupportedError
 from ckptio._core.limits import Limits
-from ckptio._core.sizes import round_up
-from ckptio._formats.base import cut_short
+from ckptio._core.prefetch import Prefetched
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Persistent
 from ckptio._formats.torch.storages import Place, Saved, element_type, is_count, malformed
 
 _MEMBERS = {"storages", "tensors", "pickle"}
-_MOST_HEADERS = 16  # four members, each perhaps behind an extended header
+_MOST_MEMBERS = 16
 
 Identity = tuple[Any, ...]
 
 
 def load(source: Source, limits: Limits) -> Saved:
     machine = Machine(limits)
-    streams = {name: PickleStream(source, machine, *bounds) for name, bounds in _members(source).items()}
+    streams = {
+        name: PickleStream(source, machine, *bounds) for name, bounds in _members(source, limits).items()
+    }
     places: dict[str, Place] = {}
     storages = _storages(streams["storages"], source, places, limits)
     tensors = _tensors(streams["tensors"], storages, limits)
@@ -34,27 +36,13 @@ def load(source: Source, limits: Limits) -> Saved:
     return Saved(root.value, machine, places)
 
 
-def _members(source: Source) -> dict[str, tuple[int, int]]:
-    found, at = {}, 0
-    for _ in range(_MOST_HEADERS):
-        if at + tarfile.BLOCKSIZE > source.size:
-            raise cut_short(at + tarfile.BLOCKSIZE, source.size)
-        block = source.read(at, tarfile.BLOCKSIZE)
-        if not any(block):
-            break
-        try:
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-        except tarfile.HeaderError as error:
-            raise FormatError(f"the tar is damaged at byte {at:,} ({error}). Copy it again") from None
-        start = at + tarfile.BLOCKSIZE
-        stop = start + max(0, header.size)
-        if stop > source.size:
-            raise cut_short(stop, source.size)
-        if header.name in _MEMBERS:
-            found[header.name] = start, stop
+def _members(source: Source, limits: Limits) -> dict[str, tuple[int, int]]:
+    found = {}
+    for member in islice(tar_reader.members(Prefetched(source).read_on, limits), _MOST_MEMBERS):
+        if member.name in _MEMBERS:
+            found[member.name] = member.offset_data, member.offset_data + member.size
         if len(found) == len(_MEMBERS):
             return found
-        at = round_up(stop, tarfile.BLOCKSIZE)
     raise UnsupportedError("this tar is not a PyTorch checkpoint. If it holds one, extract it first")
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from ckptio._core.errors import ArgumentError, NotFoundError
 from ckptio._core.limits import Limits
-from ckptio._core.log import log
 from ckptio._storage.cloud import azure_address, azure_api
 from ckptio._storage.cloud.azure_account import AzureAccount, options_for
 from ckptio._storage.cloud.azure_upload import AzureUpload
@@ -16,22 +15,22 @@ from ckptio._storage.web.reply import Reply
 
 
 class AzureFile(CloudFile):
-    def _request(self, byte_range: str) -> Request:
+    def _request(self, headers: dict[str, str]) -> Request:
         # The SDK's signature is wrong for a request with the usual Range header.
-        headers = {"x-ms-range": byte_range} | self._condition()
-        return Request("GET", self.store.resource(self.path), {}, headers)
+        ranged = {"x-ms-range": headers["Range"]} if headers else {}
+        return Request("GET", self.store.resource(self.path), {}, ranged | self._condition())
 
     def _validator_of(self, reply: Reply) -> str:
         return quoted_etag(reply.headers.get("etag", ""))
 
 
 class AzureStore(CloudStore):
-    file_class = AzureFile
+    file_class, account_class = AzureFile, AzureAccount
     _explain = staticmethod(azure_api.explain)
 
     def __init__(self, around: tuple[str, str], options: Mapping[str, Any], limits: Limits) -> None:
         """`around` is what stands before and after the container in a URL."""
-        super().__init__(AzureAccount, options, limits)
+        super().__init__(options, limits)
         self._around = around
 
     def url(self, path: str) -> str:
@@ -64,13 +63,8 @@ class AzureStore(CloudStore):
         return AzureUpload(self, path, size, memory)
 
 
-def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location | None:
-    """The place that the URL names; None for what only adlfs itself can do."""
+def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
     address = azure_address.AzureAddress.parse(url)
     if not address.path:
         raise ArgumentError("an Azure address needs a container: write az://container/blob")
-    options = options_for(address, options)
-    if "?versionid=" in address.path:
-        log.info("the address names a version: going through adlfs")
-        return None
-    return Location(AzureStore(address.around, options, limits), address.path)
+    return Location(AzureStore(address.around, options_for(address, options), limits), address.path)

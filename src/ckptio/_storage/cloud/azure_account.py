@@ -17,25 +17,20 @@ from fsspec.asyn import get_loop, sync
 
 from ckptio._core.errors import ArgumentError
 from ckptio._core.process import process_lock
-from ckptio._storage.cloud.accounts import Account
 from ckptio._storage.cloud.azure_address import AccountName, AzureAddress, account_in, account_named_in
-from ckptio._storage.options import SWITCH, TEXT, checked
+from ckptio._storage.cloud.store import CloudAccount
 
 _API_VERSION = "2021-08-06"
 _SCOPE = "https://storage.azure.com/.default"
 # A token is renewed this long before it expires, so that it outlasts the request that carries it.
 _MARGIN_SECONDS = 120
 _TOKEN_WAIT_SECONDS = 120
-_TEXTS = (
-    *("account_name", "account_key", "account_host", "connection_string", "sas_token"),
-    *("client_id", "client_secret", "tenant_id", "location_mode"),
-)
 # What adlfs takes from the environment, where the options lack it.
 _CREDENTIALS = ("connection_string", "account_key", "sas_token", "client_id")
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = checked(options, anon=SWITCH, **dict.fromkeys(_TEXTS, TEXT))
+    given = dict(options)
     credential = given.get("credential", "")
     keys = str | dict | AzureNamedKeyCredential | AzureSasCredential
     if not (isinstance(credential, keys) or hasattr(credential, "get_token")):
@@ -99,14 +94,14 @@ class _Resolver(AzureBlobFileSystem):  # type: ignore[misc]
         raise _Resolved(self)
 
 
-class AzureAccount(Account):
+class AzureAccount(CloudAccount):
     service = "Azure"
     variables = ("AZURE_",)
-    network_errors = (ServiceRequestError, ServiceResponseError, TimeoutError)
+    network_errors = (ServiceRequestError, ServiceResponseError)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         try:
-            fs = _Resolver(**options)
+            fs = _Resolver(**{**options, **self.forced})
         except _Resolved as resolved:
             [fs] = resolved.args
         address, _, self._sas = fs.service_client.url.partition("?")

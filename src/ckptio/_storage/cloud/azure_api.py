@@ -55,7 +55,7 @@ def parse_page(reply: Reply) -> Page:
             size, etag, date = (blob.findtext(f"Properties/{name}", "") for name in names)
             modified = parsedate_to_datetime(date).timestamp() if date else 0.0
             page.files[_name(blob)] = FileVersion(int(size), quoted_etag(etag), modified)
-    return page
+    return page._replace(has_packed=root.find("Blobs/Blob/Properties[Content-Encoding='gzip']") is not None)
 
 
 def _sas_has_expired(url: str) -> bool:

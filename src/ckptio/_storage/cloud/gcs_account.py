@@ -1,55 +1,46 @@
 """From gcsfs's options to an endpoint and credentials."""
 
-import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlencode
 
 from gcsfs.core import GCSFileSystem
 from google.auth.credentials import Credentials
-from google.auth.exceptions import TransportError
+from google.auth.exceptions import RefreshError, TransportError
+from google.auth.transport.requests import Request
 
-from ckptio._core.errors import ArgumentError
-from ckptio._storage.cloud.accounts import Account
-from ckptio._storage.options import TABLE, TEXT, checked
-
-
-def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = checked(
-        options,
-        token=((str, dict, Credentials), "text, a dict or google-auth's credentials"),
-        requester_pays=((int, str), "true, false or the project to bill"),
-        # The command line reads a project's number as a number.
-        project=((str, int), "text"),
-        access=TEXT,
-        endpoint_url=TEXT,
-        session_kwargs=TABLE,
-    )
-    if not given.get("endpoint_url", "http://").lower().startswith(("http://", "https://")):
-        raise ArgumentError(
-            "the storage option endpoint_url takes a URL that starts with http:// or https://"
-        )
-    return given
+from ckptio._storage.cloud.store import CloudAccount
 
 
-def needs_own_client(options: Mapping[str, Any]) -> bool:
-    """Whether the settings are for gcsfs's own connections, which ours would not follow."""
-    for_aiohttp = options.get("session_kwargs", {}).keys() - {"trust_env", "timeout"}
-    return bool(for_aiohttp) or os.environ.get("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
-
-
-class GcsAccount(Account):
+class GcsAccount(CloudAccount):
     service = "GCS"
     variables = ("GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST")
+    files: ClassVar = {
+        "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json"
+    }
     network_errors = (TransportError,)
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        fs = GCSFileSystem(**options)
+        if not isinstance(options.get("token", ""), str | dict | Credentials):
+            raise ValueError("token takes text, a dict or google-auth's credentials")
+        if not options.get("endpoint_url", "http://").lower().startswith(("http://", "https://")):
+            raise ValueError("endpoint_url takes a URL that starts with http:// or https://")
+        fs = GCSFileSystem(**{**options, **self.forced})
         self.endpoint = fs.base.removesuffix("storage/v1/").rstrip("/")
         self._credentials = fs.credentials
         self.anonymous = fs.credentials.credentials is None
         payer = fs.requester_pays if isinstance(fs.requester_pays, str) else fs.project
         self._query = urlencode({"userProject": payer}) if fs.requester_pays and payer else ""
+
+    def renew(self) -> bool:
+        try:
+            with self._credentials.lock:
+                self._credentials.credentials.refresh(Request())
+        except RefreshError as error:
+            if error.retryable:
+                raise
+            return False
+        return True
 
     def query(self) -> str:
         return self._query

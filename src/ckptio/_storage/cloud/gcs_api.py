@@ -18,6 +18,7 @@ class _Object(Struct, rename="camel"):
     size: int
     generation: int
     etag: str = ""
+    content_encoding: str | None = None
     metadata: dict[str, str | None] | None = None
     time_created: datetime | None = None
 
@@ -46,9 +47,9 @@ def parse_object(reply: Reply) -> StoredObject:
 
 def parse_page(reply: Reply) -> Page:
     found = msgspec.json.decode(reply.body, type=_Objects, strict=False)
-    return Page(
-        {each.name: each.info for each in found.items or ()}, found.prefixes or [], found.next_page_token
-    )
+    files = {each.name: each.info for each in found.items or ()}
+    has_packed = any(each.content_encoding == "gzip" for each in found.items or ())
+    return Page(files, found.prefixes or [], found.next_page_token, has_packed)
 
 
 def explain(reply: Reply, anonymous: bool) -> tuple[Reason | None, str]:

@@ -1,24 +1,20 @@
 """What GCS and Azure have in common: a plain HTTP API, whose requests we make ourselves."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-from ckptio._core.errors import NotFoundError, StorageError
-from ckptio._core.limits import Limits
-from ckptio._core.process import PerProcess
-from ckptio._storage.cloud.accounts import Account, connect
+from ckptio._core.errors import NotFoundError
+from ckptio._storage.accounts import Account
 from ckptio._storage.objects import ObjectStore, bucket_and_key
-from ckptio._storage.refusals import Reason, not_authorized, refusal
-from ckptio._storage.retry import BadReplyError, Retry
+from ckptio._storage.refusals import Reason, refusal
 from ckptio._storage.upload import Body
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.web.settings import ConnectionSettings
 
 R = TypeVar("R")
 
@@ -41,12 +37,22 @@ def escape(text: str, safe: str = "") -> str:
     return quote(text, safe, errors="surrogateescape")
 
 
-class CloudStore(ObjectStore):
-    def __init__(self, kind: type[Account], options: Mapping[str, Any], limits: Limits) -> None:
-        super().__init__(limits, ConnectionSettings())
-        self.account = PerProcess(partial(connect, kind, options))
-        self.account()
+class CloudAccount(Account):
+    """One that gcsfs or adlfs works out."""
 
+    # We run nothing on the filesystem's event loop, and fsspec's own cache overlooks the variables.
+    forced: Mapping[str, Any] = {"asynchronous": False, "loop": None, "skip_instance_cache": True}
+
+    @abstractmethod
+    def query(self) -> str:
+        """What every URL must carry. It may be a secret."""
+
+    @abstractmethod
+    def authorize(self, method: str, url: str, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """The headers to add to this request. It renews a token that is about to expire."""
+
+
+class CloudStore(ObjectStore):
     @abstractmethod
     def resource(self, path: str) -> str:
         """Where the API has this object."""
@@ -57,7 +63,12 @@ class CloudStore(ObjectStore):
 
     def send(self, action: str, path: str, request: Request, receive: Receiver | None = None) -> Reply:
         """Send the request once. A refusal is raised."""
-        account, failure, body = self.account(), f"cannot {action} {self.url(path)}", request.body
+        failure = f"cannot {action} {self.url(path)}"
+        return self.authorized(failure, partial(self._send, failure, request, receive))
+
+    def _send(self, failure: str, request: Request, receive: Receiver | None, account: CloudAccount) -> Reply:
+        if body := request.body:
+            body.seek(0)
         given = {name: value for name, value in request.query.items() if value}
         query = "&".join(filter(None, (urlencode(given, quote_via=quote, errors="replace"), account.query())))
         url = f"{account.endpoint}/{request.resource}?{query}".removesuffix("?")
@@ -66,10 +77,8 @@ class CloudStore(ObjectStore):
         def authorize() -> Mapping[str, str]:
             try:
                 return account.authorize(request.method, url, headers)
-            except account.network_errors:
-                raise BadReplyError("the service that gives the credentials does not answer") from None
             except Exception as error:
-                raise not_authorized(failure, error) from None
+                raise account.not_authorized(failure, error) from None
 
         if request.method == "GET":
             reply = self.get(url, url, authorize, headers, receive)
@@ -84,51 +93,31 @@ class CloudStore(ObjectStore):
         self, action: str, path: str, request: Request, parse: Callable[[Reply], R], *, cleanup: bool = False
     ) -> R:
         """Send the request until it succeeds, and `parse` the reply."""
-        retry = Retry(self, action, self.url(path), cleanup=cleanup)
 
-        def attempt() -> R:
-            if request.body:
-                request.body.seek(0)
-                if retry.failures:
-                    # Unless we ask first, a store that refuses an upload may hang up on us with no reason.
-                    request.headers = {**request.headers, "Expect": "100-continue"}
-            reply = self.send(action, path, request)
-            try:
+        def attempt(headers: dict[str, str]) -> R | None:
+            asking = replace(request, headers={**request.headers, **headers}) if request.body else request
+            reply = self.send(action, path, asking)
+            with suppress(ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError):
                 return parse(reply)
-            except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError):
-                service = self.account().service
-                raise BadReplyError(
-                    f"the reply is not one of {service}'s; perhaps it is an HTML login page"
-                ) from None
+            return None
 
-        return retry.run(attempt)
+        return self.retried(action, path, attempt, cleanup=cleanup)
 
-    def delete(self, path: str, *, cleanup: bool = False) -> None:
-        if bucket_and_key(path)[1]:
-            with suppress(NotFoundError):
-                self.call("delete", path, Request("DELETE", self.resource(path)), id, cleanup=cleanup)
-
-    def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
-        # Writing must not need the right to list.
-        with suppress(StorageError):
-            super().clear_partial(paths, small)
-
-    def _names_in(self, folder: str) -> Iterable[str]:
-        """Only the hidden names, as the folder may hold millions of files."""
-        return (name for page in self._pages(folder, "/", ".") for name in page.files)
+    def _delete(self, path: str, cleanup: bool) -> object:
+        return self.call("delete", path, Request("DELETE", self.resource(path)), id, cleanup=cleanup)
 
 
 class CloudFile(WebFile):
     store: CloudStore
 
     @abstractmethod
-    def _request(self, byte_range: str) -> Request:
+    def _request(self, headers: dict[str, str]) -> Request:
         """The request for a range, of the pinned version if there is a pin yet."""
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         if not bucket_and_key(self.path)[1]:
             raise NotFoundError(f"cannot read {self.url}: it is a folder")
-        return self.store.send("read", self.path, self._request(headers["Range"]), receive)
+        return self.store.send("read", self.path, self._request(headers), receive)
 
     def _read_head(self) -> bytes:
         pinned, head = self._pin is not None, super()._read_head()

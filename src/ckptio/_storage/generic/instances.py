@@ -5,11 +5,12 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
 
+import cloudpickle
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
@@ -44,6 +45,11 @@ def innermost(fs: Any, path: str) -> tuple[Any, str]:
     return layer, path
 
 
+def is_in_memory(fs: Any) -> bool:
+    inner = innermost(fs, "")[0]
+    return isinstance(inner, MemoryFileSystem) or "mock" in protocols_of(inner)
+
+
 def turn_at(fs: Any) -> AbstractContextManager[Any]:
     """A lock, if calls share a file or a connection. It is the instance's, as stores can share one."""
     for layer in reversed(list(_layers(fs))):
@@ -56,10 +62,10 @@ def turn_at(fs: Any) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _cannot_copy(kind: str, error: Exception) -> UnsupportedError:
+def _cannot_copy(fs: str, cause: object) -> UnsupportedError:
     return UnsupportedError(
-        f"this {kind} cannot go to another process ({redact(error)}): make it from a path or a URL and "
-        "plain options, or open the checkpoint in the process that reads it"
+        f"the filesystem {fs} cannot go to another process ({redact(cause)}): make it from a path or a URL "
+        "and plain options, or open the checkpoint in the process that reads it"
     )
 
 
@@ -82,7 +88,7 @@ class Instances:
 
     def __init__(self, fs: Any) -> None:
         self._kind, self._original, self._home = type(fs).__name__, fs, os.getpid()
-        self._recipe: Any = None
+        self._pickled = b""
         self._own, self._lock = PerProcess(self._create), process_lock()
 
     def __call__(self) -> Any:
@@ -93,11 +99,16 @@ class Instances:
     def at_home(self) -> bool:
         return os.getpid() == self._home
 
+    def check_travels(self) -> None:
+        """Raise unless a copy in another process would see the same files."""
+        if is_in_memory(self()):
+            raise _cannot_copy(self._kind, "its files are in this one's memory, which workers cannot reach")
+        self.__getstate__()
+
     def _create(self) -> Any:
         try:
-            if self._recipe:
-                create, arguments = self._recipe
-                return create(*deepcopy(arguments))
+            if self._pickled:
+                return pickle.loads(self._pickled)
             return self._original if self.at_home else _after_fork(self._original)
         except (TypeError, pickle.PicklingError) as error:
             raise _cannot_copy(self._kind, error) from None
@@ -105,15 +116,11 @@ class Instances:
             raise StorageError(f"cannot connect this process's {self._kind}: {redact(error)}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle the constructor's call unmade, since an error in unpickling can hang a pool of workers."""
-        state = vars(self)
-        if self._recipe:
-            return state
+        """The filesystem stays a pickle until it is used, since an error in unpickling can hang a pool."""
         try:
-            # These two mean a local class or function, which the caller's pickler may know how to send.
-            with suppress(AttributeError, pickle.PicklingError):
-                pickle.dumps(self._original)
-        except TypeError as error:
+            return vars(self) | {
+                "_original": None,
+                "_pickled": self._pickled or cloudpickle.dumps(self._original),
+            }
+        except Exception as error:
             raise _cannot_copy(self._kind, error) from None
-        recipe = self._original.__reduce__()
-        return state | {"_original": None, "_recipe": recipe} if len(recipe) == 2 else state

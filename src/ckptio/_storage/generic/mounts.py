@@ -1,36 +1,27 @@
-"""From an fsspec URL or chain to the store that reads it."""
+"""From an fsspec URL, a ready filesystem or an open file to the store that reads it."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from fsspec import get_filesystem_class
-from fsspec.core import url_to_fs
+from fsspec import AbstractFileSystem
+from fsspec.core import OpenFile, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.tar import TarFileSystem
-from fsspec.implementations.zip import ZipFileSystem
 
+from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
 from ckptio._storage.addresses import Address
-from ckptio._storage.chains import Chain, links_of
-from ckptio._storage.generic.archives import ArchiveStore
-from ckptio._storage.generic.store import GenericStore, check_account
+from ckptio._storage.chains import Chain
+from ckptio._storage.generic.open_files import OneFile
+from ckptio._storage.generic.quirks import ArrowFilesystem, check_address
+from ckptio._storage.generic.store import GenericStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.options import is_section
 from ckptio._storage.store import Location
 
-# Only these very classes: a subclass registered in their place is left to do its own reading.
-_ARCHIVES = {ZipFileSystem: "zip", TarFileSystem: "tar"}
-
 
 def mount(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
-    first, *rest = links_of(url)
-    protocol, _, member = first.partition("://")
-    if rest and (kind := _ARCHIVES.get(get_filesystem_class(protocol))):
-        path = get_filesystem_class(protocol)._strip_protocol(f"{protocol}://{member}")
-        archive = _archive(rest, options, limits).file()
-        compression = options.get(protocol, {}).get("compression")
-        return Location(ArchiveStore(kind, archive, compression, url, limits), path)
     chain = Chain.parse(url)
     address = Address.parse(chain.link)
     # fsspec would cut a name at these. HTTP has its query apart, and the clouds' own filesystems read a "?".
@@ -42,7 +33,7 @@ def mount(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
         # Where a filesystem keeps the whole name, it may spell such a path in a way of its own.
         own = fs._strip_protocol(url) if chain.is_plain else ""
         path = own if own.endswith(tail) else path[:-1] + tail
-    check_account(url, fs)
+    check_address(url, fs)
     return Location(GenericStore(fs, url, limits), path.rstrip("/") or path)
 
 
@@ -60,13 +51,27 @@ def _unshared(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **sections, "skip_instance_cache": True}
 
 
-def _archive(links: list[str], options: Mapping[str, Any], limits: Limits) -> Location:
-    """The file that the rest of a chain names. Each of its links gets the options under its protocol."""
-    protocols = {
-        "file" if at == len(links) and "://" not in link else link.partition("://")[0]
-        for at, link in enumerate(links, 1)
-    }
-    place = mount("::".join(links), {name: options[name] for name in protocols & options.keys()}, limits)
-    if isinstance(place.store, GenericStore) and type(place.store.fs) is LocalFileSystem:
-        return Location(LocalStore(limits), place.path)  # it reads without a copy
-    return place
+def as_fsspec(filesystem: Any) -> Any:
+    if (arrow := sys.modules.get("pyarrow.fs")) and isinstance(filesystem, arrow.FileSystem):
+        return ArrowFilesystem(filesystem)
+    if not isinstance(filesystem, AbstractFileSystem):
+        raise ArgumentError(f"a filesystem is fsspec's or pyarrow's, and not a {type(filesystem).__name__}")
+    return filesystem
+
+
+def in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
+    check_address(url, fs)
+    path = fs._strip_protocol(url)
+    # This class has no setting that changes what is read, and our own store can sync and lock.
+    store = LocalStore(limits) if type(fs) is LocalFileSystem else GenericStore(fs, "", limits)
+    return Location(store, path.rstrip("/") or path)
+
+
+def in_open_file(file: Any, limits: Limits) -> Location:
+    if isinstance(file, OpenFile):
+        if file.mode != "rb":
+            raise ArgumentError(f"the file must be opened with the mode 'rb', and not {file.mode!r}")
+        if not file.compression:
+            return in_filesystem(file.path, file.fs, limits)
+        file = file.fs.open(file.path, compression=file.compression)
+    return Location(GenericStore(fs := OneFile(file), "", limits), fs.name)

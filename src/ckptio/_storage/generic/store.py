@@ -1,26 +1,37 @@
-"""Any fsspec filesystem, through its own calls, with a length and a version check on every read."""
+"""Any fsspec filesystem, through its own calls, under our retries and our checks of length and version."""
 
-import io
-import os
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from glob import has_magic
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
-from fsspec.implementations.local import LocalFileSystem
-
-from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, SourceChangedError, StorageError
+from ckptio._core.errors import (
+    AccessDeniedError,
+    Error,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from ckptio._core.limits import Limits
-from ckptio._storage.addresses import Address
+from ckptio._core.process import process_lock
+from ckptio._storage.addresses import KINDS
 from ckptio._storage.buffers import scatter
-from ckptio._storage.chains import Chain, links_of
-from ckptio._storage.cloud import azure_address
-from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.generic.instances import Instances, innermost, protocols_of, turn_at
+from ckptio._storage.chains import Chain
+from ckptio._storage.generic import quirks
+from ckptio._storage.generic.instances import Instances, innermost, is_in_memory, protocols_of, turn_at
 from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
-from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import redact, shown
+from ckptio._storage.retry import (
+    MAX_BAD_REPLIES,
+    BadReplyError,
+    Retry,
+    RetryableError,
+    causes,
+    is_passing,
+    status_of,
+)
 from ckptio._storage.store import (
     HEAD_BYTES,
     Conflict,
@@ -32,105 +43,213 @@ from ckptio._storage.store import (
     Sink,
     Staged,
     Store,
+    UploadLostError,
 )
+from ckptio._storage.workers import uncancellable
 
-# Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
-_USUAL_PORTS = (None, 21, 22, 445)
-
-
-@contextmanager
-def translate_errors(action: str, url: str) -> Iterator[None]:
-    """Turn whatever a filesystem raises into our errors."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        # fsspec's HTTP filesystem reports every failure as a missing file.
-        status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
-        cause = redact(error.__cause__ if status and error.__cause__ else error) or type(error).__name__
-        # gcsfs gives a 403 as a plain OSError, known only by its first word.
-        if isinstance(error, PermissionError) or status in (401, 403) or cause.startswith("Forbidden"):
-            raise AccessDeniedError(f"cannot {action} {url}: access denied ({cause})") from None
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (None, 404):
-            raise NotFoundError(f"cannot {action} {url}: not found ({cause})") from None
-        raise StorageError(f"cannot {action} {url}: {cause}") from None
+R = TypeVar("R")
 
 
-def _azure_endpoint(fs: Any) -> str:
-    """Where an adlfs filesystem connects; empty for any other."""
-    return Address.parse(getattr(getattr(fs, "service_client", None), "url", "")).shown
-
-
-def check_account(url: str, fs: Any) -> None:
-    """Refuse adlfs if it has put a connection string before the account that the address names."""
-    link, inner = links_of(url)[-1], innermost(fs, "")[0]
-    if Address.parse(link).kind == "az" and (endpoint := _azure_endpoint(inner)):
-        settings = {"connection_string": inner.connection_string, "account_host": endpoint}
-        account = azure_address.account_named_in(settings | {"account_name": inner.account_name})
-        azure_address.AzureAddress.parse(link).check(account, endpoint, "the filesystem's connection")
+def _translated(failure: str, error: Exception) -> Exception:
+    """Our error for one of a filesystem's. It is a `RetryableError` if another attempt may help."""
+    # fsspec's HTTP filesystem reports every failure as a missing file, with the real one as its cause.
+    real = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    status, cause = status_of(real), redact(real) or type(real).__name__
+    # gcsfs gives a 403 as a plain OSError, known only by its first word.
+    if isinstance(real, PermissionError) or status in (401, 403) or cause.startswith("Forbidden"):
+        return AccessDeniedError(f"{failure}: access denied ({cause})")
+    if any(is_passing(each) or quirks.is_broken(each) for each in causes(real)):
+        return RetryableError(cause)
+    if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (0, 404):
+        return NotFoundError(f"{failure}: not found ({cause})")
+    lasting = StorageError(f"{failure}: {cause}")
+    return BadReplyError(lasting) if isinstance(error, OSError) and not status else lasting
 
 
 class FsspecFile(File):
-    store: "FsspecStore"
+    """Its filesystem cannot read a given version, so a look at the file after some reads confirms them."""
+
+    store: "GenericStore"
+
+    def __init__(self, store: Store, path: str, pin: FileVersion | None) -> None:
+        super().__init__(store, path, pin)
+        self._clock, self._confirmed, self._confirming = count(1), 0, process_lock()
 
     def _read_head(self) -> bytes:
+        return self.read(0, min(HEAD_BYTES, self.look_up().size))
+
+    def look_up(self) -> FileVersion:
         self._pin = self._pin or pin_of(self.store.describe(self.path))
-        return self.read(0, min(HEAD_BYTES, self.size))
+        return self._pin
 
-    def _check_version(self) -> None:
+    def _check(self, fs: Any) -> None:
         try:
-            details = self.store.describe(self.path)
-        except NotFoundError:
-            raise self.store.gone(self) from None
-        if not has_pin(details, self.pin):
-            raise self.changed()
+            if not has_pin(describe(fs, self.path, self.store.stamped), self.pin):
+                raise self.changed()
+        except FileNotFoundError as error:
+            if isinstance(_translated("", error), NotFoundError):
+                raise self.store.gone(self) from None
+            raise
 
-    def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+    def _confirm(self, ended: int) -> None:
+        """Raise unless the file has been seen unchanged since that tick of the clock."""
+        with self._confirming():
+            if self._confirmed < ended:
+                began = next(self._clock)
+                self.store.call("read", self.path, self._check)
+                self._confirmed = began
+
+    def _get(self, start: int, end: int, fs: Any) -> bytes:
+        data: bytes = quirks.read_range(fs, self.path, start, end)
+        self.store.count(nbytes=len(data))
+        if len(data) != end - start:
+            raise BadReplyError(f"asked for {end - start:,} bytes and got {len(data):,}")
+        return data
+
+    def read_unconfirmed(self, offset: int, buffers: Sequence[memoryview]) -> Callable[[], None]:
+        self._check_range(offset, length := sum(map(len, buffers)))
         try:
-            with self.store.turn, translate_errors("read", self.url):
-                data = self.store.fs.cat_file(self.path, start=offset, end=offset + length)
+            if length:
+                scatter(
+                    self.store.call("read", self.path, partial(self._get, offset, offset + length)), buffers
+                )
         except NotFoundError:
             raise self.store.gone(self) from None
         except StorageError:
             # Not every filesystem says in its error that the file is gone, or is now too short.
-            try:
-                self._check_version()
-            except SourceChangedError:
-                raise
-            except StorageError:
-                pass
+            with suppress(RetryableError):
+                self.store.attempt("read", self.path, self._check)
             raise
-        self.store.count(1, len(data))
-        self._check_version()
-        if len(data) != length:
-            raise StorageError(f"cannot read {self.url}: asked for {length:,} bytes and got {len(data):,}")
-        scatter(data, buffers)
+        return partial(self._confirm, next(self._clock))
+
+    def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
+        self.read_unconfirmed(offset, buffers)()
+
+    def sibling(self, name: str) -> File:
+        if quirks.version_in(self.store.fs, self.path):
+            raise UnsupportedError(
+                "it is one version of a file, which does not say which versions of the other files go with it"
+            )
+        return super().sibling(name)
 
 
-class FsspecStore(Store):
-    """The reading half of a store, for whichever filesystem `fs` gives."""
+class GenericSink(Sink):
+    """Writes under a temporary name, since closing an fsspec file publishes it even after an error."""
 
-    def __init__(self, root: str, limits: Limits) -> None:
+    def __init__(self, store: "GenericStore", path: str, staged: Staged | None = None) -> None:
+        self._store, self._path = store, path
+        self._partial = store.staged_path(path, staged.name) if staged else store.partial_path(path)
+        self._size = staged.size if staged else 0
+        self._file: Any = None if staged else store.call("write", path, self._open)
+
+    def _open(self, fs: Any) -> Any:
+        # An object store has no folders, and asking for one would create the bucket or leave a marker.
+        if protocols_of(innermost(fs, "")[0]).isdisjoint(KINDS):
+            with suppress(FileExistsError):
+                fs.makedirs(self._store.split(self._path)[0], exist_ok=True)
+        return fs.open(self._partial, "wb")
+
+    def _send(self, step: Callable[[], object]) -> None:
+        try:
+            self._store.attempt("write", self._path, lambda _: step())
+        except RetryableError as error:  # Nothing says how much of it the file has taken.
+            cause = (
+                error.cause
+                if isinstance(error.cause, Error)
+                else f"cannot write {self._store.url(self._path)}: {error}"
+            )
+            raise UploadLostError(str(cause)) from None
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._send(partial(self._file.write, data))
+        self._size += len(data)
+
+    def stage(self) -> Staged:
+        if self._file is not None:
+            self._send(self._file.close)
+            self._file = None
+        return Staged(self._size, self._store.split(self._partial)[1])
+
+    def _move(self, fs: Any) -> None:
+        if has_magic(self._partial) or has_magic(self._path):  # mv would read these as patterns
+            fs.cp_file(self._partial, self._path)
+            fs.rm_file(self._partial)
+        else:
+            fs.mv(self._partial, self._path)
+
+    def commit(self, expected: Expected | None = None) -> FileVersion:
+        store = self._store
+        self.stage()
+        # Not every filesystem's `mv` says that a file is missing, nor every `close` that it is short.
+        if (size := store.describe(self._partial)["size"]) != self._size:
+            raise UploadLostError(
+                f"cannot write {store.url(self._path)}: {size:,} of {self._size:,} bytes arrived"
+            )
+        # fsspec has no conditional move, so this leaves a moment for another writer.
+        if expected and expected.info != Location(store, self._path).stat():
+            raise Conflict
+        store.call("write", self._path, self._move)
+        return pin_of(store.describe(self._path))
+
+    def abort(self) -> None:
+        with suppress(Exception):
+            self._file.close()
+        with suppress(Error), uncancellable():
+            self._store.delete(self._partial, cleanup=True)
+
+
+class GenericStore(Store):
+    file_class = FsspecFile
+    writable = True
+
+    def __init__(self, fs: Any, root: str, limits: Limits) -> None:
         """`root` is the URL that led to the filesystem; where it is empty, the files are not portable."""
         super().__init__(limits)
-        self._chain = Chain.parse(root)
-        self.portable = bool(root) and shown(root) == root
+        self._instances, self._chain = Instances(fs), Chain.parse(root)
+        self.portable = bool(root) and shown(root) == root and "memory" not in protocols_of(fs)
+        self._has_answered = False
         # Kept, so that unpickling a file needs no filesystem and thus no connection.
         self._urls: dict[str, str] = {}
-        self._stamped: dict[str, tuple[object, Details]] = {}
+        self.stamped: dict[str, tuple[object, Details]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stamped": {}}
+        return super().__getstate__() | {"stamped": {}}
 
     @property
-    @abstractmethod
     def fs(self) -> Any:
         """The filesystem that this process may use."""
+        return self._instances()
 
     @property
     def turn(self) -> AbstractContextManager[Any]:
         return turn_at(self.fs)
+
+    def attempt(self, action: str, path: str, function: Callable[[Any], R]) -> R:
+        """Call `function` with the filesystem, once, and turn whatever it raises into our errors."""
+        with self.turn:
+            try:
+                result = function(self.fs)
+            except (Error, RetryableError):
+                raise
+            except Exception as error:
+                ours = _translated(f"cannot {action} {self.url(path)}", error)
+                if type(ours) is RetryableError:
+                    # A host that has never answered is more likely mistyped than briefly down.
+                    is_down = any(isinstance(each, ConnectionRefusedError) for each in causes(error))
+                    ours.tries = MAX_BAD_REPLIES * (is_down and not self._has_answered)
+                    quirks.reconnect(self.fs)
+                raise ours from None
+        self._has_answered = True
+        return result
+
+    def call(self, action: str, path: str, function: Callable[[Any], R], *, cleanup: bool = False) -> R:
+        """`attempt` it until it succeeds. Each attempt counts as a request."""
+
+        def counted() -> R:
+            self.count(1)
+            return self.attempt(action, path, function)
+
+        return Retry(self, action, self.url(path), cleanup=cleanup).run(counted)
 
     def url(self, path: str) -> str:
         if path not in self._urls:
@@ -142,24 +261,35 @@ class FsspecStore(Store):
             self._urls[path] = url if self.portable else shown(url)
         return self._urls[path]
 
+    def split(self, path: str) -> tuple[str, str]:
+        return super().split(path.removesuffix(quirks.version_in(self.fs, path)) if "?" in path else path)
+
     def gone(self, file: File) -> Error:
+        if is_in_memory(self.fs) and not self._instances.at_home:
+            return StorageError(
+                f"cannot read {file.url}: it is in the memory of another process. Put it on a disk or in "
+                "an object store, or start the workers by fork after writing it"
+            )
         return file.changed("was deleted")
 
     def describe(self, path: str) -> Details:
-        with self.turn, translate_errors("read", self.url(path)):
-            details = describe(self.fs, path, self._stamped)
+        details = self.call("read", path, partial(describe, path=path, stamped=self.stamped))
         if details.get("type") == "directory":
             raise NotFoundError(f"cannot read {self.url(path)}: it is a folder")
         if details.get("size") is None:
             raise StorageError(f"cannot read {self.url(path)}: its filesystem does not give its size")
         return details
 
-    def list(self, path: str) -> Listing:
+    def list(self, path: str) -> Listing | None:
+        def ls(fs: Any) -> Any:
+            forget_listings(fs, path)
+            return fs.ls(path, detail=True)
+
+        if not quirks.can_list(self.fs):
+            return None
         listing = Listing()
-        with suppress(NotFoundError), self.turn, translate_errors("list", self.url(path)):
-            forget_listings(self.fs, path)
-            self.count(1)
-            for details in self.fs.ls(path, detail=True):
+        with suppress(NotFoundError):
+            for details in () if quirks.version_in(self.fs, path) else self.call("list", path, ls):
                 if details["name"].strip("/") != path.strip("/"):
                     name = self.split(details["name"].rstrip("/"))[1]
                     if details["type"] == "directory":
@@ -168,91 +298,8 @@ class FsspecStore(Store):
                         listing.files[name] = pin_of(details)
         return listing
 
-
-class GenericSink(Sink):
-    """Writes under a temporary name, since closing an fsspec file publishes it even after an error."""
-
-    def __init__(self, store: "GenericStore", path: str, staged: Staged | None = None) -> None:
-        self._store, self._path, self._url = store, path, store.url(path)
-        self._partial = store.staged_path(path, staged.name) if staged else store.partial_path(path)
-        self._file: Any = io.BytesIO()
-        self._size = staged.size if staged else 0
-        if staged:
-            store.describe(self._partial)  # Not every filesystem's `mv` says that a file is missing.
-            return
-        with store.turn, translate_errors("write", self._url):
-            with suppress(FileExistsError):
-                store.fs.makedirs(store.split(path)[0], exist_ok=True)
-            self._file = store.fs.open(self._partial, "wb")
-
-    def write(self, data: bytes | memoryview) -> None:
-        with self._store.turn, translate_errors("write", self._url):
-            self._file.write(data)
-        self._size += len(data)
-
-    def stage(self) -> Staged:
-        with self._store.turn, translate_errors("write", self._url):
-            self._file.close()
-        return Staged(self._size, self._store.split(self._partial)[1])
-
-    def commit(self, expected: Expected | None = None) -> FileVersion:
-        fs = self._store.fs
-        self.stage()
-        # fsspec has no conditional move, so this leaves a moment for another writer.
-        if expected and expected.info != Location(self._store, self._path).stat():
-            raise Conflict
-        with self._store.turn, translate_errors("write", self._url):
-            if has_magic(self._partial) or has_magic(self._path):  # mv would read these as patterns
-                fs.cp_file(self._partial, self._path)
-                fs.rm_file(self._partial)
-            else:
-                fs.mv(self._partial, self._path)
-        return pin_of(self._store.describe(self._path))
-
-    def abort(self) -> None:
-        with suppress(Exception):
-            self._file.close()
-        with suppress(Error):
-            self._store.delete(self._partial)
-
-
-class GenericStore(FsspecStore):
-    file_class = FsspecFile
-    writable = True
-
-    def __init__(self, fs: Any, root: str, limits: Limits) -> None:
-        super().__init__(root, limits)
-        self._instances = Instances(fs)
-        self.portable &= "memory" not in protocols_of(fs)
-
-    @property
-    def fs(self) -> Any:
-        return self._instances()
-
-    def gone(self, file: File) -> Error:
-        if "memory" in protocols_of(innermost(self.fs, "")[0]) and not self._instances.at_home:
-            return StorageError(
-                f"cannot read {file.url}: it is in the memory of another process. Put it on a disk or in "
-                "an object store, or start the workers by fork after writing it"
-            )
-        return super().gone(file)
-
     def identities(self, path: str) -> set[str]:
-        """The names of the file behind any caches, so that a source is known however it is reached."""
-        fs, inner = innermost(self.fs, path)
-        if isinstance(fs, LocalFileSystem):
-            return LocalStore(self.limits).identities(os.path.abspath(inner))
-        if "s3" in fs.protocol and hasattr(fs, "s3"):
-            return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{inner}"}
-        if "gcs" in protocols_of(fs) and hasattr(fs, "base"):
-            return {f"{endpoint_name(fs.base)} gs://{inner}"}
-        if endpoint := _azure_endpoint(fs):
-            return {azure_address.identity(endpoint, inner)}
-        url = shown(fs.unstrip_protocol(inner))
-        if not isinstance(host := getattr(fs, "host", None), str):
-            return {url}
-        port = fs.storage_options.get("port")
-        return {f"{endpoint_name(f'//{host}' if port in _USUAL_PORTS else f'//{host}:{port}')} {url}"}
+        return quirks.identities(self.fs, path)
 
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> Sink:
         return GenericSink(self, path)
@@ -260,6 +307,6 @@ class GenericStore(FsspecStore):
     def resume(self, path: str, staged: Staged, *, fsync: bool) -> Sink:
         return GenericSink(self, path, staged)
 
-    def delete(self, path: str) -> None:
-        with suppress(NotFoundError), self.turn, translate_errors("delete", self.url(path)):
-            self.fs.rm_file(path)
+    def delete(self, path: str, *, cleanup: bool = False) -> None:
+        with suppress(NotFoundError):
+            self.call("delete", path, lambda fs: fs.rm_file(path), cleanup=cleanup)

@@ -11,14 +11,12 @@ from botocore.awsrequest import AWSResponse
 
 from ckptio._core.errors import Error, NotFoundError
 from ckptio._core.log import log
-from ckptio._core.process import PerProcess
-from ckptio._storage.objects import bucket_and_key
-from ckptio._storage.retry import BadReplyError, Retry, RetryableError
+from ckptio._storage.objects import ObjectStore, bucket_and_key
+from ckptio._storage.retry import RetryableError
 from ckptio._storage.s3.errors import translate
-from ckptio._storage.s3.session import connect, sender
+from ckptio._storage.s3.session import S3Account, sender
 from ckptio._storage.web.ranged import ANSWERS
 from ckptio._storage.web.reply import Reply
-from ckptio._storage.web.store import WebStore
 
 # The store works on these before it answers, and may send spaces for as long as that takes.
 _SLOW_OPERATIONS = ("CompleteMultipartUpload", "UploadPartCopy")
@@ -36,7 +34,7 @@ def target(path: str) -> dict[str, str]:
 
 
 def is_directory_bucket(path: str) -> bool:
-    """Whether the path is in a bucket of S3 Express."""
+    """Whether the path is in a directory bucket (S3 Express), as the end of the bucket's name tells."""
     return bucket_and_key(path)[0].endswith("--x-s3")
 
 
@@ -65,9 +63,8 @@ def _log_region(path: str, reply: Reply) -> None:
 
 
 class Client:
-    def __init__(self, store: WebStore, options: Mapping[str, Any]) -> None:
-        self._store, self._anonymous = store, bool(options.get("anon"))
-        self.connection = PerProcess(partial(connect, options))
+    def __init__(self, store: ObjectStore) -> None:
+        self._store, options = store, store.options
         self._settings = dict(options.get("s3_additional_kwargs", {}))
         if options.get("requester_pays"):
             self._settings["RequestPayer"] = "requester"
@@ -76,14 +73,13 @@ class Client:
         """The user's settings for every request, such as encryption, as far as this one takes them."""
         if not self._settings:
             return {}
-        meta = self.connection().client.meta
+        meta = self._store.account().client.meta
         known = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape.members
         return {name: value for name, value in self._settings.items() if name in known and value is not None}
 
-    def _send(self, request: Any, operation: str, ask_first: bool = False) -> Reply:
+    def _send(self, request: Any, operation: str, added: Mapping[str, str] | None = None) -> Reply:
         headers, body = _headers(request), request.body
-        if ask_first and body:
-            headers["Expect"] = "100-continue"
+        headers |= added if added and body else {}
         if request.method in ("PUT", "POST") and not hasattr(body, "read"):
             body = io.BytesIO(body or b"")
         slow = operation in _SLOW_OPERATIONS
@@ -93,46 +89,45 @@ class Client:
         self, action: str, path: str, method: str, params: dict[str, Any], send: Callable[[Any, str], Reply]
     ) -> Any:
         """One call. botocore may make more requests for it: to find the region, or to start a session."""
+        failure = f"cannot {action} s3://{path}"
         if params.get("Key") == "":
-            raise NotFoundError(f"cannot {action} s3://{path}: it is a bucket, and holds no files")
+            raise NotFoundError(f"{failure}: it is a bucket, and holds no files")
 
         def exchange(request: Any, operation: str) -> Any:
             reply = send(request, operation)
             _log_region(path, reply)
             return AWSResponse(reply.url, reply.status, reply.headers, _Content(reply.body))
 
-        call, token = getattr(self.connection().client, method), sender.set(exchange)
-        try:
-            return call(**self.settings_for(method) | params)
-        except (Error, RetryableError, Warning):
-            raise
-        except Exception as error:
-            raise translate(f"cannot {action} s3://{path}", error, anonymous=self._anonymous) from None
-        finally:
-            sender.reset(token)
+        def invoke(account: S3Account) -> Any:
+            if "Body" in params:
+                params["Body"].seek(0)
+            token = sender.set(exchange)
+            try:
+                return getattr(account.client, method)(**self.settings_for(method) | params)
+            except (Error, RetryableError, Warning):
+                raise
+            except Exception as error:
+                raise translate(failure, error, anonymous=account.anonymous) from None
+            finally:
+                sender.reset(token)
+
+        return self._store.authorized(failure, invoke)
 
     def call(self, action: str, path: str, method: str, *, cleanup: bool = False, **params: Any) -> Any:
         """Make the call until it succeeds, and return its result."""
-        retry = Retry(self._store, action, f"s3://{path}", cleanup=cleanup)
 
-        def attempt() -> Any:
-            if "Body" in params:
-                params["Body"].seek(0)
-            # A store that refuses an upload may hang up before its reason is read, unless we ask first.
-            send = partial(self._send, ask_first=retry.failures > 0)
-            result = self._invoke(action, path, method, params, send)
-            if len(result) == 1 and method not in _CALLS_WITHOUT_RESULT:
-                raise BadReplyError("the reply is not one of S3's; perhaps it is an HTML login page")
-            return result
+        def attempt(headers: dict[str, str]) -> Any:
+            result = self._invoke(action, path, method, params, partial(self._send, added=headers))
+            return result if len(result) > 1 or method in _CALLS_WITHOUT_RESULT else None
 
-        return retry.run(attempt)
+        return self._store.retried(action, path, attempt, cleanup=cleanup)
 
     def get(self, path: str, send: Send) -> Reply:
         """Have a GET of the object signed, for `send` to add its range to. A refusal is raised.
 
         Signing costs as much CPU as a megabyte of data does, so one signature serves many reads.
         """
-        signatures, now = self.connection().signatures, time.monotonic()
+        signatures, now = self._store.account().signatures, time.monotonic()
         url, headers, expires = signatures.get(path, ("", {}, now))
         if now < expires and (reply := send(url, headers)).status in ANSWERS:
             return reply

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ckptio._core.errors import AccessDeniedError, ArgumentError, NotFoundError, StorageError
+from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.objects import ObjectStore, Page, StoredObject, bucket_and_key, quoted_etag
+from ckptio._storage.refusals import UnsupportedRequestError
 from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.s3.client import Client, is_directory_bucket, target
-from ckptio._storage.s3.session import check_options
+from ckptio._storage.s3.session import S3Account
 from ckptio._storage.s3.upload import WRITER_ENTRY, S3Upload, abort_uploads
-from ckptio._storage.store import File, FileVersion, Location
+from ckptio._storage.store import File, FileVersion
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.workers import parallel_map
@@ -28,32 +29,25 @@ class S3File(WebFile):
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         store = self.store
-        headers |= self._condition() if store.takes_if_match else {}
+        headers |= {} if store.options.get("local_expiry_check") else self._condition()
         try:
             return store.client.get(
                 self.path, lambda url, own: store.get(url, url, own.copy, headers, receive)
             )
+        except NotFoundError as error:
+            hint = ". To read a version, set the storage option version_aware" * ("?versionId=" in self.path)
+            raise NotFoundError(f"{error}{hint}") from None
         except AccessDeniedError as error:
             raise RetryableError(error, tries=MAX_BAD_REPLIES if self._ranges_work else 2) from None
 
 
 class S3Store(ObjectStore):
-    file_class = S3File
+    file_class, account_class, scheme = S3File, S3Account, "s3"
     copies = True
 
     def __init__(self, options: Mapping[str, Any], limits: Limits) -> None:
-        options = check_options(options)
-        self.client = Client(self, options)
-        connection = self.client.connection()
-        super().__init__(limits, connection.settings)
-        self.endpoint = endpoint_name(connection.client.meta.endpoint_url)
-        self.takes_if_match = not options.get("local_expiry_check")
-
-    def url(self, path: str) -> str:
-        return f"s3://{path}"
-
-    def identities(self, path: str) -> set[str]:
-        return {f"{self.endpoint} {self.url(path)}"}
+        super().__init__(options, limits)
+        self.client, self.endpoint = Client(self), endpoint_name(self.account().endpoint)
 
     def describe(self, path: str) -> StoredObject:
         found = self.client.call("read", path, "head_object", cleanup=False, **target(path))
@@ -61,16 +55,29 @@ class S3Store(ObjectStore):
         return StoredObject(info, found.get("Metadata", {}).get(WRITER_ENTRY, ""))
 
     def _page(self, path: str, prefix: str, delimiter: str, following: str) -> Page:
-        optional = {"Delimiter": delimiter, "ContinuationToken": following}
+        lacks = self.account().lacks
+        is_old = following.startswith("after ") if following else "list_objects_v2" in lacks
+        method, start = "list_objects" if is_old else "list_objects_v2", following.partition(" ")[2]
+        optional = {"Delimiter": delimiter, "Marker" if is_old else "ContinuationToken": start}
         params = {"Bucket": bucket_and_key(path)[0], "Prefix": prefix} | {
-            name: value for name, value in optional.items() if value
+            k: v for k, v in optional.items() if v
         }
-        page = self.client.call("list", path, "list_objects_v2", cleanup=False, **params)
-        following = page.get("NextContinuationToken", "") if page.get("IsTruncated") else ""
-        if page.get("IsTruncated") and not following:
-            raise StorageError(f"cannot list {self.url(path)}: the store gives no way to ask for the rest")
+        try:
+            page = self.client.call("list", path, method, cleanup=False, **params)
+        except UnsupportedRequestError:
+            if is_old or following:
+                raise
+            lacks.add("list_objects_v2")
+            return self._page(path, prefix, delimiter, following)
         files = {each["Key"]: _listed(each) for each in page.get("Contents", [])}
-        return Page(files, [each["Prefix"] for each in page.get("CommonPrefixes", [])], following)
+        folders = [each["Prefix"] for each in page.get("CommonPrefixes", [])]
+        if not page.get("IsTruncated"):
+            return Page(files, folders, "")
+        if token := page.get("NextContinuationToken"):
+            return Page(files, folders, f"token {token}")
+        # An older store answers in version 1 whatever it is asked, and goes on after a key.
+        lacks.add("list_objects_v2")
+        return Page(files, folders, f"after {page.get('NextMarker') or max([*files, *folders], default='')}")
 
     def walk(self, path: str) -> Iterator[tuple[str, FileVersion]]:
         # Directory buckets list in no order.
@@ -83,9 +90,8 @@ class S3Store(ObjectStore):
     def create(self, path: str, *, size: int, memory: int, fsync: bool) -> S3Upload:
         return S3Upload(self, self.client, path, size, memory)
 
-    def delete(self, path: str) -> None:
-        with suppress(NotFoundError):  # GCS says so, where S3 does not
-            self.client.call("delete", path, "delete_object", cleanup=False, **target(path))
+    def _delete(self, path: str, cleanup: bool) -> object:
+        return self.client.call("delete", path, "delete_object", cleanup=cleanup, **target(path))
 
     def clear_partial(self, paths: Iterable[str], small: Iterable[str] = ()) -> None:
         # Writing must not need the right to list or abort uploads.
@@ -93,8 +99,4 @@ class S3Store(ObjectStore):
             parallel_map(lambda path: abort_uploads(self.client, path), paths, 8)
 
 
-def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
-    path = url.partition("://")[2].strip("/")
-    if not path:
-        raise ArgumentError("an S3 address needs a bucket: write s3://bucket/key")
-    return Location(S3Store(options, limits), path)
+locate = S3Store.locate

@@ -77,8 +77,8 @@ class S3Upload(Upload[_PartEntry]):
 
         CRC-32 is several times as quick as MD5, but some stores reject it and some ignore it.
         """
-        learnt, condition = self._client.connection(), _condition(expected)
-        conditions = [condition, {}] if condition.keys() - learnt.lacks_conditions else [{}]
+        learnt, condition = self._store.account(), _condition(expected)
+        conditions = [condition, {}] if condition.keys() - learnt.lacks else [{}]
         checksums = [""] if crc32 is None or self._algorithm else ["CRC32", "MD5"]
         if "CRC32" in checksums and not learnt.checks_crc32 and not is_directory_bucket(self._path):
             checksums.remove("CRC32")
@@ -100,7 +100,7 @@ class S3Upload(Upload[_PartEntry]):
                 rejections.append(error)
                 continue
             if tried != conditions[0]:
-                learnt.lacks_conditions.update(condition)
+                learnt.lacks.update(condition)
                 log.info("the store takes no conditional writes: going on without them")
             ignored = checksum == "CRC32" and "ChecksumCRC32" not in reply
             if (ignored or checksum != checksums[0]) and not is_directory_bucket(self._path):

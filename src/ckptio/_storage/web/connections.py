@@ -4,54 +4,82 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 import pycurl
 
 from ckptio._core.process import PerProcess
-from ckptio._storage.web.settings import CurlOptions
 
-_MOST_IDLE = 256
+# Servers hang up on an idle connection after about this long, and its descriptors would stay open.
+_IDLE_SECONDS = 60
+# So many outlast a checkpoint, as a new one takes a handshake and a reading of all the roots.
+_SPARE = 2
 # libcurl needs the GIL for each 16 KiB, and a busy thread keeps it for a switch interval, usually 5 ms.
 _SWITCH_SECONDS = 0.001
+
+
+def _most_handles() -> int:
+    """Each has three descriptors, and together they leave most of the process's to the program."""
+    with suppress(AttributeError):
+        if (descriptors := os.sysconf("SC_OPEN_MAX")) > 0:
+            return max(4, min(256, descriptors // 8))
+    return 256
 
 
 class _Pool:
     """The handles that all the checkpoints of a process share."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[tuple[object, pycurl.Curl]] = []
-        self._busy: set[pycurl.Curl] = set()
+        self._changed = threading.Condition()
+        self._idle: list[tuple[object, pycurl.Curl, float]] = []
+        self._busy: dict[object, pycurl.Curl] = {}
         self._usual_interval = 0.0
 
-    @contextmanager
-    def connection(self, origin: str, options: CurlOptions) -> Iterator[pycurl.Curl]:
-        """A handle for one request, with these options."""
-        key = origin, options
-        with self._lock:
+    def run(self, key: object, request: Callable[[pycurl.Curl], None], check: Callable[[], None]) -> None:
+        """Call `request` with a handle, if possible one that has served this `key`. `check` ends a wait."""
+        try:
+            request(self._take(key, request, check))
+        finally:
+            try:
+                self._give_back(key, request)
+            except KeyboardInterrupt:
+                self._give_back(key, request)
+                raise
+
+    def _take(self, key: object, user: object, check: Callable[[], None]) -> pycurl.Curl:
+        with self._changed:
+            while (room := _most_handles() - len(self._busy)) <= 0:
+                self._changed.wait(0.1)
+                check()
             # The most recently used connection is the likeliest to be still open.
             at = next((at for at in reversed(range(len(self._idle))) if self._idle[at][0] == key), None)
-            handle = pycurl.Curl() if at is None else self._idle.pop(at)[1]
-            if not self._busy:
-                self._usual_interval = sys.getswitchinterval()
-                if self._usual_interval > _SWITCH_SECONDS:
-                    sys.setswitchinterval(_SWITCH_SECONDS)
-            self._busy.add(handle)
-        try:
-            for option, value in options:
-                handle.setopt(option, value)
-            yield handle
-        finally:
-            handle.reset()  # drops the callbacks, and the buffers that they hold
-            with self._lock:
-                self._busy.remove(handle)
-                if not self._busy and sys.getswitchinterval() == _SWITCH_SECONDS:
+            handle = self._busy[user] = pycurl.Curl() if at is None else self._idle.pop(at)[1]
+            while self._idle and (len(self._idle) >= room or self._idle[0][2] < time.monotonic()):
+                del self._idle[0]
+            if (interval := sys.getswitchinterval()) > _SWITCH_SECONDS:
+                self._usual_interval = interval
+                sys.setswitchinterval(_SWITCH_SECONDS)
+            return handle
+
+    def _give_back(self, key: object, user: object) -> None:
+        with self._changed:
+            if handle := self._busy.pop(user, None):
+                handle.reset()  # drops the callbacks, and the buffers that they hold
+                self._idle.append((key, handle, time.monotonic() + _IDLE_SECONDS))
+                self._changed.notify()
+            if self._usual_interval and not self._busy:
+                if sys.getswitchinterval() == _SWITCH_SECONDS:
                     # Python rounds down to microseconds, so the value that it gave could come back one short.
                     sys.setswitchinterval(self._usual_interval + 1e-7)
-                self._idle.append((key, handle))
-                del self._idle[:-_MOST_IDLE]
+                self._usual_interval = 0.0
+
+    def trim(self) -> None:
+        """Close all but a few of the idle connections, unless other reads are going on."""
+        with self._changed:
+            if not self._busy:
+                del self._idle[:-_SPARE]
 
 
 pool = PerProcess(_Pool)

@@ -20,7 +20,6 @@ from ckptio._core.errors import (
 )
 from ckptio._core.limits import Limits
 from ckptio._core.process import process_lock
-from ckptio._storage.options import TABLE, TEXT, VERIFY, checked
 from ckptio._storage.redact import redact
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
 from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Location
@@ -136,7 +135,7 @@ class HubFile(RedirectedFile):
 
     def _get(self, headers: dict[str, str], receive: Receiver) -> Reply:
         store, home = self.store, self.store.address(self.path)
-        if self._pin and self.size <= HEAD_BYTES and headers["Range"] == f"bytes=0-{self.size - 1}":
+        if self._pin and self.size <= HEAD_BYTES and headers.get("Range") == f"bytes=0-{self.size - 1}":
             # All of a small file needs no range, and so no link to keep.
             return self._answered(store.get(home, home, store.credentials, {}, receive), home)
         if reply := self._get_by_link(self._resolve(home), headers, receive):
@@ -295,7 +294,6 @@ class HubStore(RedirectingStore):
 
 
 def locate(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
-    options = checked(options, headers=TABLE, verify=VERIFY, endpoint=TEXT, revision=TEXT)
     if other := re.match(r"hf://(buckets|kernels)/", url):
         raise UnsupportedError(
             f"ckptio reads the Hub's models, datasets and spaces, and not its {other[1]}: download the files "

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants
+from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
 
 from ckptio._core.errors import StorageError
 from ckptio._core.limits import Limits
@@ -57,10 +57,15 @@ class Download:
 
 
 class HubCache:
-    """One repo's folder, in the layout that huggingface_hub documents."""
+    """One repo's folder. huggingface_hub finds its files, but has no call that lists just one repo."""
 
     def __init__(self, kind: str, repo: str) -> None:
-        self._name = "--".join([kind, *repo.split("/")])
+        self._kind, self._repo, self._name = kind[:-1], repo, "--".join([kind, *repo.split("/")])
+
+    def _look_up(self, commit: str, name: str) -> object:
+        if not is_relative(name):
+            return None
+        return try_to_load_from_cache(self._repo, name, revision=commit, repo_type=self._kind)
 
     def _path(self, *parts: str) -> Path:
         return Path(constants.HF_HUB_CACHE, self._name, *parts)
@@ -73,17 +78,16 @@ class HubCache:
 
     def find(self, commit: str, name: str, digest: str | None, limits: Limits) -> Download | None:
         """The file, if it is there. Without the Hub's `digest`, the name of its blob serves as that."""
-        path = self._path("snapshots", commit, name)
-        if is_relative(name) and os.path.isfile(path):
+        if isinstance(path := self._look_up(commit, name), str):
             with suppress(OSError, StorageError):
                 # That blob may itself be a link, to one that is named by another kind of hash.
-                blob = path.readlink().name if path.is_symlink() else ""
+                blob = Path(path).readlink().name if os.path.islink(path) else ""
                 return Download(os.path.realpath(path), digest or blob, limits)
         return None
 
     def lacks(self, commit: str, name: str) -> bool:
         """Whether the Hub is known to have no such file at that commit."""
-        return is_relative(name) and os.path.isfile(self._path(".no_exist", commit, name))
+        return self._look_up(commit, name) is _CACHED_NO_EXIST
 
     def sizes(self, commit: str) -> dict[str, int | None]:
         root = self._path("snapshots", commit)

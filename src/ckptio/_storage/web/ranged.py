@@ -1,13 +1,15 @@
 """The checked read over HTTP, shared by plain servers, the Hub and the object stores."""
 
 import re
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from ckptio._core.errors import NotFoundError, warn
+from ckptio._core.errors import NotFoundError, StorageError, warn
 from ckptio._core.process import process_lock
+from ckptio._core.sizes import MIB
 from ckptio._storage.buffers import after, first
 from ckptio._storage.disk_cache import DiskCache
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
@@ -18,6 +20,7 @@ from ckptio._storage.web.store import WebStore
 from ckptio._storage.web.transport import LEAST_PROGRESS
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})", re.IGNORECASE)
+_MOST_UNPACKED = 64 * MIB
 ANSWERS = (200, 206, 416)
 """The statuses that say something about the file's bytes, as opposed to refusals."""
 
@@ -30,6 +33,11 @@ def is_the_file(reply: Reply) -> bool:
     """Whether the body is the file's, and not an error or a login page."""
     page = "text/html" in reply.headers.get("content-type", "")
     return reply.status == 206 or (reply.status == 200 and not page)
+
+
+def _is_packed(reply: Reply) -> bool:
+    # GCS unpacks such an object as it sends it, with no Content-Encoding to show for that.
+    return "gzip" in (reply.headers.get(f"{prefix}content-encoding") for prefix in ("", "x-goog-stored-"))
 
 
 class WebFile(File):
@@ -106,8 +114,7 @@ class WebFile(File):
         return self.pin
 
     def _check_identity(self, size: int, validator: str) -> None:
-        if self._pin is None:
-            self._pin = FileVersion(size, validator)
+        self._pin = self._pin or FileVersion(size, validator)
         # Caches weaken ETags, and some replies have only the date.
         pinned, given = (each.removeprefix("W/").strip('"') for each in (self._validator, validator))
         comparable = pinned and given and _is_date(pinned) == _is_date(given)
@@ -152,6 +159,36 @@ class WebFile(File):
         self._check_identity(download.size, self._validator_of(reply))
         self._download = download
 
+    def _packed(self, problem: str) -> StorageError:
+        return StorageError(
+            f"cannot read {self.url}: its Content-Encoding is gzip, and {problem}. Store it uncompressed"
+        )
+
+    def _unpack(self) -> None:
+        """Download a file that is stored with gzip encoding, whose ranges are not those of its content."""
+        download, unpacker = TemporaryCopy(self.url), zlib.decompressobj(zlib.MAX_WBITS | 16)
+        damaged = BadReplyError(self._packed("does not unpack"))
+
+        def keep(reply: Reply, data: bytes | memoryview) -> None:
+            try:
+                if "content-encoding" in reply.headers:
+                    data = unpacker.decompress(data, _MOST_UNPACKED + 1)
+            except zlib.error:
+                raise damaged from None
+            if download.size + len(data) > _MOST_UNPACKED:
+                raise self._packed(f"unpacks to more than {_MOST_UNPACKED // MIB} MiB")
+            download.append(data)
+
+        reply = self._get({}, lambda reply: partial(keep, reply) if _is_packed(reply) else None)
+        is_whole = unpacker.eof and not unpacker.unused_data
+        if not _is_packed(reply) or ("content-encoding" in reply.headers and not is_whole):
+            raise damaged
+        if self._pin and self._pin.modified and self._pin.size != download.size:
+            raise self._packed("its store's listing gives only its packed size")
+        # A weak ETag keeps the store from copying the packed bytes.
+        self._check_identity(download.size, re.sub('^"', 'W/"', self._validator_of(reply)))
+        self._download, self.store.has_packed = download, True
+
 
 class _RangedRead:
     """One range of a file, over as many requests as it takes."""
@@ -182,6 +219,8 @@ class _RangedRead:
         def receive(reply: Reply) -> Sequence[memoryview] | Callable[[memoryview], None] | None:
             nonlocal accepted, expected, download
             accepted = reply
+            if _is_packed(reply) and not file._ranges_work:
+                return None
             file._check_reply(reply)
             if reply.status == 206:
                 expected = file._accept_range(reply, self._offset, self._left)
@@ -201,7 +240,9 @@ class _RangedRead:
             reply = file._get({"Range": f"bytes={self._offset}-{self._offset + self._left - 1}"}, receive)
             if download:
                 file._keep(download, reply)
-        if reply.status == 416:
+        if _is_packed(reply) and not file._ranges_work:
+            file._unpack()
+        elif reply.status == 416:
             if self._offset:
                 raise file.changed("was cut short")
             file._check_identity(0, "")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from http.client import responses
 
-from ckptio._storage.retry import RetryableError
+from ckptio._storage.retry import RetryableError, is_busy
 
 
 @dataclass(repr=False)
@@ -40,7 +40,7 @@ class Reply:
     def busy(self) -> RetryableError | None:
         """The error to raise, if the status says to come back later."""
         status, headers = self.status, self.headers
-        if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
+        if not is_busy(status):
             return None
         reset = re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
         wait = max(_retry_after(headers.get("retry-after", "")), int(reset[1]) if reset else 0)

@@ -3,6 +3,7 @@
 import os
 import ssl
 from dataclasses import dataclass
+from functools import cache
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -17,6 +18,16 @@ CurlOptions = tuple[tuple[int, object], ...]
 """libcurl's options, with their values."""
 
 
+@cache
+def _takes_folders() -> bool:
+    """Whether libcurl's TLS library reads a folder of certificates. Windows' own refuses the very option."""
+    try:
+        pycurl.Curl().setopt(pycurl.CAPATH, os.curdir)
+    except pycurl.error:
+        return False
+    return True
+
+
 def trusted_roots(bundle: str | None) -> tuple[str | None, str | None]:
     """The file and the folder of the authorities to trust. A named bundle is trusted alone."""
     bundle = bundle or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
@@ -26,6 +37,8 @@ def trusted_roots(bundle: str | None) -> tuple[str | None, str | None]:
         return system.cafile or certifi.where(), system.capath
     if not os.path.exists(bundle):
         raise StorageError(f"cannot load the certificates in {bundle}: there is no such file")
+    if os.path.isdir(bundle) and not _takes_folders():
+        raise StorageError(f"cannot load the certificates in {bundle}: on this system they must be one file")
     return (None, bundle) if os.path.isdir(bundle) else (bundle, None)
 
 
@@ -71,4 +84,5 @@ class ConnectionSettings:
             paths += zip(
                 (pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH), trusted_roots(self.proxy_ca_bundle or bundle)
             )
-        return (*options, *((option, path and os.fsencode(path)) for option, path in paths))
+        lacking = () if not paths or _takes_folders() else (pycurl.CAPATH, pycurl.PROXY_CAPATH)
+        return (*options, *((key, path and os.fsencode(path)) for key, path in paths if key not in lacking))

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from ckptio._core.errors import AccessDeniedError, ArgumentError, Error, NotFoundError, StorageError
+from ckptio._core.errors import AccessDeniedError, Error, NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._core.log import log
-from ckptio._storage.options import TABLE, VERIFY, checked
 from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
 from ckptio._storage.store import Location
 from ckptio._storage.web.ranged import ANSWERS, WebFile, is_the_file
@@ -19,26 +18,12 @@ from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.settings import ConnectionSettings
 from ckptio._storage.web.store import WebStore
 
-# fsspec's settings for its own caching and quoting, which have no meaning here.
-_IGNORED = {
-    "block_size",
-    "cache_type",
-    "cache_options",
-    "encoded",
-    "skip_instance_cache",
-    "use_listings_cache",
-}
 # The parameters with which S3, CloudFront, GCS and Azure sign a link. Any other may choose the file.
 _SIGNING = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
     r"|sig|se|st|sp|sv|sr|spr|sk(oid|tid|t|e|s|v))=",
     re.IGNORECASE,
 )
-
-
-def unknown_options(options: Mapping[str, Any]) -> list[str]:
-    outer = options.keys() - _IGNORED - {"headers", "client_kwargs", "verify"}
-    return sorted(outer | ((options.get("client_kwargs") or {}).keys() - {"headers", "trust_env"}))
 
 
 class RedirectingStore(WebStore):
@@ -112,15 +97,12 @@ class HttpStore(RedirectingStore):
     file_class = RedirectedFile
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits) -> None:
-        options = checked(options, headers=TABLE, client_kwargs=TABLE, verify=VERIFY)
-        if unknown := unknown_options(options):
-            raise ArgumentError(f"HTTP has no storage option {unknown[0]!r}: it takes 'headers' and 'verify'")
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
         super().__init__(limits, ConnectionSettings(verify=options.get("verify", True)))
         self._headers = {
             **({"Authorization": f"Basic {b64encode(unquote_to_bytes(login)).decode()}"} if login else {}),
-            **checked(options.get("client_kwargs", {}), headers=TABLE).get("headers", {}),
+            **options.get("client_kwargs", {}).get("headers", {}),
             **options.get("headers", {}),
         }
         self._origin, self._query = f"{parts.scheme}://{host}", parts.query

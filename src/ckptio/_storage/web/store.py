@@ -6,7 +6,8 @@ from urllib.parse import urljoin, urlsplit
 from ckptio._core.limits import Limits
 from ckptio._storage.disk_cache import DiskCache, cache_for
 from ckptio._storage.retry import RetryableError
-from ckptio._storage.store import Store
+from ckptio._storage.store import File, FileVersion, Store
+from ckptio._storage.web.connections import pool
 from ckptio._storage.web.reply import Receiver, Reply
 from ckptio._storage.web.settings import ConnectionSettings
 from ckptio._storage.web.transport import Transport
@@ -32,10 +33,20 @@ def redirect_of(reply: Reply) -> str | None:
 
 class WebStore(Store):
     cache: DiskCache | None = None
+    has_packed = False
+    """Whether some file has turned out to be stored with gzip encoding."""
 
     def __init__(self, limits: Limits, settings: ConnectionSettings) -> None:
         super().__init__(limits)
         self.transport = Transport(self, settings)
+
+    def close(self) -> None:
+        super().close()
+        pool().trim()
+
+    def file(self, path: str, pin: FileVersion | None = None) -> File:
+        # A listing gives a packed file's packed size, and does not say which files those are.
+        return super().file(path, None if pin and pin.modified and self.has_packed else pin)
 
     def use_cache(self, setting: object) -> None:
         self.cache = cache_for(setting)

@@ -29,9 +29,11 @@ class Transfer:
         self._buffers: Iterator[memoryview] = iter(())
         self._buffer, self._at, self._room = _NO_BUFFER, 0, 0
         self._overflow: Callable[[memoryview], None] = self._keep
-        self._moved, self._body_began = 0, 0.0
+        self._moved, self._body_began, self._deadline = 0, 0.0, 0.0
+
+    def start(self) -> None:
         # The margin lets libcurl's own timeout name a host that cannot be connected to.
-        self._deadline = time.monotonic() + seconds + 0.1
+        self._deadline = time.monotonic() + self._seconds + 0.1
 
     def on_progress(self, to_receive: int, received: int, to_send: int, sent: int) -> int | None:
         """End a stalled or closed transfer. libcurl calls it as bytes move, or else once a second."""

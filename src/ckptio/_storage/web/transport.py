@@ -93,7 +93,7 @@ def _explain(error: pycurl.error, origin: str, reply: Reply) -> RetryableError:
 
 class Transport:
     def __init__(self, store: Store, settings: ConnectionSettings) -> None:
-        self._store, self._settings = store, settings
+        self._store, self.settings = store, settings
         # Another machine has proxies and certificates of its own.
         self._options = PerProcess(dict[str, CurlOptions])
 
@@ -117,14 +117,18 @@ class Transport:
         except ValueError:
             raise RetryableError("the address is not a valid HTTP URL", tries=1) from None
         if origin not in (options := self._options()):
-            options[origin] = _COMMON + self._settings.curl_options(origin)
+            options[origin] = _COMMON + self.settings.curl_options(origin)
         stall_seconds = self._store.limits.stall_seconds
         # An upload's reply also waits for the socket's buffers to drain.
         seconds = stall_seconds * (2 if slow or body is not None else 1)
         transfer = Transfer(self._store, url, receive, seconds, 1 if slow else LEAST_PROGRESS)
         reply, lines = transfer.reply, _header_lines(headers)
         self._store.count(requests=1)
-        with pool().connection(origin, options[origin]) as curl:
+
+        def perform(curl: pycurl.Curl) -> None:
+            for option, value in options[origin]:
+                curl.setopt(option, value)
+            transfer.start()
             curl.setopt(pycurl.URL, address)
             curl.setopt(pycurl.CUSTOMREQUEST, method)
             curl.setopt(pycurl.HTTPHEADER, lines)
@@ -148,6 +152,8 @@ class Transport:
                 transfer.error = None  # its traceback leads back to the transfer
                 if reply.status:
                     endpoints.reached.add(origin)
+
+        pool().run((origin, options[origin]), perform, self._store.check_open)
         if not reply.status:
             raise broke_off()
         return reply
