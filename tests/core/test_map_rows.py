@@ -120,3 +120,9 @@ def test_a_revision_vouches_for_an_output(stored, tmp_path):
     assert (convert(2, "v1"), calls) == ("skipped", [])
     assert convert(3, "v2", update=True) == "converted"
     np.testing.assert_array_equal(ckptio.open(tmp_path / "out")["w"], stored[1] * 3)
+
+
+def test_without_a_revision_an_output_is_never_taken_on_trust(stored, tmp_path):
+    convert = converter(stored[0], tmp_path / "out", [])
+    assert convert(2, None) == convert(3, None, update=True) == "converted"
+    np.testing.assert_array_equal(ckptio.open(tmp_path / "out")["w"], stored[1] * 3)
