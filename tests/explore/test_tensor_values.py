@@ -202,3 +202,20 @@ def test_one_tensor_pickles_alone(tmp_path, quantize, to):
         sizes.append(len(pickled := pickle.dumps(tensor)))
         assert_equal(pickle.loads(pickled).to_numpy(), wanted)
     assert sizes[1] < sizes[0] + 100 < 4000
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_every_way_to_a_quantised_weight_gives_the_same_values(scheme):
+    name, dense = "layers.0.q_proj.weight", np.random.default_rng(0).normal(0, 0.02, (128, 128))
+    source = ckptio.Checkpoint({name: dense.astype(ml_dtypes.bfloat16)}, config={"dtype": "bfloat16"})
+    weight = source.quantize(scheme)[name]
+    values = weight.to_numpy()
+    assert np.linalg.norm(values - dense) < 0.15 * np.linalg.norm(dense)
+    assert np.max(weight) == weight.max() == weight.stats()["max"] == weight.topk(1).values[0] == values.max()
+    assert_equal(weight.argmax(0), values.argmax(0))
+    assert_equal(weight.map_rows(np.sort)[3:5, 7].to_numpy(), np.sort(values)[3:5, 7])
+    assert_equal(ckptio.where(weight < 0, 0, weight).T.to_numpy(), np.maximum(values, 0).T)
+    exact = weight.dequantize().to_numpy()
+    assert_equal(weight.T[5].dequantize().to_numpy(), exact.T[5])
+    assert_equal(exact.astype(ml_dtypes.bfloat16).astype(np.float32), values)
