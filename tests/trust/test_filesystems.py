@@ -143,6 +143,7 @@ def test_a_source_is_protected_however_it_is_reached(rooted, path):
 def test_a_place_on_another_store_is_not_sought_on_the_filesystem(rooted, tmp_path, web):
     (tmp_path / "base").mkdir()
     (tmp_path / "base/config.json").write_text("{}")
+    (tmp_path / "base/model.safetensors").write_bytes(save(OTHERS))
     ckptio.convert("raw/a", tmp_path / "out", source_filesystem=rooted, files_from=web.url("base"))
     assert web.log and (tmp_path / "out/config.json").exists()
 
@@ -207,7 +208,7 @@ def test_many_reads_share_a_check_and_traffic_counts_every_call():
     fs.calls.clear()
     checkpoint = ckptio.open("/m.safetensors", filesystem=fs)
     opening, wanted = fs.calls.count("info"), sorted(arrays)[::2]
-    assert_same(checkpoint.select(wanted).to_numpy(), {name: arrays[name] for name in wanted})
+    assert_same(checkpoint.select(*wanted).to_numpy(), {name: arrays[name] for name in wanted})
     assert fs.calls.count("cat_file") > 20 and fs.calls.count("info") - opening == 1
     assert checkpoint.traffic.requests == len(fs.calls)
 

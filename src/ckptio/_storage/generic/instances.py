@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import cloudpickle
 from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -27,7 +28,17 @@ _turns: PerProcess[WeakValueDictionary[int, Any]] = PerProcess(WeakValueDictiona
 _turns_lock = process_lock()
 
 
+def unwrapped(wrapper: Any, path: str) -> tuple[Any, str]:
+    """The pyarrow filesystem behind fsspec's wrapper and any subtrees, and the path that it gets."""
+    fs = wrapper.fs
+    while fs.type_name == "subtree":
+        fs, path = fs.base_fs, fs.base_path + path.lstrip("/")
+    return fs, path
+
+
 def protocols_of(fs: Any) -> set[str]:
+    if isinstance(fs, ArrowFSWrapper):
+        return {unwrapped(fs, "")[0].type_name}
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
 

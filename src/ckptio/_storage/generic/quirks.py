@@ -14,7 +14,7 @@ from ckptio._storage.addresses import Address
 from ckptio._storage.chains import links_of
 from ckptio._storage.cloud import azure_address
 from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.generic.instances import innermost, protocols_of
+from ckptio._storage.generic.instances import innermost, protocols_of, unwrapped
 from ckptio._storage.generic.open_files import OneFile
 from ckptio._storage.local import LocalStore
 from ckptio._storage.redact import shown
@@ -89,9 +89,7 @@ def identities(fs: Any, path: str) -> set[str]:
     if isinstance(fs, OneFile) and fs.origin and path == fs.name:
         return identities(*fs.origin)
     if isinstance(fs, ArrowFSWrapper):
-        fs = fs.fs
-        while fs.type_name == "subtree":
-            fs, path = fs.base_fs, fs.base_path + path.lstrip("/")
+        fs, path = unwrapped(fs, path)
         if fs.type_name == "s3":
             endpoint = fs.__reduce__()[1][0].get("endpoint_override") or "s3.amazonaws.com"
             return {f"{endpoint_name(endpoint if '//' in endpoint else f'//{endpoint}')} s3://{path}"}

@@ -21,7 +21,7 @@ from ckptio._storage.buffers import scatter
 from ckptio._storage.chains import Chain
 from ckptio._storage.generic import quirks
 from ckptio._storage.generic.instances import Instances, innermost, is_in_memory, protocols_of, turn_at
-from ckptio._storage.generic.versions import Details, describe, forget_listings, has_pin, pin_of
+from ckptio._storage.generic.versions import Details, describe, has_pin, listed, pin_of
 from ckptio._storage.redact import redact, shown
 from ckptio._storage.retry import (
     MAX_BAD_REPLIES,
@@ -170,12 +170,12 @@ class GenericSink(Sink):
             self._file = None
         return Staged(self._size, self._store.split(self._partial)[1])
 
-    def _move(self, fs: Any) -> None:
-        if has_magic(self._partial) or has_magic(self._path):  # mv would read these as patterns
-            fs.cp_file(self._partial, self._path)
-            fs.rm_file(self._partial)
-        else:
-            fs.mv(self._partial, self._path)
+    def _move(self, fs: Any) -> Any:
+        if has_magic(self._partial) or has_magic(self._path):  # fsspec's own mv would read these as patterns
+            with suppress(NotImplementedError):
+                fs.cp_file(self._partial, self._path)
+                return fs.rm_file(self._partial)
+        return fs.mv(self._partial, self._path)
 
     def commit(self, expected: Expected | None = None) -> FileVersion:
         store = self._store
@@ -281,15 +281,15 @@ class GenericStore(Store):
         return details
 
     def list(self, path: str) -> Listing | None:
-        def ls(fs: Any) -> Any:
-            forget_listings(fs, path)
-            return fs.ls(path, detail=True)
-
         if not quirks.can_list(self.fs):
             return None
         listing = Listing()
         with suppress(NotFoundError):
-            for details in () if quirks.version_in(self.fs, path) else self.call("list", path, ls):
+            for details in (
+                ()
+                if quirks.version_in(self.fs, path)
+                else self.call("list", path, partial(listed, path=path))
+            ):
                 if details["name"].strip("/") != path.strip("/"):
                     name = self.split(details["name"].rstrip("/"))[1]
                     if details["type"] == "directory":
@@ -308,5 +308,9 @@ class GenericStore(Store):
         return GenericSink(self, path, staged)
 
     def delete(self, path: str, *, cleanup: bool = False) -> None:
-        with suppress(NotFoundError):
+        try:
             self.call("delete", path, lambda fs: fs.rm_file(path), cleanup=cleanup)
+        except StorageError as error:
+            # FTP has one answer for a missing file and for a forbidden one.
+            if cleanup or (not isinstance(error, NotFoundError) and Location(self, path).stat()):
+                raise

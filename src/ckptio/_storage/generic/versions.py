@@ -36,7 +36,7 @@ def has_pin(details: Details, pin: FileVersion) -> bool:
     return pin in (pin_of(details), pin_of(details, _OLD_PLAN_KEYS))
 
 
-def forget_listings(fs: Any, path: str) -> None:
+def _forget_listings(fs: Any, path: str) -> None:
     """Drop the cached listings of a path and of its parent, from which many filesystems answer for it."""
     inner, inner_path = innermost(fs, path)
     fs.invalidate_cache(path)
@@ -64,13 +64,25 @@ def _stamp(fs: Any, path: str) -> object:
     return None
 
 
+def _comparable(fs: Any, details: Details) -> Details:
+    # pyarrow gives only a time, which S3 has in milliseconds in a listing, and otherwise in seconds.
+    if isinstance(time := details.get("mtime"), datetime) and "s3" in protocols_of(innermost(fs, "")[0]):
+        return details | {"mtime": time.replace(microsecond=0)}
+    return details
+
+
+def listed(fs: Any, path: str) -> list[Details]:
+    _forget_listings(fs, path)
+    return [_comparable(fs, details) for details in fs.ls(path, detail=True)]
+
+
 def describe(fs: Any, path: str, stamped: dict[str, tuple[object, Details]]) -> Details:
     """What `info` says now. `stamped` keeps the answers that a cheaper request can show to be still true."""
     stamp = _stamp(*innermost(fs, path))
     if stamp and (known := stamped.get(path)) and known[0] == stamp:
         return known[1]
-    forget_listings(fs, path)
-    details: Details = fs.info(path)
+    _forget_listings(fs, path)
+    details = _comparable(fs, fs.info(path))
     if stamp:
         stamped[path] = stamp, details
     return details
