@@ -164,7 +164,7 @@ def _whole_models(draw: Draw, what: str, weights: Arrays, a: Path, b: Path) -> I
     yield Job(
         f"Quantise {what} to int8",
         0.18,
-        lambda: ckptio.open(a).quantize("int8").to_numpy(),
+        lambda: ckptio.open(a).quantize("int8").stored.to_numpy(),
         _NUMPY,
         lambda: _int8_by_hand(load_file(a)),
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import ckptio
 from ckptio._stream import program
@@ -40,9 +40,9 @@ def each(function):
 EDITS = {
     "cast": lambda a, folder: a.cast("float16"),
     "average": lambda a, folder: ckptio.average([a, stored(folder, "b", weights(1))], weights=[1, 3]),
-    "int8": lambda a, folder: a.quantize("int8"),
-    "int4": lambda a, folder: a.quantize("int4"),
-    "fp8": lambda a, folder: a.quantize("fp8"),
+    "int8": lambda a, folder: a.quantize("int8").stored,
+    "int4": lambda a, folder: a.quantize("int4").stored,
+    "fp8": lambda a, folder: a.quantize("fp8").stored,
     "dequantise": lambda a, folder: a.quantize("int4").dequantize(),
     "merge": lambda a, folder: a.merge_adapter(adapter(folder)),
     "broadcast": each(lambda t: abs(t) * t[:1] - 1),
@@ -69,7 +69,7 @@ def test_a_batch_takes_few_kernel_calls_and_gives_what_each_tensor_does_alone(tm
 def test_codes_and_scales_come_from_one_read_of_the_weights(tmp_path):
     model = stored(tmp_path, "a", weights(shape=(64, 64)))
     before = model.traffic
-    model.quantize("int8").to_numpy()
+    model.quantize("int8").stored.to_numpy()
     assert model.traffic.bytes - before.bytes == model.nbytes
     assert model.traffic.requests - before.requests < 10
 
@@ -89,4 +89,30 @@ def test_a_kernels_refusal_names_its_tensor(tmp_path):
     arrays = weights()
     arrays["layers.7.up_proj.weight"][3, 3] = np.nan
     with pytest.raises(ckptio.UnsupportedError, match=r"layers\.7\.up_proj.*NaN"):
-        stored(tmp_path, "a", arrays).quantize("int8").to_numpy()
+        stored(tmp_path, "a", arrays).quantize("int8").stored.to_numpy()
+
+
+@pytest.mark.parametrize("shape", [(16, 32), (1500, 1000)])
+def test_a_nan_that_is_not_chosen_spoils_nothing(tmp_path, shape):
+    values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    model = stored(tmp_path, "a", {"v": values, "w": -values})
+
+    def roots(bound):
+        return each(lambda t: ckptio.where(t > bound, t.sqrt(), 0).cast("float16"))(model, tmp_path)
+
+    assert not ckptio.convert(roots(0), tmp_path / "sound.safetensors").notes
+    with pytest.raises(ckptio.Error, match="NaN or infinite"):
+        ckptio.convert(roots(-1), tmp_path / "spoiled.safetensors")
+
+
+def test_a_chain_of_element_wise_steps_gives_the_same_bytes_in_any_strips(tmp_path):
+    base, tuned = np.random.default_rng(0).normal(size=(2, 700, 900)).astype(np.float16)
+    model = stored(tmp_path, "a", {"base": base, "tuned": tuned})
+    chain = (model["base"] + 0.5 * (model["tuned"] - model["base"]) * model["base"][:1]).cast("float16")
+    base, tuned = base.astype(np.float32), tuned.astype(np.float32)
+    expected = (base + 0.5 * (tuned - base) * base[:1]).astype(np.float16)
+    for memory in ("256KiB", "4MiB", "512MiB"):
+        ckptio.convert(
+            ckptio.Checkpoint({"w": chain}), out := tmp_path / f"{memory}.safetensors", memory=memory
+        )
+        assert_same(load_file(out), {"w": expected})

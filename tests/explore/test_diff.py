@@ -105,7 +105,7 @@ def test_quantised_tensors(tmp_path):
     q4, q8 = (gguf.dequantize(gguf.quantize(values, kind), kind) for kind in (Type.Q4_0, Type.Q8_0))
     found = rows(tmp_path / "a.gguf", tmp_path / "b.gguf", memory="50kB")
     assert_matches(found["w"], q4, q8)
-    assert [found[name]["status"] for name in ("w", "same", "other")] == ["dtype", "equal", "changed"]
+    assert [found[name]["status"] for name in ("w", "same", "other")] == ["changed", "equal", "changed"]
     assert "as bytes" in found["other"]["note"]
     found = rows({"w": values, "same": values[:4]}, tmp_path / "a.gguf")
     assert_matches(found["w"], values, q4)

@@ -9,7 +9,6 @@ import typer
 
 import ckptio
 from ckptio._cli import options
-from ckptio._core.errors import ArgumentError, blaming, quote
 from ckptio._core.options import EDITS, OPTIONS, Option
 from ckptio._core.shared_options import SharedOptions
 
@@ -36,18 +35,10 @@ class Flags:
         side.shared, side.own, side.beside = self.storage, options.storage(own), beside
         return side
 
-    def open(
-        self, url: str, dequantize: bool, storage: SharedOptions | None = None, cast: str | None = None
-    ) -> ckptio.Checkpoint:
+    def open(self, url: str, dequantize: bool, storage: SharedOptions | None = None) -> ckptio.Checkpoint:
         """Open a checkpoint to look at."""
         checkpoint = ckptio.open(url, storage_options=storage or self.storage, limits=self.limits)
-        if dequantize:  # A cast then rounds only once.
-            checkpoint = checkpoint.dequantize("float32" if cast else None)
-        if cast and (method := checkpoint.quantization):
-            raise ArgumentError(f"the model is quantised with {quote(method)}: add --dequantize to cast it")
-        # A conversion follows the config even where that lies beside a file named alone.
-        with blaming("cast"):
-            return checkpoint.replace(config=checkpoint.config).cast(cast) if cast else checkpoint
+        return checkpoint.dequantize(None) if dequantize else checkpoint
 
 
 def _flag(name: str, option: Option) -> inspect.Parameter:

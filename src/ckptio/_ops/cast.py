@@ -128,7 +128,7 @@ def cast(units: Array, source: DType, out: Array, dtype: DType) -> bool:
     if source is dtype:
         out[...] = units
         return False
-    flat = np.require(units, requirements=["C", "A"]).reshape(-1)
+    flat = (units if is_plain(units) else np.array(units, order="C")).reshape(-1)
     direct = is_plain(out)
     result = out.reshape(-1) if direct else np.empty(out.size, out.dtype)
     overflow = False

@@ -101,7 +101,7 @@ def _may_spoil(node: Map, given: Sequence[Any], result: Array) -> bool:
         return not np.isfinite(result).all()
     number = given[int(node.args[2])] if node.args else 0
     is_wild = isinstance(number, float | complex) and not cmath.isfinite(number)
-    return is_wild or (node.op == "divide" and not np.all(given[1]))
+    return is_wild or (node.op == "divide" and not np.asarray(given[1]).all())
 
 
 def where(node: Map, out: Array, condition: Array, *units: Array) -> None:

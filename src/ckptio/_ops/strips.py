@@ -10,7 +10,7 @@ from ckptio._ops.effects import Effect, of_rounding
 from ckptio._ops.units import Array, is_plain
 
 # Shorter strips suit the cache better, but threads then lose more in handing the GIL over between passes.
-_STRIP = 1 << 19
+_STRIP = 1 << 18
 
 
 def strips(rows: int, columns: int, multiple: int = 1) -> Iterator[tuple[slice, Array]]:

@@ -7,7 +7,7 @@ from ckptio._core.blobs import Encoded, Memory, Source
 from ckptio._core.dtypes import unit_shape
 from ckptio._core.errors import PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
-from ckptio._core.nodes import Deferred, Map, Node, Stored, children, leaves, sources, walk
+from ckptio._core.nodes import Deferred, Map, Node, Stored, children, leaves, nodes_in, sources, walk
 from ckptio._formats import registry
 from ckptio._ops.layout import span, strides_of, substitute
 from ckptio._ops.table import operation
@@ -103,8 +103,25 @@ def _check_expansion(tensors: Mapping[str, Node], limits: Limits) -> None:
             limits.check("max_expanded_bytes", total, what)
 
 
+def _is_ready(tensors: Mapping[str, Node], limits: Limits) -> bool:
+    """Whether there is nothing to locate or to refuse, which is far quicker to see than what there is."""
+    total, most = 0, limits.max_expanded_tensor_bytes
+    for tensor in tensors.values():
+        for node in (tensor,) if type(tensor) is Stored else nodes_in(tensor):
+            total += (nbytes := node.nbytes)
+            if nbytes > most or (
+                type(node) is not Stored and (type(node) is Deferred or why_unreadable(node))
+            ):
+                return False
+        if total > limits.max_expanded_bytes:
+            return False
+    return True
+
+
 def prepare(tensors: Mapping[str, Node], limits: Limits) -> Mapping[str, Node]:
     """The same tensors, ready for the stream layer."""
+    if _is_ready(tensors, limits):
+        return tensors
     tensors = located(tensors, limits)
     _check_expansion(tensors, limits)
     return tensors

@@ -9,12 +9,12 @@ import numpy as np
 from ckptio._core.blobs import Blob, Memory
 from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.errors import Error, error_prefix, quote
-from ckptio._core.nodes import Node, Stored
+from ckptio._core.nodes import Node, Stored, source_of
 from ckptio._ops.effects import Effect, all_zero
 from ckptio._ops.units import Array
 from ckptio._storage.workers import check_cancelled
-from ckptio._stream.budget import ComputingBudget
-from ckptio._stream.program import RANGE_BYTES, Program
+from ckptio._stream.budget import LOADING, ComputingBudget
+from ckptio._stream.program import RANGE_BYTES, Computed, Program
 from ckptio._stream.reads import Read
 from ckptio._stream.spoiled import Effects
 from ckptio._stream.structures import Template, template_of
@@ -23,7 +23,7 @@ Member = tuple[str, list[memoryview], memoryview]
 """A tensor's name, the bytes of each of its inputs, and the buffer to fill."""
 
 
-def small_template(node: Node, budget: ComputingBudget) -> tuple[Template, list[Stored]] | None:
+def _small_template(node: Node, budget: ComputingBudget) -> tuple[Template, list[Stored]] | None:
     """The node's template and inputs, if it is so small that planning it would take longer than the work."""
     most = budget.strip // 4
     found = template_of(node) if node.nbytes <= most else None
@@ -34,14 +34,29 @@ def _units(node: Node, data: bytes | memoryview, batch: Shape = ()) -> Array:
     return np.ndarray(batch + unit_shape(node.dtype, node.shape), unit_dtype(node.dtype), data)
 
 
-def compute_alone(program: Program, member: Member, effects: Effects | None) -> None:
+def _compute_alone(program: Program, member: Member) -> list[Computed]:
     name, inputs, out = member
-    with error_prefix(f"tensor {quote(name)}"):
-        for step, effect, _ in program.run(
-            _units(program.node, out), lambda ref: _units(ref, inputs[ref.index])
-        ):
-            if effects:
-                effects.add(name, step, effect)
+    try:
+        return list(program.run(_units(program.node, out), lambda ref: _units(ref, inputs[ref.index])))
+    except Error:
+        with error_prefix(f"tensor {quote(name)}"):
+            raise
+
+
+def compute_at_once(
+    name: str, node: Node, buffer: memoryview, read: Callable[[str, Node, memoryview], None]
+) -> bool:
+    """Fill `buffer` on this thread, if the tensor is small and its inputs may as well be `read` in turn."""
+    if not (found := _small_template(node, LOADING)):
+        return False
+    template, inputs = found
+    if inputs[1:] and any(getattr(source_of(each), "remote", False) for each in inputs):
+        return False
+    buffers = [memoryview(bytearray(nbytes)) for nbytes in template.input_bytes]
+    for each, data in zip(inputs, buffers):
+        read(name, each, data)
+    _compute_alone(template.program, (name, buffers, buffer))
+    return True
 
 
 def _compute_together(program: Program, members: list[Member]) -> Sequence[Member]:
@@ -68,7 +83,8 @@ def _compute(template: Template, members: list[Member], effects: Effects) -> Non
     check_cancelled()
     is_batch = template.batches and len(members) > 1
     for member in _compute_together(template.program, members) if is_batch else members:
-        compute_alone(template.program, member, effects)
+        for step, effect, _ in _compute_alone(template.program, member):
+            effects.add(member[0], step, effect)
 
 
 class Batches:
@@ -86,7 +102,7 @@ class Batches:
 
     def add(self, name: str, node: Node, buffer: memoryview) -> bool:
         """Plan to fill `buffer`, if it is for the whole of a small tensor."""
-        found = small_template(node, self._budget)
+        found = _small_template(node, self._budget)
         if not found or found[0].result_bytes != len(buffer):
             return False
         (template, inputs), known, buffers = found, self._inputs, []

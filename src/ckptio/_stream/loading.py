@@ -5,10 +5,11 @@ from collections.abc import Callable, Generator, Mapping
 from itertools import chain, islice, starmap
 
 from ckptio._core.batching import batched
-from ckptio._core.nodes import Node
+from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import tuning
+from ckptio._stream.batches import compute_at_once
 from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.read_planner import Session, unit_count
 from ckptio._stream.spoiled import Effects
@@ -65,6 +66,8 @@ def read_all_into(
 
 def read_into(name: str, node: Node, buffer: memoryview) -> None:
     """Fill `buffer` with one tensor."""
+    if type(node) is not Stored and compute_at_once(name, node, buffer, read_into):
+        return None
     threads, long_read = tuning.for_loading([node])
     session, window = Session(long_read), _whole(name, node)
     tasks = tasks_to_fill([(window, buffer)], session)

@@ -19,7 +19,7 @@ from ckptio._ops.effects import Effect
 from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.products import is_thin
 from ckptio._ops.table import operation, row_step
-from ckptio._ops.units import Array, backed_by, empty
+from ckptio._ops.units import Array, backed_by, empty, values
 from ckptio._ops.views import lowest, tightened
 from ckptio._stream.budget import ComputingBudget
 from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
@@ -222,6 +222,12 @@ class Program:
             for step, freed in self._freed_after().items()
         ]
 
+    @cached_property
+    def _chooses(self) -> bool:
+        """Whether a float result may leave out a step's values, as `where(t > 0, t.sqrt(), 0)` does NaNs."""
+        is_float = self.node.dtype.kind in ("float", "complex") and self.node.dtype.block == 1
+        return is_float and any(type(step) is Map and step.op == "where" for step in self._steps)
+
     def run(self, out: Array, given: Callable[[Any], Array] = _in_memory) -> Iterator[Computed]:
         """Fill `out`, and yield what each kernel did. `given` has the units of each input.
 
@@ -229,14 +235,18 @@ class Program:
         those of many tensors along a new first axis.
         """
         arrays: list[Any] = []
+        doubted = []
         for step, is_replaced, needed, freed in self._schedule:
             inputs = [arrays[each] for each in needed]
             if is_replaced:
                 result = inputs[0]
             elif type(step) is Map:
                 result = out if step is self.node else np.empty(_shape(step, inputs), unit_dtype(step.dtype))
-                if result.size:
-                    yield step, apply(step, result, *inputs), result
+                effect = apply(step, result, *inputs) if result.size else Effect.NONE
+                if self._chooses and Effect.NON_FINITE in effect:
+                    doubted.append(step)
+                    effect &= ~Effect.NON_FINITE
+                yield step, effect, result
             elif isinstance(step, View):
                 result = _viewed(step, inputs[0])
             elif isinstance(step, Tiled):
@@ -251,6 +261,8 @@ class Program:
                 arrays[each] = None
         if result is not out:
             np.copyto(out, result)
+        if doubted and not np.isfinite(values(out, self.node.dtype)).all():
+            yield doubted[0], Effect.NON_FINITE, out
 
     def units(self) -> Array:
         """The result, where every input is in memory."""
