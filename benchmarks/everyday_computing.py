@@ -237,6 +237,31 @@ def _reductions(draw: Draw) -> Iterator[Job]:
             yield Job(f"`t.{name}({axis})` of {_spelled(shape)}", 0.1, ours, _TORCH, theirs, close)
 
 
+def _operations(draw: Draw) -> Iterator[Job]:
+    shape = draw.size(20_000, 32_000), draw.size(768, 1280, 64, tiny=1)
+    path = draw.saved("operand", {"w": draw.values(*shape)})
+    cases: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any] | None]] = {
+        "where(abs(t) < 0.01, 0, t)": (
+            lambda t: ckptio.where(abs(t) < 0.01, 0, t),
+            lambda t: np.where(abs(t) < 0.01, 0, t),
+        ),
+        "t.map_rows(np.sort)": (lambda t: t.map_rows(np.sort), np.sort),
+        "t.topk(10)": (
+            lambda t: t.topk(10).values,
+            lambda t: np.sort(np.partition(t, -10, None)[-10:])[::-1],
+        ),
+        "t - t.mean(1, keepdims=True)": (lambda t: t - t.mean(1, keepdims=True), None),
+        "t.clip(0, 0.03) ** 2": (lambda t: t.clip(-1, 1) ** 2, None),
+        "t.argmax(1)": (lambda t: t.argmax(1), None),
+        "t @ t[5]": (lambda t: t @ t[5], None),
+    }
+    for name, (lazy, plain) in cases.items():
+        theirs = partial(lambda function: function(load_file(path)["w"]), plain or lazy)
+        yield Job(
+            f"`{name}` of {_spelled(shape)}", 0.4, partial(_on_tensor, lazy, path), _NUMPY, theirs, close
+        )
+
+
 def jobs(draw: Draw) -> Iterator[Job]:
     count, shape = draw.size(1500, 3000), (draw.size(16, 48, 8), draw.size(16, 48, 8))
     what, weights = f"{count:,} tensors of {_spelled(shape)}", _small(draw, count, shape)
@@ -245,3 +270,4 @@ def jobs(draw: Draw) -> Iterator[Job]:
     yield from _whole_models(draw, what, weights, a, b)
     yield from _products(draw)
     yield from _reductions(draw)
+    yield from _operations(draw)

@@ -63,7 +63,7 @@ def test_a_batch_takes_few_kernel_calls_and_gives_what_each_tensor_does_alone(tm
     del kernel_calls[:]
     together = edited.to_numpy()
     assert len(kernel_calls) < COUNT // 4
-    assert_same(together, {name: tensor.to_numpy() for name, tensor in edited.items()})
+    assert_same(together, edited)
 
 
 def test_codes_and_scales_come_from_one_read_of_the_weights(tmp_path):

@@ -7,7 +7,7 @@ from ckptio._convert.planner import Planned
 from ckptio._convert.shard import budget_of, segments_of
 from ckptio._formats.base import Entry
 from ckptio._stream.budget import WINDOW_BYTES, shards_at_once
-from ckptio._stream.pipeline import cost
+from ckptio._stream.costs import Costs
 
 
 class Estimate(NamedTuple):
@@ -30,11 +30,12 @@ def file_sizes(planned: Planned) -> dict[str, int]:
 def estimate(planned: Planned) -> Estimate:
     spec, ledger, options = planned
     read, copied, reads = sum(extra.content.nbytes for extra in spec.extras), 0, len(spec.extras)
+    written, costs = sum(extra.content.nbytes for extra in spec.small_files), Costs(WINDOW_BYTES)
     _, memory = shards_at_once(options.memory, len(spec.tasks), remote=ledger.folder.store.remote)
     for task in spec.tasks:
         segments = segments_of(task, ledger.folder, options)
         tensors = {each.name: each.node for each in segments if isinstance(each, Entry)}
-        task_bytes, task_reads = cost(tensors, budget_of(task, ledger.folder, memory).reading, WINDOW_BYTES)
-        read, reads = read + task_bytes, reads + task_reads
+        task_bytes, task_reads = costs.of(tensors, budget_of(task, ledger.folder, memory).reading)
+        read, reads, written = read + task_bytes, reads + task_reads, written + sum(map(size_of, segments))
         copied += sum(each.length for each in segments if isinstance(each, Copy))
-    return Estimate(read, sum(file_sizes(planned).values()), copied, reads)
+    return Estimate(read, written, copied, reads)
