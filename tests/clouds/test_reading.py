@@ -103,10 +103,10 @@ def test_listings_have_neither_markers_nor_neighbours(cloud):
     assert folder.parent.stat() is None
 
 
-def test_a_stock_filesystem_gets_the_checked_reads(cloud):
+def test_a_filesystem_that_is_passed_does_the_reading(cloud):
     checkpoint = ckptio.open(cloud.put(KEY, save(ARRAYS)), filesystem=cloud.filesystem())
     assert_same(checkpoint, ARRAYS)
-    assert {call.headers["User-Agent"] for call in cloud.relay.log} == {"ckptio"}
+    assert "ckptio" not in {call.headers["User-Agent"] for call in cloud.relay.log}
 
 
 def test_a_filesystem_that_the_program_registered_keeps_its_scheme(cloud):

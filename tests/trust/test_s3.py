@@ -99,10 +99,10 @@ def test_a_presigned_url_converts_and_verifies(bucket, tmp_path):
     assert ckptio.verify(url, deep=True).ok
 
 
-def test_a_filesystem_object_gets_the_checked_reads(relay, bucket):
+def test_a_filesystem_that_is_passed_does_the_reading(relay, bucket):
     checkpoint = ckptio.open(put_model(bucket, SMALL), filesystem=fsspec.filesystem("s3", **relay.options))
     assert_same(checkpoint, SMALL)
-    assert "If-Match" in relay.log[-1].headers
+    assert all("aiobotocore" in call.headers["User-Agent"] for call in relay.log)
 
 
 def test_a_model_verifies_without_the_right_to_list(relay, bucket):

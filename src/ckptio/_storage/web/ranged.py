@@ -164,7 +164,7 @@ class WebFile(File):
             f"cannot read {self.url}: its Content-Encoding is gzip, and {problem}. Store it uncompressed"
         )
 
-    def _unpack(self) -> None:
+    def _unpacked(self) -> TemporaryCopy:
         """Download a file that is stored with gzip encoding, whose ranges are not those of its content."""
         download, unpacker = TemporaryCopy(self.url), zlib.decompressobj(zlib.MAX_WBITS | 16)
         damaged = BadReplyError(self._packed("does not unpack"))
@@ -187,7 +187,8 @@ class WebFile(File):
             raise self._packed("its store's listing gives only its packed size")
         # A weak ETag keeps the store from copying the packed bytes.
         self._check_identity(download.size, re.sub('^"', 'W/"', self._validator_of(reply)))
-        self._download, self.store.has_packed = download, True
+        self.store.has_packed = True
+        return download
 
 
 class _RangedRead:
@@ -241,10 +242,13 @@ class _RangedRead:
             if download:
                 file._keep(download, reply)
         if _is_packed(reply) and not file._ranges_work:
-            file._unpack()
-        elif reply.status == 416:
-            if self._offset:
+            with file._download_lock():
+                file._download = file._download or file._unpacked()
+        elif reply.status == 416 and self._offset:
+            file._fetch(0, [memoryview(bytearray(1))], 1)  # A packed file ends early too, as its start shows.
+            if not file._download:
                 raise file.changed("was cut short")
+        elif reply.status == 416:
             file._check_identity(0, "")
         elif reply.received < expected:
             raise broke_off()
