@@ -21,8 +21,8 @@ from ckptio._storage.web.transfer import Transfer, Unwanted
 
 # A connection that moves less than this in `Limits.stall_seconds` has stalled.
 LEAST_PROGRESS = 4 * KIB
-# pycurl has no name for this option of libcurl, and takes its number.
-_SUPPRESS_CONNECT_HEADERS = 265
+# pycurl has no names for these of libcurl, and takes their numbers.
+_SUPPRESS_CONNECT_HEADERS, _REVOKE_BEST_EFFORT = 265, 8
 
 _COMMON: CurlOptions = (
     # A redirect must not lead to file:// or to any other of libcurl's protocols.
@@ -33,6 +33,8 @@ _COMMON: CurlOptions = (
     (pycurl.PATH_AS_IS, 1),
     # A proxy's own reply must not pass for the server's.
     (_SUPPRESS_CONNECT_HEADERS, 1),
+    # Windows would refuse a private authority for having no list of revoked certificates.
+    (pycurl.SSL_OPTIONS, _REVOKE_BEST_EFFORT),
     (pycurl.NOSIGNAL, 1),
     (pycurl.NOPROGRESS, 0),
     (pycurl.BUFFERSIZE, 512 * KIB),
