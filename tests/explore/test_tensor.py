@@ -108,9 +108,9 @@ def test_the_cache_is_bounded_and_ends_with_the_checkpoint(table, web):
         checkpoint["embed"][start : start + 256].to_numpy()
         return len(web.log) - before
 
-    for start in range(256, 11_000, 256):
+    for start in (256, *range(10_752, 256, -256)):  # Forwards, it would be read ahead.
         assert (requests_for(start), requests_for(256)) == (1, 0)
-    assert requests_for(512) == 1
+    assert requests_for(10_752) == 1
     checkpoint.close()
     with pytest.raises(ckptio.StorageError, match="closed"):
         requests_for(256)

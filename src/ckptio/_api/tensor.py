@@ -1,8 +1,10 @@
 """A lazy tensor."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import import_module
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,12 @@ if TYPE_CHECKING:
     import torch
 
     from ckptio._ops.units import Array
+
+
+@functools.cache
+def _stream(module: str) -> Any:
+    """A module of `_stream`, which imports numpy. An import statement would take a tenth of a small read."""
+    return import_module(f"ckptio._stream.{module}")
 
 
 def _integers(values: Sequence[Any]) -> Shape:
@@ -299,14 +307,13 @@ class Tensor(Reducible):
 
     def _source(self) -> Node:
         """What to read: the node once it is located, or for a small remote piece its cached bytes."""
-        from ckptio._stream.loading import read_into
-
-        node = prepare({self._name: self._node}, self._limits)[self._name]
+        node = self._node
+        if type(node) is not Stored or node.nbytes > self._limits.max_expanded_tensor_bytes:
+            node = prepare({self._name: node}, self._limits)[self._name]
         if self._cache is None or not cache.suits(node):
             return node
         if (data := self._cache.get(node)) is None:
-            read_into(self._name, node, buffer := memoryview(bytearray(node.nbytes)))
-            self._cache.put(node, data := bytes(buffer))
+            self._cache.put(node, data := bytes(_stream("arrays").read_bytes(self._name, node)))
         return Stored(node.dtype, node.shape, Memory(memoryview(data), portable=False), 0)
 
     def _alone(self, *, cached: bool = False) -> Model:
@@ -337,27 +344,16 @@ class Tensor(Reducible):
         >>> row
         array([3., 4., 5.], dtype=float32)
         """
-        from ckptio._stream.buffers import writable_bytes
-        from ckptio._stream.loading import read_into
-
-        view = writable_bytes(buffer)
+        view = _stream("buffers").writable_bytes(buffer)
         if view.nbytes != self.nbytes:
             raise ArgumentError(
                 f"tensor {quote(self._name)} has {self.nbytes:,} bytes, and the buffer {view.nbytes:,}"
             )
-        read_into(self._name, self._source(), view)
+        _stream("loading").read_into(self._name, self._source(), view)
 
     def _as(self, dtype: DType) -> Node:
         """What to read for the values as `dtype`."""
         return casting.cast(self._name, self._source(), dtype)
-
-    def _read(self, dtype: DType) -> memoryview:
-        from ckptio._stream.buffers import allocate
-        from ckptio._stream.loading import read_into
-
-        node = self._as(dtype)
-        read_into(self._name, node, buffer := allocate(node.nbytes))
-        return buffer
 
     def to_numpy(self, dtype: Any = None, *, raw: bool = False) -> "Array":
         """A new, writable array. bfloat16 and float8 are widened, exactly, to float32.
@@ -369,13 +365,11 @@ class Tensor(Reducible):
         >>> w.cast("bfloat16")[1].to_numpy()
         array([3., 4., 5.], dtype=float32)
         """
-        from ckptio._stream.arrays import as_bits, as_values, check_numpy
-
-        own = self._node.dtype
+        own, reading = self._node.dtype, _stream("arrays")
         target = as_numpy_spells(dtype) if dtype is not None else own if raw else arrays.safe_dtype(own)
         if not raw:
-            check_numpy(self._name, target)
-        return (as_bits if raw else as_values)(self._read(target), target, self._node.shape)
+            reading.check_numpy(self._name, target)
+        return reading.read_array(self._name, self._as(target), raw=raw)  # type: ignore[no-any-return]
 
     def item(self) -> Any:
         """The one value of a tensor that has no other, as a Python number.
@@ -426,10 +420,8 @@ class Tensor(Reducible):
         >>> w[1].to_torch(dtype="bfloat16")
         tensor([3., 4., 5.], dtype=torch.bfloat16)
         """
-        from ckptio._stream.torch import to_torch
-
         node = self._as(self.dtype if dtype is None else as_numpy_spells(dtype))
-        return to_torch({self._name: node}, device, parse_size(memory))[self._name]
+        return _stream("torch").read_tensor(self._name, node, device, parse_size(memory))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
         if copy is False:
@@ -453,8 +445,10 @@ class Tensor(Reducible):
 
     def __dlpack__(self, **options: Any) -> Any:
         from ckptio._stream.arrays import as_capsule
+        from ckptio._stream.buffers import allocate
 
-        return as_capsule(self._read(self.dtype), self.dtype, self.shape, options)
+        self.read_into(buffer := allocate(self.nbytes))
+        return as_capsule(buffer, self.dtype, self.shape, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU

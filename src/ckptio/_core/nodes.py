@@ -4,7 +4,10 @@ Strides count units (see `DType`), and None means row-major. Nodes form a graph,
 shared many times over and a chain may be thousands long, so nothing here recurses.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -104,7 +107,7 @@ class Tile(Struct, frozen=True, gc=False, array_like=True):
     node: "Node"
 
 
-class Tiled(_Derived, frozen=True):
+class Tiled(_Derived, frozen=True, dict=True):
     """Some `tiles` that cover the shape exactly once. `assemble` checks that they do.
 
     >>> from ckptio import plugin
@@ -114,6 +117,22 @@ class Tiled(_Derived, frozen=True):
     """
 
     tiles: tuple[Tile, ...]
+
+    @cached_property
+    def _index(self) -> tuple[int, list[int], list[int], list[int]]:
+        """The axis that is cut most, and the tiles in its order: their numbers, starts and furthest ends."""
+        tiles = self.tiles
+        axis = max(range(len(self.shape)), key=lambda axis: len({tile.origin[axis] for tile in tiles}))
+        numbers = sorted(range(len(tiles)), key=lambda number: tiles[number].origin[axis])
+        starts = [tiles[number].origin[axis] for number in numbers]
+        ends = (start + tiles[number].node.shape[axis] for start, number in zip(starts, numbers))
+        return axis, numbers, starts, list(accumulate(ends, max))
+
+    def near(self, box: Sequence[range]) -> list[Tile]:
+        """In order, the tiles that may hold part of a box that is not empty, found by bisection."""
+        axis, numbers, starts, ends = self._index
+        low, high = sorted((box[axis][0], box[axis][-1]))
+        return [self.tiles[n] for n in sorted(numbers[bisect_right(ends, low) : bisect_right(starts, high)])]
 
 
 class Map(_Derived, frozen=True):

@@ -5,6 +5,7 @@ import operator
 import re
 from datetime import timedelta
 from fractions import Fraction
+from functools import lru_cache
 
 from ckptio._core.errors import ArgumentError
 
@@ -16,6 +17,7 @@ _NUMBER = r"\d{1,30}(?:\.\d{1,30})?"
 _SPAN = rf"({_NUMBER}) ?([smhdw]) ?"
 
 
+@lru_cache(64, typed=True)
 def parse_size(size: float | str) -> int:
     """A positive byte count from an integer, or from text such as "16MiB" or "5GB"."""
     count = 0

@@ -37,9 +37,10 @@ def _live(mailbox: _Mailbox) -> None:
             work, loan = mailbox.get(timeout=_IDLE_SECONDS)
         except Empty:
             try:
-                return idle.remove(mailbox)
+                idle.remove(mailbox)
             except ValueError:  # Somebody has just taken it.
                 continue
+            break
         thread.name = "ckptio_worker"
         work()
         del work

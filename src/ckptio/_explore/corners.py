@@ -11,19 +11,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from ckptio._core.blobs import Blob, Encoded, Memory, Source
-from ckptio._core.dtypes import unit_dtype, unit_shape
+from ckptio._core.dtypes import unit_dtype
 from ckptio._core.errors import LimitError, StorageError
 from ckptio._core.nodes import Deferred, Node, Stored, leaves
+from ckptio._core.ranges import merged
 from ckptio._core.sizes import format_size
 from ckptio._explore.values import exact
 from ckptio._ops import layout
 from ckptio._ops.units import Array
-from ckptio._ops.views import lowest
 from ckptio._repo.model import Model
 from ckptio._storage.store import File
 from ckptio._storage.workers import Workers, parallel_map
 from ckptio._stream import pieces as cache
 from ckptio._stream.loading import read_into
+from ckptio._stream.strides import extent
 
 MOST_REQUESTS, MOST_BYTES = 4, 200_000
 # A read retries for a minute, and nobody wants to wait that long for a cell's output.
@@ -49,8 +50,8 @@ class _Extent(NamedTuple):
     stop: int
 
 
-def _ends(extent: int, edge: int) -> list[range]:
-    return [range(extent)] if extent <= 2 * edge + 1 else [range(edge), range(extent - edge, extent)]
+def _ends(length: int, edge: int) -> list[range]:
+    return [range(length)] if length <= 2 * edge + 1 else [range(edge), range(length - edge, length)]
 
 
 def _choices(rows: int, columns: int) -> Iterator[tuple[list[range], list[range]]]:
@@ -73,12 +74,6 @@ def _picked(node: Node, rows: Sequence[int], columns: Sequence[range]) -> Node:
     return layout.concat([layout.reshape(piece, (piece.count,)) for piece in pieces], 0)
 
 
-def _extent(leaf: Stored) -> tuple[int, int]:
-    shape, strides, unit = unit_shape(leaf.dtype, leaf.shape), layout.strides_of(leaf), leaf.dtype.unit_bytes
-    start = leaf.offset + lowest(shape, strides) * unit
-    return start, start + layout.span(shape, strides) * unit
-
-
 def _ranges(stored: Sequence[Stored], most: int) -> list[_Extent]:
     """The fewest bytes that cover the leaves in `most` ranges, as far as their files allow.
 
@@ -87,19 +82,13 @@ def _ranges(stored: Sequence[Stored], most: int) -> list[_Extent]:
     by_source: defaultdict[Source, list[tuple[int, int]]] = defaultdict(list)
     for leaf in stored:
         if isinstance(leaf.blob, Source):
-            by_source[leaf.blob].append(_extent(leaf))
-    ranges: list[_Extent] = []
-    for source, extents in by_source.items():
-        for start, stop in sorted(extents):
-            if ranges and ranges[-1].source is source and start <= ranges[-1].stop:
-                ranges[-1] = ranges[-1]._replace(stop=max(stop, ranges[-1].stop))
-            else:
-                ranges.append(_Extent(source, start, stop))
-    while len(ranges) > max(most, len(by_source)):
-        pairs = enumerate(pairwise(ranges))
-        _, at = min((b.start - a.stop, at) for at, (a, b) in pairs if a.source is b.source)
-        ranges[at : at + 2] = [ranges[at]._replace(stop=ranges[at + 1].stop)]
-    return ranges
+            by_source[leaf.blob].append(extent(leaf))
+    for extents in by_source.values():
+        extents.sort()
+    gaps = [b[0] - a[1] for extents in by_source.values() for a, b in pairwise(merged(extents, 0))]
+    # The widest gaps part the ranges, one for each request that is to spare.
+    gap = max(sorted(gaps, reverse=True)[max(0, most - len(by_source)) :], default=0)
+    return [_Extent(source, *run[:2]) for source, each in by_source.items() for run in merged(each, gap)]
 
 
 def _in_memory(node: Node, ranges: list[_Extent]) -> Node:

@@ -1,7 +1,6 @@
 """numpy's basic indexing, and one list of positions, as edits of a node."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from ckptio._core.nodes import Node
@@ -13,6 +12,8 @@ _HELP = (
 
 
 def _position(value: Any, extent: int, axis: int) -> int:
+    if type(value) is int and -extent <= value < extent:
+        return value % extent
     is_mask = "bool" in str(getattr(value, "dtype", type(value)))
     if is_mask or _is_list(value) or not hasattr(value, "__index__"):
         raise IndexError(_HELP)
@@ -26,19 +27,17 @@ def _is_list(item: object) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
 
 
-def _runs(positions: Sequence[int]) -> list[range]:
-    """Group positions into ranges of consecutive ones."""
-    runs: list[range] = []
-    for position in positions:
-        if runs and runs[-1].stop == position:
-            runs[-1] = range(runs[-1].start, position + 1)
-        else:
-            runs.append(range(position, position + 1))
-    return runs or [range(0)]
+def _positions(listed: Any, extent: int, axis: int) -> list[int]:
+    values = listed.tolist() if hasattr(listed, "tolist") else listed
+    if set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < extent:
+        return list(values)
+    return [_position(value, extent, axis) for value in values]
 
 
 def index(node: Node, key: Any) -> Node:
     """`node[key]`, as numpy means it."""
+    if type(key) is int and len(node.shape) > 1 and node.dtype.block == 1:  # as in a loop over rows
+        return layout.row_of(node, _position(key, node.shape[0], 0))
     written = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, item in enumerate(written) if item is ...]
     spare = len(node.shape) - sum(item is not None and item is not ... for item in written)
@@ -62,16 +61,15 @@ def index(node: Node, key: Any) -> Node:
             position = _position(item, node.shape[axis], axis)
             box.append(range(position, position + 1))
         elif listed is None:
-            listed = axis, len(shape), [_position(value, node.shape[axis], axis) for value in item]
-            box.append(range(0))
+            listed = axis, len(shape), _positions(item, node.shape[axis], axis)
+            box.append(range(node.shape[axis]))
             shape.append(len(item))
         else:
             raise IndexError(_HELP)
     if listed is None:
         return layout.reshape(layout.narrow(node, box), tuple(shape))
     axis, result_axis, positions = listed
-    pieces = [layout.narrow(node, [*box[:axis], run, *box[axis + 1 :]]) for run in _runs(positions)]
-    result = layout.reshape(layout.concat(pieces, axis), tuple(shape))
+    result = layout.reshape(layout.gather(layout.narrow(node, box), axis, positions), tuple(shape))
     # numpy moves the list's axis to the front if anything parts the list from an integer.
     picks = [
         at for at, item in enumerate(written) if not (item is None or item is ... or isinstance(item, slice))

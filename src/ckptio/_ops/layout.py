@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from ckptio._core.nodes import Map, Node, Stored, Tile, Tiled, View, children, w
 from ckptio._ops.operation import Box
 from ckptio._ops.table import operation
 
+T = TypeVar("T")
 Edit = Generator[tuple[Node, Any], Node, Node]
 """An edit of one node. It yields each input with the same edit's argument for it, and is sent the result."""
 
@@ -105,6 +106,8 @@ def _inside_block(dtype: DType) -> UnsupportedError:
 
 def narrow(node: Node, box: Sequence[range]) -> Node:
     """The elements that `box`, one in-bounds range for each axis, picks."""
+    if type(node) is Stored and node.dtype.block == 1 and 0 not in (shape := tuple(map(len, box))):
+        return _narrow_strided(node, box, shape)
     return _apply(_narrow, node, tuple(box))
 
 
@@ -116,6 +119,11 @@ def _narrow(node: Node, box: Box) -> Edit:
         return Tiled(node.dtype, shape, ())
     if isinstance(node, Tiled):
         return (yield from _narrow_tiled(node, box, shape))
+    if is_gather(node):
+        axis, picked = node.args[0], box[node.args[0]]
+        positions = [node.args[at + 1] for at in picked]
+        around = _around(positions)
+        return _gathered((yield node.inputs[0], _with(box, axis, around)), axis, positions, around)
     if isinstance(node, Map) and (needs := operation(node.op).needs(node, box)):
         computed = yield from _edited_inputs(node, tuple(map(len, needs.output)), needs.inputs)
         if needs.output is box:
@@ -152,12 +160,72 @@ def _overlap(picked: range, low: int, high: int) -> tuple[int, range]:
 
 def _narrow_tiled(node: Tiled, box: Box, shape: Shape) -> Edit:
     tiles = []
-    for tile in node.tiles:
+    for tile in node.near(box):
         cuts = [_overlap(p, low, low + n) for p, low, n in zip(box, tile.origin, tile.node.shape)]
         if all(inside for _, inside in cuts):
             origin, inner = zip(*cuts)
             tiles.append(Tile(origin, (yield tile.node, inner)))
     return tiles[0].node if len(tiles) == 1 else Tiled(node.dtype, shape, tuple(tiles))
+
+
+def _with(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def along(node: Node, axis: int, picked: range) -> Node:
+    """`node` narrowed on one axis."""
+    return narrow(node, _with([*map(range, node.shape)], axis, picked))
+
+
+def row_of(node: Node, position: int) -> Node:
+    """The node at one position of its first axis, without that axis."""
+    shape = node.shape[1:]
+    if type(node) is Stored and node.strides is None and 0 not in shape:
+        return _moved(node, shape, position * prod(shape), None)
+    return reshape(along(node, 0, range(position, position + 1)), shape)
+
+
+def is_gather(node: Node) -> TypeGuard[Any]:
+    """Whether it picks listed positions of one input. Its arguments are the axis, and then the positions."""
+    return type(node) is Map and node.op == "gather"
+
+
+def _around(positions: Sequence[int]) -> range:
+    """The positions as a range, if they are evenly spaced; otherwise from the least to the greatest."""
+    if len(positions) > 1 and (step := positions[1] - positions[0]):
+        even = range(positions[0], positions[-1] + step, step)
+        if len(even) == len(positions) and list(even) == list(positions):
+            return even
+    return range(min(positions), max(positions) + 1) if positions else range(0)
+
+
+def _gathered(around: Node, axis: int, positions: Sequence[int], held: range) -> Node:
+    """These positions, from a node that has only those that are `held`."""
+    if len(held) == len(positions) and list(held) == list(positions):
+        return around
+    shape, low = _with(around.shape, axis, len(positions)), held.start
+    if 0 in shape:
+        return Tiled(around.dtype, shape, ())
+    return Map(around.dtype, shape, "gather", (around,), (axis, *[at - low for at in positions]))
+
+
+def gather(node: Node, axis: int, positions: Sequence[int]) -> Node:
+    """The in-bounds `positions` of one axis, in any order. A chain of these has one node for each axis."""
+    block = node.dtype.block
+    if block > 1 and positions and (axis == len(node.shape) - 1 or node.shape[-1] % block):
+        blocks = [range(first, first + block) for first in positions[::block]]
+        if [at for each in blocks for at in each] != list(positions):
+            raise _inside_block(node.dtype)
+        return concat([along(node, axis, each) for each in blocks], axis)
+    lists = {axis: positions}
+    while is_gather(node):
+        (axis, *inner), node = node.args, node.inputs[0]
+        lists[axis] = [inner[at] for at in lists[axis]] if axis in lists else inner
+    box = [_around(lists[each]) if each in lists else range(n) for each, n in enumerate(node.shape)]
+    node = narrow(node, box)
+    for each in sorted(lists):
+        node = _gathered(node, each, lists[each], box[each])
+    return node
 
 
 def transpose(node: Node, axes: Shape) -> Node:
@@ -182,12 +250,22 @@ def _transpose(node: Node, axes: Shape) -> Edit:
         return Tiled(node.dtype, permuted(node.shape), tuple(tiles))
     if isinstance(node, Map) and operation(node.op).elementwise:
         return (yield from _edited_inputs(node, permuted(node.shape), [axes] * len(node.inputs)))
+    if is_gather(node):
+        return _regathered(node, (yield node.inputs[0], axes), axes.index(node.args[0]))
     view = _as_strided(node)
     return _moved(view, permuted(node.shape), 0, permuted(strides_of(view)))
 
 
+def _regathered(node: Map, source: Node, axis: int) -> Node:
+    """A gather's positions, from a `source` that has them on this axis."""
+    shape = _with(source.shape, axis, len(node.args) - 1)
+    return replace(node, shape=shape, inputs=(source,), args=(axis, *node.args[1:]))
+
+
 def reshape(node: Node, shape: Shape) -> Node:
     """`node` in another shape of the same size."""
+    if type(node) is Stored and node.strides is None and node.dtype.block == 1:
+        return Stored(node.dtype, shape, node.blob, node.offset)
     return _apply(_reshape, node, shape)
 
 
@@ -201,6 +279,10 @@ def _reshape(node: Node, shape: Shape) -> Edit:
     if isinstance(node, Map) and elementwise and all(each.count in (1, node.count) for each in node.inputs):
         shapes = [shape if each.shape == node.shape else (1,) * len(shape) for each in node.inputs]
         return (yield from _edited_inputs(node, shape, shapes))
+    if is_gather(node) and [n for n in node.shape if n != 1] == [n for n in shape if n != 1]:
+        old, source = node.args[0], node.inputs[0]
+        axis = [a for a, n in enumerate(shape) if n != 1][sum(n != 1 for n in node.shape[:old])]
+        return _regathered(node, (yield source, _with(shape, axis, source.shape[old])), axis)
     if isinstance(node, Stored | View) and node.strides is not None and node.dtype.block == 1:
         kept = [(extent, stride) for extent, stride in zip(node.shape, node.strides) if extent != 1]
         if [extent for extent, _ in kept] == [extent for extent in shape if extent != 1]:

@@ -141,6 +141,19 @@ def _accepts_map_rows(node: Map) -> bool:
     return has_function and node.inputs[0].shape == node.shape
 
 
+def _accepts_gather(node: Map) -> bool:
+    match node.inputs, node.args:
+        case (source,), (int(axis), *positions) if 0 <= axis < len(source.shape) and len(positions) > 1:
+            block, (*outer, last) = node.dtype.block, source.shape
+            return (
+                node.dtype is source.dtype
+                and node.shape == (*source.shape[:axis], len(positions), *source.shape[axis + 1 :])
+                and (block == 1 or (axis < len(outer) and not last % block))
+                and all(type(at) is int and 0 <= at < source.shape[axis] for at in positions)
+            )
+    return False
+
+
 def _same_places(node: Map, box: Box) -> Needs:
     return Needs([broadcast_boxes(box, each.shape, node.shape) for each in node.inputs], box)
 
@@ -184,6 +197,8 @@ OPERATIONS = {
     "dequantize": Operation(_accepts_dequantize, _whole_blocks, "dequantize", batches=True, from_file=True),
     **dict.fromkeys(_UFUNCS, Operation(_accepts_ufunc, _same_places, "ufunc", elementwise=True)),
     "matmul": Operation(_accepts_matmul, _rows_and_columns, "products.matmul"),
+    # `layout.narrow` cuts a gather itself, since that changes its arguments.
+    "gather": Operation(_accepts_gather, lambda node, box: None, "gather.take", from_file=True),
     "where": Operation(_accepts_where, _same_places, "where", elementwise=True),
     "map_rows": Operation(_accepts_map_rows, _strip_of_rows, "map_rows.call"),
     # A weight that is listed, though its values are not known. The argument says why.

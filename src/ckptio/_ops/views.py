@@ -23,23 +23,29 @@ def tightened(view: View) -> Node:
     if isinstance(source, Stored) and source.strides is None:
         return restride(source, view.shape, view.offset, view.strides)
     whole_blocks = block == 1 or view.shape[-1] % block == 0
-    if whole_blocks and isinstance(source, Tiled) and _is_run_of_ranges(source):
-        return Tiled(view.dtype, view.shape, tuple(_over_tiles(view, source)))
+    if whole_blocks and isinstance(source, Tiled) and (tiles := _ranges_under(view, source)):
+        return Tiled(view.dtype, view.shape, tuple(_over_tiles(view, tiles)))
     if source.count <= max(2 * view.count, _SMALL_INPUT):
         return view
     return (_over_box(view) if block == 1 else None) or _over_range(view)
 
 
-def _is_run_of_ranges(node: Tiled) -> bool:
-    """Whether the tiles are flat, plain ranges of a file, as those of a Parquet tensor are."""
-    plain = all(type(tile.node) is Stored and tile.node.strides is None for tile in node.tiles)
-    return plain and len(node.shape) == 1
+def _ranges_under(view: View, source: Tiled) -> list[Tile]:
+    """The tiles that the view spans, if they are flat, plain ranges of a file, as a Parquet tensor's are."""
+    shape, strides, block = unit_shape(view.dtype, view.shape), strides_of(view), view.dtype.block
+    low = view.offset + lowest(shape, strides)
+    tiles = (
+        source.near([range(low * block, (low + span(shape, strides)) * block)])
+        if len(source.shape) == 1
+        else []
+    )
+    return tiles if all(type(tile.node) is Stored and tile.node.strides is None for tile in tiles) else []
 
 
-def _over_tiles(view: View, source: Tiled) -> Iterator[Tile]:
+def _over_tiles(view: View, tiles: list[Tile]) -> Iterator[Tile]:
     """Cut the view along its longest strides until each piece lies within one tile."""
     block, strides = view.dtype.block, strides_of(view)
-    tiles = sorted((tile for tile in source.tiles if tile.node.count), key=lambda tile: tile.origin)
+    tiles = sorted((tile for tile in tiles if tile.node.count), key=lambda tile: tile.origin)
     starts = [tile.origin[0] // block for tile in tiles]
 
     def in_elements(units: Shape) -> Shape:

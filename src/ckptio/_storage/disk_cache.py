@@ -19,6 +19,7 @@ import xxhash
 from ckptio._core.errors import ArgumentError, StorageError
 from ckptio._core.log import log
 from ckptio._core.process import PerProcess
+from ckptio._core.ranges import merged
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.buffers import after, first, scatter
 from ckptio._storage.store import FileVersion
@@ -57,7 +58,7 @@ def _blocks(nbytes: int) -> int:
     return max(1, -(-nbytes // _BLOCK_BYTES))
 
 
-class _Turns:
+class _RangeLocks:
     """Makes a read wait for one that overlaps it: the sides of a diff often want the same bytes at once."""
 
     def __init__(self) -> None:
@@ -79,7 +80,7 @@ class _Turns:
                 self._changed.notify_all()
 
 
-_turns = PerProcess(_Turns)
+_locks = PerProcess(_RangeLocks)
 
 
 class DiskCache:
@@ -88,6 +89,8 @@ class DiskCache:
     def __init__(self, folder: Path) -> None:
         # The user's folder may hold other things, and nothing outside this one is ever deleted.
         self._root = folder.expanduser().absolute() / "ranges-1"
+        self._known = PerProcess(dict[tuple[str, int], set[_CachedRange]])
+        self._patience: dict[tuple[str, int], int] = {}
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._capacity = min(MOST_BYTES, shutil.disk_usage(self._root).total // 10) // _BLOCK_BYTES
@@ -113,24 +116,16 @@ class DiskCache:
         def part(start: int, end: int) -> list[memoryview]:
             return first(after(buffers, start - offset), end - start)
 
-        key, done = _digest(identity, pin.size, pin.version), offset
-        gaps: list[list[int]] = []
-
-        def lack(until: int) -> None:
-            if until > done and gaps and done - gaps[-1][1] < _SMALLEST_ISLAND:
-                gaps[-1][1] = until
-            elif until > done:
-                gaps.append([done, until])
-
-        with _turns().take(key, offset, stop):
+        key, done, gaps = _digest(identity, pin.size, pin.version), offset, []
+        with _locks().take(key, offset, stop):
             for entry in sorted(self._entries(identity, key, offset, stop), key=lambda e: (e.start, -e.stop)):
                 start, end = max(done, entry.start), min(stop, entry.stop)
                 if start < end and (data := self._read(key, entry)):
-                    lack(start)
+                    gaps.append((done, start - done))
                     scatter(memoryview(data)[start - entry.start :], part(start, end))
                     done = end
-            lack(stop)
-            for start, end in gaps:
+            lacking = (gap for gap in (*gaps, (done, stop - done)) if gap[1])
+            for start, end, _ in merged(lacking, _SMALLEST_ISLAND - 1):
                 targets = part(start, end)
                 # Among several buffers, one that takes unwanted bytes may come up again and be overwritten.
                 fetched = targets[0] if len(targets) == 1 else memoryview(bytearray(end - start))
@@ -146,7 +141,8 @@ class DiskCache:
             while data:
                 piece = data[: _ENTRY_BYTES - offset % _ENTRY_BYTES]
                 name = f"{key}-{offset}-{offset + len(piece)}-{_checksum(key, offset, piece)}"
-                self._write(self._region(identity, offset // _REGION_BYTES) / name, piece)
+                self._write((folder := self._region(identity, offset // _REGION_BYTES)) / name, piece)
+                self._note(key, folder, [name])
                 offset, data = offset + len(piece), data[len(piece) :]
         except OSError as error:
             log.info("cannot write to the cache in %s: %s", self._root, error.strerror)
@@ -154,13 +150,27 @@ class DiskCache:
     def _region(self, identity: str, number: int) -> Path:
         return self._root / f"{_digest(identity)}-{number}"
 
-    def _entries(self, identity: str, key: str, start: int, stop: int) -> Iterator[_CachedRange]:
-        for number in range(start // _REGION_BYTES, (stop - 1) // _REGION_BYTES + 1):
-            folder = self._region(identity, number)
-            with suppress(OSError):
-                for match in filter(None, map(_ENTRY.fullmatch, os.listdir(folder))):
-                    if match[1] == key and not match[5] and int(match[2]) < stop and int(match[3]) > start:
-                        yield _CachedRange(int(match[2]), int(match[3]), match[4], folder / match[0])
+    def _note(self, key: str, folder: Path, names: list[str]) -> None:
+        for match in filter(None, map(_ENTRY.fullmatch, names)):
+            if match[1] == key and not match[5]:
+                entry = _CachedRange(int(match[2]), int(match[3]), match[4], folder / match[0])
+                self._known().setdefault((key, entry.start // _ENTRY_BYTES), set()).add(entry)
+
+    def _noted(self, key: str, start: int, stop: int) -> list[_CachedRange]:
+        numbers = range(start // _ENTRY_BYTES, (stop - 1) // _ENTRY_BYTES + 1)
+        near = (entry for number in numbers for entry in list(self._known().get((key, number), ())))
+        return sorted(entry for entry in near if entry.start < stop and start < entry.stop)
+
+    def _entries(self, identity: str, key: str, start: int, stop: int) -> list[_CachedRange]:
+        """The entries in a range. A miss looks for those of other writers, though seldom in a long folder."""
+        held = merged(((each.start, each.stop - each.start) for each in self._noted(key, start, stop)), 0)
+        if not any(low <= start and stop <= high for low, high, _ in held):
+            for number in range(start // _REGION_BYTES, (stop - 1) // _REGION_BYTES + 1):
+                folder, left = self._region(identity, number), self._patience.get((key, number), 0)
+                with suppress(OSError):
+                    self._note(key, folder, names := [] if left else os.listdir(folder))
+                    self._patience[key, number] = left - 1 if left else len(names) // 256
+        return self._noted(key, start, stop)
 
     def _read(self, key: str, entry: _CachedRange) -> bytes | None:
         check_cancelled()
@@ -181,12 +191,12 @@ class DiskCache:
     def _write(self, path: Path, data: memoryview) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
-        partial = path.with_suffix(f".{os.urandom(4).hex()}")
+        unfinished = path.with_suffix(f".{os.urandom(4).hex()}")
         try:
-            partial.write_bytes(data)
-            partial.replace(path)
+            unfinished.write_bytes(data)
+            unfinished.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         # Every process adds a byte here for each block that it writes, so the size tells when to make room.
         tally = self._root / "tally"
         with tally.open("ab", buffering=0) as file:

@@ -13,11 +13,13 @@ from ckptio._core.dtypes import DType, Shape, in_numpy, numpy_dtype, unit_shape
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Node
 from ckptio._ops.units import Array
-from ckptio._stream.loading import load
+from ckptio._stream.buffers import allocate
+from ckptio._stream.loading import load, read_into
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_SMALL = 64 * 1024
 _DLPACK_CODES = {
     "bfloat16": 4,
     "float8_e4m3fn": 10,
@@ -96,6 +98,17 @@ def as_capsule(data: memoryview, dtype: DType, shape: Shape, options: dict[str, 
     address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
     ctypes.c_uint8.from_address(address + _DLPACK_CODE_OFFSETS[name]).value = _DLPACK_CODES[dtype]
     return capsule
+
+
+def read_bytes(name: str, node: Node) -> memoryview:
+    """One tensor in new memory. A small one's is quick to get, and aligned only for its elements."""
+    buffer = memoryview(bytearray(nbytes)) if 0 < (nbytes := node.nbytes) <= _SMALL else allocate(nbytes)
+    read_into(name, node, buffer)
+    return buffer
+
+
+def read_array(name: str, node: Node, *, raw: bool = False) -> Array:
+    return (as_bits if raw else as_values)(read_bytes(name, node), node.dtype, node.shape)
 
 
 def to_numpy(tensors: Mapping[str, Node]) -> dict[str, Array]:

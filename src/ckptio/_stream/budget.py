@@ -49,18 +49,22 @@ class StreamingBudget(NamedTuple):
     """The memory for a stream, whose consumer holds one window while others are read."""
 
     window: int
+    """The most that is handed out at a time."""
+    read: int
+    """Smaller windows are read together, up to this size."""
     wide_window: int
-    """For a transpose, of which each window costs a pass over the source."""
+    """The same for a transpose and its like, of which each read costs a pass over the source."""
     ahead: int
     threads: int
 
     @classmethod
     def of(cls, memory: int, wanted_window: int, tuned: Tuning) -> "StreamingBudget":
         window = max(1, min(wanted_window, memory // 4))
-        ahead = min(memory - window, max(tuned.ahead, 2 * window))
+        read = max(window, min(tuned.part, memory // 8))
+        ahead = min(memory - read, max(tuned.ahead, 2 * read))
         # Each thread may hold scratch memory of its own.
-        threads = max(2, min(tuned.threads, memory // min(window, tuned.scratch) // 2))
-        return cls(window, memory // 3, ahead, threads)
+        threads = max(2, min(tuned.threads, memory // min(read, tuned.scratch) // 2))
+        return cls(window, read, memory // 3, ahead, threads)
 
 
 class Writing(NamedTuple):

@@ -8,6 +8,8 @@ import numpy as np
 from ckptio._core.errors import ArgumentError, LimitError
 from ckptio._core.sizes import format_size
 
+_UNUSABLE = "read_into needs a writable, C-contiguous buffer in the CPU's memory"
+
 
 def allocate(nbytes: int) -> memoryview:
     """Allocate a buffer from Arrow's pool, which aligns to 64 bytes and gets huge pages."""
@@ -32,18 +34,17 @@ def address_of(buffer: memoryview) -> int:
 
 def writable_bytes(buffer: Any) -> memoryview:
     """The caller's memory as flat bytes. Torch tensors and bfloat16 arrays lack the buffer protocol."""
-    unusable = ArgumentError("read_into needs a writable, C-contiguous buffer in the CPU's memory")
     if hasattr(buffer, "data_ptr"):
         import torch
 
         if not buffer.is_contiguous() or not buffer.is_cpu:
-            raise unusable
+            raise ArgumentError(_UNUSABLE)
         buffer = buffer.detach().as_strided((buffer.numel(),), (1,)).view(torch.uint8).numpy()
     if isinstance(buffer, np.ndarray):
         if not buffer.flags.c_contiguous:
-            raise unusable
+            raise ArgumentError(_UNUSABLE)
         buffer = np.asarray(buffer).reshape(-1).view(np.uint8)
     view = memoryview(buffer)
     if view.readonly or not view.c_contiguous:
-        raise unusable
+        raise ArgumentError(_UNUSABLE)
     return view.cast("B")

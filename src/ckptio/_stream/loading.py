@@ -1,32 +1,38 @@
 """Reading whole tensors, with no bound on memory."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Mapping
-from itertools import chain, islice, starmap
+from itertools import starmap
+from math import inf
+from typing import Any
 
-from ckptio._core.batching import batched
-from ckptio._core.nodes import Node, Stored
+from ckptio._core.blobs import Encoded, Memory, Source
+from ckptio._core.nodes import Node, Stored, children, source_of, walk
 from ckptio._core.sizes import MIB
+from ckptio._ops.layout import is_gather
 from ckptio._storage.workers import Workers, check_cancelled
-from ckptio._stream import tuning
+from ckptio._stream import loops, tuning
 from ckptio._stream.batches import compute_at_once
-from ckptio._stream.pipeline import Filled, Scheduler, tasks_to_fill, window_buffer
+from ckptio._stream.pipeline import LITTLE_WORK, Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.read_planner import Session, unit_count
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.windows import Part, Window, pack
+from ckptio._stream.strides import extent
+from ckptio._stream.windows import Part, Window, pack, together
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
 
 
 def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
-    """The tensors in order, each whole and aligned."""
+    """The tensors in order, each whole and aligned. Trust none of them until the generator has ended."""
     threads, long_read = tuning.for_loading(list(tensors.values()))
     session = Session(long_read)
     with Workers(threads) as workers:
         scheduler, reading = Scheduler(workers, session.budget.pending), []
         # One read can fill a group of neighbours, though each keeps its own buffer.
-        for group in batched(pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), long_read):
+        for group in together(
+            pack(tensors.items(), _ARENA_BYTES, align=64, whole=True), tensors, long_read, inf
+        ):
             windows = [(window, window_buffer(window)) for window in group]
             for task in tasks_to_fill(windows, session):
                 scheduler.submit(task)
@@ -37,6 +43,7 @@ def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
             for window, buffer in windows:
                 check_cancelled()
                 yield window.parts, buffer
+    session.finish()
 
 
 def _whole(name: str, node: Node) -> Window:
@@ -52,7 +59,9 @@ def read_all_into(
     reading: deque[tuple[int, int]] = deque()
     with Workers(threads) as workers:
         scheduler = Scheduler(workers, session.budget.pending)
-        for group in batched(starmap(_whole, tensors.items()), max(long_read, 2 * _ARENA_BYTES)):
+        for group in together(
+            starmap(_whole, tensors.items()), tensors, max(long_read, 2 * _ARENA_BYTES), inf
+        ):
             for task in tasks_to_fill([(each, buffers[each.parts[0].name]) for each in group], session):
                 scheduler.submit(task)
             reading.append((scheduler.submitted, sum(window.nbytes for window in group)))
@@ -61,21 +70,60 @@ def read_all_into(
         for tasks, nbytes in reading:
             scheduler.wait_for(tasks)
             arrived(nbytes)
+    session.finish()
     return session.effects
 
 
+def _expect(node: Node) -> None:
+    """Tell the loops of remote files which bytes the node has, where those lie close together."""
+    extents: defaultdict[Source, list[tuple[int, int]]] = defaultdict(list)
+    for leaf in walk([node], lambda each: () if is_gather(each) else children(each)):
+        if type(leaf) is Stored and (source := source_of(leaf)) and source.remote:
+            if not isinstance(blob := leaf.blob, Encoded):
+                extents[source].append(extent(leaf))
+            elif 2 * leaf.nbytes >= blob.size:
+                extents[source].append((blob.offset, blob.length))
+    for source, found in extents.items():
+        start, stop = min(found)[0], max(map(sum, found))
+        if stop - start <= 4 * node.nbytes + tuning.REMOTE.large_gap:
+            loops.expect(source, start, stop)
+
+
+def _read_at_once(name: str, node: Node, buffer: memoryview) -> bool:
+    """Fill `buffer` with no plan, if the node is one short range, or a small computation on such."""
+    if type(node) is not Stored:
+        return compute_at_once(name, node, buffer, read_into)
+    if node.strides is not None or len(buffer) > LITTLE_WORK:
+        return False
+    blob: Any = node.blob
+    offset, buffers = node.offset, [buffer]
+    if type(blob) is Memory:
+        buffer[:] = blob.data[offset : offset + len(buffer)]
+    elif type(blob) is Encoded:
+        if not (decoder := loops.take_decoder(blob)):
+            return False
+        decoder.read(offset, buffer, None)
+        loops.keep_decoder(decoder)
+    else:
+        if blob.remote:
+            loops.expect(blob, offset, offset + len(buffer))
+            offset, buffers = loops.copy_kept(blob, offset, buffers)
+        if buffers:
+            blob.read_into(offset, buffers)
+    return True
+
+
 def read_into(name: str, node: Node, buffer: memoryview) -> None:
-    """Fill `buffer` with one tensor."""
-    if type(node) is not Stored and compute_at_once(name, node, buffer, read_into):
-        return None
+    """Fill `buffer` with one tensor. A small one is read on this thread, and a loop of them is read ahead."""
+    if not buffer or _read_at_once(name, node, buffer):
+        return
     threads, long_read = tuning.for_loading([node])
-    session, window = Session(long_read), _whole(name, node)
-    tasks = tasks_to_fill([(window, buffer)], session)
-    first = list(islice(tasks, 2))
-    if len(first) == 1:  # a thread would cost more than a small read does
-        return first[0].run()
+    if not long_read:
+        _expect(node)
+    session = Session(long_read)
     with Workers(threads) as workers:
         scheduler = Scheduler(workers, session.budget.pending)
-        for task in chain(first, tasks):
+        for task in tasks_to_fill([(_whole(name, node), buffer)], session):
             scheduler.submit(task)
-        return scheduler.wait_for(scheduler.submitted)
+        scheduler.wait_for(scheduler.submitted)
+    session.finish()

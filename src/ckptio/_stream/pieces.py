@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from ckptio._core.blobs import Memory
-from ckptio._core.nodes import Node, Stored, leaves, sources
+from ckptio._core.nodes import Node, Stored, leaves, nodes_in, sources
 from ckptio._core.process import process_lock
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.store import File
@@ -14,6 +14,8 @@ _LARGEST_PIECE, _CAPACITY = MIB, 32 * MIB
 
 def suits(node: Node) -> bool:
     """Whether to cache a node: one that is small, remote and open, with no caller's array that may change."""
+    if type(node) is Stored and isinstance(node.blob, File):
+        return node.blob.remote and not node.blob.store.closed and node.nbytes <= _LARGEST_PIECE
     if node.nbytes > _LARGEST_PIECE:
         return False
     files = [file for file in sources([node]) if isinstance(file, File)]
@@ -25,8 +27,8 @@ def suits(node: Node) -> bool:
 
 
 def _cost(node: Node) -> int:
-    """The memory that an entry takes, with its key, which for a list of rows has a leaf for each."""
-    return node.nbytes + KIB * (1 + sum(1 for _ in leaves(node)))
+    """The memory that an entry takes, with its key, which may hold a long list of positions."""
+    return node.nbytes + sum(KIB + 40 * len(getattr(each, "args", ())) for each in nodes_in(node))
 
 
 class Cache:

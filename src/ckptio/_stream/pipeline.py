@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptio._core.nodes import Node, Stored
+from ckptio._core.sizes import MIB
 from ckptio._storage.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.budget import WINDOW_BYTES, ComputingBudget, StreamingBudget
@@ -18,41 +19,58 @@ from ckptio._stream.crcs import Crcs
 from ckptio._stream.read_planner import ReadPlanner, Session
 from ckptio._stream.reads import ReadTask
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.windows import Part, Window, pack
+from ckptio._stream.windows import Part, Window, joined, pack, together
 
 Allocator = Callable[[int], memoryview]
 Filled = tuple[list[Part], memoryview]
 
+LITTLE_WORK = 2 * MIB
 _UNBOUNDED = 1 << 62
 # What it takes to keep track of a task that waits for a thread.
 _TASK_BYTES = 2048
 
 
 class Scheduler:
-    """Hands tasks to threads in order, and stops planning more while those in flight hold too much."""
+    """Hands tasks to threads in order, and stops planning more while those in flight hold too much.
+
+    The first few are held back. If no more follow, they run on the caller's thread, which is quicker.
+    """
 
     def __init__(self, workers: Workers, most_held: int) -> None:
         self._workers, self._most_held = workers, most_held
         self._running: deque[tuple[Future[None], int]] = deque()
-        self._held = self.submitted = 0
+        self._held_back: deque[ReadTask] = deque()
+        self._held = self._work = self.submitted = 0
 
     @property
     def ended(self) -> int:
         """How many of the first tasks are known to have ended."""
-        return self.submitted - len(self._running)
+        return self.submitted - len(self._running) - len(self._held_back)
 
     def submit(self, task: ReadTask) -> None:
-        self._running.append((self._workers.submit(task.run), task.held + _TASK_BYTES))
-        self._held += task.held + _TASK_BYTES
+        self._held_back.append(task)
+        self._work += task.work
         self.submitted += 1
+        if self.submitted > 1 and self._work > LITTLE_WORK:
+            self.start()
+
+    def start(self) -> None:
+        """Hold back no more tasks."""
+        self._work = _UNBOUNDED
+        while self._held_back:
+            task = self._held_back.popleft()
+            self._running.append((self._workers.submit(task.run), task.held + _TASK_BYTES))
+            self._held += task.held + _TASK_BYTES
         while self._held > self._most_held and len(self._running) > 2:
             self.wait_for(self.ended + 1)
 
     def wait_for(self, count: int) -> None:
         """Wait until the first `count` tasks have ended. If one fails, its error is raised."""
-        ending = [self._running.popleft() for _ in range(count - self.ended)]
-        gather([future for future, _ in ending])
-        self._held -= sum(held for _, held in ending)
+        while self._held_back and self.ended < count:
+            self._held_back.popleft().run()
+        if ending := [self._running.popleft() for _ in range(count - self.ended)]:
+            gather([future for future, _ in ending])
+            self._held -= sum(held for _, held in ending)
 
 
 class _Reading(NamedTuple):
@@ -79,7 +97,7 @@ def tasks_to_fill(windows: Iterable[tuple[Window, memoryview]], session: Session
     for window, buffer in windows:
         for part in window.reads():
             yield from planner.add(part.name, part.node, part.start, part.stop, buffer[part.at : part.end])
-    yield from planner.flush()
+    yield from planner.finish()
 
 
 def fill(
@@ -104,7 +122,8 @@ def fill(
         window, buffer, tasks, cost = reading.popleft()
         scheduler.wait_for(tasks)
         reserved -= cost
-        for parts in [[part] for part in window.parts] if window.joined else [window.parts]:
+        session.confirm()
+        for parts in window.lots():
             check_cancelled()
             yield parts, buffer
             workers.check_usable()
@@ -112,6 +131,8 @@ def fill(
     with Workers(threads) as workers:
         scheduler = Scheduler(workers, session.budget.pending)
         for window in windows:
+            if reading:
+                scheduler.start()
             while reading and (reserved + window.nbytes > ahead or len(reading) >= depth):
                 yield from finish_oldest()
             buffer = place(window)
@@ -125,6 +146,12 @@ def fill(
             reserved += cost
         while reading:
             yield from finish_oldest()
+    session.finish()
+
+
+def _windows(tensors: Mapping[str, Node], budget: StreamingBudget, align: int = 1) -> Iterator[Window]:
+    packed = pack(tensors.items(), budget.window, align=align)
+    return map(joined, together(packed, tensors, budget.read, budget.wide_window))
 
 
 def _session(tensors: Mapping[str, Node], memory: int) -> Session:
@@ -146,7 +173,7 @@ def stream(
     budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = _session(tensors, memory)
     session.effects, session.crcs = effects or session.effects, crcs
-    windows = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
+    session.resumes, windows = crcs is None, _windows(tensors, budget, align)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
 
@@ -160,8 +187,9 @@ def pieces_of(tensors: Mapping[str, Node], memory: int) -> Iterator[tuple[str, m
 def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:
     """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
     budget, session = StreamingBudget.of(memory, size, tuning.LOCAL), _session(tensors, memory)
+    session.resumes = False
     fetched = reads = 0
-    for window in pack(tensors.items(), budget.window, wide=budget.wide_window):
+    for window in _windows(tensors, budget):
         for task in tasks_to_fill([(window, scratch(window.nbytes))], session):
-            fetched, reads = fetched + task.fetched, reads + bool(task.fetched)
+            fetched, reads = fetched + task.fetched, reads + (task.fetched and task.requests)
     return fetched, reads

@@ -14,7 +14,7 @@ from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.errors import LimitError
 from ckptio._core.nodes import Map, Node, Sparse, Stored, Tiled, View, children, walk, with_children
 from ckptio._core.sizes import format_size, round_up
-from ckptio._ops import layout, sparse
+from ckptio._ops import gather, layout, sparse
 from ckptio._ops.effects import Effect
 from ckptio._ops.layout import row_major, span, strides_of
 from ckptio._ops.products import is_thin
@@ -22,13 +22,15 @@ from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, backed_by, empty, values
 from ckptio._ops.views import lowest, tightened
 from ckptio._stream.budget import ComputingBudget
-from ckptio._stream.strides import Spans, is_permuted, storage_order, strided_view
+from ckptio._stream.spans import Spans
+from ckptio._stream.strides import is_permuted, storage_order, strided_view
 from ckptio._stream.windows import is_transposed
 
 # What it takes to keep track of one range until it is read.
 RANGE_BYTES = 1024
 # A part of this size shows how much cutting along an axis would save.
 _TRIAL_PARTS = 8
+_LONG_RUN = 64 * 1024
 
 Computed = tuple[Map, Effect, Array]
 """A step, what its kernel did to the values, and the units that it made."""
@@ -45,6 +47,8 @@ class Densified(Blob):
 
 
 def needs_reading(node: Node) -> bool:
+    """Whether it is bytes of a file: a stored tensor, or listed positions of one."""
+    node = gather.under(node)
     return isinstance(node, Stored) and not isinstance(node.blob, Memory | Densified) and node.count > 0
 
 
@@ -75,11 +79,16 @@ def equivalent(node: Node) -> Node:
     if isinstance(node, View):
         form = tightened(node) if node.count else Tiled(node.dtype, node.shape, ())
         return node if form == node else form  # as for a few rows of a block that is computed whole
+    if layout.is_gather(node):
+        return node if (form := gather.pushed_down(node)) == node else form
     if isinstance(node, Stored) and node.strides and node.dtype.block == 1 and needs_reading(node):
         shape, strides = node.shape, node.strides
-        if is_permuted(shape, strides) and span(shape, strides) > 2 * prod(shape):
-            # A slab of a transpose: gather its short runs first, and turn them together.
-            order = storage_order(shape, strides)
+        order = storage_order(shape, strides)
+        last = max((axis for axis, extent in enumerate(shape) if extent > 1), default=0)
+        run = prod(shape[axis] for axis in order[order.index(last) + 1 :])
+        has_long_runs = run * node.dtype.unit_bytes > _LONG_RUN
+        if has_long_runs and is_permuted(shape, strides) and span(shape, strides) > 2 * prod(shape):
+            # A slab of a transpose. One read holds too few of its runs to turn them well, so collect them.
             gathered = layout.transpose(node, tuple(order))
             steps = row_major(gathered.shape)
             turned = tuple(steps[order.index(axis)] for axis in range(len(shape)))
@@ -157,16 +166,12 @@ class Program:
             for factor in node.inputs:
                 if factor not in self._forms and (view := _turned_last(factor)):
                     self._forms |= {factor: view, view: view}
-        return children(node)
+        return () if needs_reading(node) else children(node)
 
     @cached_property
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[Node]:
         """The inputs that have to be read."""
-        return [
-            each
-            for each in self._steps
-            if isinstance(each, Stored) and needs_reading(each) and self._forms[each] is each
-        ]
+        return [each for each in self._steps if needs_reading(each) and self._forms[each] is each]
 
     def over(self, buffers: dict[Node, Array]) -> Node:
         """The node, with these inputs in memory."""

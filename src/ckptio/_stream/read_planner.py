@@ -9,45 +9,45 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeGuard
 
 import numpy as np
 from msgspec.structs import replace
 
-from ckptio._core.blobs import Blob, Encoded
+from ckptio._core.blobs import Blob, Memory
 from ckptio._core.dtypes import unit_dtype, unit_shape
 from ckptio._core.errors import error_prefix, quote
-from ckptio._core.nodes import Map, Node, Stored, Tiled
-from ckptio._ops.layout import flat_pieces, strides_of
+from ckptio._core.nodes import Map, Node, Stored, Tiled, View
+from ckptio._ops import gather
+from ckptio._ops.layout import flat_pieces
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array, empty
-from ckptio._ops.views import lowest
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream.batches import Batches
 from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.cached_scales import CachedScales
-from ckptio._stream.crcs import Crcs
-from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, equivalent, tile_of
-from ckptio._stream.reads import Decoder, Read, ReadTask, tasks_for, wait_until_set
+from ckptio._stream.program import RANGE_BYTES, Program, apply, cut, equivalent, needs_reading, tile_of
+from ckptio._stream.reads import Fetcher, Read, ReadTask, wait_until_set
 from ckptio._stream.shared_inputs import SharedInputs
+from ckptio._stream.spans import Finish, Slice, Spans, reads_of_slices
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.strides import Spans, strided_view
+from ckptio._stream.strides import has_gaps
+from ckptio._stream.windows import is_shuffled
 
 Kernels = tuple[Map, ...]
 """One-input operations, in the order in which they apply."""
 
 _MOST_RANGES = 4096
+# Copying this much takes less time than making a task of it would.
+_SHORT_COPY = 128 * 1024
 
 
 @dataclass
-class Session:
-    """What the tasks of one stream share."""
+class Session(Fetcher):
+    """What the tasks of one call or one stream share."""
 
-    long_read: int = 0
-    """Lets reads straight into their buffers be this long, if that is longer than usual."""
     budget: ComputingBudget = LOADING
     effects: Effects = field(default_factory=Effects)
-    crcs: Crcs | None = None
-    decoders: dict[Encoded, Decoder] = field(default_factory=dict)
     shared: SharedInputs | None = None
     """The shared inputs of the tensor that is being planned, which may span many windows."""
     followed_by_scales: Set[Node] = frozenset()
@@ -59,17 +59,16 @@ def unit_count(node: Node) -> int:
     return node.count // node.dtype.block
 
 
-def _place(session: Session, name: str, kernels: Kernels, node: Stored, out: Array, data: memoryview) -> None:
-    """Put a span of `node` in `out`. Its kernels run while it is in the cache."""
-    strides = strides_of(node)
-    flat = np.frombuffer(data, unit_dtype(node.dtype))
-    units = strided_view(flat, out.shape, strides, -lowest(out.shape, strides))
-    if not kernels:
-        np.copyto(out, units)
+def _through(effects: Effects, name: str, kernels: Kernels, units: Array, out: Array | None) -> Array:
+    """Run the kernels on stored units while those are in the cache, with the result in `out` if given."""
     for kernel in kernels:
-        result = out if kernel is kernels[-1] else np.empty(out.shape, unit_dtype(kernel.dtype))
-        session.effects.add(name, kernel, apply(kernel, result, units))
+        is_last = out is not None and kernel is kernels[-1]
+        result: Any = out if is_last else np.empty(units.shape, unit_dtype(kernel.dtype))
+        effects.add(name, kernel, apply(kernel, result, units))
         units = result
+    if out is not None and not kernels:
+        np.copyto(out, units)
+    return units
 
 
 def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out: Array) -> None:
@@ -79,6 +78,11 @@ def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out:
         for step, effect, _ in Program(node).run_in_strips(out, session.budget):
             check_cancelled()
             session.effects.add(name, step, effect)
+
+
+def _is_reshape(node: Node) -> TypeGuard[View]:
+    is_whole = isinstance(node, View) and node.strides is None and node.count == node.node.count
+    return is_whole and node.dtype.block == 1
 
 
 def _finish(name: str, shared: SharedInputs) -> None:
@@ -107,6 +111,8 @@ class ReadPlanner:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._slices: defaultdict[Blob, list[Slice]] = defaultdict(list)
+        self._is_part = self._is_shuffled = False
         self._clear()
 
     def _clear(self) -> None:
@@ -122,24 +128,30 @@ class ReadPlanner:
             return iter(())
         if type(node) is Stored and node.strides is None:
             unit = node.dtype.unit_bytes
-            self._reads[node.blob].append((node.offset + start * unit, (stop - start) * unit, buffer))
+            offset, length = node.offset + start * unit, (stop - start) * unit
+            if type(node.blob) is Memory and length <= _SHORT_COPY:
+                buffer[:] = node.blob.data[offset : offset + length]
+            else:
+                self._reads[node.blob].append((offset, length, buffer))
             return iter(())
         scales = self._session.scales
         if not (scales and scales.node == node) and self._batches.add(name, node, buffer):
             return self.flush() if self._batches.is_full else iter(())
         return self._add_tensor(name, node, start, stop, np.frombuffer(buffer, unit_dtype(node.dtype)))
 
+    def finish(self) -> Iterator[ReadTask]:
+        """All the tasks that are left. Slices wait until now, to see which of them can share a pass."""
+        while self._slices:
+            blob, slices = self._slices.popitem()
+            yield from self._flushing(self._add_reads(blob, reads_of_slices(slices)))
+        yield from self.flush()
+
     def flush(self) -> Iterator[ReadTask]:
-        """The tasks for all that has been added since the last call."""
+        """The tasks for the ranges and computations that have been added since the last call."""
         session, calls, held = self._session, self._computations, self._held + self._batches.held
         calls += self._batches.calls(session.effects)
-        tasks = [
-            task
-            for blob, reads in self._reads.items()
-            for task in tasks_for(
-                blob, reads, session.decoders, session.long_read, len(self._reads), session.crcs
-            )
-        ]
+        computed = self._slab_bytes + self._batches.held
+        tasks = list(session.tasks(self._reads))
         self._clear()
         if calls:
             tasks = tasks or [ReadTask(lambda: None, 0)]
@@ -147,7 +159,7 @@ class ReadPlanner:
             tasks = [task._replace(run=partial(countdown.run, task.run)) for task in tasks]
             tasks[-1] = tasks[-1]._replace(scratch=tasks[-1].scratch + session.budget.strip)
         if tasks:
-            tasks[-1] = tasks[-1]._replace(held=held)
+            tasks[-1] = tasks[-1]._replace(held=held, work=tasks[-1].work + computed)
         return iter(tasks)
 
     def _add_tensor(self, name: str, node: Node, start: int, stop: int, out: Array) -> Iterator[ReadTask]:
@@ -157,6 +169,8 @@ class ReadPlanner:
             if scales and scales.planned == scales.codes.shape[0] and scales.node == node:
                 self._computations.append(partial(scales.copy, start, out))
                 return
+            self._is_part = stop - start < unit_count(node)
+            self._is_shuffled = (self._is_part or node.nbytes > session.budget.slab) and is_shuffled(node)
             shared = session.shared
             if shared is None or shared.original is not node:
                 shared = session.shared = SharedInputs(node, session.budget)
@@ -202,7 +216,7 @@ class ReadPlanner:
         node = program.over(self._inputs)
         self._computations.append(partial(_compute, self._session, name, shared, node, out))
 
-    def _add_inputs(self, name: str, inputs: Sequence[Stored], least: int) -> Iterator[ReadTask]:
+    def _add_inputs(self, name: str, inputs: Sequence[Node], least: int) -> Iterator[ReadTask]:
         """Plan the reads of one computation's inputs, after a flush if they would overfill the slab."""
         distinct = dict.fromkeys(inputs)
         needed = max(least, sum(each.nbytes for each in distinct))
@@ -219,10 +233,12 @@ class ReadPlanner:
         while pending:
             node, out, kernels = pending.pop()
             node = equivalent(node)
-            if isinstance(node, Stored):
-                for _ in self._add_stored(name, node, out, kernels):
-                    if self._ranges >= _MOST_RANGES:
-                        yield from self.flush()
+            if isinstance(node, Stored) and has_gaps(node) and needs_reading(node):
+                self._slices[node.blob].append(Slice(node, out, self._finish(name, kernels)))
+            elif isinstance(gather.under(node), Stored):
+                yield from self._flushing(self._add_stored(name, node, out, kernels, self._is_part))
+            elif _is_reshape(node) and out.flags.c_contiguous:
+                pending.append((node.node, out.reshape(unit_shape(node.dtype, node.node.shape)), kernels))
             elif isinstance(node, Tiled):
                 tiles = (tile for tile in reversed(node.tiles) if tile.node.count)
                 pending += ((tile.node, tile_of(out, tile.origin, tile.node), kernels) for tile in tiles)
@@ -233,23 +249,38 @@ class ReadPlanner:
                     node = replace(kernel, shape=node.shape, inputs=(node,))
                 yield from self._add_slabs(name, shared, node, out)
 
-    def _add_stored(self, name: str, node: Stored, out: Array, kernels: Kernels) -> Iterator[None]:
-        """Add a stored node's ranges. It yields after each, since a column of a tall matrix has millions."""
-        if node.strides is None and out.flags.c_contiguous:
-            if not kernels:
-                self._reads[node.blob].append((node.offset, node.nbytes, out.reshape(-1).view(np.uint8).data))
-                return
-            node, out = replace(node, shape=(node.count,)), out.reshape(-1)
-        for offset, nbytes, box in Spans(node):
-            place = partial(_place, self._session, name, kernels, node, out[box])
-            self._reads[node.blob].append((offset, nbytes, place))
-            self._ranges, self._held = self._ranges + 1, self._held + RANGE_BYTES
+    def _flushing(self, adding: Iterator[None]) -> Iterator[ReadTask]:
+        """Add reads, and hand them on a few thousand at a time: a column of a tall matrix has millions."""
+        for _ in adding:
+            if self._ranges >= _MOST_RANGES:
+                yield from self.flush()
+
+    def _finish(self, name: str, kernels: Kernels) -> Finish:
+        return partial(_through, self._session.effects, name, kernels)
+
+    def _add_reads(self, blob: Blob, reads: Iterator[tuple[Read, int]]) -> Iterator[None]:
+        for read, count in reads:
+            self._reads[blob].append(read)
+            self._ranges, self._held = self._ranges + count, self._held + count * RANGE_BYTES
             yield
 
+    def _add_stored(
+        self, name: str, node: Node, out: Array, kernels: Kernels, is_part: bool
+    ) -> Iterator[None]:
+        """Add the ranges of a stored node, or of gathers over one, as the result is iterated."""
+        stored: Any = gather.under(node)
+        if type(node) is Stored and node.strides is None and out.flags.c_contiguous:
+            if not kernels:
+                data = out.reshape(-1).view(np.uint8).data
+                self._reads[stored.blob].append((node.offset, node.nbytes, data))
+                return iter(())
+            node, out = replace(node, shape=(node.count,)), out.reshape(-1)
+        spans = Spans(node, is_one_of_passes=is_part and self._is_shuffled)
+        return self._add_reads(stored.blob, spans.reads(out, self._finish(name, kernels)))
+
     def _add_input(self, name: str, node: Node, buffer: Array) -> None:
-        assert isinstance(node, Stored)
         self._held += buffer.nbytes
-        for _ in self._add_stored(name, node, buffer, ()):
+        for _ in self._add_stored(name, node, buffer, (), is_part=True):
             pass
 
     def _add_slabs(self, name: str, shared: SharedInputs, node: Node, out: Array) -> Iterator[ReadTask]:

@@ -1,25 +1,43 @@
 """Turning wanted ranges into tasks: neighbours merged, large ones split, in file order."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 from ckptio._core.blobs import Blob, Encoded, Memory, Source
-from ckptio._core.sizes import MIB, round_up
+from ckptio._core.errors import Error
+from ckptio._core.ranges import merged
+from ckptio._core.sizes import KIB, MIB, round_up
+from ckptio._ops.units import Array
 from ckptio._storage.workers import check_cancelled
-from ckptio._stream import tuning
+from ckptio._stream import loops, tuning
 from ckptio._stream.buffers import scratch
-from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs
+from ckptio._stream.decoding import Decoder
 
-# Where a range's bytes go: straight into a buffer, or through scratch memory to a function.
-Destination = memoryview | Callable[[memoryview], None]
-Read = tuple[int, int, Destination]
+Consumer = Callable[[memoryview], None]
+
+
+class Ranges(NamedTuple):
+    """Many ranges of a local file, whose bytes go back to back to one function."""
+
+    starts: Array
+    stops: Array
+    consume: Consumer
+
+
+Read = tuple[int, int, memoryview | Consumer | Ranges]
+"""An offset, a length, and where the bytes go: straight into a buffer, or through scratch memory."""
 
 _DECODER_BYTES = 16 * MIB
 _MOST_IDLE_DECODERS = 8
+# Compressed ranges up to these sizes, stored and decoded, are fetched with their neighbours.
+_SMALL_ENCODED, _SMALL_DECODED = 256 * KIB, 4 * MIB
 
 
 class ReadTask(NamedTuple):
@@ -29,6 +47,9 @@ class ReadTask(NamedTuple):
     fetched: int = 0
     held: int = 0
     """The memory that it holds from when it is planned."""
+    work: int = 0
+    """How long it takes, as the bytes that could be read from a local file in that time."""
+    requests: int = 1
 
 
 def wait_until_set(event: threading.Event) -> None:
@@ -37,148 +58,193 @@ def wait_until_set(event: threading.Event) -> None:
         check_cancelled()
 
 
-def _merge(reads: list[Read], blob: Blob, long_read: int) -> Iterator[list[Read]]:
+def _pieces(reads: list[Read], most: int) -> Iterator[Read]:
+    """The reads, with those that go straight into a buffer cut to about `most` bytes."""
+    for read in reads:
+        offset, length, target = read
+        if type(target) is memoryview and length > most * 5 // 4:  # A slab is whole rows, so a little over.
+            step = round_up(-(-length // -(-length // most)), 4096)
+            for at in range(0, length, step):
+                yield offset + at, min(step, length - at), target[at : at + step]
+        else:
+            yield read
+
+
+def _overlap(run: list[Read]) -> bool:
+    return any(one[0] + one[1] > following[0] for one, following in pairwise(run))
+
+
+def _runs(reads: list[Read], blob: Blob, long_read: int) -> Iterator[tuple[int, int, list[Read]]]:
     """Group sorted reads into runs that take one request each, and split those that are too long."""
     tuned = tuning.for_blob(blob)
     part, gap = max(tuned.part, long_read), tuned.gap(len(reads))
-    run: list[Read] = []
-    start = end = 0
-    for read in reads:
-        offset, length, target = read
-        direct = type(target) is memoryview
-        if run and not (
-            end <= offset <= end + gap and offset + length - start <= (part if direct else tuned.scratch)
-        ):
-            yield run
-            run = []
-        # A slab is whole rows, so it may be a little over.
-        if isinstance(target, memoryview) and length > part * 5 // 4:
-            step = round_up(-(-length // -(-length // part)), 4096)
-            for at in range(0, length, step):
-                yield [(offset + at, min(step, length - at), target[at : at + step])]
-            continue
-        if not run:
-            start = offset
-        run.append(read)
-        end = offset + length
-    if run:
-        yield run
+    for start, stop, run in merged(reads, gap, part):
+        if stop - start > tuned.scratch:
+            is_direct = all(type(read[2]) is memoryview for read in run) and not _overlap(run)
+            if stop - start > (most := part if is_direct else tuned.scratch):
+                yield from merged(sorted(_pieces(run, most), key=itemgetter(0)), gap, most)
+                continue
+        yield start, stop, run
 
 
-def _scratch_needed(run: list[Read]) -> int:
-    return sum(round_up(length, 16) for _, length, target in run if type(target) is not memoryview)
-
-
-def _fetch(source: Source, run: list[Read], needed: int, crcs: Crcs | None) -> None:
-    """Read a run in one request, and pass each range to its destination. Gaps go to a spare buffer."""
-    spare = scratch(needed)
-    junk = spare[:0]
-    buffers: list[memoryview] = []
-    consumers, wanted = [], []
-    end = run[0][0]
+def _hand_out(data: memoryview, start: int, run: list[Read]) -> None:
+    """Give each read its part of `data`, which begins at `start`."""
     for offset, length, target in run:
-        if offset > end:
-            junk = junk if len(junk) >= offset - end else scratch(offset - end)
-            buffers.append(junk[: offset - end])
-        if isinstance(target, memoryview):
-            buffers.append(target)
+        if type(target) is memoryview:
+            target[:] = data[offset - start : offset - start + length]
         else:
-            buffers.append(spare[:length])
-            consumers.append((target, buffers[-1]))
-            spare = spare[round_up(length, 16) :]
-        wanted.append((offset, buffers[-1]))
-        end = offset + length
-    source.read_into(run[0][0], buffers)
-    if crcs:
-        for offset, buffer in wanted:
-            crcs.see(source, offset, buffer)
-    for consume, buffer in consumers:
-        consume(buffer)
+            target(data[offset - start : offset - start + length])  # type: ignore[operator]
 
 
-def _copy(memory: Memory, run: list[Read]) -> None:
-    for offset, length, target in run:
-        if isinstance(target, memoryview):
-            target[:] = memory.data[offset : offset + length]
-        else:
-            target(memory.data[offset : offset + length])
+def _decode_small(blob: Encoded, reads: list[Read], crcs: Crcs | None, data: memoryview) -> None:
+    _decode(Decoder(blob, data), reads, crcs)
 
 
-class Decoder:
-    """Decodes one blob for many tasks, which take turns in the order they were planned, to read forward."""
+def _decode(decoder: Decoder, reads: list[Read], crcs: Crcs | None) -> None:
+    for offset, length, target in reads:
+        decoder.read(offset, buffer := target if type(target) is memoryview else scratch(length), crcs)
+        if buffer is not target:
+            target(buffer)  # type: ignore[operator]
 
-    def __init__(self, blob: Encoded, crcs: Crcs | None) -> None:
-        self._blob, self._crcs = blob, crcs
-        self._last_turn: threading.Event | None = None
-        self._planned = 0
-        """How far the tasks that are planned will have decoded."""
-        self._restart()
 
-    def _restart(self) -> None:
-        self._pieces, self._piece, self._start = decode(self._blob), memoryview(b""), 0
+class _Turns:
+    """Lets many tasks share a decoder, in the order in which they were planned, so that it reads forward."""
 
-    def task(self, reads: list[Read]) -> ReadTask:
-        previous, self._last_turn = self._last_turn, threading.Event()
-        decoded = 0
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self._planned = decoder, 0
+        self._last: threading.Event | None = None
+
+    def task(self, reads: list[Read], crcs: Crcs | None) -> ReadTask:
+        previous, self._last = self._last, threading.Event()
+        blob, decoded = self.decoder.blob, 0
         for offset, length, _ in reads:
             decoded += offset + length - (self._planned if offset >= self._planned else 0)
             self._planned = offset + length
-        share = self._blob.length * decoded // self._blob.size
-        run = partial(self._run, reads, previous, self._last_turn)
-        return ReadTask(run, min(self._blob.size, _DECODER_BYTES), share)
+        run, work = partial(self._run, reads, crcs, previous, self._last), sum(map(itemgetter(1), reads))
+        work += tuning.for_blob(blob.source).request
+        return ReadTask(
+            run, min(blob.size, _DECODER_BYTES), blob.length * decoded // blob.size, work=4 * work
+        )
 
-    def _run(self, reads: list[Read], previous: threading.Event | None, turn: threading.Event) -> None:
+    def _run(
+        self, reads: list[Read], crcs: Crcs | None, previous: threading.Event | None, turn: threading.Event
+    ) -> None:
         if previous:
             wait_until_set(previous)
         try:
-            for offset, length, target in reads:
-                buffer = target if isinstance(target, memoryview) else scratch(length)
-                self._read(offset, buffer)
-                if not isinstance(target, memoryview):
-                    target(buffer)
-        except BaseException:
-            self._restart()
-            raise
+            _decode(self.decoder, reads, crcs)
         finally:
             turn.set()
 
-    def _read(self, offset: int, buffer: memoryview) -> None:
-        if offset < self._start:
-            self._restart()
-        while buffer:
-            while offset >= self._start + len(self._piece):
-                check_cancelled()
-                self._start += len(self._piece)
-                self._piece = next(self._pieces)
-                if self._crcs:
-                    self._crcs.see(self._blob, self._start, self._piece)
-            piece = self._piece[offset - self._start :][: len(buffer)]
-            buffer[: len(piece)] = piece
-            buffer, offset = buffer[len(piece) :], offset + len(piece)
 
+@dataclass
+class Fetcher:
+    """Makes the tasks that read for one call or one stream, and holds what they share."""
 
-def tasks_for(
-    blob: Blob,
-    reads: list[Read],
-    decoders: dict[Encoded, Decoder],
-    long_read: int,
-    blobs: int,
-    crcs: Crcs | None,
-) -> Iterator[ReadTask]:
-    """The tasks for the reads of one blob. It is one of `blobs` read together, which keep their decoders."""
-    reads.sort(key=itemgetter(0))
-    if isinstance(blob, Encoded):
-        decoder = decoders.pop(blob, None) or Decoder(blob, crcs)
-        if reads[-1][0] + reads[-1][1] < blob.size:
-            decoders[blob] = decoder
-            if len(decoders) > _MOST_IDLE_DECODERS + blobs:
-                del decoders[next(iter(decoders))]
-        yield decoder.task(reads)
-        return
-    for run in _merge(reads, blob, long_read):
-        if isinstance(blob, Memory):
-            yield ReadTask(partial(_copy, blob, run), 0)
-        else:
+    long_read: int = 0
+    """Lets reads straight into their buffers be this long, if that is longer than usual."""
+    crcs: Crcs | None = None
+    resumes: bool = True
+    """Whether decoders go on from where an earlier call left them. Checksums need every byte to pass by."""
+    _decoders: dict[Encoded, _Turns] = field(default_factory=dict)
+    _unconfirmed: deque[Callable[[], None]] = field(default_factory=deque)
+
+    def confirm(self) -> None:
+        """Raise unless every read that has ended was of its file's pinned version."""
+        while self._unconfirmed:
+            self._unconfirmed.popleft()()
+
+    def finish(self) -> None:
+        """Once every task has ended well: confirm the reads, and leave the decoders to later calls."""
+        self.confirm()
+        for turns in self._decoders.values() if self.resumes else ():
+            loops.keep_decoder(turns.decoder)
+
+    def tasks(self, wanted: Mapping[Blob, list[Read]]) -> Iterator[ReadTask]:
+        """The tasks for the reads of some blobs."""
+        plain = {blob: reads for blob, reads in wanted.items() if not isinstance(blob, Encoded)}
+        for blob, reads in wanted.items():
+            if isinstance(blob, Encoded):
+                reads.sort(key=itemgetter(0))
+                ends = reads[-1][0] + reads[-1][1] >= blob.size
+                turns = self._decoders.pop(blob, None)
+                kept = None if turns or not self.resumes else loops.take_decoder(blob)
+                if (
+                    ends
+                    and not (turns or kept)
+                    and blob.length <= _SMALL_ENCODED
+                    and blob.size <= _SMALL_DECODED
+                ):
+                    read = blob.offset, blob.length, partial(_decode_small, blob, reads, self.crcs)
+                    plain.setdefault(blob.source, []).append(read)
+                    continue
+                turns = turns or _Turns(kept or Decoder(blob))
+                if not ends or kept:
+                    self._decoders[blob] = turns
+                    if len(self._decoders) > _MOST_IDLE_DECODERS + len(wanted):
+                        del self._decoders[next(iter(self._decoders))]
+                yield turns.task(reads, self.crcs)
+        for blob, reads in plain.items():
+            yield from self._plain_tasks(blob, reads)
+
+    def _plain_tasks(self, blob: Blob, reads: list[Read]) -> Iterator[ReadTask]:
+        reads.sort(key=itemgetter(0))
+        single = [read for read in reads if type(read[2]) is not Ranges]
+        request = tuning.for_blob(blob).request
+        for start, stop, run in _runs(single, blob, self.long_read):
+            if isinstance(blob, Memory):
+                yield ReadTask(partial(_hand_out, blob.data, 0, run), 0, work=stop - start)
+                continue
             assert isinstance(blob, Source)
-            needed, fetched = _scratch_needed(run), run[-1][0] + run[-1][1] - run[0][0]
-            yield ReadTask(partial(_fetch, blob, run, needed, crcs), needed, fetched)
+            needed = sum(round_up(length, 16) for _, length, target in run if type(target) is not memoryview)
+            if len(run) > 1 and _overlap(run):
+                needed, run = stop - start, [(start, stop - start, partial(_hand_out, start=start, run=run))]
+            yield ReadTask(
+                partial(self._fetch, blob, run, needed), needed, stop - start, 0, stop - start + request
+            )
+        for _, length, target in reads if len(single) < len(reads) else ():
+            if type(target) is Ranges and isinstance(blob, Source):
+                count, fetch = len(target.starts), partial(self._fetch_ranges, blob, length, target)
+                yield ReadTask(fetch, length, length, 0, length + count * request, count)
+
+    def _fetch(self, source: Source, run: list[Read], needed: int) -> None:
+        """Read a run in one request, and pass each range to its destination. Gaps go to a spare buffer."""
+        spare = scratch(needed)
+        junk = spare[:0]
+        buffers: list[memoryview] = []
+        consumers: list[tuple[Consumer, memoryview]] = []
+        wanted, end = [], run[0][0]
+        for offset, length, target in run:
+            if offset > end:
+                junk = junk if len(junk) >= offset - end else scratch(offset - end)
+                buffers.append(junk[: offset - end])
+            if type(target) is memoryview:
+                buffers.append(target)
+            else:
+                buffers.append(spare[:length])
+                consumers.append((target, buffers[-1]))  # type: ignore[arg-type]
+                spare = spare[round_up(length, 16) :]
+            wanted.append((offset, buffers[-1]))
+            end = offset + length
+        offset, buffers = loops.copy_kept(source, run[0][0], buffers)
+        confirm = source.read_unconfirmed(offset, buffers) if buffers else None
+        if confirm:
+            self._unconfirmed.append(confirm)
+        if self.crcs:
+            for offset, buffer in wanted:
+                self.crcs.see(source, offset, buffer)
+        try:
+            for consume, buffer in consumers:
+                consume(buffer)
+        except Error:
+            if confirm:  # The bytes of another version would look like damage.
+                confirm()
+            raise
+
+    def _fetch_ranges(self, source: Source, length: int, ranges: Ranges) -> None:
+        starts, stops, at = ranges.starts.tolist(), ranges.stops.tolist(), 0
+        source.read_ranges(starts, stops, data := scratch(length))
+        if self.crcs:
+            for start, stop in zip(starts, stops):
+                self.crcs.see(source, start, data[at : (at := at + stop - start)])
+        ranges.consume(data)

@@ -21,7 +21,7 @@ def _reused_inputs(node: Map) -> list[Node]:
     if node.op == "matmul":
         return list(node.inputs)
     # The rows of these come from separate rows of their first input, whatever its shape.
-    by_rows = node.op in ("unpack", "block_scale", "quantize", "row_norm")
+    by_rows = node.op in ("gather", "unpack", "block_scale", "quantize", "row_norm")
     return [each for each in node.inputs if each.shape != node.shape and not by_rows]
 
 
@@ -44,7 +44,8 @@ def _repeated(graph: list[Node]) -> set[Node]:
     for node in reversed(graph):
         if node in found:
             # A summary of rows, such as a norm, is small, but its input is needed only once.
-            found.update(() if isinstance(node, Map) and node.op == "row_norm" else children(node))
+            is_summary = isinstance(node, Map) and node.op == "row_norm"
+            found.update(() if is_summary or needs_reading(node) else children(node))
         elif isinstance(node, Map):
             found.update(_reused_inputs(node))
     return found

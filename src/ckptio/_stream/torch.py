@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,8 @@ from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.nodes import Node
 from ckptio._stream import tuning
 from ckptio._stream.budget import pinned_ring
-from ckptio._stream.loading import load
+from ckptio._stream.buffers import allocate
+from ckptio._stream.loading import load, read_into
 from ckptio._stream.pipeline import fill
 from ckptio._stream.windows import Window, pack
 
@@ -94,29 +96,51 @@ def _torch_dtype(torch: Any, name: str, dtype: DType) -> Any:
     return found
 
 
+@cache
+def _in_numpy(dtype: DType) -> "tuple[np.dtype[Any] | None, bool]":
+    """The type in which to hand torch an array, and whether that is only its bits."""
+    return (numpy_dtype(dtype), False) if in_numpy(dtype) else (unit_dtype(dtype), True)
+
+
+def _viewed(torch: Any, node: Node, dtype: Any, memory: Any, at: int = 0) -> Any:
+    """A tensor by way of numpy, which is quickest. It has its own storage, so it can be saved alone."""
+    element, is_bits = _in_numpy(node.dtype)
+    if is_bits:
+        return torch.from_numpy(np.ndarray(unit_shape(node.dtype, node.shape), element, memory, at)).view(
+            dtype
+        )
+    return torch.from_numpy(np.ndarray(node.shape, element, memory, at))
+
+
 def _on_cpu(torch: Any, tensors: Mapping[str, Node], dtypes: Mapping[DType, Any]) -> dict[str, Any]:
-    """Load tensors by way of numpy, which is quickest. Each has its own storage, so it can be saved alone."""
-    native = {dtype: numpy_dtype(dtype) for dtype in dtypes if in_numpy(dtype)}
-    bits = {dtype: unit_dtype(dtype) for dtype in dtypes}
     results = {}
     with closing(load(tensors)) as filled:
         for parts, buffer in filled:
             memory = np.frombuffer(buffer, np.uint8)
             for part in parts:
-                dtype, shape = part.node.dtype, part.node.shape
-                if dtype in native:
-                    results[part.name] = torch.from_numpy(np.ndarray(shape, native[dtype], memory, part.at))
-                else:
-                    units = np.ndarray(unit_shape(dtype, shape), bits[dtype], memory, part.at)
-                    results[part.name] = torch.from_numpy(units).view(dtypes[dtype])
+                results[part.name] = _viewed(torch, part.node, dtypes[part.node.dtype], memory, part.at)
     return results
 
 
-def to_torch(tensors: Mapping[str, Node], device: Any, memory: int) -> dict[str, Any]:
+def _torch() -> Any:
     try:
         import torch
     except ImportError:
         raise UnsupportedError("to_torch needs PyTorch: run pip install torch") from None
+    return torch
+
+
+def read_tensor(name: str, node: Node, device: Any, memory: int) -> Any:
+    torch = _torch()
+    if (device != "cpu" and torch.device(device).type != "cpu") or 0 in node.shape:
+        return to_torch({name: node}, device, memory)[name]
+    dtype = _torch_dtype(torch, name, node.dtype)
+    read_into(name, node, buffer := allocate(node.nbytes))
+    return _viewed(torch, node, dtype, buffer)
+
+
+def to_torch(tensors: Mapping[str, Node], device: Any, memory: int) -> dict[str, Any]:
+    torch = _torch()
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("torch finds no CUDA device on this machine")

@@ -22,6 +22,8 @@ class Tuning(NamedTuple):
     """The same, for bytes that a kernel will work on."""
     small_gap: int
     large_gap: int
+    request: int
+    """How long a request takes, as the bytes that could be read from a local file in that time."""
 
     def gap(self, ranges: int) -> int:
         """The most unwanted bytes to read in order to join two of this many ranges."""
@@ -33,8 +35,8 @@ class Tuning(NamedTuple):
         return self.threads * self.part * 3 // 2
 
 
-LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, MIB, 16 * KIB, 16 * KIB)
-REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB)
+LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, MIB, 16 * KIB, 16 * KIB, 16 * KIB)
+REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB, 4 * MIB)
 
 
 def for_blob(blob: Blob) -> Tuning:

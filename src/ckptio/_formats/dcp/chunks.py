@@ -13,7 +13,7 @@ from ckptio._core.blobs import Blob, Encoded, Source
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node, Stored, byte_range, leaves
-from ckptio._core.sizes import KIB
+from ckptio._core.sizes import KIB, MIB
 from ckptio._formats.base import check_data_file
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.storages import Saved, sizes_by_key
@@ -153,7 +153,8 @@ def _after(source: Source, storage: Stored) -> bytes:
     blob = storage.blob
     if not isinstance(blob, Encoded):
         return source.read(storage.offset + storage.nbytes, 8)
-    last = b""
-    for piece in decode(Encoded(source, blob.offset, blob.length, blob.size + 8, blob.codec)):
+    last, stop = b"", blob.offset + blob.length
+    encoded = (source.read(at, min(MIB, stop - at)) for at in range(blob.offset, stop, MIB))
+    for piece in decode(Encoded(source, blob.offset, blob.length, blob.size + 8, blob.codec), encoded):
         last = (last + piece[-8:])[-8:]
     return last

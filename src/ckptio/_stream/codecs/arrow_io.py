@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import SEEK_END, SEEK_SET, RawIOBase
+from io import RawIOBase
 from typing import Any
 
 from ckptio._core.errors import FormatError, LimitError, UnsupportedError, printable
+from ckptio._core.range_file import RangeFile
 from ckptio._core.sizes import MIB
 
 
@@ -29,28 +30,11 @@ def pyarrow_errors(subject: str) -> Iterator[None]:
         raise damaged(subject, cause) from None
 
 
-class _SeekableFile(RawIOBase):
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._position = read, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
-        self._position = offset + {SEEK_SET: 0, SEEK_END: self._size}.get(whence, self._position)
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._read(self._position, max(0, min(size, self._size - self._position)))
-        self._position += len(data)
-        return data
-
-
 def seekable_file(read: Callable[[int, int], bytes], size: int) -> Any:
     """A pyarrow file of `size` bytes, which `read` gives by offset and length."""
     import pyarrow as pa
 
-    return pa.PythonFile(_SeekableFile(read, size), "r")
+    return pa.PythonFile(RangeFile(read, size), "r")
 
 
 class PieceFile(RawIOBase):
@@ -71,7 +55,7 @@ class PieceFile(RawIOBase):
         return len(buffer) - len(room)
 
 
-def decompress_stream(codec: str, pieces: Iterator[bytes], step: int = MIB) -> Iterator[bytes]:
+def decompress_stream(codec: str, pieces: Iterator[Any], step: int = MIB) -> Iterator[bytes]:
     import pyarrow as pa
 
     with pyarrow_errors(f"{codec} data"):

@@ -4,12 +4,13 @@ A blob is a run of whole pages, which in a stored plan may start in the middle o
 what a footer describes, so it is given a footer in which those pages are the file's one column.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ckptio._core.blobs import Arguments, Encoded
 from ckptio._core.errors import FormatError, UnsupportedError
 from ckptio._core.sizes import MIB
-from ckptio._stream.codecs.arrow_io import pyarrow_errors, seekable_file
+from ckptio._stream.codecs.arrow_io import PieceFile, pyarrow_errors, seekable_file
 
 # A blob's name for each codec, and Parquet's number for it.
 _CODEC_NUMBERS = {"": 0, "snappy": 1, "gzip": 2, "brotli": 4, "zstd": 6, "lz4_raw": 7}
@@ -35,7 +36,21 @@ def column_arguments(codec_number: int, nullable: int, lengths: Sequence[int]) -
     return codec, nullable, ",".join(map(str, lengths))
 
 
-def decode_column(blob: Encoded) -> Iterator[memoryview]:
+def _reader(blob: Encoded, pieces: Iterator[bytes]) -> Callable[[int, int], Any]:
+    """A function that reads the blob's file. pyarrow reads the pages in order, which `pieces` then serves."""
+    file, position = PieceFile(pieces), blob.offset
+
+    def read(offset: int, length: int) -> Any:
+        nonlocal position
+        if offset != position:
+            return blob.source.read(offset, length)
+        position += file.readinto(data := bytearray(length))
+        return data
+
+    return read
+
+
+def decode_column(blob: Encoded, pieces: Iterator[bytes]) -> Iterator[memoryview]:
     """The byte strings in the blob's pages, each checked against the length that it should have."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -49,9 +64,9 @@ def decode_column(blob: Encoded) -> Iterator[memoryview]:
     with pyarrow_errors("Parquet file"):
         footer = _footer(blob, _CODEC_NUMBERS[str(codec)], int(nullable), len(lengths))
         file = pq.ParquetFile(
-            seekable_file(blob.source.read, blob.offset + blob.length),
+            seekable_file(_reader(blob, pieces), blob.offset + blob.length),
             metadata=pq.read_metadata(pa.BufferReader(footer)),
-            buffer_size=4 * MIB if blob.source.remote else MIB,
+            buffer_size=MIB,
             pre_buffer=False,
             page_checksum_verification=True,
         )

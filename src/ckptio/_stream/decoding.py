@@ -1,0 +1,74 @@
+"""Reading any part of a blob that can only be decoded from its start."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from ckptio._core.blobs import Encoded
+from ckptio._core.sizes import MIB
+from ckptio._storage.workers import check_cancelled, in_background, succeeds
+from ckptio._stream.codecs.decoders import decode
+from ckptio._stream.crcs import Crcs
+
+_MOST_AHEAD = 4
+
+
+def _encoded_pieces(blob: Encoded) -> Iterator[bytes]:
+    """The blob's range of the file, undecoded. A remote one is asked for ahead, more as it goes on."""
+    step = 4 * MIB if blob.source.remote else MIB
+    starts, coming = range(0, blob.length, step), deque[Future[bytes]]()
+    for number, start in enumerate(starts):
+        asked = coming.popleft() if coming else None
+        ahead = min(2 * number, _MOST_AHEAD) if blob.source.remote else 0
+        for later in starts[number + 1 + len(coming) : number + 1 + ahead]:
+            coming.append(
+                in_background(blob.source.read, blob.offset + later, min(step, blob.length - later))
+            )
+        if asked and succeeds(asked):
+            yield asked.result()
+        else:
+            yield blob.source.read(blob.offset + start, min(step, blob.length - start))
+
+
+class Decoder:
+    """Goes on from where it was, and starts again only for bytes that it has let go of."""
+
+    def __init__(self, blob: Encoded, encoded: memoryview | None = None) -> None:
+        """`encoded` is the blob's range of the file, if that has been fetched."""
+        self.blob, self._encoded = blob, encoded
+        self.memory = 0
+        """How many decoded bytes to keep behind the current piece, for a reader that steps back."""
+        self._restart()
+
+    def _restart(self) -> None:
+        encoded = _encoded_pieces(self.blob) if self._encoded is None else iter([self._encoded])
+        self._coming = decode(self.blob, encoded)
+        self._pieces: list[memoryview] = []
+        self._edges = [0]
+        """Where each piece starts, and where the last one ends."""
+
+    def _advance(self, crcs: Crcs | None) -> None:
+        check_cancelled()
+        edges = self._edges
+        if (old := bisect_right(edges, edges[-1] - self.memory) - 1) > 0:
+            del self._pieces[:old], edges[:old]
+        self._pieces.append(piece := next(self._coming))
+        if crcs:
+            crcs.see(self.blob, edges[-1], piece)
+        edges.append(edges[-1] + len(piece))
+
+    def read(self, offset: int, buffer: memoryview, crcs: Crcs | None) -> None:
+        if offset < self._edges[0]:
+            self._restart()
+        try:
+            while buffer:
+                while offset >= self._edges[-1]:
+                    self._advance(crcs)
+                number = bisect_right(self._edges, offset) - 1
+                piece = self._pieces[number][offset - self._edges[number] :][: len(buffer)]
+                buffer[: len(piece)] = piece
+                buffer, offset = buffer[len(piece) :], offset + len(piece)
+        except BaseException:
+            self._restart()
+            raise
