@@ -157,7 +157,7 @@ def test_a_merge_is_judged(found, weight, factor, cast, codes):
     [(1e37, "float32", "non-finite"), (1e3, "float16", "cast-overflow"), (1e-12, "float16", "all-zero")],
 )
 def test_dequantising_is_judged(found, scale, dtype, code):
-    quantised = ckptio.Checkpoint({WEIGHT: torch.ones(4, 4)}).quantize("fp8")
+    quantised = ckptio.Checkpoint({WEIGHT: torch.ones(4, 4)}).quantize("fp8").stored
     quantised = quantised.replace({**quantised, f"{WEIGHT}_scale": torch.full((4, 1), scale)})
     assert found(quantised.dequantize(dtype)) == [(code, WEIGHT)]
 

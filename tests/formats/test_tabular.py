@@ -68,7 +68,7 @@ def test_every_dtype_survives(tmp_path, to):
     ckptio.convert(tmp_path / "source.parquet", tmp_path / f"m.{to}")
     assert read_table(tmp_path / f"m.{to}").to_pylist() == rows
     with ckptio.open(tmp_path / f"m.{to}") as checkpoint:
-        assert checkpoint.batches().read_all().to_pylist() == rows
+        assert checkpoint.stored.batches().read_all().to_pylist() == rows
 
 
 def test_listing_reads_the_footer_and_a_slice_only_its_bytes(tmp_path, to, large):

@@ -11,7 +11,6 @@ from ckptio._core.dtypes import FLOAT32, as_dtype, in_numpy
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
 from ckptio._core.limits import DEFAULT_LIMITS
-from ckptio._core.names import matching
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.notes import warn_of
 from ckptio._core.options import Options, float_dtype
@@ -190,11 +189,12 @@ class Checkpoint(Mapping[str, Tensor]):
             raise TypeError(f"map takes a function of a tensor first, not a {type(function).__name__}")
         model = self._snapshot().for_user()
         names = model.values.names
-        chosen = (matching(globs, names) if globs else names.keys()) - matching(exclude, names)
+        chosen = naming.weights_matching(model, globs) if globs else set(names)
+        chosen -= naming.weights_matching(model, exclude)
         results = ((name, function(self[name])) for name in names if name in chosen)
         new = _model_from({name: result for name, result in results if result is not self[name]})
         edited = replacing.with_weights(model, {name: new.stored.get(name, name) for name in names})
-        return self._with(edited.drawing_on(new))
+        return self._with(edited.drawing_on(new).with_scales_found())
 
     def _combined(self, function: Callable[..., Tensor], *others: "Checkpoint") -> Self:
         from ckptio._edits.combine import computed

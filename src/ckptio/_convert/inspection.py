@@ -168,11 +168,12 @@ def _opens(stored: File) -> bool:
 def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, earlier: Earlier) -> Finding:
     """The state of a file that has an output's name. Where its records cannot tell, its bytes do."""
     is_shard, file = isinstance(work, Task), work.file
+    is_streamed = earlier.is_streamed and is_shard
     receipts = earlier.receipts(file, is_shard=is_shard)
     unedited = earlier.unedited(stored, receipts)
     if unedited and unedited.is_of(stamp):
         has_versions = all(each.file().pin.version for each in safety.source_locations(work.nodes))
-        if has_versions and is_repeatable(work.nodes) and not earlier.is_streamed:
+        if has_versions and is_repeatable(work.nodes) and not is_streamed:
             return Finding(FileState.CURRENT, unedited)
         if is_shard:
             return Finding(FileState.REDO)
@@ -182,15 +183,15 @@ def _examine(planned: Planned, work: Task | Extra, stamp: Stamp, stored: File, e
     # A correction or another layout may give the same bytes. A run may also be killed before its receipt.
     was_claimed = earlier.claimed(file) or was_this_work
     may_be_same = unedited.sources in ("", stamp.sources) if unedited else was_claimed
-    is_comparable = not earlier.is_streamed and (may_be_same or not is_shard)
+    is_comparable = not is_streamed and (may_be_same or not is_shard)
     if is_comparable and (receipt := receipt_if_held(planned, work, stamp, stored, unedited)):
         is_recorded = bool(unedited and unedited.is_of(stamp))
         was_there = unedited.was_there if unedited else not (was_claimed or planned.options.overwrite)
         receipt = replace(receipt, stored_version=stored.pin.version, was_there=was_there)
         return Finding(FileState.CURRENT, receipt, is_recorded)
-    if unedited and not earlier.is_streamed:
+    if unedited and not is_streamed:
         return Finding(FileState.FOREIGN) if unedited.was_there else Finding(FileState.OUTDATED, unedited)
-    was_ours = earlier.wrote(file, receipts) and not earlier.is_streamed
+    was_ours = earlier.wrote(file, receipts) and not is_streamed
     return Finding(FileState.EDITED if was_ours else FileState.FOREIGN)
 
 

@@ -21,7 +21,9 @@ def _floats(nodes: Mapping[str, Node]) -> dict[str, Node]:
 
 def declaring(model: Model, dtype: DType) -> Model:
     """The same tensors, with configs that say that they are of this type."""
-    return replace(model, dtype=dtype).with_configs_edited(partial(with_dtype, dtype=str(dtype)))
+    return replace(model, dtype=dtype, untouched={}).with_configs_edited(
+        partial(with_dtype, dtype=str(dtype))
+    )
 
 
 def cast(model: Model, dtype: DType, keep: str | Iterable[str] = (), *, may_read: bool = True) -> Model:

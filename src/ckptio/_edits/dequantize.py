@@ -39,7 +39,7 @@ def refuse_quantized(model: Model, name: str, purpose: str) -> None:
 
 def as_dense(model: Model, values: dict[str, Node]) -> Model:
     """The model with these values for its tensors, and with no word of a scheme in its config or files."""
-    schemes = model.schemes
+    schemes, model = model.schemes, replace(model, untouched={}) if model.untouched else model
     if not schemes and not model.quantized:
         return model.with_tensors(values)
     for why in filter(None, map(why_unreadable, values.values())):

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from ckptio._core.errors import ArgumentError, quote
-from ckptio._core.names import matching, nearest
+from ckptio._core.names import matches, matching, nearest
 from ckptio._core.options import Renaming
 from ckptio._edits.replacing import with_weights
 from ckptio._repo.model import Model
@@ -31,6 +32,17 @@ def _with_names(model: Model, old_names: Mapping[str, str], *, of_weights: bool 
     return replace(model, stored={new: model.stored[old] for new, old in kept.items()}, skipped=skipped)
 
 
+def weights_matching(model: Model, globs: str | Iterable[str]) -> set[str]:
+    """The plain names that any glob matches. A glob that matches none is an error."""
+    globs, names = [globs] if isinstance(globs, str) else list(globs), model.values.names
+    for glob in globs if model.values.has_scales else ():
+        if not matches(glob, names) and matches(glob, model.stored):
+            raise ArgumentError(
+                f"{quote(glob)} matches only codes or scales, which are in `ckpt.stored` (--stored)"
+            )
+    return matching(globs, names.keys() | model.skipped.keys() if model.skipped else names)
+
+
 def selected(
     model: Model, globs: Iterable[str] = (), exclude: str | Iterable[str] = (), *, of_weights: bool = False
 ) -> Model:
@@ -44,7 +56,7 @@ def selected(
     known = dict.fromkeys([*names, *(values if expands else ())])
 
     def matched(globs: str | Iterable[str]) -> set[str]:
-        found = matching(globs, known)
+        found = weights_matching(model, globs) if of_weights else matching(globs, known)
         return (
             found.union(*(values.stored_names(name) for name in found if name in values))
             if expands
@@ -75,17 +87,18 @@ def under(model: Model, prefix: str) -> Model:
 def renamed(model: Model, renaming: Renaming, *, of_weights: bool = False) -> Model:
     """New names from a mapping of those that change, a function of the old name, or pairs for `re.sub`.
 
-    With `of_weights` they are plain names, and scales follow their weight. So it is for a mapping of those.
+    With `of_weights` they are plain names, and scales follow their weight. Otherwise they are the stored
+    names, unless that would leave the scales of a renamed weight behind.
     """
+    values = model.values
     if isinstance(renaming, Mapping):
-        of_weights = of_weights or all(name in model.values for name in renaming)
         for name in renaming:
-            if name not in (model.values if of_weights else model.stored) and name not in model.skipped:
+            if name not in values and name not in model.skipped and (of_weights or name not in model.stored):
                 raise model.key_error(name)
         return renamed(model, lambda name: renaming.get(name, name), of_weights=of_weights)
     if isinstance(renaming, tuple):
         for pattern, replacement in renaming:
-            if not any(map((expression := re.compile(pattern)).search, model.stored)):
+            if not any(map((expression := re.compile(pattern)).search, chain(model.stored, model.values))):
                 raise ArgumentError(f"the renaming pattern {quote(pattern)} matches no tensor")
             model = renamed(model, partial(expression.sub, replacement))
         return model
@@ -95,5 +108,8 @@ def renamed(model: Model, renaming: Renaming, *, of_weights: bool = False) -> Mo
             raise TypeError(f"the new name of {quote(name)} is {new!r}; to drop tensors, use select")
         return new
 
-    names = [*(model.values if of_weights else model.stored), *model.skipped]
+    if values.has_scales and not of_weights:
+        moved = (name for name in values if values.stem(name) is not None and checked(name) != name)
+        of_weights = any(checked(each) == each for name in moved for each in values.stored_names(name))
+    names = [*(values if of_weights else model.stored), *model.skipped]
     return _with_names(model, _new_names(names, checked), of_weights=of_weights)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckptio._edits.cast import declaring, implied_cast
+from ckptio._edits.dequantize import without_schemes
 from ckptio._edits.replacing import with_tensors_of
 from ckptio._repo.model import NO_METADATA, Model
 
@@ -14,6 +15,10 @@ def _inheriting(result: Model, source: Model) -> Model:
     if own.given is None and not (result.as_stored or source.as_stored or result.values.has_scales):
         source = with_tensors_of(source, result)
         result = result.with_tensors(source.stored).with_notes(*source.notes)
+    elif source.quantized and {each.codes for each in source.quantized.values()}.isdisjoint(
+        result.stored.values()
+    ):
+        source = without_schemes(source)
     components = {
         name: replace(each, config=own.after(each.config)) if not name or own.given is None else each
         for name, each in source.components.items()

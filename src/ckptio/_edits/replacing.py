@@ -30,7 +30,7 @@ def _fits(values: Values, name: str, given: Node | str) -> bool:
         return name not in values or (weight is None) == (values.stored_name(name) not in values.paired)
     if name in values:
         return values.weight(name) is None
-    return not values.paired or len(given.shape) < 2 or given.dtype.kind != "float"
+    return not values.has_scales or len(given.shape) < 2 or given.dtype.kind != "float"
 
 
 def _shared(values: Values, wanted: Wanted) -> Iterator[tuple[str, str]]:
