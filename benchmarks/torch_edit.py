@@ -53,9 +53,21 @@ def average(shard: Tensors, other: Path) -> Named:
     return ((name, ((weight.float() + second[name]) / 2).to(weight.dtype)) for name, weight in shard.items())
 
 
+def interpolate(shard: Tensors, other: Path) -> Named:
+    second = load_file(other)
+    for name, weight in shard.items():
+        base = weight.float()
+        yield name, (base + 0.5 * (second[name].float() - base)).bfloat16()
+
+
+def prune(shard: Tensors) -> Named:
+    for name, weight in shard.items():
+        yield name, torch.where(weight.abs() < 0.01, 0, weight) if ".mlp." in name else weight
+
+
 if __name__ == "__main__":
     edit, (source, dest, *other) = sys.argv[1], map(Path, sys.argv[2:])
     dest.mkdir()
     for path in sorted(source.glob("*.safetensors")):
-        extra = [other[0] / path.name] if edit == "average" else other
+        extra = [other[0] / path.name] if edit in ("average", "interpolate") else other
         save_file(dict(globals()[edit](load_file(path), *extra)), dest / path.name, {"format": "pt"})

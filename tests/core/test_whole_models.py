@@ -169,7 +169,8 @@ def test_write_gives_the_repo_that_convert_does(tmp_path, weights, config):
 
 def queried(model, expression, values="float32"):
     chunks = model.batches(values=values, batch_size=128)  # noqa: F841
-    column = f"""CASE WHEN name = 'steps' THEN "values" ELSE list_transform("values", lambda x: {expression}) END"""
+    computed = f'list_transform("values", lambda x: {expression})'
+    column = f"""CASE WHEN name = 'steps' THEN "values" ELSE {computed} END"""
     return duckdb.sql(f'SELECT * REPLACE ({column} AS "values") FROM chunks')
 
 

@@ -1,7 +1,7 @@
 """A checkpoint: an immutable mapping of names to lazy tensors."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import replace
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -84,6 +84,12 @@ def warning_of_doubts(result: Model, *sources: Model) -> Model:
     known = {note for source in sources for note in source.notes}
     warn_of(note for note in result.notes if note.level == "doubt" and note not in known)
     return result
+
+
+class _TensorsView(ValuesView[Tensor]):
+    def __contains__(self, tensor: object) -> bool:
+        """`==` would compare elements."""
+        return isinstance(tensor, Tensor) and any(each._node == tensor._node for each in self)
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -251,6 +257,9 @@ class Checkpoint(Mapping[str, Tensor]):
         model = self._model
         if name not in model.values.names:
             raise model.key_error(name)
+        if model.values.are_plain:
+            tensor = self._tensors[name] = Tensor(model.stored[name], name, model.limits, self._cache)
+            return tensor
         if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
             model = self._configured()
         if name not in self._tensors:
@@ -273,6 +282,14 @@ class Checkpoint(Mapping[str, Tensor]):
         (4, 3)
         """
         return self[name] if name in self else default  # noqa: SIM401
+
+    def values(self) -> ValuesView[Tensor]:
+        """The tensors, in order.
+
+        >>> ckpt["embed.weight"] in ckpt.values()
+        True
+        """
+        return _TensorsView(self)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
@@ -351,7 +368,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _sizes(self) -> Iterator[int]:
         model = self._configured()
-        tensors = model.values.listed() if model.values.is_coded else model.stored
+        tensors = model.values.listed if model.values.is_coded else model.stored
         return (each.dtype.nbytes(each.shape) for each in tensors.values())
 
     @property

@@ -39,7 +39,7 @@ def ls(
     checkpoint = checkpoint.stored if stored else checkpoint
     checkpoint = checkpoint.select(*globs) if globs else checkpoint
     model = model_of(checkpoint)
-    listed = model.values.listed() if model.values.is_coded else {}
+    listed = model.values.listed if model.values.is_coded else {}
     nbytes = sum(node.nbytes for node in model.stored.values())
     if flags.as_json:
         totals = {"tensors": len(checkpoint), "parameters": parameters(model), "bytes": nbytes}

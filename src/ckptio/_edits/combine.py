@@ -20,7 +20,8 @@ FACTOR = re.compile(
 
 
 def labels_of(models: Sequence[Model]) -> list[str]:
-    return [model.url or f"checkpoint {number}" for number, model in enumerate(models, 1)]
+    urls = [model.url for model in models]
+    return [url if url and urls.count(url) == 1 else f"checkpoint {at}" for at, url in enumerate(urls, 1)]
 
 
 def _is_computed(node: Node) -> bool:

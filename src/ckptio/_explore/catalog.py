@@ -35,7 +35,7 @@ def weight_rows(model: Model, listed: Mapping[str, ListedWeight] | None = None) 
     """A row for each weight. `nbytes` is that of its values, or if they are `listed` that in the files."""
     if not model.values.is_coded:
         return rows(model.stored)
-    weights = listed or model.values.listed()
+    weights = listed or model.values.listed
     stored = rows({name: each.codes for name, each in weights.items()})
     return (
         CatalogRow(row.name, dtype, shape, nbytes if listed else dtype.nbytes(shape), row.file, row.alias_of)

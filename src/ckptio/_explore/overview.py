@@ -96,7 +96,7 @@ class Overview:
     def __init__(self, model: Model) -> None:
         self.title = short_url(model.url or "Checkpoint")
         self.metadata, self.skipped = model.metadata.values, model.skipped
-        listed = model.values.listed() if model.values.is_coded else None
+        listed = model.values.listed if model.values.is_coded else None
         self.ties = first_names(
             {name: each.codes for name, each in listed.items()} if listed else model.stored
         )

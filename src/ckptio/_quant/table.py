@@ -1,7 +1,6 @@
 """The table of layouts. Which tensors exist decides, since configs' lists of modules are often wrong."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 from ckptio._core.dtypes import Shape
@@ -101,12 +100,17 @@ SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STA
 """The tensors whose data may have to be read, to know a shape or a variant."""
 
 
-@lru_cache(maxsize=256)
-def layouts_for(last: str, dtype: str) -> list[Layout]:
-    """Those that codes of this dtype may have, given the `last` part of their name."""
-    return [
-        layout
-        for layout in LAYOUTS
-        if (last == layout.codes if layout.dense else last.endswith(layout.codes))
-        and (not layout.dtypes or dtype in layout.dtypes)
-    ]
+def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[tuple[Layout, list[str]]]:
+    """The layouts that codes may have, by their dtype and the `last` part of their name.
+
+    Each comes with those of its parts that a model with these `lasts` may have.
+    """
+    found = []
+    for layout in LAYOUTS:
+        is_named_so = last == layout.codes if layout.dense else last.endswith(layout.codes)
+        start = last.removesuffix(layout.codes)
+        ends = [end for end in layout.parts if (start + end).rpartition(".")[2] in lasts]
+        has_sign = not layout.signs or any(sign in ends for sign in layout.signs)
+        if is_named_so and has_sign and (not layout.dtypes or dtype in layout.dtypes):
+            found.append((layout, ends))
+    return found

@@ -1,7 +1,6 @@
 """A model's weights under their plain names and as their values, however they are stored."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -71,17 +70,21 @@ class Values(Mapping[str, Node]):
         return self.has_scales or any(dtype.kind == "quantized" for dtype in self._dtypes)
 
     @cached_attribute
+    @collector_paused()
     def _names(self) -> dict[str, str] | None:
         """The stored name of each weight; or None, if the weights are just the stored tensors."""
         spent = [each.spent for each in self._scales if each.paired]
         if not spent:
             return None
         stored, paired, names = self._stored, self.paired, {}
+        hidden = (
+            spent[0] if len(spent) == 1 else {n for n in stored.values() if any(n in each for each in spent)}
+        )
         for name, node in stored.items():
             if weight := paired.get(name):
                 plain = weight.dense_name(name)
                 names[name if plain in stored or plain in names else plain] = name
-            elif not (any(node in each for each in spent) or self._is_marker(name, node)):
+            elif not (node in hidden or self._is_marker(name, node)):
                 names[name] = name
         return names
 
@@ -94,7 +97,7 @@ class Values(Mapping[str, Node]):
         """Whether some stored tensors may be no weights, or have other names than their weights."""
         return self._names is not None
 
-    @property
+    @cached_attribute
     def names(self) -> Mapping[str, object]:
         """A dict with the weights' names as its keys."""
         return self._stored if self._names is None else self._names
@@ -122,6 +125,11 @@ class Values(Mapping[str, Node]):
         node = self._stored[stored]
         return best(each.weights.get(node) for each in self._scales) if node.dtype in CODE_DTYPES else None
 
+    @cached_attribute
+    def are_plain(self) -> bool:
+        """Whether the dtypes alone show that the weights are just the stored tensors."""
+        return not self.is_coded and CODE_DTYPES.isdisjoint(self._dtypes)
+
     def exact(self, name: str) -> Node:
         """Its values before they are rounded to its dtype. It raises for codes that ckptio cannot read."""
         if (weight := self.weight(name)) is None:
@@ -136,9 +144,8 @@ class Values(Mapping[str, Node]):
         codes, weight = self.codes(name), self.weight(name)
         if weight is None and codes.dtype.kind != "quantized":
             return codes
-        dtype, shape = codes.dtype, codes.shape
+        dtype, shape = weight.described() if weight else (FLOAT32, codes.shape)
         try:
-            dtype, shape = weight.described() if weight else (FLOAT32, shape)
             made = casting.cast(name, self.exact(name), dtype)
         except _REFUSALS as error:
             why = f"{error}. `ckpt.stored` (--stored) has the tensors as the files hold them"
@@ -148,12 +155,14 @@ class Values(Mapping[str, Node]):
 
     def nodes(self) -> dict[str, Node]:
         """Those of all the weights. It is shared, so it must not be changed."""
-        if not self.is_coded and CODE_DTYPES.isdisjoint(self._dtypes):
+        if self.are_plain:
             return self._stored
         with collector_paused():
             nodes = {name: self[name] for name in self}
         return nodes if self.has_scales or self._made else self._stored
 
+    @cached_attribute
+    @collector_paused()
     def listed(self) -> dict[str, ListedWeight]:
         """The weights as a listing shows them, with no node made."""
         found, stored, paired = {}, self._stored, self.paired
@@ -161,10 +170,10 @@ class Values(Mapping[str, Node]):
             codes = stored[own := self.stored_name(name)]
             dtype, shape, nbytes, coding = codes.dtype, codes.shape, codes.nbytes, ""
             if weight := paired.get(own):
-                with suppress(*_REFUSALS):
-                    dtype, shape = weight.described()
+                dtype, shape = weight.described()
                 coding = f"{nbytes * 8 // prod(shape)}-bit" if dtype is not codes.dtype else ""
-                nbytes = sum(stored[each].nbytes for each in self.stored_names(name))
+                for each in self.companions.get(own.removesuffix(weight.endings[0]), ()):
+                    nbytes += stored[each].nbytes
             elif dtype.kind == "quantized":
                 dtype, coding = FLOAT32, dtype
             found[name] = ListedWeight(dtype, shape, nbytes, codes, coding)
@@ -189,7 +198,7 @@ class Values(Mapping[str, Node]):
                 found.setdefault(name[: cut if cut > 0 else name.rfind(".") + 1], []).append(name)
         return found
 
-    @property
+    @cached_attribute
     def shared(self) -> dict[str, list[str]]:
         """The `companions` of whole modules, such as the scales of a KV cache."""
         stems = set(map(self.stem, self)) if self.companions else set()

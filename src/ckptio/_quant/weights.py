@@ -3,13 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape
-from ckptio._core.errors import PlanError, quote, quote_list
+from ckptio._core.errors import FormatError, LimitError, PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._quant.neighbours import COMPANION, UNUSED, Neighbours
 from ckptio._quant.scheme import Scheme
@@ -71,19 +72,18 @@ class Quantized:
 class Paired(Quantized):
     """Codes and scales whose names and types fit a layout. Finding that out takes no config."""
 
-    def __init__(self, owner: "Scales", name: str, layout: "Layout", stem: str) -> None:
-        tensors = owner.tensors
-        parts = {each: tensors[each] for end in layout.parts if (each := stem + end) in tensors}
+    def __init__(self, owner: "Scales", name: str, parts: dict[str, Node], layout: "Layout") -> None:
         super().__init__(owner, name, parts)
-        self.layout, self._stem, self.endings = layout, stem, (layout.codes, layout.dense)
+        self.layout, self.endings = layout, (layout.codes, layout.dense)
 
     @cached_attribute
     def module(self) -> "Module":
         from ckptio._quant.module import Module
 
-        own = {name[len(self._stem) :]: node for name, node in self.parts.items()}
+        stem = self.name.removesuffix(self.layout.codes)
+        own = {name[len(stem) :]: node for name, node in self.parts.items()}
         own[self.layout.codes] = self.codes
-        return Module(self._stem, self.name, own, self._owner.scheme, self._owner.fact)
+        return Module(stem, self.name, own, self._owner.scheme, self._owner.fact)
 
     @property
     def method(self) -> str:
@@ -105,10 +105,11 @@ class Paired(Quantized):
     def described(self) -> tuple[DType, Shape]:
         try:
             return self._owner.dtype, self.shape()
-        except PlanError:
+        except (PlanError, FormatError, LimitError):
             return super().described()
 
     def build(self) -> Node:
+        _ = self._owner.dtype  # A damaged config is the cause to name.
         self._owner.check(self.layout, self.module)
         return self.layout.build(self.module)
 
@@ -174,11 +175,14 @@ class Scales:
     @cached_attribute
     def _candidates(self) -> list[str]:
         """The names of the tensors whose dtype and shape could be those of codes."""
+        tensors = self.tensors
         return [
             name
-            for name, node in self.tensors.items()
-            if (node.dtype in CODE_DTYPES and len(node.shape) > 1 and node.count)
-            or (node.shape[1:] == (1,) and f"{name}.absmax" in self.tensors)
+            for name, node in tensors.items()
+            if len(shape := node.shape) > 1
+            and (
+                0 not in shape if node.dtype in CODE_DTYPES else shape[1] == 1 and f"{name}.absmax" in tensors
+            )
         ]
 
     @cached_attribute
@@ -191,21 +195,25 @@ class Scales:
                 found[module][name] = node
         return found
 
-    def _layout_of(self, name: str) -> "Paired | None":
-        """These codes in the first layout that they fit."""
-        from ckptio._quant.table import layouts_for
-
-        tensors = self.tensors
-        for layout in layouts_for(name.rpartition(".")[2], tensors[name].dtype):
-            stem = name.removesuffix(layout.codes)
-            if not layout.signs or not tensors.keys().isdisjoint([stem + sign for sign in layout.signs]):
-                return Paired(self, name, layout, stem)
-        return None
-
     @cached_attribute
     def _by_name(self) -> dict[str, Paired]:
+        """The codes, each in the first layout that they fit."""
+        if not self._candidates:
+            return {}
+        from ckptio._quant.table import layouts_for
+
+        tensors, found = self.tensors, {}
+        layouts = cache(partial(layouts_for, {name.rpartition(".")[2] for name in tensors}))
         with collector_paused():
-            return {name: found for name in self._candidates if (found := self._layout_of(name))}
+            for name in self._candidates:
+                for layout, ends in layouts(name.rpartition(".")[2], tensors[name].dtype):
+                    stem = name.removesuffix(layout.codes)
+                    parts = {each: tensors[each] for end in ends if (each := stem + end) in tensors}
+                    # The signs come first among the parts.
+                    if not layout.signs or (parts and next(iter(parts))[len(stem) :] in layout.signs):
+                        found[name] = Paired(self, name, parts, layout)
+                        break
+        return found
 
     @cached_attribute
     def paired(self) -> dict[Node, Paired]:
