@@ -64,6 +64,17 @@ def test_a_remote_loop_over_tensors_takes_few_requests(tmp_path, web, order, rea
     assert len(web.log) < 60 and checkpoint.traffic.bytes < 1.1 * checkpoint.nbytes
 
 
+def test_a_long_local_loop_reads_blocks_and_still_notices_a_new_file(tmp_path):
+    save_file(arrays := layers(1000), path := tmp_path / "m.safetensors")
+    checkpoint, names = ckptio.open(path), sorted(arrays)[:-10]
+    assert_same(one_by_one(checkpoint, names), {name: arrays[name] for name in names})
+    assert checkpoint.traffic.requests < 50 and checkpoint.traffic.bytes < 1.1 * checkpoint.nbytes
+    save_file(layers(1000, seed=1), tmp_path / "new")
+    os.replace(tmp_path / "new", path)
+    with pytest.raises(ckptio.SourceChangedError):
+        checkpoint[names[-1]].to_numpy()
+
+
 def test_a_remote_loop_over_rows_reads_a_little_ahead_and_a_lone_slice_none(tmp_path, web):
     checkpoint = served(tmp_path, web, {"w": (array := np.arange(8e6, dtype=np.float32).reshape(-1, 1000))})
     assert np.array_equal([row.to_numpy() for row in checkpoint["w"][1000:1100]], array[1000:1100])

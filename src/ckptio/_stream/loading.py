@@ -6,21 +6,25 @@ from itertools import starmap
 from math import inf
 from typing import Any
 
+import numpy as np
+
 from ckptio._core.blobs import Encoded, Memory, Source
-from ckptio._core.nodes import Node, Stored, children, source_of, walk
+from ckptio._core.nodes import Node, Stored, byte_range, children, source_of, walk
 from ckptio._core.sizes import MIB
 from ckptio._ops.layout import is_gather
 from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import loops, tuning
 from ckptio._stream.batches import compute_at_once
+from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import LITTLE_WORK, Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.read_planner import Session, unit_count
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.strides import extent
+from ckptio._stream.strides import extent, units_of
 from ckptio._stream.windows import Part, Window, pack, together
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
+_SMALL_VIEW = MIB // 4
 
 
 def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
@@ -90,14 +94,21 @@ def _expect(node: Node) -> None:
 
 
 def _read_at_once(name: str, node: Node, buffer: memoryview) -> bool:
-    """Fill `buffer` with no plan, if the node is one short range, or a small computation on such."""
+    """Fill `buffer` with no plan, if the node lies in one short range, or is computed from such."""
     if type(node) is not Stored:
         return compute_at_once(name, node, buffer, read_into)
-    if node.strides is not None or len(buffer) > LITTLE_WORK:
+    if len(buffer) > LITTLE_WORK:
         return False
     blob: Any = node.blob
-    offset, buffers = node.offset, [buffer]
-    if type(blob) is Memory:
+    offset = node.offset
+    if node.strides is not None:
+        start, length = extent(node)
+        if max(length, len(buffer)) > _SMALL_VIEW or length > len(buffer) + tuning.LOCAL.small_gap:
+            return False
+        read_into(name, byte_range(blob, start, length), data := scratch(length))
+        units = units_of(node, data, start)
+        np.ndarray(units.shape, units.dtype, buffer)[...] = units
+    elif type(blob) is Memory:
         buffer[:] = blob.data[offset : offset + len(buffer)]
     elif type(blob) is Encoded:
         if not (decoder := loops.take_decoder(blob)):
@@ -105,11 +116,7 @@ def _read_at_once(name: str, node: Node, buffer: memoryview) -> bool:
         decoder.read(offset, buffer, None)
         loops.keep_decoder(decoder)
     else:
-        if blob.remote:
-            loops.expect(blob, offset, offset + len(buffer))
-            offset, buffers = loops.copy_kept(blob, offset, buffers)
-        if buffers:
-            blob.read_into(offset, buffers)
+        loops.read(blob, offset, buffer)
     return True
 
 

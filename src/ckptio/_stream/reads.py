@@ -107,7 +107,7 @@ def _decode(decoder: Decoder, reads: list[Read], crcs: Crcs | None) -> None:
             target(buffer)  # type: ignore[operator]
 
 
-class _Turns:
+class _SharedDecoder:
     """Lets many tasks share a decoder, in the order in which they were planned, so that it reads forward."""
 
     def __init__(self, decoder: Decoder) -> None:
@@ -146,7 +146,7 @@ class Fetcher:
     crcs: Crcs | None = None
     resumes: bool = True
     """Whether decoders go on from where an earlier call left them. Checksums need every byte to pass by."""
-    _decoders: dict[Encoded, _Turns] = field(default_factory=dict)
+    _decoders: dict[Encoded, _SharedDecoder] = field(default_factory=dict)
     _unconfirmed: deque[Callable[[], None]] = field(default_factory=deque)
 
     def confirm(self) -> None:
@@ -178,7 +178,7 @@ class Fetcher:
                     read = blob.offset, blob.length, partial(_decode_small, blob, reads, self.crcs)
                     plain.setdefault(blob.source, []).append(read)
                     continue
-                turns = turns or _Turns(kept or Decoder(blob))
+                turns = turns or _SharedDecoder(kept or Decoder(blob))
                 if not ends or kept:
                     self._decoders[blob] = turns
                     if len(self._decoders) > _MOST_IDLE_DECODERS + len(wanted):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ckptio._core.dtypes import Shape, unit_shape
+from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.nodes import Stored
-from ckptio._ops.layout import span
+from ckptio._ops.layout import span, strides_of
 from ckptio._ops.units import Array
 from ckptio._ops.views import lowest
 
@@ -33,6 +33,12 @@ def extent(node: Stored) -> tuple[int, int]:
 def has_gaps(node: Stored) -> bool:
     """Whether much of its extent is not its own, as with a block of columns."""
     return node.strides is not None and 2 * extent(node)[1] > 3 * node.nbytes
+
+
+def units_of(node: Stored, data: memoryview, start: int) -> Array:
+    """A view of the node's units in `data`, which is its blob from the byte `start` on."""
+    dtype, strides = node.dtype, [stride * node.dtype.unit_bytes for stride in strides_of(node)]
+    return np.ndarray(unit_shape(dtype, node.shape), unit_dtype(dtype), data, node.offset - start, strides)
 
 
 def strided_view(units: Array, shape: Shape, strides: Shape, offset: int) -> Array:
