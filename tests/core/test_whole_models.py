@@ -113,6 +113,13 @@ def test_map_changes_only_what_matches(tmp_path):
     assert files_in(tmp_path / "out").keys() == {"model.safetensors", *model.files}
 
 
+def test_a_shape_that_map_changes_must_fit_the_config(tmp_path):
+    config = {"model_type": "new", "hidden_size": 4, "vocab_size": 8, "tie_word_embeddings": True}
+    model = ckptio.Checkpoint({"model.embed_tokens.weight": np.ones((8, 4), "f4")}, config=config)
+    assert not ckptio.plan(model.map(abs), tmp_path).doubts
+    assert "config-mismatch" in ckptio.plan(model.map(lambda t: t[:5]), tmp_path).codes
+
+
 def test_map_names_its_mistakes(tmp_path):
     model = repo(tmp_path)[0]
     with pytest.raises(ckptio.Error, match="no tensor matches"):

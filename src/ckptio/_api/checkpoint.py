@@ -193,7 +193,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         if not callable(function):
             raise TypeError(f"map takes a function of a tensor first, not a {type(function).__name__}")
-        model = self._snapshot().for_user()
+        model = self._snapshot()
         names = model.values.names
         chosen = naming.weights_matching(model, globs) if globs else set(names)
         chosen -= naming.weights_matching(model, exclude)
