@@ -1,4 +1,4 @@
-"""Run the benchmarks, and print every row, and write the tables and the chart for the docs."""
+"""Run the benchmarks, and print each part's tables as docs/performance.md has them."""
 
 import os
 import platform
@@ -7,8 +7,9 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import chart
-from benchmarks.harness import Row, arguments, data_folder, ranges, table, worst_first
+from benchmarks import page
+from benchmarks.harness import arguments, data_folder
+from benchmarks.tables import each_job, growth, ranges, worst_first
 
 TITLES = {
     "everyday": "Everyday jobs",
@@ -17,17 +18,22 @@ TITLES = {
     "remote": "Streaming and listing from a store",
     "converting": "Converting",
     "editing": "Editing a 2 GB model",
+    "whole_models": "Computing on whole 2 GB models",
     "schemes": "Quantised schemes, on a 4096 × 4096 matrix",
     "casting": "Casting 256 MB of float32, on one thread",
     "stats": "Statistics",
     "gguf_speed": "GGUF, with blocks of a 4096 × 4096 matrix",
     "scaling": "Many tensors",
+    "dry_run": "A dry run of a large model",
     "bulk": "Bulk conversion",
     "inventory": "Scans, and runs with nothing to do",
     "ranks": "Joining ranks",
     "gpu": "Loading onto a GPU",
 }
-_SHAPES = {"everyday": worst_first, "schemes": ranges, "casting": ranges, "gguf_speed": ranges}
+_SHAPES = {"everyday": worst_first, "scaling": growth} | dict.fromkeys(
+    ("schemes", "casting", "gguf_speed"), ranges
+)
+_PAGE = Path(__file__).parents[1] / "docs/performance.md"
 _PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")
 
 
@@ -41,20 +47,19 @@ def _machine() -> str:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=TITLES, default=TITLES)
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    parser.add_argument("--record", action="store_true", help="also put the tables in docs/performance.md")
     given = parser.parse_args()
-    given.out.mkdir(parents=True, exist_ok=True)
-    rows: list[Row] = []
-    sections = [_machine()]
+    if given.record and given.tiny:
+        parser.error("a tiny run has no figures to record")
+    print(_machine())
     with data_folder(given.data, given.tiny) as data:
         for name in given.only:
             print(f"running {name}", file=sys.stderr)
-            if own := import_module(f"benchmarks.{name}").run(data, given.tiny):
-                rows += own
-                print((worst_first if name == "everyday" else table)(own), end="\n\n", flush=True)
-                sections += [f"### {TITLES[name]}", _SHAPES.get(name, table)(own)]
-                (given.out / "results.md").write_text("\n\n".join(sections) + "\n")
-    chart.draw(rows, given.out / "results.png")
+            if rows := import_module(f"benchmarks.{name}").run(data, given.tiny):
+                tables = _SHAPES.get(name, each_job)(rows)
+                print(f"\n### {TITLES[name]}\n\n{tables}", flush=True)
+                if given.record:
+                    page.renew(_PAGE, TITLES[name], tables, None if name == "gpu" else _machine())
 
 
 if __name__ == "__main__":

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Row, by_job
+from benchmarks.tables import Row, by_job
 
 _OURS, _PEER, _BASELINE = "#2563eb", "#9ca3af", "#d6e4d6"
 
 
 def _colour(row: Row) -> str:
-    return (
-        _OURS if row.contender.startswith("ckptio") else _BASELINE if "(baseline)" in row.contender else _PEER
-    )
+    return _OURS if row.is_ours else _PEER if row.is_peer else _BASELINE
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

@@ -81,6 +81,7 @@ def run(data: Path, tiny: bool) -> list[Row]:
             "torch, a shard at a time": partial(process, sys.executable, "-P", torch_edit.__file__, *theirs),
         }
         rows += race(f"{job} (process)", contenders, digest, rounds=1 if tiny else 3, before=clear)
+        rows[-1].target = 3.5 if ours[0] == "average" else 5
     shutil.rmtree(data / "editing")
     return rows
 

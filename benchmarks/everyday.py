@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.harness import Row, arguments, data_folder, race, worst_first
+from benchmarks.harness import Row, arguments, data_folder, race
+from benchmarks.tables import worst_first
 
 SEED_VARIABLE = "CKPTIO_BENCHMARK_SEED"
 

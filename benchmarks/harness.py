@@ -1,4 +1,4 @@
-"""Racing contenders against each other, and printing the outcome."""
+"""Racing contenders against each other."""
 
 import argparse
 import gc
@@ -10,27 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-
-@dataclass
-class Row:
-    """One contender at one job. A job's first row is the one that the others are compared with."""
-
-    job: str
-    contender: str
-    seconds: float
-    cpu: float | None = None
-    peak: int | None = None
-    """Resident bytes, for a whole process."""
-    note: str = ""
-    target: float | None = None
-    """The least ratio that is wanted against this contender."""
+from benchmarks.tables import Row as Row, each_job
 
 
 class Usage(NamedTuple):
@@ -114,76 +99,6 @@ def touch_free_memory(nbytes: int) -> None:
         memory[::4096] = bytes(len(range(0, nbytes, 4096)))
 
 
-def by_job(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    return (list(group) for _, group in groupby(rows, lambda row: row.job))
-
-
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A table, without the columns that are empty."""
-    columns = [column for column in zip(header, ["---"] * len(header), *rows) if any(column[2:])]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns))
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:.3g}" if seconds < 100 else f"{seconds:.0f}"
-
-
-def table(rows: Sequence[Row]) -> str:
-    """A line for each row."""
-    lines = [
-        [
-            row.job if row is group[0] else "",
-            row.contender,
-            _seconds(row.seconds),
-            "" if row is group[0] else f"{row.seconds / group[0].seconds:.2f}",
-            f"{row.cpu:.2f}" if row.cpu else "",
-            f"{row.peak / 1e6:.0f}" if row.peak else "",
-            row.note,
-        ]
-        for group in by_job(rows)
-        for row in group
-    ]
-    return _markdown(["Job", "Contender", "Seconds", "Ratio", "CPU s", "Peak MB", "Note"], lines)
-
-
-def _span(values: Iterable[float], spell: Callable[[float], str]) -> str:
-    ordered = sorted(values)
-    return " to ".join(dict.fromkeys(map(spell, ordered[:1] + ordered[-1:])))
-
-
-def ranges(rows: Sequence[Row]) -> str:
-    """A line for all the jobs that start with the same word and have the same peer."""
-    alike: dict[tuple[str, str], list[list[Row]]] = {}
-    for group in by_job(rows):
-        alike.setdefault((group[0].job.split()[0], group[1].contender if group[1:] else ""), []).append(group)
-    lines = [
-        [
-            f"{word}, {len(groups)} kinds" if groups[1:] else groups[0][0].job,
-            _span((group[0].seconds for group in groups), _seconds),
-            peer,
-            _span((group[1].seconds / group[0].seconds for group in groups if peer), "{:.2f}".format),
-        ]
-        for (word, peer), groups in alike.items()
-    ]
-    return _markdown(["Job", "ckptio's seconds", "Peer", "Ratio"], lines)
-
-
-def worst_first(rows: Sequence[Row]) -> str:
-    """A line for each job with its one peer, in the order given."""
-    lines = [
-        [
-            f"{peer.seconds / ours.seconds:.2g}",
-            f"{peer.target:g}" if peer.target else "",
-            "missed" if peer.seconds / ours.seconds < (peer.target or 0) else "",
-            ours.job,
-            _seconds(ours.seconds),
-            peer.contender,
-        ]
-        for ours, peer in by_job(rows)
-    ]
-    return _markdown(["Ratio", "Target", "Missed", "Job", "ckptio's seconds", "Peer"], lines)
-
-
 def arguments(description: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmarks work")
@@ -203,4 +118,4 @@ def main(run: Benchmark) -> None:
     """The command line of a single benchmark."""
     given = arguments().parse_args()
     with data_folder(given.data, given.tiny) as data:
-        print(table(run(data, given.tiny)))
+        print(each_job(run(data, given.tiny)))

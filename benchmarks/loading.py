@@ -71,6 +71,16 @@ def _split(rows: list[Row], bin_job: str) -> list[Row]:
     ]
 
 
+def _with_a_cast(job: str, path: Path, dtype: torch.dtype, rounds: int) -> list[Row]:
+    contenders = {
+        "ckptio": lambda: ckptio.open(path).cast(dtype).to_torch(),
+        "safetensors, mmap + to": lambda: {
+            name: tensor.to(dtype) for name, tensor in safetensors.torch.load_file(path).items()
+        },
+    }
+    return race(job, contenders, _digest, rounds=rounds, before=partial(_start_afresh, [path]))
+
+
 def run(data: Path, tiny: bool) -> list[Row]:
     rounds = 1 if tiny else 4
     files = [models.model(data, "bf16-2GB", extension, tiny) for extension in (".safetensors", ".bin")]
@@ -102,9 +112,11 @@ def run(data: Path, tiny: bool) -> list[Row]:
         rounds=min(rounds, 3),
         before=partial(_start_afresh, files),
     )
+    wide = models.model(data, "f32-2GB", ".safetensors", tiny)
     return [
         *_split(warm, "Load 2 GB .bin, warm"),
         *_split(cold, "Load 2 GB .bin, cold"),
+        *_with_a_cast("Load 2 GB of float32 as bfloat16, warm", wide, torch.bfloat16, rounds),
         *_split(small, "Load 20,000 small tensors, .bin"),
     ]
 

@@ -243,7 +243,7 @@ def _listing_shards(data: Path, tiny: bool) -> list[Row]:
             "ckptio, no delay": partial(opening, storage_options=near.options),
         }
         rows = race("List a remote repo of 64 shards", contenders, lambda _, found: list(found), rounds=7)
-    rows[0].note = f"{(rows[0].seconds - rows[1].seconds) / DELAY_SECONDS:.1f} round trips of waiting"
+    rows[0].note = f"{max(0, rows[0].seconds - rows[1].seconds) / DELAY_SECONDS:.1f} round trips of waiting"
     return rows
 
 
