@@ -4,6 +4,7 @@ import io
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ckptio._core.log import log
 from ckptio._storage.objects import ObjectStore, bucket_and_key
 from ckptio._storage.retry import RetryableError
 from ckptio._storage.s3.errors import translate
+from ckptio._storage.s3.route import OPERATIONS, Moved, Route
 from ckptio._storage.s3.session import S3Account, sender
 from ckptio._storage.web.ranged import ANSWERS
 from ckptio._storage.web.reply import Reply
@@ -93,16 +95,26 @@ class Client:
         if params.get("Key") == "":
             raise NotFoundError(f"{failure}: it is a bucket, and holds no files")
 
-        def exchange(request: Any, operation: str) -> Any:
-            reply = send(request, operation)
-            _log_region(path, reply)
-            return AWSResponse(reply.url, reply.status, reply.headers, _Content(reply.body))
+        # The user's own settings, such as a customer's key, need the client's hooks.
+        bucket, is_plain = params["Bucket"], method in OPERATIONS and not self._settings
 
         def invoke(account: S3Account) -> Any:
+            def exchange(request: Any, operation: str) -> Any:
+                reply = send(request, operation)
+                _log_region(path, reply)
+                if is_plain and not route and reply.status < 300 and operation == OPERATIONS[method]:
+                    account.routes[bucket] = Route.of(request.url, _headers(request), params)
+                return AWSResponse(reply.url, reply.status, reply.headers, _Content(reply.body))
+
             if "Body" in params:
                 params["Body"].seek(0)
-            token = sender.set(exchange)
+            token, route = sender.set(exchange), is_plain and account.routes.get(bucket)
             try:
+                if route:
+                    with suppress(Moved):
+                        return route.call(account, method, params, exchange)
+                    account.routes[bucket] = None
+                    return invoke(account)
                 return getattr(account.client, method)(**self.settings_for(method) | params)
             except (Error, RetryableError, Warning):
                 raise

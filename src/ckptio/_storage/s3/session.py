@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.loaders import create_loader
+from botocore.serialize import create_serializer
 from botocore.session import Session
 from botocore.utils import parse_timestamp
 
@@ -56,7 +57,9 @@ class S3Account(Account):
     def __init__(self, options: Mapping[str, Any]) -> None:
         session, config = Session(profile=options.get("profile")), _config(options)
         session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
-        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
+        (parsers := session.get_component("response_parser_factory")).set_parser_defaults(
+            timestamp_parser=_timestamp
+        )
         arguments = {
             "aws_access_key_id": options.get("key") or options.get("username"),
             "aws_secret_access_key": options.get("secret") or options.get("password"),
@@ -66,6 +69,10 @@ class S3Account(Account):
             **options.get("client_kwargs", {}),
         }
         self.client = session.create_client("s3", config=config, **arguments)
+        if (key := arguments["aws_access_key_id"]) and arguments["aws_secret_access_key"]:
+            session.set_credentials(key, arguments["aws_secret_access_key"], arguments["aws_session_token"])
+        self.credentials = None if config.signature_version is UNSIGNED else session.get_credentials()
+        self.serializer, self.parser = create_serializer("rest-xml", False), parsers.create_parser("rest-xml")
         self.client.meta.events.register(
             "before-send.s3",
             lambda request, event_name, **_: sender.get()(request, event_name.rpartition(".")[2]),
@@ -86,5 +93,7 @@ class S3Account(Account):
         self.checks_crc32 = wanted != "when_required"
         self.lacks = set[str]()
         """The calls and the conditions that the store does not have, by botocore's names."""
+        self.routes: dict[str, Any] = {}
+        """Each bucket's `Route`."""
         self.signatures: dict[str, tuple[str, dict[str, str], float]] = {}
         """The URL and headers of a signed GET, and when they expire, by path."""

@@ -62,8 +62,8 @@ class ConnectionSettings:
     def _proxy(self, scheme: str, host: str) -> str:
         if self.proxies is not None:
             return self.proxies.get(scheme) or ""
-        found = {} if proxy_bypass(host) else getproxies()
-        return found.get(scheme) or (found.get("all", "") if self.obeys_all_proxy else "")
+        proxy = (found := getproxies()).get(scheme) or (found.get("all", "") if self.obeys_all_proxy else "")
+        return "" if not proxy or proxy_bypass(host) else proxy
 
     def curl_options(self, origin: str) -> CurlOptions:
         scheme, host = urlsplit(origin)[:2]
