@@ -74,6 +74,7 @@ def test_old_tokens_are_let_go(deaf):
 
 def test_connections_are_bounded_and_freed(server, model, monkeypatch):
     monkeypatch.setattr(connections, "_most_handles", lambda: 5)
+    monkeypatch.setattr(connections.pool(), "_most", 5)
     ports, together = set(), threading.Barrier(5, timeout=20)
 
     def slowly(handler):

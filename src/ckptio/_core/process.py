@@ -8,6 +8,12 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
+# Asking the system each time would cost a small read several calls to it.
+_process = os.getpid()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(_process=os.getpid()))
+
+
 class PerProcess(Generic[T]):
     """Call it for this process's value, which `create` makes on first use.
 
@@ -19,10 +25,9 @@ class PerProcess(Generic[T]):
         self._values: dict[int, T] = {}
 
     def __call__(self) -> T:
-        process = os.getpid()
-        if process not in self._values:
-            self._values.setdefault(process, self._create())
-        return self._values[process]
+        if _process not in self._values:
+            self._values.setdefault(_process, self._create())
+        return self._values[_process]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, (self._create,)

@@ -58,6 +58,11 @@ def named(name: str) -> Format:
     if name not in _BUILT_IN:
         choices = ", ".join(each.name for each in every())
         raise ArgumentError(f"{name!r} is not a format: choose from {choices}")
+    return _built_in(name)
+
+
+@cache
+def _built_in(name: str) -> Format:
     format: Format = import_module(f"ckptio._formats.{_BUILT_IN[name]}").FORMAT
     return format
 

@@ -35,7 +35,7 @@ class _Pool:
         self._changed = threading.Condition()
         self._idle: list[tuple[object, pycurl.Curl, float]] = []
         self._busy: dict[object, pycurl.Curl] = {}
-        self._usual_interval = 0.0
+        self._most, self._usual_interval = _most_handles(), 0.0
 
     def run(self, key: object, request: Callable[[pycurl.Curl], None], check: Callable[[], None]) -> None:
         """Call `request` with a handle, if possible one that has served this `key`. `check` ends a wait."""
@@ -50,11 +50,13 @@ class _Pool:
 
     def _take(self, key: object, user: object, check: Callable[[], None]) -> pycurl.Curl:
         with self._changed:
-            while (room := _most_handles() - len(self._busy)) <= 0:
+            while (room := self._most - len(self._busy)) <= 0:
                 self._changed.wait(0.1)
                 check()
             # The most recently used connection is the likeliest to be still open.
             at = next((at for at in reversed(range(len(self._idle))) if self._idle[at][0] == key), None)
+            if at is None:  # The program may have changed its limit.
+                self._most = _most_handles()
             handle = self._busy[user] = pycurl.Curl() if at is None else self._idle.pop(at)[1]
             while self._idle and (len(self._idle) >= room or self._idle[0][2] < time.monotonic()):
                 del self._idle[0]
