@@ -255,6 +255,14 @@ def test_a_new_nan_is_a_doubt(tmp_path, spoil):
     assert not ckptio.convert(ckptio.Checkpoint({"t": spoil(lazy([[1.0, np.nan]]))}), tmp_path / "old").doubts
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_that_is_not_chosen_is_no_doubt(tmp_path, dtype):
+    t = lazy(np.array([[4, -1]], np.float32)).cast(dtype)
+    roots = ckptio.where(t > 0, t.sqrt(), 0).cast(dtype)
+    assert not ckptio.convert(ckptio.Checkpoint({"t": roots}), tmp_path).doubts
+    assert ckptio.open(tmp_path)["t"].to_numpy().tolist() == [[2, 0]]
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "text"),
     [

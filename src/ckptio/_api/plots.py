@@ -57,9 +57,9 @@ def _sample(tensor: Tensor, nbytes: int) -> Tensor:
     return from_model(model.with_tensors({name: sampled(node, nbytes)}))[name]
 
 
-def _with_facts(tensor: Tensor) -> tuple[Tensor, str, list[str]]:
-    """What to draw, its title, and what to say of it."""
-    return tensor, _label(label_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
+def _heading(tensor: Tensor) -> tuple[str, list[str]]:
+    """A plot's title, and the first of its facts."""
+    return _label(label_of(tensor)), [f"{tensor.dtype} {list(tensor.shape)}"]
 
 
 def _quantity(tensor: Tensor) -> str:
@@ -91,7 +91,7 @@ def histogram(
     """
     if bins < 2:
         raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
-    tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
+    title, facts = _heading(tensor := as_tensor(tensor, "array"))
     read = tensor
     if sample is not None and tensor.nbytes > parse_size(sample):
         read = _sample(tensor, parse_size(sample))
@@ -140,7 +140,7 @@ def heatmap(
     """
     if size < 1:
         raise ArgumentError(f"a heat map needs at least 1 cell a side, not {size}")
-    tensor, title, facts = _with_facts(as_tensor(tensor, "array"))
+    title, facts = _heading(tensor := as_tensor(tensor, "array"))
     grid = binning.grid(model_of(tensor), size, memory)
     (rows, columns), (down, across) = grid.shape, grid.step
     finite = grid.cells[np.isfinite(grid.cells)]
