@@ -21,6 +21,7 @@ ARRAYS = {"w": np.ones(2)}
 EXCEPTIONS = {
     "_repo/filenames.py": ({"safetensors", ".bin", ".pt"}, "the names that trainers give their own state"),
     "_api/arrays.py": ({"torch"}, "the library, whose tensors a checkpoint may be built from"),
+    "_api/tensor.py": ({"torch"}, "the module that exports to that library"),
     "_repo/roles.py": ({"onnx", "gguf"}, "the names that publishers give the folders of their exports"),
     "_cli/bulk.py": ({"parquet"}, "a run's report may be a Parquet table, which is no checkpoint"),
     "_cli/scan.py": ({"parquet"}, "the same for a scan"),
