@@ -30,7 +30,7 @@ def main() -> None:
             options = {"source_options": s3.options, "dest_options": s3.options}
             ckptio.convert(bucket.url("dense"), bucket.url(scheme), quantize=scheme, strict=False, **options)
             actual = _logits(bucket.download(scheme, folder / scheme))
-            stored = ckptio.open(folder / scheme)
+            stored = ckptio.open(folder / scheme).stored
             cosine = torch.cosine_similarity(actual, expected).mean()
             divergence = (
                 (expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1).mean()

@@ -162,6 +162,24 @@ def test_the_names_cost_no_request(tmp_path, web, make):
     assert len(model.stored.table()) == len(tensors) + 1 and model.traffic == before
 
 
+@pytest.mark.parametrize(("hidden", "columns", "requests"), [(64, 64, 1), (61, 61, 22), (32, 64, 22)])
+def test_a_listing_reads_shapes_only_where_the_config_leaves_a_doubt(
+    tmp_path, web, hidden, columns, requests
+):
+    layer, _, scheme = int4()
+    layer |= {"weight_shape": np.array([ROWS, columns])}
+    # One shard for each tensor keeps the reads from merging.
+    tensors = {f"{n}.{end}": np.array(each) for n in range(20) for end, each in layer.items()}
+    config = {"hidden_size": hidden, "quantization_config": scheme}
+    ckptio.convert(ckptio.Checkpoint(tensors, config=config), tmp_path / "in", max_shard_size=1, fsync=False)
+    listed, sliced = ckptio.open(web.url("in")), ckptio.open(web.url("in"))
+    before = listed.traffic.requests
+    assert listed.table()["shape"].to_pylist() == [[ROWS, columns]] * 20
+    assert listed.traffic.requests - before <= requests
+    # The config, the five other files that may hold a scheme, and this weight's shape.
+    assert sliced["7.weight"].shape == (ROWS, columns) and sliced.traffic.requests - before == 7
+
+
 def test_choosing_and_renaming_take_the_scales_along(scaled, tmp_path):
     source, values = scaled
     model = ckptio.open(source)

@@ -71,6 +71,8 @@ def test_what_leaves_the_weights_alone_copies_their_codes(sample, tmp_path):
     assert rebuilt.status == "skipped"
     back = model.rename(lambda name: f"a.b.{name}").subtree("a.b")
     assert back.stored == model.stored
+    layer = next(name for name in model if "down_proj" in name).rpartition(".")[0]
+    assert model.subtree(layer).select("*").stored == model.stored.subtree(layer)
     ckptio.write(model.stored.batches(), tmp_path / "streamed", catalog=model.stored, fsync=False)
     assert files_in(tmp_path / "streamed").keys() == files_in(tmp_path / "copy").keys()
     assert_same(load_shards(tmp_path / "streamed"), load_shards(tmp_path / "copy"))

@@ -9,10 +9,9 @@ from ckptio._core.limits import DEFAULT_LIMITS
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
 from ckptio._edits.dequantize import as_dense, without_schemes
-from ckptio._quant.neighbours import UNUSED
 from ckptio._quant.scheme import METHODS, scheme_in
 from ckptio._quant.values import Values
-from ckptio._quant.weights import stray_scales
+from ckptio._quant.weights import is_unused, stray_scales
 from ckptio._repo.model import Model
 
 Wanted = Mapping[str, Node | str]
@@ -131,5 +130,5 @@ def without_false_scheme(model: Model) -> Model:
     scheme = scheme_in(model.config.given)
     if not scheme or scheme.method not in METHODS or model.quantized:
         return model
-    has_own_scales = any(UNUSED.fullmatch(name.rpartition(".")[2]) for name in model.stored)
+    has_own_scales = any(is_unused(name, node, [scheme]) for name, node in model.stored.items())
     return model if has_own_scales or any(stray_scales(model.stored)) else without_schemes(model)

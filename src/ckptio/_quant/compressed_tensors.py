@@ -113,7 +113,13 @@ def shape_of(module: Module) -> Shape:
     group = _group(module)
     rows, words = module.need("weight_packed", ["uint8", "int32"], rank=2).shape
     is_float = module.setting("type", ("float", "int"), "int", group) == "float"
-    columns = 2 * words if is_float else _columns(module, rows, _block(module, group))
+    if is_float:
+        return rows, 2 * words
+    # Reading each weight's shape takes a request, which is spared if the config names one width that fits.
+    bits, widths = bits_of(module), module.widths()
+    named = [n for n in range((words - 1) * 32 // bits + 1, words * 32 // bits + 1) if n in widths]
+    is_plain = named == [words * 32 / bits]
+    columns = named[0] if is_plain else _columns(module, rows, _block(module, group))
     if not 0 < columns <= 16 * words:
         module.refuse(f"its rows cannot hold {columns:,} values")
     return rows, columns

@@ -1,6 +1,6 @@
 """One quantised weight's tensors and settings, with the checks that every layout makes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -29,6 +29,8 @@ class Module:
     """By what follows the stem."""
     scheme: Scheme | None
     read: Callable[[Node], bytes]
+    widths: Callable[[], Container[int]]
+    """Those that the config names."""
     used: set[str] = field(default_factory=set)
     """The tensors that the layout has asked for."""
 

@@ -86,3 +86,18 @@ def dtype_in(config: Mapping[str, Any] | None) -> str | None:
     """The type that the model computes in."""
     given = (part.get(key) for part in nested_configs(config or {}) for key in ("dtype", "torch_dtype"))
     return next((name for name in given if name in ("bfloat16", "float16", "float32")), None)
+
+
+def widths_in(config: Mapping[str, Any] | None) -> set[int]:
+    """The numbers in a config that may be the width of a layer's input."""
+    found: set[int] = set()
+    for part in nested_configs(config or {}):
+        found.update(
+            v for key, v in part.items() if type(v) is int and key.endswith(("_size", "_dim", "_rank"))
+        )
+        if (
+            type(heads := part.get("num_attention_heads")) is int
+            and type(each := part.get("head_dim")) is int
+        ):
+            found.add(heads * each)
+    return found

@@ -195,7 +195,8 @@ class Values(Mapping[str, Node]):
                 cut = len(name)
                 while cut > 0 and name[:cut] not in stems:  # A stack's scale adds "_scale" to its name.
                     cut = max(name.rfind("_", 0, cut), name.rfind(".", 0, cut - 1) + 1)
-                found.setdefault(name[: cut if cut > 0 else name.rfind(".") + 1], []).append(name)
+                owner = name[:cut] if name[:cut] in stems else name[: name.rfind(".") + 1]
+                found.setdefault(owner, []).append(name)
         return found
 
     @cached_attribute

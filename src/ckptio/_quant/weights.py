@@ -13,7 +13,7 @@ from ckptio._core.dtypes import DTYPES, FLOAT32, DType, Shape
 from ckptio._core.errors import FormatError, LimitError, PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._quant.neighbours import COMPANION, UNUSED, Neighbours
-from ckptio._quant.scheme import Scheme
+from ckptio._quant.scheme import Scheme, dtype_in, widths_in
 
 if TYPE_CHECKING:
     from ckptio._quant.module import Module, Reader
@@ -83,7 +83,7 @@ class Paired(Quantized):
         stem = self.name.removesuffix(self.layout.codes)
         own = {name[len(stem) :]: node for name, node in self.parts.items()}
         own[self.layout.codes] = self.codes
-        return Module(stem, self.name, own, self._owner.scheme, self._owner.fact)
+        return Module(stem, self.name, own, self._owner.scheme, self._owner.fact, lambda: self._owner.widths)
 
     @property
     def method(self) -> str:
@@ -120,8 +120,8 @@ class Surroundings(Protocol):
     def scheme(self) -> Scheme | None:
         """The one that counts."""
 
-    def dtype(self) -> str | None:
-        """The type that the model computes in."""
+    def config(self) -> Mapping[str, Any] | None:
+        """A damaged one raises here, since no value can be trusted without it."""
 
     def other_schemes(self) -> Iterable[Scheme]:
         """Those that some loaders read in its place."""
@@ -139,6 +139,7 @@ class Scales:
     def __init__(self, tensors: Mapping[str, Node], around: Surroundings, read: "Reader") -> None:
         self.tensors, self._around, self._read = tensors, around, read
         self._problems: dict[Layout, str | None] = {}
+        self._facts: dict[Node, bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scales, (self.tensors, self._around, self._read)
@@ -150,27 +151,35 @@ class Scales:
     @cached_attribute
     def dtype(self) -> DType:
         """That of the weights' values: the type that the config names, or else that of most other tensors."""
-        if named := self._around.dtype():
+        if named := dtype_in(self._around.config()):
             return DTYPES[named]
         others = Counter(node.dtype for node in self.tensors.values() if node.dtype in _HALVES)
         return max(others, key=others.__getitem__, default=FLOAT32)
 
     @cached_attribute
+    def widths(self) -> set[int]:
+        return widths_in(self._around.config())
+
+    @cached_attribute
     def _file_of_scales(self) -> str | None:
         return self._around.file_of_scales()
 
-    @cached_attribute
-    def _facts(self) -> dict[Node, bytes]:
-        """Read all the small tensors that describe shapes in one go, as each may cost a round trip."""
+    def fact(self, node: Node) -> bytes:
+        """The data of a small tensor that describes a shape or a variant.
+
+        Each may cost a round trip. So the first is read alone, and then all the others in one go.
+        """
         from ckptio._quant.table import SMALL_FACTS
 
-        small = {
-            n: t for n, t in self.tensors.items() if n.endswith(SMALL_FACTS) and t.nbytes <= _LARGEST_FACT
-        }
-        return {small[name]: data for name, data in self._read(small).items()}
-
-    def fact(self, node: Node) -> bytes:
-        return self._facts.get(node, b"too large")
+        if node.nbytes > _LARGEST_FACT:
+            return b"too large"
+        if node not in self._facts:
+            named = self.tensors.items() if self._facts else ()
+            nodes = {n: t for n, t in named if n.endswith(SMALL_FACTS) and t.nbytes <= _LARGEST_FACT} or {
+                "shape": node
+            }
+            self._facts = self._facts | {nodes[name]: data for name, data in self._read(nodes).items()}
+        return self._facts[node]
 
     @cached_attribute
     def _candidates(self) -> list[str]:

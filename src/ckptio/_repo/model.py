@@ -18,7 +18,7 @@ from ckptio._core.nodes import Node
 from ckptio._core.notes import Note
 from ckptio._core.sizes import MIB
 from ckptio._formats.base import Metadata
-from ckptio._quant.scheme import FILES, Scheme, dtype_in, scheme_in
+from ckptio._quant.scheme import FILES, Scheme, scheme_in
 from ckptio._quant.values import AsStored, Values
 from ckptio._quant.weights import Quantized, Scales, best
 from ckptio._repo.config import Config, Json
@@ -99,9 +99,8 @@ class _AroundComponent(NamedTuple):
     def scheme(self) -> Scheme | None:
         return self.component.scheme(self.files)
 
-    def dtype(self) -> str | None:
-        """A damaged config raises here, since no value can be trusted without it."""
-        return dtype_in(self.component.config.value)
+    def config(self) -> Json | None:
+        return self.component.config.value
 
     def other_schemes(self) -> Iterator[Scheme]:
         from ckptio._quant.settings import schemes_in_metadata
