@@ -261,6 +261,10 @@ def test_a_subtree_looks_only_at_its_own_names():
             looked.append(self)
             return super().startswith(start)
 
+        def __getitem__(self, key):
+            looked.append(self)
+            return super().__getitem__(key)
+
     model = ckptio.Checkpoint({Name(f"experts.{n}.{end}"): np.ones(1) for n in range(200) for end in "ba"})
     assert all(list(model.subtree(f"experts.{n}")) == ["b", "a"] for n in range(200))
-    assert len(looked) < 2 * len(model)
+    assert len(looked) < 200 * 25  # two searches, and its own names

@@ -1,12 +1,10 @@
 """A model as a value: its weights, config and other files. An edit returns a new one."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from itertools import count, takewhile
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptio._core.caching import cached_attribute
@@ -220,16 +218,20 @@ class Model:
         return AsStored(self.stored) if self.as_stored else self.weights
 
     @cached_attribute
-    def _sorted_names(self) -> list[tuple[str, int]]:
-        return sorted(zip(self.stored, count()))
+    def _index(self) -> tuple[list[str], list[int]]:
+        """The stored names, and their places in alphabetical order."""
+        names = list(self.stored)
+        return names, sorted(range(len(names)), key=names.__getitem__)
 
     def starting_with(self, start: str) -> list[str]:
         """The stored names with this start, in their order. Taking each module in turn stays linear."""
-        names = self._sorted_names
-        found = takewhile(
-            lambda at: names[at][0].startswith(start), range(bisect_left(names, (start,)), len(names))
-        )
-        return [name for name, _ in sorted(map(names.__getitem__, found), key=itemgetter(1))]
+        names, places = self._index
+
+        def beginning(at: int) -> str:
+            return names[at][: len(start)]
+
+        low, high = bisect_left(places, start, key=beginning), bisect_right(places, start, key=beginning)
+        return [names[at] for at in sorted(places[low:high])]
 
     def key_error(self, name: object) -> KeyError:
         """For a name that is not among the `values`."""
