@@ -6,8 +6,6 @@ from itertools import starmap
 from math import inf
 from typing import Any
 
-import numpy as np
-
 from ckptio._core.blobs import Encoded, Memory, Source
 from ckptio._core.nodes import Node, Stored, byte_range, children, source_of, walk
 from ckptio._core.sizes import MIB
@@ -19,12 +17,11 @@ from ckptio._stream.buffers import scratch
 from ckptio._stream.pipeline import LITTLE_WORK, Filled, Scheduler, tasks_to_fill, window_buffer
 from ckptio._stream.read_planner import Session, unit_count
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.strides import extent, units_of
+from ckptio._stream.strides import copy_view, extent, is_small_view
 from ckptio._stream.windows import Part, Window, pack, together
 
 # Small tensors share a buffer of this size, so that they cost one allocation and one read.
 _ARENA_BYTES = 4 * MIB
-_SMALL_VIEW = MIB // 4
 
 
 def load(tensors: Mapping[str, Node]) -> Generator[Filled, None, None]:
@@ -102,12 +99,11 @@ def _read_at_once(name: str, node: Node, buffer: memoryview) -> bool:
     blob: Any = node.blob
     offset = node.offset
     if node.strides is not None:
-        start, length = extent(node)
-        if max(length, len(buffer)) > _SMALL_VIEW or length > len(buffer) + tuning.LOCAL.small_gap:
+        if not is_small_view(node):
             return False
+        start, length = extent(node)
         read_into(name, byte_range(blob, start, length), data := scratch(length))
-        units = units_of(node, data, start)
-        np.ndarray(units.shape, units.dtype, buffer)[...] = units
+        copy_view(node, start, buffer, data)
     elif type(blob) is Memory:
         buffer[:] = blob.data[offset : offset + len(buffer)]
     elif type(blob) is Encoded:

@@ -31,7 +31,7 @@ from ckptio._stream.reads import Fetcher, Read, ReadTask, wait_until_set
 from ckptio._stream.shared_inputs import SharedInputs
 from ckptio._stream.spans import Finish, Slice, Spans, reads_of_slices
 from ckptio._stream.spoiled import Effects
-from ckptio._stream.strides import has_gaps
+from ckptio._stream.strides import copy_view, extent, has_gaps, is_small_view
 from ckptio._stream.windows import is_shuffled
 
 Kernels = tuple[Map, ...]
@@ -50,6 +50,8 @@ class Session(Fetcher):
     effects: Effects = field(default_factory=Effects)
     shared: SharedInputs | None = None
     """The shared inputs of the tensor that is being planned, which may span many windows."""
+    is_shuffled: bool = False
+    """Whether that tensor is read in parts, each of which has rows from all over its source."""
     followed_by_scales: Set[Node] = frozenset()
     """The quantised tensors whose scales are the next tensor."""
     scales: CachedScales | None = None
@@ -112,7 +114,7 @@ class ReadPlanner:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._slices: defaultdict[Blob, list[Slice]] = defaultdict(list)
-        self._is_part = self._is_shuffled = False
+        self._is_part = False
         self._clear()
 
     def _clear(self) -> None:
@@ -133,6 +135,10 @@ class ReadPlanner:
                 buffer[:] = node.blob.data[offset : offset + length]
             else:
                 self._reads[node.blob].append((offset, length, buffer))
+            return iter(())
+        if type(node) is Stored and is_small_view(node) and stop - start == unit_count(node):
+            offset, length = extent(node)
+            self._reads[node.blob].append((offset, length, partial(copy_view, node, offset, buffer)))
             return iter(())
         scales = self._session.scales
         if not (scales and scales.node == node) and self._batches.add(name, node, buffer):
@@ -170,10 +176,12 @@ class ReadPlanner:
                 self._computations.append(partial(scales.copy, start, out))
                 return
             self._is_part = stop - start < unit_count(node)
-            self._is_shuffled = (self._is_part or node.nbytes > session.budget.slab) and is_shuffled(node)
             shared = session.shared
             if shared is None or shared.original is not node:
                 shared = session.shared = SharedInputs(node, session.budget)
+                session.is_shuffled = (self._is_part or node.nbytes > session.budget.slab) and is_shuffled(
+                    node
+                )
                 if shared.node is not node:
                     for each, buffer in shared.buffers.items():
                         self._add_input(name, each, buffer)
@@ -275,7 +283,7 @@ class ReadPlanner:
                 self._reads[stored.blob].append((node.offset, node.nbytes, data))
                 return iter(())
             node, out = replace(node, shape=(node.count,)), out.reshape(-1)
-        spans = Spans(node, is_one_of_passes=is_part and self._is_shuffled)
+        spans = Spans(node, is_one_of_passes=is_part and self._session.is_shuffled)
         return self._add_reads(stored.blob, spans.reads(out, self._finish(name, kernels)))
 
     def _add_input(self, name: str, node: Node, buffer: Array) -> None:

@@ -25,7 +25,7 @@ Finish = Callable[[Array, Array | None], Array]
 """Gives the result of a tensor's kernels on some of its stored units, in the array if one is passed."""
 
 # The rows that are planned at a time, that one task reads, and that take as much to track as a read does.
-_PLANNED_ROWS, _TASK_ROWS, _ROWS_IN_A_READ = 1 << 15, 1 << 12, 32
+_PLANNED_ROWS, _TASK_ROWS, _ROWS_IN_A_READ = 1 << 15, 1 << 9, 32
 _FEW_SPANS = 16
 
 

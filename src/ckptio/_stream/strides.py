@@ -4,9 +4,12 @@ import numpy as np
 
 from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.nodes import Stored
+from ckptio._core.sizes import KIB
 from ckptio._ops.layout import span, strides_of
 from ckptio._ops.units import Array
 from ckptio._ops.views import lowest
+
+_SMALL_VIEW, _SMALL_GAPS = 256 * KIB, 16 * KIB
 
 
 def storage_order(shape: Shape, strides: Shape) -> list[int]:
@@ -35,10 +38,16 @@ def has_gaps(node: Stored) -> bool:
     return node.strides is not None and 2 * extent(node)[1] > 3 * node.nbytes
 
 
-def units_of(node: Stored, data: memoryview, start: int) -> Array:
-    """A view of the node's units in `data`, which is its blob from the byte `start` on."""
-    dtype, strides = node.dtype, [stride * node.dtype.unit_bytes for stride in strides_of(node)]
-    return np.ndarray(unit_shape(dtype, node.shape), unit_dtype(dtype), data, node.offset - start, strides)
+def is_small_view(node: Stored) -> bool:
+    """Whether it is so small, with its gaps, that reading its whole extent beats making a plan."""
+    return (nbytes := node.nbytes) <= _SMALL_VIEW and extent(node)[1] <= nbytes + _SMALL_GAPS
+
+
+def copy_view(node: Stored, start: int, out: memoryview, data: memoryview) -> None:
+    """Fill `out` with the node's units from `data`, which is its blob from the byte `start` on."""
+    shape, dtype = unit_shape(node.dtype, node.shape), unit_dtype(node.dtype)
+    strides = [stride * dtype.itemsize for stride in strides_of(node)]
+    np.ndarray(shape, dtype, out)[...] = np.ndarray(shape, dtype, data, node.offset - start, strides)
 
 
 def strided_view(units: Array, shape: Shape, strides: Shape, offset: int) -> Array:

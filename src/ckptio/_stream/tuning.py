@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
         return self.threads * self.part * 3 // 2
 
 
-LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, MIB, 16 * KIB, 16 * KIB, 16 * KIB)
+LOCAL = Tuning(min(32, max(4, CORES)), 4 * MIB, 2 * MIB, 16 * KIB, 16 * KIB, 16 * KIB)
 REMOTE = Tuning(CONNECTIONS, 8 * MIB, 8 * MIB, 32 * KIB, 256 * KIB, 4 * MIB)
 
 
