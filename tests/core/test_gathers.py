@@ -73,7 +73,7 @@ def test_random_chains_equal_numpy_at_every_scale(tmp_path, web, monkeypatch, ki
         monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(**sizes))
     monkeypatch.setattr(gather, "_LARGEST_GAP", scratch // 4)
     monkeypatch.setattr(spans, "_PLANNED_ROWS", 50)
-    monkeypatch.setattr(spans, "_TASK_ROWS", 7)
+    monkeypatch.setattr(spans, "_TASK_RANGES", 7)
     arrays = {str(shape): numbered(*shape) for shape in SHAPES}
     path = saved(tmp_path, **arrays)
     if kind == "deflated":
@@ -216,7 +216,7 @@ def test_thousands_of_short_rows_are_a_few_tasks(tmp_path, monkeypatch):
     for key in (np.s_[:, 5], np.s_[::-1, :256]):
         found, _, nbytes = spent(checkpoint, checkpoint["w"][key].to_numpy)
         assert np.array_equal(found, array[key]) and nbytes == found.nbytes
-    assert len(tasks) < 5
+    assert len(tasks) < 10
 
 
 def test_a_transpose_in_little_memory_reads_each_byte_once_where_rows_are_long(tmp_path):

@@ -206,7 +206,13 @@ def _gathered(around: Node, axis: int, positions: Sequence[int], held: range) ->
     shape, low = _with(around.shape, axis, len(positions)), held.start
     if 0 in shape:
         return Tiled(around.dtype, shape, ())
-    return Map(around.dtype, shape, "gather", (around,), (axis, *[at - low for at in positions]))
+    return Map(
+        around.dtype,
+        shape,
+        "gather",
+        (around,),
+        (axis, *([at - low for at in positions] if low else positions)),
+    )
 
 
 def gather(node: Node, axis: int, positions: Sequence[int]) -> Node:

@@ -123,12 +123,16 @@ class Workers:
             _settle(*call)
             del call  # An idle thread must not keep the last call's buffers alive.
             self._waiting.append(None)
-        self._calls.put(None)  # Each thread passes the end on to the next.
+        self.finish()  # Each thread passes the end on to the next.
         _thread.pools, watch.current.log = (), None
+
+    def finish(self) -> None:
+        """Let the threads go once the queued calls have run, without waiting for that."""
+        self._calls.put(None)
 
     def _stop(self) -> None:
         self._stopped = True
-        self._calls.put(None)
+        self.finish()
 
     def close(self, *, waits: bool = True) -> None:
         # A forked child has none of the threads, and the locks that they held stay locked in it.
@@ -143,24 +147,6 @@ class Workers:
     def __exit__(self, kind: object, *exception: object) -> None:
         # The collector closes an abandoned generator in any thread, which may hold a lock that ours need.
         self.close(waits=kind is not GeneratorExit)
-
-
-def in_background(function: Callable[..., R], *args: Any) -> Future[R]:
-    """Start a call that nobody need wait for."""
-    future = (workers := Workers(1)).submit(function, *args)
-    workers._calls.put(None)
-    return future
-
-
-def succeeds(future: Future[Any]) -> bool:
-    """Wait for a call. Only an error that comes meanwhile is raised, as an older one may have passed."""
-    was_running = not future.done()
-    while not future.done():
-        check_cancelled()
-        wait([future], 0.1)
-    if was_running and not future.cancelled() and isinstance(error := future.exception(), Exception):
-        raise error
-    return not future.cancelled() and future.exception() is None
 
 
 def gather(futures: list[Future[R]]) -> list[R]:

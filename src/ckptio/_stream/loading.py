@@ -121,7 +121,7 @@ def read_into(name: str, node: Node, buffer: memoryview) -> None:
     if not buffer or _read_at_once(name, node, buffer):
         return
     threads, long_read = tuning.for_loading([node])
-    if not long_read:
+    if not long_read:  # as for remote files
         _expect(node)
     session = Session(long_read)
     with Workers(threads) as workers:

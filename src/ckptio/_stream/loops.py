@@ -16,7 +16,7 @@ from ckptio._core.process import PerProcess
 from ckptio._core.sizes import KIB, MIB
 from ckptio._storage.buffers import after, first, scatter
 from ckptio._storage.store import HEAD_BYTES, File
-from ckptio._storage.workers import in_background, succeeds
+from ckptio._stream.background import in_background, succeeds
 
 if TYPE_CHECKING:
     from ckptio._stream.decoding import Decoder

@@ -150,7 +150,7 @@ def fill(
 
 
 def _windows(tensors: Mapping[str, Node], budget: StreamingBudget, align: int = 1) -> Iterator[Window]:
-    packed = pack(tensors.items(), budget.window, align=align)
+    packed = pack(tensors.items(), budget.window, align=align, wide=budget.wide_window)
     return map(joined, together(packed, tensors, budget.read, budget.wide_window))
 
 

@@ -24,8 +24,9 @@ from ckptio._stream.strides import storage_order, strided_view
 Finish = Callable[[Array, Array | None], Array]
 """Gives the result of a tensor's kernels on some of its stored units, in the array if one is passed."""
 
-# The rows that are planned at a time, that one task reads, and that take as much to track as a read does.
-_PLANNED_ROWS, _TASK_ROWS, _ROWS_IN_A_READ = 1 << 15, 1 << 9, 32
+_PLANNED_ROWS, _TASK_RANGES = 1 << 15, 512
+# This many rows take as much memory to keep track of as one read does.
+_ROWS_IN_A_READ = 32
 _FEW_SPANS = 16
 
 
@@ -46,7 +47,7 @@ class Spans:
     """Plans the reads of a `Stored` node, or of gathers over one.
 
     The tensor is cut into a grid of the boxes that cost the least to read. Where those are many and short, or
-    a list picks among them, they are *rows*: numpy plans them, and one read takes thousands.
+    a list picks among them, they are *rows*: numpy plans them, and one read takes hundreds.
     """
 
     def __init__(self, node: Node, *, is_one_of_passes: bool = False) -> None:
@@ -158,7 +159,7 @@ class Spans:
     def _rows(self, extents: list[int]) -> Iterator[tuple[list[Array], Array]]:
         """Some rows at a time, in the order of the file: their index in the result, and their first bytes."""
         lists = {axis: self._lists[axis] for axis in self._outer if axis in self._lists}
-        orders = {axis: np.argsort(each * self._strides[axis], kind="stable") for axis, each in lists.items()}
+        orders = {axis: np.argsort(each * self._strides[axis]) for axis, each in lists.items()}
         inner = tuple(1 if axis in self._outer else extent for axis, extent in enumerate(self._shape))
         total, step = prod(extents), max(_PLANNED_ROWS, *map(len, lists.values()), 0)
         for first in range(0, total, step):
@@ -175,7 +176,7 @@ class Spans:
     def _of_rows(self, out: Array, finish: Finish) -> Iterator[tuple[Read, int]]:
         blob, most, length = self._node.blob, self._tuned.scratch, self._bytes_from(len(self._outer))
         is_file = isinstance(blob, Source)
-        takes_many = is_file and self._tuned is tuning.LOCAL
+        ranges = _TASK_RANGES if is_file and self._tuned is tuning.LOCAL else 1
         out = out.transpose(*self._outer, *(axis for axis in range(out.ndim) if axis not in self._outer))
         for index, starts in self._rows(list(out.shape[: len(self._outer)])):
             # Rows whose gaps are read through make a range, and the ranges of a read lie back to back.
@@ -184,13 +185,10 @@ class Spans:
             places, firsts = np.cumsum(np.where(begins, length, steps)), np.flatnonzero(begins)
             low = 0
             while low < len(starts):
-                last = places[low] + most - length
-                if takes_many:
-                    last = min(last, places[min(low + _TASK_ROWS, len(places)) - 1])
-                high = int(places.searchsorted(last, "right"))
+                high = int(places.searchsorted(places[low] + most - length, "right"))
                 cuts = firsts[firsts.searchsorted(low, "right") : firsts.searchsorted(high)]
-                if len(cuts) and not takes_many:
-                    high, cuts = int(cuts[0]), cuts[:0]
+                if len(cuts) >= ranges:
+                    high, cuts = int(cuts[ranges - 1]), cuts[: ranges - 1]
                 at = places[low:high] - places[low]
                 target: Any = partial(self._place_rows, [each[low:high] for each in index], at, out, finish)
                 if len(cuts):

@@ -78,12 +78,10 @@ def _mirror(parts: list[Part], first: Stored) -> bool:
 
 def is_shuffled(node: Node) -> bool:
     """Whether it has rows that a list picks out of order, so that a few of them lie all over the storage."""
-    return any(
-        is_gather(each)
-        and prod(each.shape[: each.args[0]]) == 1
-        and list(each.args[1:]) != sorted(each.args[1:])
-        for each in nodes_in(node)
+    lists = (
+        each.args for each in nodes_in(node) if is_gather(each) and prod(each.shape[: each.args[0]]) == 1
     )
+    return any(a > b for args in lists for a, b in pairwise(args[1:]))
 
 
 def is_transposed(node: Node) -> bool:
@@ -107,9 +105,12 @@ def _cuts(node: Node, size: int) -> Iterator[tuple[int, int]]:
 
 
 def pack(
-    tensors: Iterable[tuple[str, Node]], size: int, *, align: int = 1, whole: bool = False
+    tensors: Iterable[tuple[str, Node]], size: int, *, align: int = 1, wide: int = 0, whole: bool = False
 ) -> Iterator[Window]:
-    """Pack tensors into windows of about `size` bytes. `whole` cuts no tensor."""
+    """Pack tensors into windows of about `size` bytes. `whole` cuts no tensor.
+
+    A transpose is cut so that some of its windows just fill `wide` bytes, which makes its passes fewest.
+    """
     parts: list[Part] = []
     at = 0
     for name, node in tensors:
@@ -124,7 +125,8 @@ def pack(
             yield Window(parts)
             parts, at = [], 0
         if nbytes > size and not whole:
-            for start, stop in _cuts(node, size):
+            piece = wide // -(-wide // size) if size < wide < nbytes and is_transposed(node) else size
+            for start, stop in _cuts(node, piece):
                 yield Window([Part(name, node, start, stop, 0, (stop - start) * dtype.unit_bytes)])
         else:
             parts.append(Part(name, node, 0, units, at, at + nbytes))
