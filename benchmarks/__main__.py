@@ -16,6 +16,7 @@ TITLES = {
     "loading": "Loading",
     "modules": "Loading into a torch module",
     "remote": "Streaming and listing from a store",
+    "filesystems": "Reading through a filesystem that is passed",
     "converting": "Converting",
     "editing": "Editing a 2 GB model",
     "whole_models": "Computing on whole 2 GB models",

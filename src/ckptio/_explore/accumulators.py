@@ -34,7 +34,8 @@ class Accumulator(ABC):
     def measure(self, values: Array, axes: Axes) -> Partial: ...
 
     def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
-        return (a[0] + b[0],)
+        """Combine `a` with the `b` that follows it. The result may take the memory of `a`."""
+        return (np.add(a[0], b[0], out=a[0]),)
 
     def answer(self, total: Partial, count: int) -> Array:
         return total[0]
@@ -93,11 +94,13 @@ class Extreme(Accumulator):
         self._pick = pick
 
     def measure(self, values: Array, axes: Axes) -> Partial:
-        found = self._pick.reduce(values, axes, keepdims=True)
-        return (found.astype(np.float64) if found.dtype.kind == "f" else found,)
+        return (self._pick.reduce(values, axes, keepdims=True),)
 
     def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
-        return (self._pick(a[0], b[0]),)
+        return (self._pick(a[0], b[0], out=a[0]),)
+
+    def answer(self, total: Partial, count: int) -> Array:
+        return total[0].astype(np.float64) if total[0].dtype.kind == "f" else total[0]
 
 
 class PositionOfExtreme(Accumulator):

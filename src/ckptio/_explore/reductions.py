@@ -30,7 +30,7 @@ from ckptio._stream.windows import is_transposed
 _MEMORY = 512 * MIB
 # A loop over a model's tensors must not leave a bar for each of them.
 _LEAST_METERED = 256 * MIB
-_SHORT_RUN = 24
+_SHORT_RUN = 48
 _SMALL_RESULT = 1 << 14
 
 Box = list[range]
@@ -49,10 +49,11 @@ def _as_stored(node: Node) -> Axes:
 
 def _with_long_runs(values: Array, axes: Axes) -> Array:
     """The same values, stored with their short last axes first, since numpy is slow along a short run."""
-    last, first = values.ndim - 1, values.ndim
-    while first and ((first - 1 in axes) == (last in axes) or values.shape[first - 1] == 1):
-        first -= 1
-    if not first or not 1 < prod(values.shape[first:]) < _SHORT_RUN:
+    long = [axis for axis, extent in enumerate(values.shape) if extent > 1]
+    first = next((axis for axis in long if prod(values.shape[axis:]) < _SHORT_RUN), 0)
+    # numpy joins neighbours that are all reduced, or all kept, into one run.
+    before = [axis for axis in long if axis < first]
+    if not before or len({axis in axes for axis in long[len(before) - 1 :]}) == 1:
         return values
     order = [*range(first, values.ndim), *range(first)]
     return np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
