@@ -143,7 +143,7 @@ class Variance(Accumulator):
         return origin, *(np.asarray(each).reshape(origin.shape) for each in spread)
 
     def merge(self, a: Partial, a_count: int, b: Partial, b_count: int) -> Partial:
-        moved = _gap(b[0], a[0]) + b[1], b[2]
+        moved = b[1] if b[0].itemsize < 8 else _gap(b[0], a[0]) + b[1], b[2]
         return a[0], *moments.pooled((a[1], a[2]), a_count, moved, b_count)
 
     def answer(self, total: Partial, count: int) -> Array:

@@ -40,6 +40,8 @@ def total(values: Array, axes: Axes) -> Array:
     """The sum over `axes`, each of which keeps a length of 1."""
     if (rows := _simd_rows(values, axes)) is not None:
         return _per_row(numkong.sum(rows, axis=1), values, axes)
+    if all(values.shape[axis] == 1 for axis in axes):  # as for a part of one long row
+        return values.astype(wide_type(values))
     return np.asarray(np.add.reduce(values, axes, wide_type(values), keepdims=True))
 
 
@@ -72,7 +74,8 @@ def spread(values: Array, axes: Axes) -> Spread:
         mean = summed / values.size
         if (deviations := squared - summed * mean) > squared * _MOST_CANCELLED:
             return mean, deviations
-    means = total(values, axes) / prod(values.shape[axis] for axis in axes)
+    means = total(values, axes)
+    means /= prod(values.shape[axis] for axis in axes)
     centred = squares(np.subtract(values, means, dtype=means.dtype), axes)
     return (means.item(), centred.item()) if is_whole else (means, centred)
 
@@ -80,7 +83,12 @@ def spread(values: Array, axes: Axes) -> Spread:
 def pooled(a: Spread, a_count: int, b: Spread, b_count: int) -> Spread:
     """The spread of two sets of values together, by Chan, Golub and LeVeque's update."""
     step, share = b[0] - a[0], b_count / (a_count + b_count)
-    return a[0] + step * share, a[1] + b[1] + a_count * share * abs(step) * abs(step)
+    deviations = (step * (a_count * share) * step.conjugate()).real
+    deviations += a[1]
+    deviations += b[1]
+    step *= share
+    step += a[0]
+    return step, deviations
 
 
 @dataclass(slots=True)

@@ -30,7 +30,7 @@ from ckptio._stream.windows import is_transposed
 _MEMORY = 512 * MIB
 # A loop over a model's tensors must not leave a bar for each of them.
 _LEAST_METERED = 256 * MIB
-_SHORT_RUN = 48
+_SHORT_RUN = 32
 _SMALL_RESULT = 1 << 14
 
 Box = list[range]

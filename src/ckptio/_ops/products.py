@@ -1,7 +1,9 @@
 """The kernel of the matrix product."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,8 @@ from ckptio._ops.units import Array, values
 
 _THIN = 32
 # BLAS runs a product of so few multiplications on the calling thread. Its own threads would fight with ours.
-SERIAL_PRODUCT = 1 << 18
-_LEAST_STEP = 8
+_SERIAL_PRODUCT = 1 << 18
+_LEAST_STEP, _FAT_STEP = 8, 2048
 
 
 def _extents(node: Map) -> tuple[int, int, int]:
@@ -27,13 +29,21 @@ def _strips(node: Map) -> tuple[int, Iterator[slice]]:
     """The longest of the three extents (rows, inner, columns), by its number, and the strips along it."""
     extents = _extents(node)
     longest = max(extents)
-    step = max(_LEAST_STEP, SERIAL_PRODUCT * longest // max(1, prod(extents))) if is_thin(node) else longest
+    step = (
+        max(_LEAST_STEP, _SERIAL_PRODUCT * longest // max(1, prod(extents))) if is_thin(node) else _FAT_STEP
+    )
     return extents.index(longest), (slice(first, first + step) for first in range(0, longest, step))
 
 
-def _widened(factor: Array) -> Array:
-    is_inexact = factor.dtype.kind in "fc"
-    return factor.astype(np.promote_types(factor.dtype, np.float64), copy=False) if is_inexact else factor
+def _sum_type(node: Map, left: Array, right: Array) -> Any:
+    """The type to add up in. BLAS multiplies no integers, but float64 holds all sums of small ones."""
+    dtype = np.result_type(left, right)
+    if dtype.kind in "fc":
+        return np.promote_types(dtype, np.float64)
+    if dtype.kind == "b" or is_thin(node):
+        return dtype
+    largest = prod(max(-int(each.min()), int(each.max())) for each in (left, right))
+    return np.float64 if largest * len(right) < 1 << 53 else dtype
 
 
 def matmul(node: Map, out: Array, *units: Array) -> None:
@@ -44,12 +54,19 @@ def matmul(node: Map, out: Array, *units: Array) -> None:
     """
     left, right = (values(each, source.dtype) for each, source in zip(units, node.inputs))
     result, (axis, strips) = values(out, node.dtype), _strips(node)
+    wide = partial(np.asarray, dtype=_sum_type(node, left, right))
+
+    def store(target: Array, sums: Array) -> None:
+        # An integer that does not fit wraps around, as numpy's does. A float would not.
+        is_integer = sums.dtype.kind == "f" and target.dtype.kind != "f"
+        target[...] = sums.astype(np.int64) if is_integer else sums
+
     if axis == 1:
-        terms = (_widened(left[:, strip]) @ _widened(right[strip]) for strip in strips)
-        result[...] = sum(terms, next(terms))
+        terms = (wide(left[:, strip]) @ wide(right[strip]) for strip in strips)
+        store(result, sum(terms, next(terms)))
         return
     if axis == 2:
         left, right, result = right.T, left.T, result.T
-    right = _widened(right)
+    right = wide(right)
     for strip in strips:
-        result[strip] = _widened(left[strip]) @ right
+        store(result[strip], wide(left[strip]) @ right)

@@ -10,14 +10,19 @@ from ckptio._core.blobs import Blob, Memory
 from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.errors import Error, error_prefix, quote
 from ckptio._core.nodes import Node, Stored, source_of
+from ckptio._core.sizes import KIB
 from ckptio._ops.effects import Effect, all_zero
 from ckptio._ops.units import Array
 from ckptio._storage.workers import check_cancelled
 from ckptio._stream.budget import LOADING, ComputingBudget
+from ckptio._stream.buffers import scratch
 from ckptio._stream.program import RANGE_BYTES, Computed, Program
 from ckptio._stream.reads import Read
 from ckptio._stream.spoiled import Effects
 from ckptio._stream.structures import Template, template_of
+
+# Larger tensors would lose more time in being copied together than they would save in calls.
+_MOST_JOINED = 256 * KIB
 
 Member = tuple[str, list[memoryview], memoryview]
 """A tensor's name, the bytes of each of its inputs, and the buffer to fill."""
@@ -25,7 +30,7 @@ Member = tuple[str, list[memoryview], memoryview]
 
 def _small_template(node: Node, budget: ComputingBudget) -> tuple[Template, list[Stored]] | None:
     """The node's template and inputs, if it is so small that planning it would take longer than the work."""
-    most = budget.strip // 4
+    most = budget.strip
     found = template_of(node) if node.nbytes <= most else None
     return found if found and found[0].nbytes <= most else None
 
@@ -52,7 +57,7 @@ def compute_at_once(
     template, inputs = found
     if inputs[1:] and any(getattr(source_of(each), "remote", False) for each in inputs):
         return False
-    buffers = [memoryview(bytearray(nbytes)) for nbytes in template.input_bytes]
+    buffers = [scratch(nbytes) for nbytes in template.input_bytes]
     for each, data in zip(inputs, buffers):
         read(name, each, data)
     _compute_alone(template.program, (name, buffers, buffer))
@@ -63,7 +68,7 @@ def _compute_together(program: Program, members: list[Member]) -> Sequence[Membe
     """Fill the members' buffers. Return those that may be spoiled or refused, to be computed alone."""
     _, inputs, outs = zip(*members)
     columns, batch, size = list(zip(*inputs)), (len(members),), len(outs[0])
-    result, zeroed = memoryview(bytearray(size * len(members))), set()
+    result, zeroed = scratch(size * len(members)), set()
     try:
         for step, effect, units in program.run(
             _units(program.node, result, batch), lambda ref: _units(ref, b"".join(columns[ref.index]), batch)
@@ -81,7 +86,7 @@ def _compute_together(program: Program, members: list[Member]) -> Sequence[Membe
 
 def _compute(template: Template, members: list[Member], effects: Effects) -> None:
     check_cancelled()
-    is_batch = template.batches and len(members) > 1
+    is_batch = template.batches and len(members) > 1 and template.nbytes <= _MOST_JOINED
     for member in _compute_together(template.program, members) if is_batch else members:
         for step, effect, _ in _compute_alone(template.program, member):
             effects.add(member[0], step, effect)
@@ -105,12 +110,14 @@ class Batches:
         found = _small_template(node, self._budget)
         if not found or found[0].result_bytes != len(buffer):
             return False
+        if found[0].is_chain and found[0].nbytes > _MOST_JOINED:  # The planner runs these as it reads.
+            return False
         (template, inputs), known, buffers = found, self._inputs, []
         for each, nbytes in zip(inputs, template.input_bytes):
             if type(blob := each.blob) is Memory:
                 data = blob.data[each.offset : each.offset + nbytes]
             elif (data := known.get(each)) is None:  # type: ignore[assignment]
-                data = known[each] = memoryview(bytearray(nbytes))
+                data = known[each] = scratch(nbytes)
                 self._reads[blob].append((each.offset, nbytes, data))
                 self.held += nbytes + RANGE_BYTES
             buffers.append(data)

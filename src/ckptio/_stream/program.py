@@ -279,13 +279,17 @@ class Program:
         count = -(-self.computing().memory // budget.strip)
         if count <= 1:
             yield from self.run(out)
-        elif all(map(_is_elementwise, self._steps)) and count <= len(out):
+        elif all(map(_is_elementwise, self._steps)) and count <= max(out.shape, default=0):
             # Slicing the arrays takes far less time than slicing the nodes would.
             whole = {step: _in_memory(step) for step in self._steps if isinstance(step, Stored)}
-            step = -(-len(out) // count)
-            for rows in (slice(first, first + step) for first in range(0, len(out), step)):
-                given = {each: units[rows] if len(units) > 1 else units for each, units in whole.items()}
-                yield from self.run(out[rows], given.__getitem__)
+            axis = next(axis for axis, extent in enumerate(out.shape) if extent >= count)
+            step = -(-out.shape[axis] // count)
+            for first in range(0, out.shape[axis], step):
+                part = (*[slice(None)] * axis, slice(first, first + step))
+                given = {
+                    each: units[part] if units.shape[axis] > 1 else units for each, units in whole.items()
+                }
+                yield from self.run(out[part], given.__getitem__)
         else:
             for program, strip in cut(self.node, out, Program.computing, budget.strip, budget.most):
                 yield from program.run(strip)
@@ -321,6 +325,8 @@ def cut(
                 load = measure(Program(first))
                 if load.memory < 0.9 * whole.memory:
                     trials.append((load.cost * out.size // first_out.size, axis))
+                    if trials[-1][0] <= 1.02 * whole.cost:  # No other axis could do better.
+                        break
         cost, axis = min(trials, default=(0, -1))
         if trials and cost <= 1.5 * whole.cost:
             pending.append(_split(node, out, axis, -(-whole.memory // (wanted * 9 // 8))))

@@ -52,6 +52,8 @@ class Template(NamedTuple):
     """Of the inputs and of every step."""
     batches: bool
     """Whether all of its kernels take many tensors at once."""
+    is_chain: bool
+    """Whether each step works on the values of the one before, place by place, as a cast does."""
 
 
 _templates: dict[Hashable, Template | None] = {}
@@ -69,7 +71,9 @@ def _made(root: Node, inputs: list[Stored]) -> Template | None:
     places: dict[Node, Node] = {each: Ref(each.dtype, each.shape, n) for n, each in enumerate(inputs)}
     program = Program(substitute(root, places.get))
     sizes = [each.nbytes for each in inputs]
-    return Template(program, root.nbytes, sizes, sum(n.nbytes for n in graph), all(map(_batches, graph)))
+    is_chain = all(type(n) is Map and len(n.inputs) == 1 and operation(n.op).elementwise for n in graph[1:])
+    nbytes = sum(n.nbytes for n in graph)
+    return Template(program, root.nbytes, sizes, nbytes, all(map(_batches, graph)), is_chain)
 
 
 def template_of(node: Node) -> tuple[Template, list[Stored]] | None:
