@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -6,6 +7,7 @@ import sys
 import urllib.request
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +20,9 @@ from support.web import serving
 LIGHT = "not heavy"
 HEAVY_FIXTURES = {"browser", "corpus", "hub", "ipython", "odd_llama", "s3", "samples", "secure_s3"}
 
+# For the tests that are asked to use a real store. pytest's workers inherit what follows, and so this too.
+if os.environ.get("CKPTIO_TEST_URL"):
+    os.environ.setdefault("CKPTIO_OWN_ENVIRONMENT", json.dumps(dict(os.environ)))
 # No client may look for credentials beyond the ones that a test gives it.
 for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
@@ -34,6 +39,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def own_credentials():
+    with mock.patch.dict(os.environ, json.loads(os.environ["CKPTIO_OWN_ENVIRONMENT"]), clear=True):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ def writable(request, tmp_path):
         with ftp_server(tmp_path) as server:
             yield Place(f"ftp://me:hunter2@{server.host}/top")
     elif kind == "CKPTIO_TEST_URL":
+        get("own_credentials")
         options = json.loads(os.environ.get("CKPTIO_TEST_OPTIONS", "{}"))
         yield (place := Place(f"{os.environ[kind].rstrip('/')}/ckptio-test-{uuid.uuid4().hex}", options))
         top = place / ""

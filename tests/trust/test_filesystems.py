@@ -12,6 +12,7 @@ import fsspec
 import numpy as np
 import pyarrow.fs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper, HadoopFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.http import HTTPFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -110,12 +111,13 @@ def test_an_open_file_is_pinned_protected_and_stays_in_its_process(path):
             checkpoint.to_numpy()
 
 
-@pytest.fixture(params=["fsspec", "pyarrow"])
+@pytest.fixture(params=["fsspec", "pyarrow", "wrapped"])
 def rooted(request, path, tmp_path):
     """A filesystem whose paths start at `tmp_path`."""
     if request.param == "fsspec":
         return DirFileSystem(str(tmp_path), LocalFileSystem())
-    return pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    arrow = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    return arrow if request.param == "pyarrow" else ArrowFSWrapper(arrow)
 
 
 def test_every_function_takes_a_filesystem(rooted, tmp_path, tmp_path_factory, monkeypatch):
@@ -133,6 +135,27 @@ def test_every_function_takes_a_filesystem(rooted, tmp_path, tmp_path_factory, m
     assert ckptio.verify("bulk", deep=True, filesystem=rooted).ok
     assert ckptio.scan("raw", filesystem=rooted, report="scan.jsonl")["tensors"].to_pylist() == [4]
     assert sorted(os.listdir(here)) == ["bulk.jsonl", "scan.jsonl"]
+
+
+def test_other_inputs_are_on_the_sources_filesystem(rooted, tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text("{}")
+    (tmp_path / "base/model.safetensors").write_bytes(save(OTHERS))
+    ckptio.convert("raw/a", tmp_path / "one", source_filesystem=rooted, files_from="base")
+    ckptio.bulk("raw", tmp_path / "all", source_filesystem=rooted, files_from="base", workers=1)
+    assert (tmp_path / "one/config.json").exists() and (tmp_path / "all/a/config.json").exists()
+
+
+def test_a_scheme_that_wraps_pyarrow_as_hdfs_does(path, tmp_path, monkeypatch):
+    class Hadoop(HadoopFileSystem):
+        def __init__(self, **options):
+            ArrowFSWrapper.__init__(self, pyarrow.fs.LocalFileSystem())
+
+    monkeypatch.setitem(_registry, "hdfs", Hadoop)
+    top = f"hdfs://127.0.0.1:8020{tmp_path}"
+    assert [ckptio.convert(f"{top}/raw/a", f"{top}/out").status for _ in "12"] == ["converted", "skipped"]
+    assert_same(checkpoint := ckptio.open(f"{top}/out"), ARRAYS)
+    assert checkpoint.url == f"{top}/out"
 
 
 def test_a_source_is_protected_however_it_is_reached(rooted, path):
@@ -230,7 +253,11 @@ def test_fsspecs_http_is_checked_and_retried(server, fault):
 @pytest.mark.parametrize("scheme", ["s3", "http", "hf", "gs", "file"])
 def test_a_registered_class_is_used(scheme, monkeypatch):
     class Own(Counting):
-        protocol, _strip_protocol = scheme, classmethod(lambda cls, path: "/" + path.rpartition("/")[2])
+        protocol = scheme
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.rpartition("/")[2]
 
         def __init__(self, **options):
             super().__init__()
@@ -274,7 +301,8 @@ def test_yesterdays_version_is_compared_with_todays(bucket, tmp_path):
     client.put_bucket_versioning(Bucket=bucket.name, VersioningConfiguration={"Status": "Enabled"})
 
     def put(key, data):
-        return f"{bucket.url(key)}?versionId={client.put_object(Bucket=bucket.name, Key=key, Body=data)['VersionId']}"
+        version = client.put_object(Bucket=bucket.name, Key=key, Body=data)["VersionId"]
+        return f"{bucket.url(key)}?versionId={version}"
 
     old, aware = put("m.safetensors", save(ARRAYS)), options | {"version_aware": True}
     put("m.safetensors", save(OTHERS))

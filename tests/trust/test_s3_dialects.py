@@ -97,17 +97,18 @@ def test_a_store_without_crc32_gets_md5_from_then_on(store, bucket, habit):
     assert "x-amz-checksum-crc32" in first.headers and all("Content-MD5" in call.headers for call in rest)
 
 
+def wanting_no_quotes(call, forward):
+    is_quoted = call.method != "GET" and call.headers.get("If-Match", "").startswith('"')
+    return s3_error(412, "PreconditionFailed") if is_quoted else forward()
+
+
 @pytest.mark.parametrize(
     "habit",
     [
         rejecting("If-None-Match", 501, "NotImplemented"),
-        lambda call, forward: (
-            s3_error(412, "PreconditionFailed")
-            if call.method != "GET" and "If-Match" in call.headers
-            else forward()
-        ),
+        wanting_no_quotes,
     ],
-    ids=["rejects", "fails a true one"],
+    ids=["rejects", "wants no quotes"],
 )
 def test_a_store_without_conditional_writes_is_written_to(store, bucket, habit):
     store.intercept = habit
@@ -357,5 +358,21 @@ def test_files_with_gzip_encoding_are_read_unpacked(bucket):
 def test_a_large_file_with_gzip_encoding_is_refused(bucket):
     packed = gzip.compress(save({"w": np.zeros(65 << 20, "uint8")}), 1)
     bucket.s3.client.put_object(Bucket=bucket.name, Key="m.safetensors", Body=packed, ContentEncoding="gzip")
-    with pytest.raises(ckptio.StorageError, match="more than 64 MiB. Store it uncompressed"):
+    with pytest.raises(ckptio.StorageError, match="more than 64 MiB"):
         ckptio.open(bucket.url("m.safetensors"), storage_options=bucket.s3.options)
+
+
+def test_only_a_buckets_first_request_takes_the_clients_whole_call(store, bucket):
+    top, calls = locate(bucket.url("a b+é"), store.options), []
+    top.store.account().client.meta.events.register(
+        "before-call.s3", lambda model, **_: calls.append(model.name)
+    )
+    names = ["%2F", "=&?#", "a+b c", "é\t~"]
+    for name in names:
+        (top / name).put(name.encode())
+    assert list(top.list().files) == [key.removeprefix("a b+é/") for key in bucket.keys()] == names
+    assert [(top / name).file().head().decode() for name in names] == names
+    assert calls == ["PutObject"]
+    faults = [s3_error(301, "PermanentRedirect")]
+    store.intercept = lambda call, forward: faults.pop() if faults else forward()
+    assert len(top.list().files) == 4 and calls == ["PutObject", "ListObjectsV2"]

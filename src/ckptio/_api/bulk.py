@@ -65,6 +65,7 @@ def bulk(
     """
     # All that can be checked comes first, since a typing error must not wait for a long listing.
     settings = parsed(options, in_bulk=True)
+    typed = source
     source, dest = with_scheme(source, settings.source_options), with_scheme(dest, settings.dest_options)
     with blaming("min_age"):
         seconds = 0 if min_age is None else parse_duration(min_age)
@@ -84,7 +85,7 @@ def bulk(
         listed: Any = jobs if file is None else read_jobs(file, storage)
         own = vetted(filter(rows.is_job, listed or ()), options=settings)
     if jobs is None:
-        settings = assigned(settings, [source], [dest], outputs=[report])
+        settings = assigned(settings, [source, typed], [dest], outputs=[report])
     else:
         settings = assigned_to(own, settings, file, report)
     batch = Batch(settings, workers, engine, address)

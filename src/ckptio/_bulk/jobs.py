@@ -47,7 +47,9 @@ def allowed_for(path: str, options: Options) -> Options:
 
 def with_absolute_places(options: Options, folder: str | None = None) -> Options:
     places: dict[str, Any] = {
-        name: absolute(v, folder) for name in _PLACES if isinstance(v := getattr(options, name), str)
+        name: absolute(with_scheme(v, options.source_options), folder)
+        for name in _PLACES
+        if isinstance(v := getattr(options, name), str)
     }
     return replace(options, **places)
 
@@ -110,6 +112,7 @@ def assigned_to(
     The `file` that lists the jobs comes first, as it was opened with the source's options if it `takes` them.
     """
     sources, dests = [job.source for job in jobs], [job.dest for job in jobs]
+    sources += [job.given[0] for job in jobs]
     inputs = [job.options.get(name) for job in jobs if job.options for name in _PLACES]
     if file and takes(file, options.source_options):
         sources, inputs = [file], [*sources, *inputs]

@@ -32,7 +32,7 @@ _Read = Callable[[int, Sequence[memoryview]], None]
 _MOST_LINKS = 16
 
 
-class _Entry(NamedTuple):
+class _Archived(NamedTuple):
     version: FileVersion
     reader: Callable[[], _Read]
 
@@ -61,7 +61,7 @@ def _stream(file: File, start: int = 0) -> Any:
     return stream
 
 
-def _zip_entries(archive: File) -> Iterator[tuple[str, _Entry]]:
+def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
     def reader(member: zip_reader.Member) -> _Read:
         [start] = zip_reader.data_offsets(archive, [member])
         if member.flags & ENCRYPTED or member.method == STORED:
@@ -75,10 +75,10 @@ def _zip_entries(archive: File) -> Iterator[tuple[str, _Entry]]:
 
     for name, member in zip_reader.Archive(archive, archive.limits, any_encoding=True).members.items():
         if not name.endswith("/"):
-            yield name, _Entry(FileVersion(member.size, str(member.crc32 or "")), partial(reader, member))
+            yield name, _Archived(FileVersion(member.size, str(member.crc32 or "")), partial(reader, member))
 
 
-def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, _Entry]]:
+def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, _Archived]]:
     read_into, read = archive.read_into, Prefetched(archive).read_on
     if compression:  # Listing it takes a pass over all of it, so that pass keeps what it unpacks.
         spool = Spool(lambda: compr[compression](_stream(archive), mode="rb"), archive.url)
@@ -97,7 +97,7 @@ def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, 
                 member = members.get(_plain(posixpath.join(folder, member.linkname)), member)
         if member.isreg():
             version = FileVersion(member.size, str(member.mtime or ""), member.mtime)
-            yield name, _Entry(version, partial(reader, member))
+            yield name, _Archived(version, partial(reader, member))
 
 
 class ArchivedFile(File):
@@ -133,7 +133,7 @@ class ArchiveStore(Store):
         super().__init__(limits)
         self._archive, self._chain, self._compression = archive, Chain.parse(root), compression
         self.portable, self._turn = shown(root) == root, process_lock()
-        self._index: tuple[dict[str, _Entry], dict[str, Listing]] | None = None
+        self._index: tuple[dict[str, _Archived], dict[str, Listing]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_index": None}
@@ -142,7 +142,7 @@ class ArchiveStore(Store):
     def turn(self) -> threading.Lock:
         return self._turn()
 
-    def _indexed(self) -> tuple[dict[str, _Entry], dict[str, Listing]]:
+    def _indexed(self) -> tuple[dict[str, _Archived], dict[str, Listing]]:
         archive = self._archive
         with self.turn, _explained(archive.url):
             if self._index is None:
@@ -157,7 +157,7 @@ class ArchiveStore(Store):
                 self._index = entries, folders
             return self._index
 
-    def entry(self, path: str) -> _Entry:
+    def entry(self, path: str) -> _Archived:
         if found := self._indexed()[0].get(_plain(path)):
             return found
         raise NotFoundError(f"cannot read {self.url(path)}: the archive has no such file")

@@ -110,7 +110,7 @@ def with_scheme(place: Any, options: Mapping[str, Any] | None) -> Any:
     """A bare path on the options' filesystem as a URL, so that nothing takes it for a local one."""
     if not (isinstance(options, Assigned) and options.filesystem and isinstance(place, str | os.PathLike)):
         return place
-    if is_url(path := os.fspath(place)):
+    if is_url(path := os.fspath(place)) or not options.filesystem_of(path):
         return path
     fs = options.filesystem()
     return fs.unstrip_protocol(fs._strip_protocol(path)) + "/" * path.endswith("/")
@@ -123,6 +123,8 @@ def check_reaches_workers(options: Mapping[str, Any] | None) -> None:
 
 def takes(url: str, options: Mapping[str, Any] | None) -> bool:
     """Whether the place is on a server that the options may be for."""
+    if isinstance(options, Assigned) and options.filesystem:
+        return False
     return any(_takes(service, options or {}) for service in _services([url], options or {}))
 
 

@@ -116,7 +116,8 @@ def _in_archive(url: str, options: StorageOptions, limits: Limits) -> Location |
         if own.keys() <= ({"compression"} if kind == "tar" else set()):
             from ckptio._storage.archives import ArchiveStore
 
-            archive = locate("::".join(rest), options, limits).file()
+            inner = {name: value for name, value in options.items() if name != kind}
+            archive = locate("::".join(rest), inner, limits).file()
             return Location(ArchiveStore(url, archive, own.get("compression"), limits), member.strip("/"))
     return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.core import OpenFile, url_to_fs
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._core.errors import ArgumentError
@@ -54,6 +55,8 @@ def _unshared(options: Mapping[str, Any]) -> dict[str, Any]:
 def as_fsspec(filesystem: Any) -> Any:
     if (arrow := sys.modules.get("pyarrow.fs")) and isinstance(filesystem, arrow.FileSystem):
         return ArrowFilesystem(filesystem)
+    if type(filesystem) is ArrowFSWrapper:
+        return ArrowFilesystem(filesystem.fs)
     if not isinstance(filesystem, AbstractFileSystem):
         raise ArgumentError(f"a filesystem is fsspec's or pyarrow's, and not a {type(filesystem).__name__}")
     return filesystem

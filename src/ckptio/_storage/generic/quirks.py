@@ -34,7 +34,7 @@ class ArrowFilesystem(ArrowFSWrapper):  # type: ignore[misc]
 
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
-        return re.sub(r"^[\w+.-]+://", "", path)
+        return re.sub(r"^(hdfs://[^/]*|[\w+.-]+://)", "", path)
 
 
 def is_broken(error: BaseException) -> bool:

@@ -66,7 +66,7 @@ class Route(NamedTuple):
         if self.region:
             request.context["client_config"] = account.client.meta.config
             S3SigV4Auth(account.credentials.get_frozen_credentials(), "s3", self.region).add_auth(request)
-        reply = send(_Request(request.method, url, dict(request.headers), params.get("Body")), name)
+        reply = send(_Signed(request.method, url, dict(request.headers), params.get("Body")), name)
         if method == "get_object" and reply.status_code == 200:
             return {}
         response = {"status_code": reply.status_code, "headers": reply.headers, "body": reply.content}
@@ -83,7 +83,7 @@ class Route(NamedTuple):
         return result
 
 
-class _Request(NamedTuple):
+class _Signed(NamedTuple):
     method: str
     url: str
     headers: dict[str, str]

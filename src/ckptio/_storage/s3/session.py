@@ -71,7 +71,7 @@ class S3Account(Account):
         self.client = session.create_client("s3", config=config, **arguments)
         if (key := arguments["aws_access_key_id"]) and arguments["aws_secret_access_key"]:
             session.set_credentials(key, arguments["aws_secret_access_key"], arguments["aws_session_token"])
-        self.credentials = None if config.signature_version is UNSIGNED else session.get_credentials()
+        self.credentials: Any = None if config.signature_version is UNSIGNED else session.get_credentials()
         self.serializer, self.parser = create_serializer("rest-xml", False), parsers.create_parser("rest-xml")
         self.client.meta.events.register(
             "before-send.s3",

@@ -58,19 +58,17 @@ class S3Upload(Upload[_PartEntry]):
     def _call_if(
         self, condition: dict[str, str], expected: Expected | None, method: str, **params: Any
     ) -> Any:
-        # Another writer may have come and gone since the store looked, but hardly three times.
-        for _ in range(3):
+        # Another writer may have come and gone since the store looked, and some stores want no quotes.
+        for tried in (condition, {name: value.strip('"') for name, value in condition.items()}, condition):
             try:
-                return self._call(method, **params, **condition)
+                return self._call(method, **params, **tried)
             except (Conflict, NotFoundError) as error:
                 # A file that is gone fails If-Match with 404.
                 if expected and condition and self._location.stat() != expected.info:
                     raise Conflict from None
                 if isinstance(error, NotFoundError):
                     raise
-        # Some stores compare the ETag with its quotes, and so have no If-Match that can hold.
-        kind = UnsupportedRequestError if "IfMatch" in condition else StorageError
-        raise kind(f"cannot write {self._location.url}: the store fails a true condition")
+        raise StorageError(f"cannot write {self._location.url}: the store fails a true condition")
 
     def _write(self, method: str, expected: Expected | None, crc32: int | None = None, **params: Any) -> Any:
         """Make the call with a checksum and a condition, as far as the store takes them.
