@@ -177,6 +177,13 @@ def test_a_stored_plan_holds_the_list_and_checks_it(tmp_path):
             ckptio.Plan.from_json(text.replace(listed, wrong))
 
 
+def test_a_display_of_listed_columns_reads_only_near_them(tmp_path, web):
+    saved(tmp_path, w=numbered(1, 1_000_000))
+    checkpoint = ckptio.open(web.url("m.safetensors"))
+    html, _, nbytes = spent(checkpoint, checkpoint["w"][:, [900_001, 123, 500_003]]._repr_html_)
+    assert nbytes <= 12 and ">123<" in html
+
+
 def test_a_shuffle_in_little_memory_reads_each_row_once(tmp_path):
     checkpoint = ckptio.open(saved(tmp_path, w=(array := numbered(4096, 1024))))
     order = np.random.default_rng(0).permutation(4096)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ckptio._core.blobs import Blob, Encoded, Memory, Source
 from ckptio._core.dtypes import unit_dtype
 from ckptio._core.errors import LimitError, StorageError
-from ckptio._core.nodes import Deferred, Node, Stored, leaves
+from ckptio._core.nodes import Deferred, Node, Stored, leaves, nodes_in
 from ckptio._core.ranges import merged
 from ckptio._core.sizes import format_size
 from ckptio._explore.values import exact
@@ -65,6 +65,8 @@ def _choices(rows: int, columns: int) -> Iterator[tuple[list[range], list[range]
 def _picked(node: Node, rows: Sequence[int], columns: Sequence[range]) -> Node:
     """A flat node of these columns of these rows."""
     width = node.shape[-1]
+    if any(map(layout.is_gather, nodes_in(node))):  # Listed columns lie apart, so each is a range of its own.
+        columns = [range(at, at + 1) for run in columns for at in run]
     pieces = (
         piece
         for row in rows
