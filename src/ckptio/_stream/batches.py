@@ -14,6 +14,7 @@ from ckptio._core.sizes import KIB
 from ckptio._ops.effects import Effect, all_zero
 from ckptio._ops.units import Array
 from ckptio._storage.workers import check_cancelled
+from ckptio._stream.arena import Arena
 from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.buffers import scratch
 from ckptio._stream.program import RANGE_BYTES, Computed, Program
@@ -95,8 +96,8 @@ def _compute(template: Template, members: list[Member], effects: Effects) -> Non
 class Batches:
     """Collects small computed tensors by their structure, and adds the ranges of their inputs to `reads`."""
 
-    def __init__(self, reads: defaultdict[Blob, list[Read]], budget: ComputingBudget) -> None:
-        self._reads, self._budget = reads, budget
+    def __init__(self, reads: defaultdict[Blob, list[Read]], arena: Arena, budget: ComputingBudget) -> None:
+        self._reads, self._arena, self._budget = reads, arena, budget
         self._inputs: dict[Stored, memoryview] = {}
         self._members: dict[Program, tuple[Template, list[Member]]] = {}
         self.held = 0
@@ -117,7 +118,7 @@ class Batches:
             if type(blob := each.blob) is Memory:
                 data = blob.data[each.offset : each.offset + nbytes]
             elif (data := known.get(each)) is None:  # type: ignore[assignment]
-                data = known[each] = scratch(nbytes)
+                data = known[each] = self._arena.take(nbytes)
                 self._reads[blob].append((each.offset, nbytes, data))
                 self.held += nbytes + RANGE_BYTES
             buffers.append(data)

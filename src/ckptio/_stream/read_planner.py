@@ -21,8 +21,9 @@ from ckptio._core.nodes import Map, Node, Stored, Tiled, View
 from ckptio._ops import gather
 from ckptio._ops.layout import flat_pieces
 from ckptio._ops.table import operation, row_step
-from ckptio._ops.units import Array, empty
+from ckptio._ops.units import Array
 from ckptio._storage.workers import check_cancelled
+from ckptio._stream.arena import Arena
 from ckptio._stream.batches import Batches
 from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.cached_scales import CachedScales
@@ -122,7 +123,8 @@ class ReadPlanner:
         self._ranges = self._held = self._slab_bytes = 0
         self._inputs: dict[Node, Array] = {}
         self._computations: list[Callable[[], None]] = []
-        self._batches = Batches(self._reads, self._session.budget)
+        self._arena = Arena(self._session.budget.slab)
+        self._batches = Batches(self._reads, self._arena, self._session.budget)
 
     def add(self, name: str, node: Node, start: int, stop: int, buffer: memoryview) -> Iterator[ReadTask]:
         """Plan to fill `buffer` with the row-major units [start, stop), and yield any tasks now due."""
@@ -233,7 +235,7 @@ class ReadPlanner:
         self._slab_bytes += needed
         for each in distinct:
             if each not in self._inputs:
-                self._add_input(name, each, self._inputs.setdefault(each, empty(each)))
+                self._add_input(name, each, self._inputs.setdefault(each, self._arena.units(each)))
 
     def _add_piece(self, name: str, shared: SharedInputs, piece: Node, out: Array) -> Iterator[ReadTask]:
         """Plan a piece, sending stored bytes straight to their place in `out`, which has its unit shape."""
