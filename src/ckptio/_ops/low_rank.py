@@ -6,6 +6,7 @@ import numpy as np
 
 from ckptio._core.nodes import Map
 from ckptio._ops.effects import Effect
+from ckptio._ops.products import multiply_here
 from ckptio._ops.strips import downcast, strips, upcast
 from ckptio._ops.units import Array
 
@@ -38,7 +39,7 @@ def update(node: Map, out: Array, weight: Array, b: Array, a: Array) -> Effect:
     for strip, flat in strips(rows, out.size // rows):
         part, delta = np.s_[..., strip, :], flat.reshape(*batch, -1, columns)
         exact = np.empty(delta.size) if exact is None else exact[: delta.size]
-        delta[...] = np.matmul(b[part], a, out=exact.reshape(delta.shape))
+        delta[...] = multiply_here(b[part], a, exact.reshape(delta.shape))
         if not is_exact:
             delta *= scale
         if node.args[1]:

@@ -1,4 +1,4 @@
-"""The kernel of the matrix product."""
+"""Matrix products, through BLAS."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +13,7 @@ from ckptio._ops.units import Array, values
 _THIN = 32
 # BLAS runs a product of so few multiplications on the calling thread. Its own threads would fight with ours.
 _SERIAL_PRODUCT = 1 << 18
-_LEAST_STEP, _FAT_STEP = 8, 2048
+_LEAST_STEP, _FAT_STEP, _LEAST_WIDTH = 8, 2048, 32
 
 
 def _extents(node: Map) -> tuple[int, int, int]:
@@ -33,6 +33,20 @@ def _strips(node: Map) -> tuple[int, Iterator[slice]]:
         max(_LEAST_STEP, _SERIAL_PRODUCT * longest // max(1, prod(extents))) if is_thin(node) else _FAT_STEP
     )
     return extents.index(longest), (slice(first, first + step) for first in range(0, longest, step))
+
+
+def multiply_here(left: Array, right: Array, out: Array) -> Array:
+    """Fill `out` with `left @ right` in blocks of columns, each so small that BLAS uses only this thread."""
+    rows, inner = left.shape[-2:]
+    width = max(_LEAST_WIDTH, _SERIAL_PRODUCT // (rows * inner) // _LEAST_WIDTH * _LEAST_WIDTH)
+    whole = out.shape[-1] // width * width
+
+    def blocks(matrix: Array) -> Array:
+        return matrix[..., :whole].reshape(*matrix.shape[:-1], whole // width, width).swapaxes(-3, -2)
+
+    np.matmul(left[..., None, :, :], blocks(right), out=blocks(out))
+    np.matmul(left, right[..., whole:], out=out[..., whole:])
+    return out
 
 
 def _sum_type(node: Map, left: Array, right: Array) -> Any:
