@@ -4,10 +4,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ckptio._core.nodes import Map, Node, Ref, Stored, View, children, walk
-from ckptio._ops.layout import is_gather, substitute
+from ckptio._ops.layout import substitute
 from ckptio._ops.table import operation
 from ckptio._stream.program import Program, equivalent
 
+# A gather reads only a part of its input. A remembered key would keep a user's function alive.
+_ONE_OF_A_KIND = frozenset({"gather", "map_rows"})
 _MOST_NODES = 256
 _MOST_REMEMBERED = 512
 
@@ -15,7 +17,7 @@ _MOST_REMEMBERED = 512
 def structure_of(root: Node) -> tuple[Hashable, list[Stored]] | None:
     """A key that is equal for tensors that are computed alike, and the tensor's distinct inputs.
 
-    It is None for a large graph, and for one that has anything but views and operations other than a gather.
+    It is None for a large graph, and for one that has anything but views and ordinary operations.
     """
     nodes, numbers, inputs = [root], {root: 0}, []
     key: list[Hashable] = []
@@ -24,7 +26,7 @@ def structure_of(root: Node) -> tuple[Hashable, list[Stored]] | None:
             inputs.append(node)
             key += node.dtype, node.shape, node.strides
             continue
-        if type(node) is Map and not is_gather(node):
+        if type(node) is Map and node.op not in _ONE_OF_A_KIND:
             key += node.op, node.dtype, node.shape, node.args
             following = node.inputs
         elif type(node) is View:
