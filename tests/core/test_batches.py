@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ckptio
-from ckptio._stream import program
+from ckptio._stream import batches, program
 from support.values import assert_same
 
 COUNT = 200
@@ -116,3 +116,34 @@ def test_a_chain_of_element_wise_steps_gives_the_same_bytes_in_any_strips(tmp_pa
             ckptio.Checkpoint({"w": chain}), out := tmp_path / f"{memory}.safetensors", memory=memory
         )
         assert_same(load_file(out), {"w": expected})
+
+
+STEPS = [
+    lambda t, u: t + u,
+    lambda t, u: t * 3 - 1,
+    lambda t, u: abs(t).cast("bfloat16"),
+    lambda t, u: t.cast("float8_e4m3fn"),
+    lambda t, u: ckptio.where(t > u, t, 0.5),
+    lambda t, u: (t < u).cast("int8"),
+    lambda t, u: t.cast("float64") / u,
+    lambda t, u: (t * u[None][0]).reshape(-1)[::-1].reshape(t.shape),
+    lambda t, u: (t[..., None] * u.reshape(-1)[:3])[..., 0],
+    lambda t, u: (t.reshape(-1, 1) @ u.reshape(1, -1)[:, :1]).reshape(t.shape),
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shape", [(), (5,), (4, 6), (2, 3, 4)])
+def test_random_expressions_give_the_same_bytes_with_no_templates(tmp_path, monkeypatch, shape):
+    random = np.random.default_rng(0)
+    model = stored(tmp_path, "a", {str(n): np.asarray(random.normal(size=shape), "f4") for n in range(5)})
+    tensors = {}
+    for number in range(40):
+        picked = random.choice(len(STEPS), 3)
+        for name, tensor in model.items():
+            for step in picked:
+                tensor = STEPS[step](tensor, model[str((int(name) + 1) % 5)])
+            tensors[f"{number}.{name}"] = tensor
+    together = ckptio.Checkpoint(tensors).to_numpy()
+    monkeypatch.setattr(batches, "template_of", lambda node: None)
+    assert_same(together, ckptio.Checkpoint(tensors).to_numpy())
