@@ -202,18 +202,13 @@ def children(node: Node) -> tuple[Node, ...]:
 
 
 def with_children(node: Node, inputs: Sequence[Node]) -> Node:
-    match node:
-        case View():
-            return replace(node, node=inputs[0])
-        case Tiled():
-            return replace(
-                node, tiles=tuple(Tile(tile.origin, each) for tile, each in zip(node.tiles, inputs))
-            )
-        case Map():
-            return replace(node, inputs=tuple(inputs))
-        case Sparse():
-            return replace(node, parts=tuple(inputs))
-    return node
+    if type(node) is Map:
+        return Map(node.dtype, node.shape, node.op, tuple(inputs), node.args)
+    if type(node) is View:
+        return replace(node, node=inputs[0])
+    if type(node) is Tiled:
+        return replace(node, tiles=tuple(Tile(tile.origin, each) for tile, each in zip(node.tiles, inputs)))
+    return replace(node, parts=tuple(inputs)) if type(node) is Sparse else node
 
 
 def _own_fields(node: Node) -> tuple[object, ...]:
@@ -238,8 +233,10 @@ def walk(roots: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] = ch
         for node in path[-1][1]:
             if node not in seen:
                 seen.add(node)
-                path.append((node, iter(inputs_of(node))))
-                break
+                if inputs := inputs_of(node):
+                    path.append((node, iter(inputs)))
+                    break
+                yield node
         else:
             if (finished := path.pop()[0]) is not None:
                 yield finished

@@ -27,7 +27,7 @@ def _groups(tensors: Mapping[str, Node], window: int) -> Iterator[Group]:
         held += nbytes
         if previous is not None and held > window:
             held = nbytes
-            if by_product(previous) != node:
+            if (scales := by_product(previous)) is None or scales != node:
                 yield group
                 group = {}
         group[name] = previous = node
