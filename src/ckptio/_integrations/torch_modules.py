@@ -157,7 +157,7 @@ def _is_counter(name: str) -> bool:
     return name.rpartition(".")[2] == "num_batches_tracked"
 
 
-def _doubts(model: Model) -> list[Note]:
+def doubts_about(model: Model) -> list[Note]:
     """The doubts about the model's sources and edits that a module with the right names does not settle."""
     notes = [*(note for each in model.inputs for note in each.notes), *model.notes, *input_notes(model)]
     return in_order(note for note in notes if note.level == "doubt" and note.code not in _SETTLED)
@@ -182,7 +182,7 @@ def load_into(model: Model, module: Any, strict: bool, options: Options) -> tupl
     )
     _check_scales(model, targets)
     _check_match(model, targets, unmatched, strict)
-    options.refuse_doubts(notes := _doubts(model))
+    options.refuse_doubts(notes := doubts_about(model))
     values = {stored[0]: _values_for(model, stored, targets[stored[0]]) for _, stored in groups if stored}
     # The checkpoint's order is that of its files.
     nodes = model.with_tensors({name: values[name] for name in model.stored if name in values}).prepared()
