@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckptio
+from ckptio._core import threads
 from ckptio._storage.workers import Workers
 from ckptio._stream import loops
 from ckptio._stream.decoding import Decoder
@@ -35,10 +36,11 @@ def one_by_one(checkpoint, names=None, read=lambda tensor: tensor.to_numpy()):
     return {name: read(checkpoint[name]) for name in names or checkpoint}
 
 
+@pytest.fixture
 def settle():
-    """Wait for the reads that nobody waits for."""
-    while any(thread.name.startswith("ckptio_") for thread in threading.enumerate()):
-        threading.Event().wait(0.01)
+    """Waits for the reads that nobody waits for. An earlier test's may be retrying a stopped server."""
+    earlier = set(threads._lent().copy())
+    return lambda: threads.wait_for_loans(threads._lent().copy().keys() - earlier)
 
 
 def test_small_reads_start_no_thread(tmp_path, monkeypatch):
@@ -57,7 +59,7 @@ def test_small_reads_start_no_thread(tmp_path, monkeypatch):
     "order", [list, sorted, lambda names: sorted(names)[::-1], lambda names: sorted(names)[::7]]
 )
 @pytest.mark.parametrize("read", [lambda t: t.to_numpy(), lambda t: t.cast("float64").to_torch().float()])
-def test_a_remote_loop_over_tensors_takes_few_requests(tmp_path, web, order, read):
+def test_a_remote_loop_over_tensors_takes_few_requests(tmp_path, web, order, read, settle):
     checkpoint, names = served(tmp_path, web, arrays := layers(1500)), order(arrays)
     assert_same(one_by_one(checkpoint, names, read), {name: arrays[name] for name in names})
     settle()
@@ -75,7 +77,7 @@ def test_a_long_local_loop_reads_blocks_and_still_notices_a_new_file(tmp_path):
         checkpoint[names[-1]].to_numpy()
 
 
-def test_a_remote_loop_over_rows_reads_a_little_ahead_and_a_lone_slice_none(tmp_path, web):
+def test_a_remote_loop_over_rows_reads_a_little_ahead_and_a_lone_slice_none(tmp_path, web, settle):
     checkpoint = served(tmp_path, web, {"w": (array := np.arange(8e6, dtype=np.float32).reshape(-1, 1000))})
     assert np.array_equal([row.to_numpy() for row in checkpoint["w"][1000:1100]], array[1000:1100])
     settle()
@@ -87,7 +89,7 @@ def test_a_remote_loop_over_rows_reads_a_little_ahead_and_a_lone_slice_none(tmp_
         assert checkpoint.traffic == (before.requests + 1, before.bytes + 4000)
 
 
-def test_what_is_read_ahead_is_bounded_and_freed_on_close(tmp_path, web, monkeypatch):
+def test_what_is_read_ahead_is_bounded_and_freed_on_close(tmp_path, web, monkeypatch, settle):
     monkeypatch.setattr(loops, "MOST_BYTES", 4 * MIB)
     checkpoint = served(tmp_path, web, arrays := layers(16, 400_000))
     tracemalloc.start()
@@ -114,7 +116,7 @@ def test_a_loop_never_gives_bytes_of_another_version(tmp_path, web):
                 os.replace(tmp_path / "new", tmp_path / "m.safetensors")
 
 
-def test_a_failure_while_reading_ahead_does_not_outlast_its_cause(tmp_path):
+def test_a_failure_while_reading_ahead_does_not_outlast_its_cause(tmp_path, settle):
     save_file(arrays := layers(2000), tmp_path / "m.safetensors")
     with misbehaving(tmp_path) as server:
         checkpoint, names = ckptio.open(server.url("m.safetensors")), sorted(arrays)[500:]
@@ -220,7 +222,7 @@ def test_small_chunks_are_read_in_large_requests(tmp_path, web, view):
     assert max(map(len, pieces)) <= 64 << 10 and len(web.log) < 6
 
 
-def test_a_loop_on_a_warm_cache_lists_its_folder_once(tmp_path, web, monkeypatch):
+def test_a_loop_on_a_warm_cache_lists_its_folder_once(tmp_path, web, monkeypatch, settle):
     arrays = layers(60, 100_000)
     names, listings, listdir = np.random.default_rng(0).permutation(list(arrays)).tolist(), [], os.listdir
     one_by_one(served(tmp_path, web, arrays, cache=tmp_path / "cache"), names)
