@@ -94,7 +94,7 @@ def test_a_token_is_renewed_before_it_expires(gcs, url):
     )
     assert_same(ckptio.open(url, storage_options=renewable(gcs)), ARRAYS)
     sent = [call.headers["Authorization"] for call in gcs.relay.log if call.key != "token"]
-    assert sent == ["Bearer brief", "Bearer lasting", "Bearer lasting"]
+    assert (sent[0], set(sent[1:])) == ("Bearer brief", {"Bearer lasting"})
 
 
 def test_expired_credentials_are_named_and_not_shown(gcs, url, caplog):

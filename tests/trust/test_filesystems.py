@@ -7,9 +7,11 @@ import os
 import pickle
 import tarfile
 import zipfile
+from email.utils import formatdate
 
 import fsspec
 import numpy as np
+import psutil
 import pyarrow.fs
 import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper, HadoopFileSystem
@@ -26,6 +28,7 @@ from ckptio._storage.urls import locate
 from support.ftp import ftp_server
 from support.servers import S3
 from support.values import assert_same, load_shards, random_arrays
+from support.web import FileHandler, serving
 
 ARRAYS, OTHERS = random_arrays(4, (256, 256)), random_arrays(4, (256, 256), seed=1)
 HASTY = ckptio.Limits(retry_seconds=1)
@@ -288,10 +291,11 @@ def test_fsspecs_http_gets_its_own_options(path, web):
     url = web.url("raw/a/model.safetensors")
     assert_same(ckptio.open(url, storage_options={"cookies": {"user": "me"}}).to_numpy(), ARRAYS)
     assert all(request.headers["Cookie"] == "user=me" for request in web.log)
-    with pytest.raises(ckptio.Error, match="heders"):
+    with pytest.raises(ckptio.Error, match="heders") as caught:
         ckptio.open(url, storage_options={"heders": {}})
+    assert not isinstance(caught.value, ckptio.NotFoundError)
     with pytest.raises(ckptio.Error, match="'verify' none of fsspec's"):
-        ckptio.open(url, storage_options={"cookies": {}, "verify": False})
+        ckptio.open(url, storage_options={"cookies": {}, "verify": "roots.pem"})
 
 
 def test_yesterdays_version_is_compared_with_todays(bucket, tmp_path):
@@ -328,9 +332,9 @@ def test_a_zip_may_have_any_usual_compression(tmp_path, method):
 
 @pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
 def test_a_tar_of_the_current_folder_reads(path, tmp_path, compression):
-    with tarfile.open(tmp_path / f"a.tar.{compression}", f"w:{compression}") as archive:
+    with tarfile.open(tmp_path / f"a.t{compression}", f"w:{compression}") as archive:
         archive.add(path.parent, ".")
-    assert_same(ckptio.open(f"tar://::{tmp_path}/a.tar.{compression}"), ARRAYS)
+    assert_same(ckptio.open(f"tar://::{tmp_path}/a.t{compression}"), ARRAYS)
 
 
 def test_a_mount_with_no_rename_is_refused_with_the_cause(path, tmp_path, monkeypatch):
@@ -341,3 +345,100 @@ def test_a_mount_with_no_rename_is_refused_with_the_cause(path, tmp_path, monkey
     with pytest.raises(ckptio.StorageError, match=r"cannot rename files.*the bucket's URL"):
         ckptio.convert(path, tmp_path / "out")
     assert not [each for each in (tmp_path / "out").rglob("*") if each.is_file()]
+
+
+def test_a_zip_with_a_preamble_and_twin_members_reads(tmp_path):
+    with (
+        zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive,
+        pytest.warns(UserWarning, match="Duplicate"),
+    ):
+        for name in ("README", "README", "a/m.safetensors", "b/m.safetensors", "b/m.safetensors"):
+            archive.writestr(name, save(ARRAYS))
+    (tmp_path / "a.zip").write_bytes(b"#!/bin/sh\n" + buffer.getvalue())
+    assert_same(ckptio.open(f"zip://a::{tmp_path}/a.zip"), ARRAYS)
+    with pytest.raises(ckptio.Error, match="two members"):
+        ckptio.open(f"zip://b::{tmp_path}/a.zip")
+
+
+class Dating(FileHandler):
+    """It gives a date in place of an ETag."""
+
+    def answer(self):
+        status, _, body = answer = super().answer()
+        date = formatdate(self.file().stat().st_mtime, usegmt=True) if status < 300 else None
+        return status, answer[1] | {"ETag": None, "Last-Modified": date}, body
+
+
+@pytest.mark.parametrize("handler", [FileHandler, Dating])
+@pytest.mark.parametrize("way", ["open file", "filesystem", "filecache"])
+def test_a_change_on_a_web_server_is_noticed_through_fsspec(path, handler, way):
+    with serving(path.parent, handler) as server:
+        url = server.url(path.name)
+        source = {"open file": fsspec.open(url).open(), "filecache": f"filecache::{url}"}.get(way, url)
+        checkpoint = ckptio.open(source, filesystem=HTTPFileSystem() if way == "filesystem" else None)
+        path.write_bytes(save(OTHERS))
+        os.utime(path, (1e9, 1e9))
+        with pytest.raises(ckptio.SourceChangedError):
+            checkpoint.to_numpy()
+
+
+@pytest.mark.parametrize("way", ["open file", "fsspec", "pyarrow"])
+def test_a_model_of_the_same_name_size_and_time_is_not_taken_for_done(tmp_path, way):
+    for folder, arrays in (("one", ARRAYS), ("two", OTHERS)):
+        (root := tmp_path / folder).mkdir()
+        (path := root / "model.safetensors").write_bytes(save(arrays))
+        os.utime(path, (1, 1))
+        rooted = {
+            "fsspec": DirFileSystem(str(root), LocalFileSystem()),
+            "pyarrow": pyarrow.fs.SubTreeFileSystem(str(root), pyarrow.fs.LocalFileSystem()),
+        }.get(way)
+        with open(path, "rb") as file:
+            source = path.name if rooted else file
+            ckptio.convert(
+                source, tmp_path / "out", source_filesystem=rooted, update=True, allow="other-source"
+            )
+        assert_same(load_shards(tmp_path / "out"), arrays)
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        ("ftp://{}/m", {"tsl": True}),
+        ("s3://bucket/m", {"s3_additional_kwargs": {"ServerSideEncription": "AES256"}}),
+        pytest.param("gs://bucket/m", {"requester_pay": True}, marks=pytest.mark.heavy),
+        pytest.param("az://box/m", {"sas_tokn": "t"}, marks=pytest.mark.heavy),
+        pytest.param("hf://owner/repo", {"revison": "v2"}, marks=pytest.mark.heavy),
+    ],
+)
+def test_a_mistyped_option_is_refused(url, options, deaf):
+    own = {
+        "s3": S3(deaf).options,
+        "gs": {"token": "anon", "project": "p", "endpoint_url": deaf},
+        "az": {"connection_string": f"BlobEndpoint={deaf}account;", "anon": True},
+        "hf": {"endpoint": deaf},
+    }.get(url[:2], {})
+    with pytest.raises(ckptio.PlanError, match=r"tsl|Encription|requester_pay'|tokn|revison"):
+        ckptio.open(url.format(deaf.split("/")[2]), storage_options=own | options)
+
+
+def test_a_lost_reply_to_a_move_is_no_failure():
+    class Forgetting(Counting):
+        def mv(self, *paths):
+            super().mv(*paths)
+            raise ConnectionResetError
+
+    checkpoint = ckptio.Checkpoint(ARRAYS)
+    ckptio.write(checkpoint.batches(), "/out", catalog=checkpoint, dest_filesystem=(fs := Forgetting()))
+    assert ckptio.verify("/out", deep=True, filesystem=fs).ok
+
+
+def test_what_we_opened_ourselves_is_closed(path):
+    with ckptio.open(fsspec.open(copy := packed(path), compression="gzip")) as checkpoint:
+        assert_same(checkpoint, ARRAYS)
+    assert str(copy) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_a_packed_config_is_not_carried_over_packed(path, rooted):
+    (path.parent / "config.json").write_bytes(gzip.compress(b"{}"))
+    with pytest.raises(ckptio.StorageError, match="gzip encoding"):
+        ckptio.convert("raw/a", path.parent.parent / "out", source_filesystem=rooted)

@@ -91,11 +91,11 @@ def data_offsets(source: Source, members: Sequence[Member]) -> list[int]:
 class Archive:
     """The members of a zip, in file order, checked to be distinct and apart."""
 
-    def __init__(self, source: Source, limits: Limits, *, any_encoding: bool = False) -> None:
-        """Unless `any_encoding` is set, every member must be one that `Member.place` can give."""
+    def __init__(self, source: Source, limits: Limits, *, strict: bool = True) -> None:
+        """A zip that is itself a checkpoint is `strict`. Any other may have odd members, and a preamble."""
         self.source = source
         self._file = Prefetched(source)
-        count, start, length = self._find_directory()
+        count, start, length, preamble = self._find_directory(strict)
         limits.check("max_zip_members", count, "the number of members in the zip")
         limits.check("max_header_bytes", length, "the size of the zip's directory")
         try:
@@ -103,23 +103,31 @@ class Archive:
         except struct.error:
             raise _damaged("its directory ends inside an entry") from None
         for member in reversed(listed):
-            if not any_encoding:
+            member.header += preamble
+            if strict:
                 check_encoding(member)
             if member.header + LOCAL.size + member.length > start:
                 raise _damaged(f"member {quote(member.name)} overlaps what follows it")
             member.stop, start = start, member.header
         self.members = {member.name: member for member in listed}
-        if len(self.members) < len(listed):
-            twice = next(member for member in listed if self.members[member.name] is not member)
-            raise FormatError(f"the zip has two members named {quote(twice.name)}: remove one")
+        has_twins = len(self.members) < len(listed)
+        self._twins = (
+            [each.name for each in listed if self.members[each.name] is not each] if has_twins else []
+        )
+        if strict and has_twins:
+            self.check_single(self._twins[0])
         source.checksums_of = partial(_checksums_of, listed)
+
+    def check_single(self, name: str) -> None:
+        if name in self._twins:
+            raise FormatError(f"the zip has two members named {quote(name)}: remove one")
 
     def hold(self, start: int, stop: int) -> None:
         """Fetch a range in one request, for the reads that will follow."""
         self._file.fetch([(start, stop - start)])
 
-    def _find_directory(self) -> tuple[int, int, int]:
-        """The directory's entry count, offset and size."""
+    def _find_directory(self, strict: bool) -> tuple[int, int, int, int]:
+        """The directory's entry count, offset and size, and how many bytes stand before the zip."""
         tail = self._file.tail(_TAIL_BYTES)
         first = self.source.size - len(tail)
         at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
@@ -136,8 +144,8 @@ class Archive:
                 if magic != records.END64_MAGIC:
                     raise _damaged("its end record is not where it should be")
             # Otherwise the magic is only part of some member's data.
-            if start + length == stop:
-                return count, start, length
+            if (preamble := stop - length - start) == 0 or (preamble > 0 and not strict):
+                return count, start + preamble, length, preamble
         raise NoDirectory(
             f"the file is cut short or damaged: it starts as a zip, but its {self.source.size:,} bytes "
             "do not end with a zip's directory. Download or copy it again"

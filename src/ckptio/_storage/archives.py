@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fsspec.compression import compr
-from fsspec.core import get_compression
 
 from ckptio._archives import tar_reader, zip_reader
 from ckptio._archives.zip_records import ENCRYPTED, STORED
@@ -30,6 +29,13 @@ from ckptio._storage.tree import listing_in
 
 _Read = Callable[[int, Sequence[memoryview]], None]
 _MOST_LINKS = 16
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ": "xz",
+    b"(\xb5/\xfd": "zstd",
+    b'\4"M\x18': "lz4",
+}
 
 
 class _Archived(NamedTuple):
@@ -62,7 +68,10 @@ def _stream(file: File, start: int = 0) -> Any:
 
 
 def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
+    directory = zip_reader.Archive(archive, archive.limits, strict=False)
+
     def reader(member: zip_reader.Member) -> _Read:
+        directory.check_single(member.name)
         [start] = zip_reader.data_offsets(archive, [member])
         if member.flags & ENCRYPTED or member.method == STORED:
             zip_reader.check_encoding(member)
@@ -73,9 +82,14 @@ def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
         unpacking: Any = zipfile.ZipExtFile
         return Spool(lambda: unpacking(_stream(archive, start), "r", info), archive.url).read_into
 
-    for name, member in zip_reader.Archive(archive, archive.limits, any_encoding=True).members.items():
+    for name, member in directory.members.items():
         if not name.endswith("/"):
             yield name, _Archived(FileVersion(member.size, str(member.crc32 or "")), partial(reader, member))
+
+
+def _compression_of(head: bytes) -> str | None:
+    found = (name for magic, name in _COMPRESSIONS.items() if head.startswith(magic))
+    return None if head[257:262] == b"ustar" else next(found, None)
 
 
 def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, _Archived]]:
@@ -129,7 +143,7 @@ class ArchiveStore(Store):
     file_class = ArchivedFile
 
     def __init__(self, root: str, archive: File, compression: str | None, limits: Limits) -> None:
-        """`root` is the chain that led here. A tar's `compression` is by default what its name suggests."""
+        """`root` is the chain that led here. A tar's `compression` defaults to what its first bytes show."""
         super().__init__(limits)
         self._archive, self._chain, self._compression = archive, Chain.parse(root), compression
         self.portable, self._turn = shown(root) == root, process_lock()
@@ -149,7 +163,7 @@ class ArchiveStore(Store):
                 if self._chain.link.startswith("zip:"):
                     found = _zip_entries(archive)
                 else:
-                    found = _tar_entries(archive, get_compression(archive.path, self._compression or "infer"))
+                    found = _tar_entries(archive, self._compression or _compression_of(archive.head()))
                 entries, folders = {_plain(name): entry for name, entry in found}, {"": Listing()}
                 for path, entry in entries.items():
                     folder, name = self.split(path)
@@ -169,6 +183,9 @@ class ArchiveStore(Store):
     def url(self, path: str) -> str:
         url = self._chain.with_path(path)
         return url if self.portable else shown(url)
+
+    def use_cache(self, setting: object) -> None:
+        self._archive.store.use_cache(setting)
 
     def close(self) -> None:
         super().close()

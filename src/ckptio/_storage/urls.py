@@ -47,6 +47,8 @@ def locate(
     if not isinstance(limits := limits or DEFAULT_LIMITS, Limits):
         raise TypeError(f"limits must be a ckptio.Limits, not a {type(limits).__name__}")
     if not isinstance(url, str) and is_open_file(url):
+        if filesystem is not None or (options and not isinstance(options, Assigned)):
+            raise ArgumentError("an open file takes neither storage options nor a filesystem")
         from ckptio._storage.generic.mounts import in_open_file
 
         return in_open_file(url, limits)
@@ -137,6 +139,8 @@ def _own_or_fsspec(scheme: str, url: str, options: StorageOptions, limits: Limit
     # fsspec's configuration may name a filesystem by its usual scheme, and the extras have those names.
     options = without_unset({**conf.get(extra, {}), **conf.get(scheme, {}), **options})
     if others := not_understood(kind, url, options):
+        if kind == "http" and options.get("verify") is False:
+            options["ssl"] = options.pop("verify")
         if lost := sorted(ONLY_OURS.get(kind, set()) & options.keys()):
             raise ArgumentError(
                 f"{others[0]!r} is no storage option of ckptio's, and {lost[0]!r} none of fsspec's"

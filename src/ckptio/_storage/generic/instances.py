@@ -98,7 +98,7 @@ class Instances:
     """Call it for this process's instance of a filesystem. Other processes make theirs on first use."""
 
     def __init__(self, fs: Any) -> None:
-        self._kind, self._original, self._home = type(fs).__name__, fs, os.getpid()
+        self._kind, self.original, self._home = type(fs).__name__, fs, os.getpid()
         self._pickled = b""
         self._own, self._lock = PerProcess(self._create), process_lock()
 
@@ -120,7 +120,7 @@ class Instances:
         try:
             if self._pickled:
                 return pickle.loads(self._pickled)
-            return self._original if self.at_home else _after_fork(self._original)
+            return self.original if self.at_home else _after_fork(self.original)
         except (TypeError, pickle.PicklingError) as error:
             raise _cannot_copy(self._kind, error) from None
         except Exception as error:
@@ -130,8 +130,8 @@ class Instances:
         """The filesystem stays a pickle until it is used, since an error in unpickling can hang a pool."""
         try:
             return vars(self) | {
-                "_original": None,
-                "_pickled": self._pickled or cloudpickle.dumps(self._original),
+                "original": None,
+                "_pickled": self._pickled or cloudpickle.dumps(self.original),
             }
         except Exception as error:
             raise _cannot_copy(self._kind, error) from None

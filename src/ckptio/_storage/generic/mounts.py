@@ -15,7 +15,7 @@ from ckptio._core.limits import Limits
 from ckptio._storage.addresses import Address
 from ckptio._storage.chains import Chain
 from ckptio._storage.generic.open_files import OneFile
-from ckptio._storage.generic.quirks import ArrowFilesystem, check_address
+from ckptio._storage.generic.quirks import ArrowFilesystem, check_address, check_options
 from ckptio._storage.generic.store import GenericStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.options import is_section
@@ -23,6 +23,7 @@ from ckptio._storage.store import Location
 
 
 def mount(url: str, options: Mapping[str, Any], limits: Limits) -> Location:
+    check_options(url, options)
     chain = Chain.parse(url)
     address = Address.parse(chain.link)
     # fsspec would cut a name at these. HTTP has its query apart, and the clouds' own filesystems read a "?".
@@ -71,10 +72,12 @@ def in_filesystem(url: str, fs: Any, limits: Limits) -> Location:
 
 
 def in_open_file(file: Any, limits: Limits) -> Location:
-    if isinstance(file, OpenFile):
-        if file.mode != "rb":
-            raise ArgumentError(f"the file must be opened with the mode 'rb', and not {file.mode!r}")
-        if not file.compression:
-            return in_filesystem(file.path, file.fs, limits)
-        file = file.fs.open(file.path, compression=file.compression)
-    return Location(GenericStore(fs := OneFile(file), "", limits), fs.name)
+    if not isinstance(file, OpenFile):
+        fs = OneFile(file)
+    elif file.mode != "rb":
+        raise ArgumentError(f"the file must be opened with the mode 'rb', and not {file.mode!r}")
+    elif file.compression:
+        fs = OneFile((own := OpenFile(file.fs, file.path, compression=file.compression)).open(), own)
+    else:
+        return in_filesystem(file.path, file.fs, limits)
+    return Location(GenericStore(fs, "", limits), fs.name)

@@ -3,10 +3,15 @@
 import ftplib
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from difflib import get_close_matches
+from inspect import signature
 from typing import Any
 
+from fsspec import get_filesystem_class
 from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import DEFAULT_LIMITS
@@ -17,10 +22,14 @@ from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic.instances import innermost, protocols_of, unwrapped
 from ckptio._storage.generic.open_files import OneFile
 from ckptio._storage.local import LocalStore
+from ckptio._storage.options import flattened
 from ckptio._storage.redact import shown
 
 # Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
 _USUAL_PORTS = (None, 21, 22, 445)
+# gcsfs and adlfs pass unnamed options on to other libraries, so there only a near miss is sure to be a slip.
+_LIKENESS = {"gs": 0.8, "az": 0.8, "hf": 0.0, "ftp": 0.0}
+_COMMON_OPTIONS = {"skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths"}
 # aiohttp, botocore and paramiko each have errors of their own for a connection that breaks.
 _BROKEN = re.compile(
     r"Connection(Closed)?Error|Disconnected|Timeout|Payload|IncompleteRead|ResponseStreaming"
@@ -54,6 +63,33 @@ def read_range(fs: Any, path: str, start: int, end: int) -> Any:
     # From byte 0, the wrapper of pyarrow would open a stream and then try to seek in it.
     extra = {"seekable": True} if isinstance(innermost(fs, "")[0], ArrowFSWrapper) else {}
     return fs.cat_file(path, start=start, end=end, **extra)
+
+
+def url_of(fs: Any, path: str) -> str:
+    """Where a passed filesystem's path leads. Two roots or hosts must not give two files one URL."""
+    fs, path = innermost(fs, path)
+    if isinstance(fs, OneFile):
+        folder = shown(url_of(*fs.origin)).rpartition("/")[0] if fs.origin else ""
+        return folder + path if folder else path.lstrip("/")
+    if isinstance(fs, ArrowFSWrapper):
+        fs, path = unwrapped(fs, path)
+        return os.path.abspath(path) if fs.type_name == "local" else f"{fs.type_name}://{path}"
+    if isinstance(host := getattr(fs, "host", None), str) and path.startswith("/"):
+        return str(fs.unstrip_protocol(host + path))
+    return os.path.abspath(path) if isinstance(fs, LocalFileSystem) else str(fs.unstrip_protocol(path))
+
+
+def check_options(url: str, options: Mapping[str, Any]) -> None:
+    """Refuse an option that the filesystem would take without a word, and never use."""
+    if (address := Address.parse(url)).kind in _LIKENESS and len(links_of(url)) == 1:
+        kinds = get_filesystem_class(address.scheme).__mro__
+        known = {name for kind in kinds for name in signature(kind.__init__).parameters} | _COMMON_OPTIONS
+        is_stock = kinds[0].__module__.partition(".")[0] in ("gcsfs", "adlfs", "huggingface_hub", "fsspec")
+        for name in sorted(flattened(options, address.kind).keys() - known) if is_stock else ():
+            for alike in get_close_matches(name, known, 1, _LIKENESS[address.kind]):
+                raise ArgumentError(
+                    f"{address.scheme}:// has no storage option {name!r}: the nearest is {alike!r}"
+                )
 
 
 def can_list(fs: Any) -> bool:
@@ -96,7 +132,7 @@ def identities(fs: Any, path: str) -> set[str]:
         if fs.type_name != "local":
             return {f"{fs.type_name}://{path}"}
     elif "s3" in protocols_of(fs) and hasattr(fs, "s3"):
-        return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{path.removesuffix(version_in(fs, path))}"}
+        return {f"{endpoint_name(fs.s3.meta.endpoint_url)} s3://{path.removesuffix('?versionId=null')}"}
     elif "gcs" in protocols_of(fs) and hasattr(fs, "base"):
         return {f"{endpoint_name(fs.base)} gs://{path}"}
     elif endpoint := _azure_endpoint(fs):

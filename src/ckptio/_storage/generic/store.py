@@ -1,5 +1,6 @@
 """Any fsspec filesystem, through its own calls, under our retries and our checks of length and version."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -13,6 +14,7 @@ from ckptio._core.errors import (
     NotFoundError,
     StorageError,
     UnsupportedError,
+    warn,
 )
 from ckptio._core.limits import Limits
 from ckptio._core.process import process_lock
@@ -55,11 +57,17 @@ def _translated(failure: str, error: Exception) -> Exception:
     # fsspec's HTTP filesystem reports every failure as a missing file, with the real one as its cause.
     real = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     status, cause = status_of(real), redact(real) or type(real).__name__
-    # gcsfs gives a 403 as a plain OSError, known only by its first word.
-    if isinstance(real, PermissionError) or status in (401, 403) or cause.startswith("Forbidden"):
+    # gcsfs and pyarrow give a 403 as a plain OSError, known only by its words.
+    if (
+        isinstance(real, PermissionError)
+        or status in (401, 403)
+        or re.search("^Forbidden|ACCESS_DENIED", cause)
+    ):
         return AccessDeniedError(f"{failure}: access denied ({cause})")
     if any(is_passing(each) or quirks.is_broken(each) for each in causes(real)):
         return RetryableError(cause)
+    if isinstance(real, TypeError):
+        return StorageError(f"{failure}: {cause}")
     if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (0, 404):
         return NotFoundError(f"{failure}: not found ({cause})")
     lasting = StorageError(f"{failure}: {cause}")
@@ -76,7 +84,13 @@ class FsspecFile(File):
         self._clock, self._confirmed, self._confirming = count(1), 0, process_lock()
 
     def _read_head(self) -> bytes:
-        return self.read(0, min(HEAD_BYTES, self.look_up().size))
+        head = self.read(0, min(HEAD_BYTES, self.look_up().size))
+        if head.startswith(b"\x1f\x8b") and self.path.endswith((".json", ".txt")):
+            raise StorageError(
+                f"cannot read {self.url}: it is stored with gzip encoding, which this filesystem does not "
+                "undo. Store it uncompressed"
+            )
+        return head
 
     def look_up(self) -> FileVersion:
         self._pin = self._pin or pin_of(self.store.describe(self.path))
@@ -188,7 +202,14 @@ class GenericSink(Sink):
         # fsspec has no conditional move, so this leaves a moment for another writer.
         if expected and expected.info != Location(store, self._path).stat():
             raise Conflict
-        store.call("write", self._path, self._move)
+        # The reply to a move may be lost, and the next try then finds nothing to move.
+        old = expected.info if expected else Location(store, self._path).stat()
+        try:
+            store.call("write", self._path, self._move)
+        except StorageError:
+            new = Location(store, self._path).stat()
+            if new is None or new == old or new.size != self._size or Location(store, self._partial).stat():
+                raise
         return pin_of(store.describe(self._path))
 
     def abort(self) -> None:
@@ -251,12 +272,22 @@ class GenericStore(Store):
 
         return Retry(self, action, self.url(path), cleanup=cleanup).run(counted)
 
+    def close(self) -> None:
+        super().close()
+        if opener := getattr(self._instances.original, "opener", None):
+            opener.close()
+
+    def use_cache(self, setting: object) -> None:
+        if setting:
+            warn("cache= does not apply to what is read through fsspec, which has simplecache:: for that")
+
     def url(self, path: str) -> str:
         if path not in self._urls:
             chain = self._chain
-            url = chain.with_host(path) or (
-                self.fs.unstrip_protocol(path) if chain.is_plain else chain.with_path(path)
-            )
+            if not chain.link:
+                url = quirks.url_of(self.fs, path)
+            elif not (url := chain.with_host(path) or ""):
+                url = self.fs.unstrip_protocol(path) if chain.is_plain else chain.with_path(path)
             # Where the root has no secret, what looks like one is part of a file's name.
             self._urls[path] = url if self.portable else shown(url)
         return self._urls[path]

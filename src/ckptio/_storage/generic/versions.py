@@ -16,7 +16,7 @@ Details = dict[str, Any]
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
 _OLD_PLAN_KEYS = ("ETag", "etag", "generation", "blob_id", "CRC", *_TIME_KEYS)
 # The generation comes first, since GCS changes the ETag with the metadata too. FTP's time is "modify".
-_KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime")
+_KEYS = ("generation", *_OLD_PLAN_KEYS, "modify", "modificationTime", "Last-Modified")
 
 
 def _first_of(details: Details, keys: tuple[str, ...]) -> Any:
@@ -82,7 +82,9 @@ def describe(fs: Any, path: str, stamped: dict[str, tuple[object, Details]]) -> 
     if stamp and (known := stamped.get(path)) and known[0] == stamp:
         return known[1]
     _forget_listings(fs, path)
-    details = _comparable(fs, fs.info(path))
+    inner, inner_path = innermost(fs, path)
+    # Some caches would seek the file in a listing, which a web server does not have.
+    details = _comparable(fs, inner.info(inner_path) if "http" in protocols_of(inner) else fs.info(path))
     if stamp:
         stamped[path] = stamp, details
     return details

@@ -10,7 +10,7 @@ from typing import Any
 
 from botocore.awsrequest import AWSResponse
 
-from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.errors import ArgumentError, Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._storage.objects import ObjectStore, bucket_and_key
 from ckptio._storage.retry import RetryableError
@@ -68,6 +68,11 @@ class Client:
     def __init__(self, store: ObjectStore) -> None:
         self._store, options = store, store.options
         self._settings = dict(options.get("s3_additional_kwargs", {}))
+        model = store.account().client.meta.service_model
+        for name in self._settings:
+            shapes = (model.operation_model(each).input_shape for each in model.operation_names)
+            if not any(shape and name in shape.members for shape in shapes):
+                raise ArgumentError(f"s3_additional_kwargs has {name!r}, which no request of S3's takes")
         if options.get("requester_pays"):
             self._settings["RequestPayer"] = "requester"
 
