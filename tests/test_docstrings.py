@@ -21,7 +21,9 @@ def public():
             if inspect.isclass(value := getattr(module, name)) or inspect.isfunction(value):
                 yield f"{module.__name__}.{name}", value
             bases = value.__mro__ if module is ckptio and inspect.isclass(value) else ()
-            for method in (m for base in bases if base.__module__.startswith("ckptio") for m in vars(base)):
+            # What a class has from `_integrations` is another library's protocol, and not for users to call.
+            bases = [base for base in bases if re.match(r"ckptio\.(?!_integrations)", base.__module__)]
+            for method in (m for base in bases for m in vars(base)):
                 if not method.startswith("_") and callable(member := getattr(value, method, None)):
                     yield f"{name}.{method}", member
 
@@ -57,7 +59,16 @@ def models(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+MARKS = {
+    "ckptio.from_pretrained": pytest.mark.heavy,
+    "ckptio.StorageReader": pytest.mark.filterwarnings("ignore:torch.distributed is"),
+}
+
+
+# Ray runs only in a network namespace, where tests/integrations/ray_pipeline.py tries its example.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in PUBLIC if name != "Checkpoint.to_ray"]
+)
 def test_the_example_runs(models, name):
     names = {"ckptio": ckptio, "np": np}
     if not name.startswith("ckptio."):
