@@ -370,7 +370,7 @@ def test_only_a_buckets_first_request_takes_the_clients_whole_call(store, bucket
     names = ["%2F", "=&?#", "a+b c", "é\t~"]
     for name in names:
         (top / name).put(name.encode())
-    assert list(top.list().files) == [key.removeprefix("a b+é/") for key in bucket.keys()] == names
+    assert list(top.list().files) == [key.removeprefix("a b+é/") for key in bucket.keys("a")] == names
     assert [(top / name).file().head().decode() for name in names] == names
     assert calls == ["PutObject"]
     faults = [s3_error(301, "PermanentRedirect")]
