@@ -176,8 +176,8 @@ def test_a_listing_reads_shapes_only_where_the_config_leaves_a_doubt(
     before = listed.traffic.requests
     assert listed.table()["shape"].to_pylist() == [[ROWS, columns]] * 20
     assert listed.traffic.requests - before <= requests
-    # The config, the five other files that may hold a scheme, and this weight's shape.
-    assert sliced["7.weight"].shape == (ROWS, columns) and sliced.traffic.requests - before == 7
+    # The config, and this weight's shape.
+    assert sliced["7.weight"].shape == (ROWS, columns) and sliced.traffic.requests - before == 2
 
 
 def test_choosing_and_renaming_take_the_scales_along(scaled, tmp_path):
@@ -251,6 +251,42 @@ def test_old_scales_are_refused_beside_new_values(tmp_path):
     ckptio.convert(doubled, tmp_path / "out")
     assert_same(doubled.dequantize(), ckptio.open(tmp_path / "out"))
     assert_same(ckptio.open(tmp_path / "out"), values | {UP: values[UP] * 2})
+
+
+@pytest.mark.parametrize(
+    "build", [lambda m, t: m.stored.replace(t), lambda m, t: ckptio.Checkpoint(t, config=m.config)]
+)
+def test_values_in_the_place_of_codes_are_a_doubt(scaled, tmp_path, build):
+    model = ckptio.open(scaled[0])
+    codes = max(model.stored.select("*up_proj*").items(), key=lambda item: item[1].nbytes)[0]
+    with pytest.raises(ckptio.DoubtError, match="scales-without-codes"):
+        ckptio.convert(build(model, {**model.stored, codes: model[UP] * 2}), tmp_path / "out")
+    assert ckptio.convert(build(model, dict(model.stored)), tmp_path / "out").status == "converted"
+
+
+def test_a_dense_model_does_not_take_back_its_scheme(scaled, tmp_path):
+    source, values = scaled
+    edited = ckptio.open(source).map(lambda t: t * 2, UP)
+    edited.config.update(ckptio.open(source).config)
+    ckptio.convert(edited, tmp_path / "out")
+    assert_dense(tmp_path / "out", values | {UP: values[UP] * 2})
+
+
+def test_codes_under_a_config_that_has_lost_its_scheme_are_a_doubt(scaled, tmp_path):
+    (scaled[0] / "quantization_config.json").unlink()
+    model, bare = ckptio.open(scaled[0]), ckptio.open(scaled[0])
+    del bare.config["quantization_config"]
+    for each in bare, model.replace(config={"dtype": "float32"}), model.dequantize().replace(model.stored):
+        with pytest.raises(ckptio.DoubtError, match="codes-without-scheme"):
+            ckptio.convert(each, tmp_path / "out")
+
+
+def test_names_and_shapes_build_no_values(scaled, monkeypatch):
+    model = ckptio.open(scaled[0])
+    monkeypatch.setattr("ckptio._quant.weights.Paired.build", None)
+    assert {name: t.shape for name, t in model.items()} == {n: v.shape for n, v in scaled[1].items()}
+    edited = model.replace({**model, NORM: model[NORM] * 2}).rename(lambda name: f"a.{name}")
+    assert list(edited.stored) == [f"a.{name}" for name in model.stored]
 
 
 def test_gguf_keeps_the_blocks_that_are_not_edited(tmp_path):

@@ -7,6 +7,8 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from ckptio._api.tensor import Tensor, as_tensor
+from ckptio._api.weight import Weight
+from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import FLOAT32, as_dtype, in_numpy
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
@@ -18,7 +20,7 @@ from ckptio._core.sizes import counted, format_size, parse_size
 from ckptio._edits import naming, replacing
 from ckptio._edits.dequantize import dense, dequantized
 from ckptio._ops import casting
-from ckptio._quant.values import unreadable, why_unreadable
+from ckptio._quant.values import unreadable
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import Config
 from ckptio._repo.model import Model
@@ -57,11 +59,16 @@ def _copy_json(value: Any) -> Any:
     return list(map(_copy_json, value)) if isinstance(value, list) else value
 
 
-def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
-    if not all(isinstance(name, str) for name in tensors):
+def _check_names(names: Iterable[object]) -> None:
+    if not all(isinstance(name, str) for name in names):
         raise TypeError("the names of tensors must be strings")
-    given = [as_tensor(value, name) for name, value in tensors.items()]
-    nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
+
+
+def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
+    _check_names(tensors)
+    with collector_paused():
+        given = [as_tensor(value, name) for name, value in tensors.items()]
+        nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
     others = (tensor._limits for tensor in given if tensor._limits is not DEFAULT_LIMITS)
     limits = next((each for each in others if each != DEFAULT_LIMITS), DEFAULT_LIMITS)
     untouched = {tensor._node: tensor._codes for tensor in given if tensor._codes}
@@ -143,6 +150,8 @@ class Checkpoint(Mapping[str, Tensor]):
     def _snapshot(self) -> Model:
         """The model, with the changes that the user has made to `metadata` and `config` so far."""
         model = self._configured()
+        if self._config_copy is not None and not model.as_stored:
+            model = replacing.without_false_scheme(model)
         if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
             model = model.with_metadata(_copy_json(self._metadata_copy))
         return model
@@ -173,10 +182,16 @@ class Checkpoint(Mapping[str, Tensor]):
         True
         """
         model = self._snapshot().for_user()
+        values = self._model.values
         if metadata is not None:
             model = model.with_metadata(strict(metadata))
         if tensors is not None:
-            model = replacing.with_tensors_of(model, _model_from(tensors).with_scales_found())
+            _check_names(tensors)
+            own = {
+                n: t._name if type(t) is Weight and t._values is values else None for n, t in tensors.items()
+            }
+            new = _model_from({name: tensors[name] for name, old in own.items() if old is None})
+            model = replacing.with_tensors_of(model, new.with_scales_found(), own)
         if config is not None:
             model = model.with_config(model.config.replaced(strict(config, is_config=True)))
             return self._with(model if model.as_stored else replacing.without_false_scheme(model))
@@ -234,11 +249,9 @@ class Checkpoint(Mapping[str, Tensor]):
         )
 
     def _tensor(self, model: Model, name: str) -> Tensor:
-        values = model.values
-        node, codes = values[name], values.codes(name)
-        if node is not codes:
-            exact = None if node.dtype is FLOAT32 or why_unreadable(node) else values.exact(name)
-            return Tensor(node, name, model.limits, self._cache, exact=exact, codes=codes)
+        if model.values.is_decoded(name):
+            return Weight(model.values, name, model.limits, self._cache)
+        node = model.values.codes(name)
         if (
             model.as_stored
             and node.dtype in CODE_DTYPES
@@ -255,11 +268,11 @@ class Checkpoint(Mapping[str, Tensor]):
         if tensor is not None and (tensor._codes is None or self._config_copy is None):
             return tensor
         model = self._model
+        if (node := model.values.plain(name)) is not None:
+            tensor = self._tensors[name] = Tensor(node, name, model.limits, self._cache)
+            return tensor
         if name not in model.values.names:
             raise model.key_error(name)
-        if model.values.are_plain:
-            tensor = self._tensors[name] = Tensor(model.stored[name], name, model.limits, self._cache)
-            return tensor
         if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
             model = self._configured()
         if name not in self._tensors:
@@ -368,8 +381,9 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _sizes(self) -> Iterator[int]:
         model = self._configured()
-        tensors = model.values.listed if model.values.is_coded else model.stored
-        return (each.dtype.nbytes(each.shape) for each in tensors.values())
+        if not model.values.is_coded:
+            return (node.nbytes for node in model.stored.values())
+        return (dtype.nbytes(shape) for dtype, shape in map(model.values.described, model.values))
 
     @property
     def nbytes(self) -> int:

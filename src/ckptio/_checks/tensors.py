@@ -11,6 +11,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._formats import registry
 from ckptio._ops.casting import uncast
+from ckptio._quant.weights import stray_scales
 from ckptio._repo import filenames, float32
 from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Component, Model
@@ -93,13 +94,30 @@ def _stale_scales(model: Model) -> Iterator[Note]:
     """A doubt if a weight that is no longer codes has taken their place beside their scales."""
     stored, stale = model.stored, []
     for weight in (weight for each in model.scales for weight in each.paired.values()):
-        name = weight.dense_name(weight.name)
-        is_dense = name in stored and name not in model.quantized
-        if is_dense and any(stored.get(each) == node for each, node in weight.parts.items()):
-            stale.append(name)
+        for name in dict.fromkeys((weight.dense_name(weight.name), weight.name)):
+            is_dense = name in stored and name not in model.quantized
+            if is_dense and any(stored.get(each) == node for each, node in weight.parts.items()):
+                stale.append(name)
+    # A checkpoint that was built from a dict has no earlier account of its scales, only their names.
+    if model.source is None and model.schemes:
+        claimed = {node for weight in model.quantized.values() for node in weight.parts.values()}
+        strays = (name for name in stray_scales(stored) if stored[name] not in claimed)
+        for module in dict.fromkeys(name.rpartition(".")[0].removesuffix(".weight") for name in strays):
+            names = (f"{module}.{last}" for last in ("weight", "qweight", "weight_packed"))
+            stale += (name for name in names if name in stored and name not in model.quantized)
     if stale:
         text = f"{quote_list(stale)} would be values beside the scales of the codes that they replace"
         yield noted("scales-without-codes", text, stale)
+
+
+def _lost_scheme(model: Model) -> Iterator[Note]:
+    """A doubt if an edit has left codes with a config by which a loader would take them for weights."""
+    if model.unedited is None or not model.quantized or model.schemes or not model.config.readable:
+        return
+    known = set(model.unedited.values())
+    if bare := [n for n, each in model.quantized.items() if each.is_described or each.codes not in known]:
+        text = f"{quote_list(bare)} would be quantised codes, and the config no longer says so"
+        yield noted("codes-without-scheme", text, bare)
 
 
 def tensor_notes(model: Model) -> Iterator[Note]:
@@ -113,6 +131,7 @@ def tensor_notes(model: Model) -> Iterator[Note]:
         text = f"{quote_list(bare)} would be quantised codes without their scales"
         yield noted("codes-without-scales", text, bare)
     yield from _stale_scales(model)
+    yield from _lost_scheme(model)
     if wrapper := wrapper_of(model.stored):
         yield noted("wrapper-prefix", f"every name starts with '{wrapper}.', which no loader expects")
         return

@@ -28,6 +28,7 @@ CODES = {
     "cast-overflow": Code("doubt", "leave it as it is with --keep"),
     "cast-rounds-float32": Code("doubt", "spare them with --keep"),
     "codes-without-scales": Code("doubt", "keep those too, or --dequantize"),
+    "codes-without-scheme": Code("doubt", "keep the config's quantization_config, or dequantize first"),
     "config-mismatch": Code("doubt", "use the config that belongs to these weights"),
     "config-not-written": Code("doubt", "end it with '/'"),
     "empty-parameters": Code("doubt", "convert the run's global_step folder instead"),

@@ -53,7 +53,7 @@ def selected(
     values = model.values
     names = [*(values if of_weights else model.stored), *model.skipped]
     expands = values.has_scales and not of_weights
-    known = dict.fromkeys([*names, *(values if expands else ())])
+    known = () if of_weights else dict.fromkeys([*names, *(values if expands else ())])
 
     def matched(globs: str | Iterable[str]) -> set[str]:
         found = weights_matching(model, globs) if of_weights else matching(globs, known)
@@ -63,8 +63,9 @@ def selected(
             else found
         )
 
-    chosen = (matched(globs) if globs else known.keys()) - matched(exclude)
-    return _with_names(model, {name: name for name in names if name in chosen}, of_weights=of_weights)
+    chosen, excluded = matched(globs) if globs else None, matched(exclude)
+    kept = {name: name for name in names if (chosen is None or name in chosen) and name not in excluded}
+    return _with_names(model, kept, of_weights=of_weights)
 
 
 def under(model: Model, prefix: str) -> Model:

@@ -2,8 +2,10 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from itertools import pairwise
+from functools import cache
+from itertools import filterfalse
 
+from ckptio._core.collector import collector_paused
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.limits import DEFAULT_LIMITS
 from ckptio._core.nodes import Node
@@ -26,7 +28,7 @@ def _fits(values: Values, name: str, given: Node | str) -> bool:
         weight = values.paired.get(values.stored_name(given))
         if weight and weight.endings[1] and name.rpartition(".")[2] != weight.endings[1]:
             return False  # No loader would find its scales.
-        return name not in values or (weight is None) == (values.stored_name(name) not in values.paired)
+        return name not in values.names or (weight is None) == (values.stored_name(name) not in values.paired)
     if name in values:
         return values.weight(name) is None
     return not values.has_scales or len(given.shape) < 2 or given.dtype.kind != "float"
@@ -45,26 +47,44 @@ def _shared(values: Values, wanted: Wanted) -> Iterator[tuple[str, str]]:
 
 def _stored(model: Model, wanted: Wanted) -> dict[str, Node]:
     """The tensors to store. Unless the weights are in a new order, they keep that of the files."""
-    values, places = model.values, {name: at for at, name in enumerate(model.stored)}
-    found: list[tuple[int, str, Node]] = []
-    leading = []
-    for name, given in wanted.items():
-        old = given if isinstance(given, str) else name
-        leading.append(place := places[values.stored_name(old)] if old in values else len(places))
-        if not isinstance(given, str):
-            found.append((place, name, given))
-            continue
-        stem = values.stem(old)
-        stem, start = (old, name) if stem is None else (stem, name[: len(name) - len(old) + len(stem)])
-        found += ((places[n], start + n[len(stem) :], model.stored[n]) for n in values.stored_names(old))
-    found += ((places[old], new, model.stored[old]) for new, old in dict(_shared(values, wanted)).items())
-    if all(a <= b for a, b in pairwise(leading)):
-        found.sort(key=lambda each: each[0])
+    values, nodes = model.values, model.stored
+    olds = [given if isinstance(given, str) else name for name, given in wanted.items()]
+    found: list[tuple[str, str, str | None]]
+    unvisited = iter(values.names)
+    if is_in_order := all(old in unvisited for old in olds):
+        takers = dict(zip(olds, wanted))
+        found = [(each, takers[old], old) for each, old in values.owners.items() if old in takers]
+    else:
+        found = [
+            (each, name, old)
+            for name, old in zip(wanted, olds)
+            for each in (values.stored_names(old) if old in values else (name,))
+        ]
+    found += ((each, name, None) for name, each in dict(_shared(values, wanted)).items())
+    if is_in_order and values.shared:
+        places = {name: at for at, name in enumerate(nodes)}
+        found.sort(key=lambda row: places[row[0]])
     stored: dict[str, Node] = {}
-    for _, name, node in found:
-        if stored.setdefault(name, node) is not node:
-            raise _is_a_scale(name)
+    for each, name, old in found:
+        if old is None:
+            each, node = name, nodes[each]
+        elif not isinstance(given := wanted[name], str):
+            each, node = name, given
+        else:
+            node = nodes[each]
+            if name != old:
+                each = _followed(values, each, old, name)
+        if stored.setdefault(each, node) is not node:
+            raise _is_a_scale(each)
     return stored
+
+
+def _followed(values: Values, stored: str, old: str, new: str) -> str:
+    """The name of a `stored` tensor, once its weight has a `new` one."""
+    if stored.startswith(old):
+        return new + stored[len(old) :]
+    stem = len(values.stem(old) or "")
+    return new[: len(new) - len(old) + stem] + stored[stem:]
 
 
 def _is_a_scale(name: str) -> ArgumentError:
@@ -74,17 +94,20 @@ def _is_a_scale(name: str) -> ArgumentError:
     )
 
 
+@collector_paused()
 def with_weights(model: Model, wanted: Wanted, paired: Container[str] = ()) -> Model:
     """The model with the `wanted` weights. If the scheme cannot describe them all, it becomes dense.
 
     `paired` names the new tensors that are codes and scales of their own, for which the user answers.
     """
     values = model.values
-    for name in wanted if values.has_scales else ():
-        if name in model.stored and name not in values and name not in paired:
+    for name in filterfalse(values.names.__contains__, wanted) if values.has_scales else ():
+        if name in model.stored and name not in paired:
             raise _is_a_scale(name)
     misfits = (
-        name for name, given in wanted.items() if name not in paired and not _fits(values, name, given)
+        name
+        for name, given in wanted.items()
+        if given is not name and name not in paired and not _fits(values, name, given)
     )
     if (edited := next(misfits, None)) is not None:
         nodes = {name: values[given] if isinstance(given, str) else given for name, given in wanted.items()}
@@ -103,25 +126,30 @@ def _recognised(model: Model, new: Model) -> Wanted:
     values = model.values
     if not (new.untouched or values.has_scales):
         return new.stored
-    names = {values.codes(name): name for name in values}
+    names = cache(lambda: {values.codes(name): name for name in values})
     wanted: dict[str, Node | str] = {}
     for name, node in new.stored.items():
         codes = new.untouched.get(node, node)
-        own = name if name in values and values.codes(name) == codes else names.get(codes)
+        own = name if name in values and values.codes(name) == codes else names().get(codes)
         wanted[name] = own if own is not None and values[own] == node else node
     return wanted
 
 
-def with_tensors_of(model: Model, new: Model) -> Model:
-    """The same repo with the tensors of `new`, which a user has put together."""
-    own = new.values
+def with_tensors_of(model: Model, new: Model, known: Mapping[str, str | None] | None = None) -> Model:
+    """The same repo with the tensors of `new`, which a user has put together.
+
+    `known` lists all the names, each with that of the model's own weight if `new` therefore lacks it.
+    """
+    own, wanted = new.values, _recognised(model, new)
     coded = (name for name in own if own.stem(name) is not None) if own.paired else ()
     paired = {each for name in coded for each in own.stored_names(name)}
-    paired.update(*own.companions.values())
+    paired.update(*own.shared.values())
+    if known:
+        wanted = {name: wanted[name] if old is None else old for name, old in known.items()}
     return replace(
-        with_weights(model, _recognised(model, new), paired).drawing_on(new),
+        with_weights(model, wanted, paired).drawing_on(new),
         limits=new.limits if model.limits == DEFAULT_LIMITS else model.limits,
-        skipped={name: reason for name, reason in model.skipped.items() if name not in new.stored},
+        skipped={name: reason for name, reason in model.skipped.items() if name not in wanted},
     )
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import DType, Shape
-from ckptio._core.nodes import Node, first_names, leaves, source_of
+from ckptio._core.nodes import Node, Stored, first_names, leaves, source_of
 from ckptio._quant.values import ListedWeight
 from ckptio._repo.model import Model
 
@@ -22,29 +23,33 @@ class CatalogRow(NamedTuple):
 
 
 def rows(nodes: Mapping[str, Node]) -> Iterator[CatalogRow]:
+    return _rows(nodes, ((node.dtype, node.shape, node.nbytes) for node in nodes.values()))
+
+
+def _rows(nodes: Mapping[str, Node], facts: Iterable[tuple[DType, Shape, int]]) -> Iterator[CatalogRow]:
     tied = first_names(nodes)
-    for name, node in nodes.items():
-        leaf = next(leaves(node), None)
+    for (name, node), (dtype, shape, nbytes) in zip(nodes.items(), facts):
+        leaf = node if type(node) is Stored else next(leaves(node), None)
         source = leaf and source_of(leaf)
-        yield CatalogRow(
-            name, node.dtype, node.shape, node.nbytes, source.url if source else None, tied.get(name)
-        )
+        yield CatalogRow(name, dtype, shape, nbytes, source.url if source else None, tied.get(name))
 
 
 def weight_rows(model: Model, listed: Mapping[str, ListedWeight] | None = None) -> Iterator[CatalogRow]:
     """A row for each weight. `nbytes` is that of its values, or if they are `listed` that in the files."""
-    if not model.values.is_coded:
+    values = model.values
+    if not values.is_coded:
         return rows(model.stored)
-    weights = listed or model.values.listed
-    stored = rows({name: each.codes for name, each in weights.items()})
-    return (
-        CatalogRow(row.name, dtype, shape, nbytes if listed else dtype.nbytes(shape), row.file, row.alias_of)
-        for row, (dtype, shape, nbytes, _, _) in zip(stored, weights.values())
+    codes = {name: values.codes(name) for name in values}
+    if listed:
+        return _rows(codes, (each[:3] for each in listed.values()))
+    return _rows(
+        codes, ((dtype, shape, dtype.nbytes(shape)) for dtype, shape in map(values.described, codes))
     )
 
 
 def as_table(records: Iterable[tuple[Any, ...]], schema: "pa.Schema") -> "pa.Table":
     import pyarrow as pa
 
-    columns = list(zip(*records)) or [()] * len(schema)
+    with collector_paused():
+        columns = list(zip(*records)) or [()] * len(schema)
     return pa.table([pa.array(column, field.type) for column, field in zip(columns, schema)], schema=schema)

@@ -100,17 +100,23 @@ SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STA
 """The tensors whose data may have to be read, to know a shape or a variant."""
 
 
-def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[tuple[Layout, list[str]]]:
-    """The layouts that codes may have, by their dtype and the `last` part of their name.
+class Fit(NamedTuple):
+    """A layout, with only those of its signs and parts that a certain model may have."""
 
-    Each comes with those of its parts that a model with these `lasts` may have.
-    """
+    layout: Layout
+    endings: tuple[str, str]
+    signs: list[str]
+    ends: list[str]
+
+
+def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[Fit]:
+    """The layouts that codes may have, by their dtype and the `last` part of their name, among `lasts`."""
     found = []
     for layout in LAYOUTS:
         is_named_so = last == layout.codes if layout.dense else last.endswith(layout.codes)
         start = last.removesuffix(layout.codes)
         ends = [end for end in layout.parts if (start + end).rpartition(".")[2] in lasts]
-        has_sign = not layout.signs or any(sign in ends for sign in layout.signs)
-        if is_named_so and has_sign and (not layout.dtypes or dtype in layout.dtypes):
-            found.append((layout, ends))
+        signs = [sign for sign in layout.signs if sign in ends]
+        if is_named_so and (signs or not layout.signs) and (not layout.dtypes or dtype in layout.dtypes):
+            found.append(Fit(layout, (layout.codes, layout.dense), signs, ends))
     return found

@@ -12,7 +12,7 @@ from ckptio._core.nodes import Map, Node
 from ckptio._ops import casting
 from ckptio._quant.neighbours import UNUSED
 from ckptio._quant.scheme import Scheme
-from ckptio._quant.weights import CODE_DTYPES, Paired, Quantized, Scales, best, is_unused
+from ckptio._quant.weights import CODE_DTYPES, Paired, Quantized, Scales, best, is_plain, is_unused
 
 UNREADABLE = "unreadable"
 """The operation of a node that lists, and whose one argument says why it cannot be read."""
@@ -54,9 +54,8 @@ class Values(Mapping[str, Node]):
         """The codes that fit a layout, by their stored names."""
         known = [each.paired for each in self._scales if each.paired]
         if len(known) < 2:
-            return {
-                n: found for each in known for n, node in self._stored.items() if (found := each.get(node))
-            }
+            nodes = self._stored.items()
+            return {name: found for each in known for name, node in nodes if (found := each.get(node))}
         accounts = ((name, best(each.get(node) for each in known)) for name, node in self._stored.items())
         return {name: found for name, found in accounts if found}
 
@@ -81,8 +80,9 @@ class Values(Mapping[str, Node]):
             spent[0] if len(spent) == 1 else {n for n in stored.values() if any(n in each for each in spent)}
         )
         for name, node in stored.items():
-            if weight := paired.get(name):
-                plain = weight.dense_name(name)
+            if name in paired:
+                old, new = (weight := paired[name]).endings
+                plain = name if old == new else weight.dense_name(name)
                 names[name if plain in stored or plain in names else plain] = name
             elif not (node in hidden or self._is_marker(name, node)):
                 names[name] = name
@@ -125,6 +125,14 @@ class Values(Mapping[str, Node]):
         node = self._stored[stored]
         return best(each.weights.get(node) for each in self._scales) if node.dtype in CODE_DTYPES else None
 
+    def plain(self, name: object) -> Node | None:
+        """The stored tensor, if it is known to be the weight of this name with no search for scales."""
+        node = self._stored.get(name)  # type: ignore[call-overload]
+        if node is None:
+            return None
+        is_as_found = len(self._scales) == 1 and self._scales[0].tensors is self._stored
+        return node if (is_as_found and is_plain(str(name), node)) or self.are_plain else None
+
     @cached_attribute
     def are_plain(self) -> bool:
         """Whether the dtypes alone show that the weights are just the stored tensors."""
@@ -138,13 +146,23 @@ class Values(Mapping[str, Node]):
             raise PlanError(f"cannot dequantize tensor {quote(stored)}: there is a {quote(plain)} too")
         return weight.exact
 
+    def is_decoded(self, name: str) -> bool:
+        """Whether the weight's values are other than its stored tensor."""
+        return self.weight(name) is not None or self.codes(name).dtype.kind == "quantized"
+
+    def described(self, name: str, may_guess: bool = True) -> tuple[DType, Shape]:
+        """The dtype and the shape of the weight's values, with no node made."""
+        if weight := self.paired.get(stored := self.stored_name(name)):
+            return weight.described(may_guess)
+        codes = self._stored[stored]
+        return FLOAT32 if codes.dtype.kind == "quantized" else codes.dtype, codes.shape
+
     def __getitem__(self, name: str) -> Node:
         if (made := self._made.get(name)) is not None:
             return made
-        codes, weight = self.codes(name), self.weight(name)
-        if weight is None and codes.dtype.kind != "quantized":
-            return codes
-        dtype, shape = weight.described() if weight else (FLOAT32, codes.shape)
+        if not self.is_decoded(name):
+            return self.codes(name)
+        codes, (dtype, shape) = self.codes(name), self.described(name)
         try:
             made = casting.cast(name, self.exact(name), dtype)
         except _REFUSALS as error:
@@ -165,18 +183,15 @@ class Values(Mapping[str, Node]):
     @collector_paused()
     def listed(self) -> dict[str, ListedWeight]:
         """The weights as a listing shows them, with no node made."""
-        found, stored, paired = {}, self._stored, self.paired
-        for name in self.names:
-            codes = stored[own := self.stored_name(name)]
-            dtype, shape, nbytes, coding = codes.dtype, codes.shape, codes.nbytes, ""
-            if weight := paired.get(own):
-                dtype, shape = weight.described()
-                coding = f"{nbytes * 8 // prod(shape)}-bit" if dtype is not codes.dtype else ""
-                for each in self.companions.get(own.removesuffix(weight.endings[0]), ()):
-                    nbytes += stored[each].nbytes
-            elif dtype.kind == "quantized":
-                dtype, coding = FLOAT32, dtype
-            found[name] = ListedWeight(dtype, shape, nbytes, codes, coding)
+        found, stored = {}, self._stored
+        sizes = dict.fromkeys(self.names, 0)
+        for each, name in self.owners.items():
+            sizes[name] += stored[each].nbytes
+        for name, nbytes in sizes.items():
+            codes, (dtype, shape) = self.codes(name), self.described(name)
+            is_packed = dtype is not codes.dtype and codes.dtype.kind != "quantized"
+            coding = f"{codes.nbytes * 8 // prod(shape)}-bit" if is_packed else codes.dtype
+            found[name] = ListedWeight(dtype, shape, nbytes, codes, "" if dtype is codes.dtype else coding)
         return found
 
     def stem(self, name: str) -> str | None:
@@ -185,30 +200,50 @@ class Values(Mapping[str, Node]):
         return stored.removesuffix(weight.endings[0]) if weight else None
 
     @cached_attribute
-    def companions(self) -> dict[str, list[str]]:
-        """The stored tensors that are no weights, by the stem of their weight, or else by their module."""
-        listed = set(self._names.values()) if self._names else set()
-        stems = {name.removesuffix(weight.endings[0]) for name, weight in self.paired.items()}
-        found: dict[str, list[str]] = {}
-        for name in self._stored if self.has_scales else ():
-            if name not in listed:
-                cut = len(name)
-                while cut > 0 and name[:cut] not in stems:  # A stack's scale adds "_scale" to its name.
-                    cut = max(name.rfind("_", 0, cut), name.rfind(".", 0, cut - 1) + 1)
-                owner = name[:cut] if name[:cut] in stems else name[: name.rfind(".") + 1]
-                found.setdefault(owner, []).append(name)
-        return found
+    @collector_paused()
+    def owners(self) -> dict[str, str]:
+        """In the order of the files, the weight that each stored tensor is, or belongs to."""
+        if self._names is None:
+            return {name: name for name in self._stored}
+        paired, plain = self.paired, {stored: name for name, stored in self._names.items()}
+        stems = {name.removesuffix(weight.endings[0]): plain[name] for name, weight in paired.items()}
+        has_stacks = not all(weight.endings[1] for weight in paired.values())
+
+        def owner(name: str) -> str | None:
+            cut = len(name)
+            while cut > 0:  # A stack's scale adds "_scale" to its name.
+                cut = max(name.rfind("_", 0, cut) if has_stacks else 0, name.rfind(".", 0, cut - 1) + 1)
+                if name[:cut] in stems:
+                    return stems[name[:cut]]
+            return None
+
+        beside = {} if has_stacks else stems
+        return {
+            name: found
+            for name in self._stored
+            if (found := plain.get(name) or beside.get(name[: name.rfind(".") + 1]) or owner(name))
+        }
 
     @cached_attribute
     def shared(self) -> dict[str, list[str]]:
-        """The `companions` of whole modules, such as the scales of a KV cache."""
-        stems = set(map(self.stem, self)) if self.companions else set()
-        return {module: names for module, names in self.companions.items() if module not in stems}
+        """By their module, the stored tensors that belong to no weight, such as the scales of a KV cache."""
+        found: dict[str, list[str]] = {}
+        for name in self._stored if self.has_scales and len(self.owners) < len(self._stored) else ():
+            if name not in self.owners:
+                found.setdefault(name[: name.rfind(".") + 1], []).append(name)
+        return found
+
+    @cached_attribute
+    def _parts(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for each, name in self.owners.items() if self.has_scales else ():
+            if each != self.stored_name(name):
+                found.setdefault(name, []).append(each)
+        return found
 
     def stored_names(self, name: str) -> list[str]:
         """Those of a weight's codes and all that goes with them."""
-        stem = self.stem(name)
-        return [self.stored_name(name), *(() if stem is None else self.companions.get(stem, ()))]
+        return [self.stored_name(name), *self._parts.get(name, ())]
 
     def readable(self) -> tuple[dict[str, Node], dict[str, str]]:
         """The values, with the stored tensors in the place of any that have none; and a note on each such."""
@@ -235,5 +270,5 @@ class AsStored(Values):
     def is_coded(self) -> bool:
         return False
 
-    def __getitem__(self, name: str) -> Node:
-        return self._stored[name]
+    def is_decoded(self, name: str) -> bool:
+        return False

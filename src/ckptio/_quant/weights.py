@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -17,7 +18,7 @@ from ckptio._quant.scheme import Scheme, dtype_in, widths_in
 
 if TYPE_CHECKING:
     from ckptio._quant.module import Module, Reader
-    from ckptio._quant.table import Layout
+    from ckptio._quant.table import Fit, Layout
 
 Q = TypeVar("Q", bound="Quantized")
 CODE_DTYPES = frozenset(
@@ -26,6 +27,7 @@ CODE_DTYPES = frozenset(
     if dtype.kind in ("int", "uint", "float") and dtype.unit_bytes <= (1 if dtype.kind == "float" else 4)
 )
 _CODES = re.compile(r"weight|_data|W_q|codes|(_blocks|_proj)$")
+_FLOAT8 = frozenset(name for name in CODE_DTYPES if name.startswith("float8"))
 _HALVES = frozenset({"bfloat16", "float16"})
 _LARGEST_FACT = 4096
 
@@ -50,8 +52,8 @@ class Quantized:
     def method(self) -> str:
         return self._owner.scheme.method if self._owner.scheme else "an unnamed method"
 
-    def described(self) -> tuple[DType, Shape]:
-        """The dtype and the shape under which it lists."""
+    def described(self, may_guess: bool = True) -> tuple[DType, Shape]:
+        """The dtype and the shape of its values. A listing `may_guess` a width that the config names."""
         return self.codes.dtype, self.codes.shape
 
     def build(self) -> Node:
@@ -72,9 +74,14 @@ class Quantized:
 class Paired(Quantized):
     """Codes and scales whose names and types fit a layout. Finding that out takes no config."""
 
-    def __init__(self, owner: "Scales", name: str, parts: dict[str, Node], layout: "Layout") -> None:
-        super().__init__(owner, name, parts)
-        self.layout, self.endings = layout, (layout.codes, layout.dense)
+    def __init__(self, owner: "Scales", name: str, codes: Node, fit: "Fit") -> None:
+        self._owner, self.name, self.codes = owner, name, codes
+        self.layout, self.endings, _, self._ends = fit
+
+    @cached_attribute
+    def parts(self) -> dict[str, Node]:
+        tensors, stem = self._owner.tensors, self.name.removesuffix(self.layout.codes)
+        return {each: tensors[each] for end in self._ends if (each := stem + end) in tensors}
 
     @cached_attribute
     def module(self) -> "Module":
@@ -97,14 +104,15 @@ class Paired(Quantized):
         except PlanError:
             return self.codes.count
 
-    def shape(self) -> Shape:
+    def shape(self, may_guess: bool = True) -> Shape:
         """That of its values. It raises `PlanError` if the settings do not tell."""
-        is_float8 = self.codes.dtype.startswith("float8")  # Never packed, and the largest models have these.
-        return self.codes.shape if is_float8 else self.layout.shape(self.module)
+        if self.codes.dtype in _FLOAT8:  # These are never packed, and the largest models have them.
+            return self.codes.shape
+        return self.layout.shape(self.module if may_guess else replace(self.module, widths=set))
 
-    def described(self) -> tuple[DType, Shape]:
+    def described(self, may_guess: bool = True) -> tuple[DType, Shape]:
         try:
-            return self._owner.dtype, self.shape()
+            return self._owner.dtype, self.shape(may_guess)
         except (PlanError, FormatError, LimitError):
             return super().described()
 
@@ -205,40 +213,45 @@ class Scales:
         return found
 
     @cached_attribute
-    def _by_name(self) -> dict[str, Paired]:
-        """The codes, each in the first layout that they fit."""
+    def _pairing(self) -> tuple[dict[Node, Paired], list[str], list[str]]:
+        """The codes, each in the first layout that it fits; their names; and those of their parts."""
         if not self._candidates:
-            return {}
+            return {}, [], []
         from ckptio._quant.table import layouts_for
 
-        tensors, found = self.tensors, {}
-        layouts = cache(partial(layouts_for, {name.rpartition(".")[2] for name in tensors}))
+        tensors, paired, names, parts = self.tensors, {}, [], []
+        fits = cache(partial(layouts_for, {name.rpartition(".")[2] for name in tensors}))
         with collector_paused():
             for name in self._candidates:
-                for layout, ends in layouts(name.rpartition(".")[2], tensors[name].dtype):
-                    stem = name.removesuffix(layout.codes)
-                    parts = {each: tensors[each] for end in ends if (each := stem + end) in tensors}
-                    # The signs come first among the parts.
-                    if not layout.signs or (parts and next(iter(parts))[len(stem) :] in layout.signs):
-                        found[name] = Paired(self, name, parts, layout)
+                codes = tensors[name]
+                for fit in fits(name.rpartition(".")[2], codes.dtype):
+                    stem, is_signed = name.removesuffix(fit.endings[0]), not fit.signs
+                    for end in fit.ends:  # The signs come first.
+                        if (is_signed or end in fit.signs) and (part := stem + end) in tensors:
+                            is_signed = True
+                            parts.append(part)
+                    if is_signed:
+                        paired[codes] = Paired(self, name, codes, fit)
+                        names.append(name)
                         break
-        return found
+        return paired, names, parts
 
-    @cached_attribute
+    @property
     def paired(self) -> dict[Node, Paired]:
         """The codes that fit a layout. The names of a model's weights follow from these alone."""
-        return {weight.codes: weight for weight in self._by_name.values()}
+        return self._pairing[0]
 
     @cached_attribute
     def _claimed(self) -> set[str]:
-        return {*self._by_name, *(name for weight in self._by_name.values() for name in weight.parts)}
+        return {*self._pairing[1], *self._pairing[2]}
 
     @cached_attribute
     def spent(self) -> set[Node]:
         """The tensors of the paired weights' layers that the dense model does without."""
-        spent = {node for weight in self._by_name.values() for node in weight.parts.values()}
-        for name, weight in self._by_name.items() if self._neighbours.has_unused else ():
-            stem = name.removesuffix(weight.layout.codes)
+        paired, names, parts = self._pairing
+        spent = set(map(self.tensors.__getitem__, parts))
+        for name in names if self._neighbours.has_unused else ():
+            stem = name.removesuffix(paired[self.tensors[name]].layout.codes)
             spent.update(self.tensors[each] for each in self._neighbours.unused(stem))
         return spent
 
@@ -256,7 +269,7 @@ class Scales:
                 return problem
         if layout.problem is None:
             return None
-        modules = [weight.module for weight in self._by_name.values() if weight.layout is layout]
+        modules = [weight.module for weight in self.paired.values() if weight.layout is layout]
         return layout.problem(modules, self._read)
 
     def check(self, layout: "Layout", module: "Module") -> None:
@@ -320,6 +333,12 @@ def is_unused(name: str, node: Node, schemes: Iterable[Scheme]) -> bool:
     """Whether this is a marker, or a scale of the KV cache. A learnt vector may have such a name."""
     is_expected = any(node.count == 1 or each.settings.get("kv_cache_scheme") for each in schemes)
     return name == "scaled_fp8" or (is_expected and UNUSED.fullmatch(name.rpartition(".")[2]) is not None)
+
+
+def is_plain(name: str, node: Node) -> bool:
+    """Whether a tensor's own header shows that it is a weight as it is, and no part of another."""
+    is_float = node.dtype.kind == "float" and node.dtype not in CODE_DTYPES
+    return is_float and name.endswith((".weight", ".bias")) and node.shape[1:] != (1,)
 
 
 def stray_scales(tensors: Mapping[str, Node]) -> Iterator[str]:

@@ -255,14 +255,20 @@ class Model:
 
     def for_user(self) -> "Model":
         """The same model, about to get an edit for which ckptio takes the user's word."""
-        return self if self.unedited else replace(self, unedited=self.stored)
+        return self if self.unedited else self._alike(unedited=self.stored)
+
+    def _alike(self, **changes: Any) -> "Model":
+        """For changes on which the weights do not depend, so that they need not be found again."""
+        changed = replace(self, **changes)
+        vars(changed)["weights"] = self.weights
+        return changed
 
     def with_notes(self, *notes: Note) -> "Model":
         return replace(self, notes=(*self.notes, *notes))
 
     def with_metadata(self, values: dict[str, Any]) -> "Model":
         """Other metadata. Keys keep their stored types, such as GGUF's uint32."""
-        return replace(self, metadata=Metadata(values, self.metadata.format, self.metadata.types))
+        return self._alike(metadata=Metadata(values, self.metadata.format, self.metadata.types))
 
     def with_config(self, config: Config) -> "Model":
         """Another config for the whole model. It may pair codes with scales anew."""
