@@ -120,6 +120,18 @@ def test_a_shape_that_map_changes_must_fit_the_config(tmp_path):
     assert "config-mismatch" in ckptio.plan(model.map(lambda t: t[:5]), tmp_path).codes
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda t: t - t.mean(0), lambda t: t.map_rows(lambda rows: rows * 2), lambda t: t.to_numpy() * 2],
+)
+def test_map_keeps_ties(function):
+    embed = ckptio.Checkpoint({"w": np.arange(6, dtype="f4").reshape(2, 3)})["w"]
+    model = ckptio.Checkpoint({"embed": embed, "head": embed})
+    assert model.map(function).table()["alias_of"].to_pylist() == [None, "embed"]
+    assert model.map(function, "head").table()["alias_of"].to_pylist() == [None, None]
+    assert ("head", embed) in model.items() and ("head", embed * 2) not in model.items()
+
+
 def test_map_names_its_mistakes(tmp_path):
     model = repo(tmp_path)[0]
     with pytest.raises(ckptio.Error, match="no tensor matches"):

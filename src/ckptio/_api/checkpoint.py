@@ -1,7 +1,7 @@
 """A checkpoint: an immutable mapping of names to lazy tensors."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import replace
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -99,6 +99,16 @@ class _TensorsView(ValuesView[Tensor]):
         return isinstance(tensor, Tensor) and any(each._node == tensor._node for each in self)
 
 
+class _ItemsView(ItemsView[str, Tensor]):
+    _mapping: "Checkpoint"
+
+    def __contains__(self, item: Any) -> bool:
+        name, tensor = item
+        return (
+            isinstance(tensor, Tensor) and name in self._mapping and self._mapping[name]._node == tensor._node
+        )
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
 
@@ -137,6 +147,9 @@ class Checkpoint(Mapping[str, Tensor]):
         # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
         self._metadata_copy: dict[str, Any] | None = None
         self._config_copy: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tensors": {}, "_seen": None, "_stored": None}
 
     def _configured(self) -> Model:
         """The model, with the changes that the user has made to `config` so far, on which values depend."""
@@ -201,6 +214,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """The same repo, with `function` applied to each tensor that `select(*globs, exclude=…)` would give.
 
         The result is lazy if the function's are. A quantised model becomes dense as it does in `replace`.
+        Tied tensors that both match share one call, and stay tied.
 
         >>> pruned = ckpt.map(lambda t: ckptio.where(abs(t) < 2, 0, t), "embed.*")
         >>> pruned["embed.weight"][0].to_numpy()
@@ -212,9 +226,13 @@ class Checkpoint(Mapping[str, Tensor]):
         names = model.values.names
         chosen = naming.weights_matching(model, globs) if globs else set(names)
         chosen -= naming.weights_matching(model, exclude)
-        results = ((name, function(self[name])) for name in names if name in chosen)
-        new = _model_from({name: result for name, result in results if result is not self[name]})
-        edited = replacing.with_weights(model, {name: new.stored.get(name, name) for name in names})
+        given = {name: self[name] for name in names if name in chosen}
+        tied = first_names({name: model.values.codes(name) for name in given})
+        results = {name: function(tensor) for name, tensor in given.items() if name not in tied}
+        changed = {name: result for name, result in results.items() if result is not given[name]}
+        new = _model_from(changed)
+        nodes = new.stored | {name: new.stored[first] for name, first in tied.items() if first in changed}
+        edited = replacing.with_weights(model, {name: nodes.get(name, name) for name in names})
         return self._with(edited.drawing_on(new).with_scales_found())
 
     def _combined(self, function: Callable[..., Tensor], *others: "Checkpoint") -> Self:
@@ -303,6 +321,14 @@ class Checkpoint(Mapping[str, Tensor]):
         True
         """
         return _TensorsView(self)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        """The names and the tensors, in order.
+
+        >>> [(name, tensor.shape) for name, tensor in ckpt.items()]
+        [('embed.weight', (4, 3)), ('layers.0.q_proj.weight', (128, 128))]
+        """
+        return _ItemsView(self)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

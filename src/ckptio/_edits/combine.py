@@ -72,7 +72,7 @@ def combine(models: Sequence[Model], function: Function) -> tuple[Model, list[st
     first = models[0]
     for model, label in zip(models, labels):
         if model.as_stored:
-            refuse_quantized(model, label, "compute with its values")
+            refuse_quantized(model, label, "compute with its values, or leave out `.stored`")
         if model is not first:
             _check_alike(first, model, label)
     nodes = {
