@@ -1,8 +1,10 @@
 """A state dict for transformers, whose tensors are read as it asks for them, and a little ahead of that."""
 
+import mmap
 import threading
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,11 +19,23 @@ from ckptio._stream.placing import place
 
 # transformers reads on four threads at most, which leaves a store's connections idle.
 _GROUP_BYTES, _GROUPS_AT_ONCE = 32 * MIB, 4
+_LEAST_MAPPED_BYTES = MIB // 4
 
 
 class _NamedSize(NamedTuple):
     name: str
     nbytes: int
+
+
+def _empty(node: Node) -> Any:
+    """Pages that go back to the system with the tensor. malloc would keep each expert that gets stacked."""
+    dtype = getattr(torch, node.dtype)
+    if node.nbytes < _LEAST_MAPPED_BYTES:
+        return torch.empty(node.shape, dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, node.nbytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(node.shape)
 
 
 class _LazySlice:
@@ -68,11 +82,7 @@ class LazyState:
         self._started.clear()
 
     def read(self, nodes: dict[str, Node]) -> dict[str, Any]:
-        """Into torch's own memory, so that the model's parameters are like any others."""
-        targets = {
-            name: torch.empty(node.shape, dtype=getattr(torch, node.dtype), device="cpu")
-            for name, node in nodes.items()
-        }
+        targets = {name: _empty(node) for name, node in nodes.items()}
         with metered(False, "loading", 0) as meter:
             self.notes.extend(place(nodes, targets, meter).notes())
         return targets
