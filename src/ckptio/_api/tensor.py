@@ -423,6 +423,16 @@ class Tensor(Reducible):
         node = self._as(self.dtype if dtype is None else as_numpy_spells(dtype))
         return _stream("torch").read_tensor(self._name, node, device, parse_size(memory))
 
+    def to_dask(self, *, chunk_size: int | str = "16MiB") -> Any:
+        """A lazy Dask array, in chunks of about `chunk_size` that follow the file. Narrow floats are float32.
+
+        >>> w.cast("bfloat16").to_dask().sum().compute()
+        np.float32(66.0)
+        """
+        from ckptio._integrations.dask_arrays import dask_array
+
+        return dask_array(self._name, self._node, self._limits, parse_size(chunk_size))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
         if copy is False:
             raise ValueError("a lazy tensor has no memory to share: it must be read")

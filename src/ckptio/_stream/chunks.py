@@ -1,6 +1,6 @@
 """The chunk view: as `Chunk` objects, and as Arrow record batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -82,27 +82,31 @@ def values_schema(dtype: DType) -> pa.Schema:
     return CHUNK_SCHEMA.set(CHUNK_SCHEMA.get_field_index("data"), column)
 
 
-def as_batch(
-    parts: list[Part], buffer: memoryview, schema: pa.Schema, stored: Mapping[str, Node]
-) -> pa.RecordBatch:
-    """`parts` lie back to back. `stored` has the tensors as they were before any cast to values."""
-    first, kind = parts[0].at, schema[-1].type
-    data = pa.py_buffer(buffer[first : parts[-1].end])
-    ends = np.array([first, *(part.end for part in parts)], np.int64) - first
-    if schema is CHUNK_SCHEMA:
-        column = pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(ends), data])
-    else:
-        ends //= kind.value_type.byte_width
-        column = pa.LargeListArray.from_arrays(
-            ends, pa.Array.from_buffers(kind.value_type, ends[-1], [None, data])
-        )
-    description = [
+def described(parts: Sequence[Part], stored: Mapping[str, Node]) -> list[pa.Array]:
+    """Every column but the last. `stored` has the tensors as they were before any cast to values."""
+    columns = [
         [part.name for part in parts],
         [stored[part.name].dtype for part in parts],
         [part.node.shape for part in parts],
         [part.start * part.node.dtype.block for part in parts],
         [(part.stop - part.start) * part.node.dtype.block for part in parts],
     ]
-    return pa.record_batch(
-        [*(pa.array(v, f.type) for v, f in zip(description, schema)), column], schema=schema
-    )
+    return [pa.array(column, each.type) for column, each in zip(columns, CHUNK_SCHEMA)]
+
+
+def last_column(parts: list[Part], buffer: memoryview, kind: pa.DataType) -> pa.Array:
+    """The bytes or the numbers of `parts`, which lie back to back."""
+    first = parts[0].at
+    data = pa.py_buffer(buffer[first : parts[-1].end])
+    ends = np.array([first, *(part.end for part in parts)], np.int64) - first
+    if pa.types.is_large_binary(kind):
+        return pa.Array.from_buffers(kind, len(parts), [None, pa.py_buffer(ends), data])
+    ends //= kind.value_type.byte_width
+    return pa.LargeListArray.from_arrays(ends, pa.Array.from_buffers(kind.value_type, ends[-1], [None, data]))
+
+
+def as_batch(
+    parts: list[Part], buffer: memoryview, schema: pa.Schema, stored: Mapping[str, Node]
+) -> pa.RecordBatch:
+    columns = [*described(parts, stored), last_column(parts, buffer, schema[-1].type)]
+    return pa.record_batch(columns, schema=schema)
