@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from ckptio._api.tensor import Tensor, as_tensor
 from ckptio._api.weight import Weight
 from ckptio._core.collector import collector_paused
-from ckptio._core.dtypes import FLOAT32, as_dtype, in_numpy
+from ckptio._core.dtypes import FLOAT32, as_dtype
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
 from ckptio._core.limits import DEFAULT_LIMITS
@@ -19,7 +19,6 @@ from ckptio._core.options import Options, float_dtype
 from ckptio._core.sizes import counted, format_size, parse_size
 from ckptio._edits import naming, replacing
 from ckptio._edits.dequantize import dense, dequantized
-from ckptio._ops import casting
 from ckptio._quant.values import unreadable
 from ckptio._quant.weights import CODE_DTYPES
 from ckptio._repo.config import Config
@@ -606,22 +605,48 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         import pyarrow as pa
 
-        from ckptio._stream.chunks import as_batch, values_schema
-        from ckptio._stream.schema import CHUNK_SCHEMA
+        from ckptio._integrations.chunk_table import in_chunk_view
+        from ckptio._stream.chunks import as_batch
 
-        source, schema = self._configured().decoded(), CHUNK_SCHEMA
-        nodes = source.stored
-        if values is not None:
-            dtype = as_dtype(values)
-            if not in_numpy(dtype) or dtype.kind not in ("int", "uint", "float"):
-                raise ArgumentError(f"Arrow has no list of {dtype}: use values='float32'")
-            plain = {name: casting.dequantized(name, node, dtype) for name, node in nodes.items()}
-            numbers = {name: casting.cast(name, node, dtype) for name, node in plain.items()}
-            source = source.with_tensors(numbers)
-            schema = values_schema(dtype)
+        model = self._configured().decoded()
+        source, schema = in_chunk_view(model, values)
         filled = source.stream(parse_size(memory), parse_size(batch_size), 1)
-        batches = (as_batch(*each, schema, nodes) for each in filled)
+        batches = (as_batch(*each, schema, model.stored) for each in filled)
         return pa.RecordBatchReader.from_batches(schema, batches)
+
+    def to_polars(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB", values: Any = None) -> Any:
+        """The rows of `batches` as a Polars LazyFrame. A query reads only the chunks whose data it needs.
+
+        Args:
+            chunk_size: The most tensor data in a row.
+            memory: The most tensor data to read ahead of Polars.
+            values: A dtype, to get a list column of such numbers in place of the bytes in `data`.
+
+        >>> import polars as pl
+        >>> frame = ckpt.to_polars(values="float32").filter(pl.col("name").str.contains("embed"))
+        >>> frame.select(pl.col("values").list.sum()).collect().item()
+        66.0
+        """
+        from ckptio._integrations.chunk_table import ChunkTable
+        from ckptio._integrations.polars_frames import lazy_frame
+
+        size = parse_size(chunk_size)
+        return lazy_frame(ChunkTable.of(self._configured(), values, size), size, parse_size(memory))
+
+    def to_ray(self, *, chunk_size: Size = "16MiB", values: Any = None) -> Any:
+        """The rows of `batches` as a Ray dataset, which Ray's workers read. `ckptio.write` takes it back.
+
+        Args:
+            chunk_size: The most tensor data in a row.
+            values: A dtype, to get a list column of such numbers in place of the bytes in `data`.
+
+        >>> ckpt.to_ray().count()
+        2
+        """
+        from ckptio._integrations.chunk_table import ChunkTable
+        from ckptio._integrations.ray_datasets import dataset
+
+        return dataset(ChunkTable.of(self._configured(), values, parse_size(chunk_size)))
 
     def _load_once(self, load: Callable[[Mapping[str, Node]], dict[str, T]]) -> dict[str, T]:
         """Tied names share one result, as they do in torch."""

@@ -1,6 +1,8 @@
 """`ckptio.plan`, `ckptio.convert` and `ckptio.write`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 from ckptio._api.checkpoint import Checkpoint, model_of
@@ -79,6 +81,23 @@ def convert(
     return planned.run(progress=progress, **modes)
 
 
+@contextmanager
+def _running(batches: Any) -> Iterator[Any]:
+    """The batches of an engine's lazy query, in order; anything else as it is."""
+    # Whoever holds one of these has imported its library.
+    if isinstance(batches, getattr(sys.modules.get("ray.data"), "Dataset", ())):
+        from ckptio._integrations.ray_datasets import batches_in_order
+
+        with closing(batches_in_order(batches)) as blocks:
+            yield blocks
+    elif isinstance(batches, getattr(sys.modules.get("polars"), "LazyFrame", ())):
+        from ckptio._integrations.polars_frames import frames_in_order
+
+        yield frames_in_order(batches)
+    else:
+        yield batches
+
+
 @takes_options(_WRITE_OPTIONS)
 def write(
     batches: Any,
@@ -92,8 +111,8 @@ def write(
     """Write a stream of chunks as a checkpoint.
 
     Args:
-        batches: An Arrow stream, record batches or `Chunk` objects, in the order of the catalog. Numbers in
-            a column `values`, in place of `data`, are rounded to the catalog's dtypes.
+        batches: An Arrow stream, record batches, `Chunk` objects, a Ray dataset or a Polars frame, in the
+            order of the catalog. Numbers in a column `values`, in place of `data`, are rounded to its dtypes.
         dest: A file or a folder, as for `convert`.
         catalog: A `Checkpoint`, whose config and other files are written too, or a table with the columns
             name, dtype and shape.
@@ -108,6 +127,7 @@ def write(
 
     source = model_of(catalog) if isinstance(catalog, Checkpoint) else catalog
     given = None if metadata is None else Metadata(strict(metadata))
-    report = feed.write(batches, dest, source, given, parsed(options, _WRITE_OPTIONS), progress)
+    with _running(batches) as stream:
+        report = feed.write(stream, dest, source, given, parsed(options, _WRITE_OPTIONS), progress)
     warn_of(report.notes)
     return report

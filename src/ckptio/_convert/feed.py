@@ -158,7 +158,8 @@ class _Feed:
                     f"expected the chunk of {quote(name)} at offset {done:,}, and got that of {quote(got)} "
                     f"at {offset:,}: chunks must come once each, in the order of the catalog"
                 )
-            if (dtype, tuple(shape)) != (node.dtype, node.shape):
+            # Beside numbers, the dtype tells only what they were read from.
+            if tuple(shape) != node.shape or (isinstance(data, memoryview) and dtype != node.dtype):
                 raise PlanError(
                     f"a chunk of {quote(name)} is {dtype} {shape}, "
                     f"and the catalog says {node.dtype} {list(node.shape)}"
