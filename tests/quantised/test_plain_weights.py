@@ -281,6 +281,29 @@ def test_codes_under_a_config_that_has_lost_its_scheme_are_a_doubt(scaled, tmp_p
             ckptio.convert(each, tmp_path / "out")
 
 
+def test_codes_do_not_move_under_another_components_scheme(tmp_path):
+    values = {}
+    for part, make in ("text_encoder", fp8), ("text_encoder_2", gptq):
+        values |= {f"{part}.{n}": v for n, v in repo(tmp_path / "in" / part, make)[1].items()}
+    index = {part: ["transformers", "Model"] for part in ("text_encoder", "text_encoder_2")}
+    model = ckptio.open(lay_out(tmp_path / "in", {"model_index.json": index | {"_class_name": "P"}}))
+    moved, name = f"text_encoder_2.{UP}", "text_encoder.other.weight"
+    ckptio.convert(model.rename({moved: name}), tmp_path / "out")
+    values[name] = values.pop(moved)
+    assert_same(ckptio.open(tmp_path / "out"), values)
+
+
+def test_codes_do_not_take_the_place_of_others_with_other_settings(tmp_path):
+    tensors, values, scheme = int4()
+    wide = {"weight_packed": np.zeros((ROWS, COLUMNS // 4), "int32")}
+    scheme["config_groups"]["a"]["targets"] = ["a"]
+    scheme["config_groups"]["b"] = {"targets": ["b"], "weights": {"type": "int", "num_bits": 8}}
+    stored = {f"a.{n}": t for n, t in tensors.items()} | {f"b.{n}": t for n, t in (tensors | wide).items()}
+    model = ckptio.Checkpoint(stored, config={"quantization_config": scheme})
+    ckptio.convert(model.replace({**model, "b.weight": model["a.weight"]}), tmp_path / "out")
+    assert np.array_equal(ckptio.open(tmp_path / "out")["b.weight"], values)
+
+
 def test_names_and_shapes_build_no_values(scaled, monkeypatch):
     model = ckptio.open(scaled[0])
     monkeypatch.setattr("ckptio._quant.weights.Paired.build", None)

@@ -13,22 +13,35 @@ from ckptio._core.notes import noted
 from ckptio._edits.dequantize import as_dense, without_schemes
 from ckptio._quant.scheme import METHODS, scheme_in
 from ckptio._quant.values import Values
-from ckptio._quant.weights import is_unused, stray_scales
+from ckptio._quant.weights import Paired, is_unused, stray_scales
 from ckptio._repo.model import Model
 
 Wanted = Mapping[str, Node | str]
 """By name, each weight of the result: a new tensor, or the name of one of the model's own."""
 
 
-def _fits(values: Values, name: str, given: Node | str) -> bool:
+def _component(model: Model, name: str) -> str:
+    folder = name.partition(".")[0]
+    return folder if folder in model.components else ""
+
+
+def _form(weight: Paired | None) -> object:
+    """What a scheme's settings for a layer decide. They may differ from layer to layer."""
+    return weight and [weight.layout, *((n.dtype, n.shape) for n in (weight.codes, *weight.parts.values()))]
+
+
+def _fits(model: Model, name: str, given: Node | str) -> bool:
     """Whether the model's scheme, which says which layers have codes, is still true with this weight."""
+    values = model.values
     if isinstance(given, str):
         if given == name:
             return True
         weight = values.paired.get(values.stored_name(given))
         if weight and weight.endings[1] and name.rpartition(".")[2] != weight.endings[1]:
             return False  # No loader would find its scales.
-        return name not in values.names or (weight is None) == (values.stored_name(name) not in values.paired)
+        if weight and model.is_pipeline and _component(model, name) != _component(model, given):
+            return False
+        return name not in values.names or _form(weight) == _form(values.paired.get(values.stored_name(name)))
     if name in values:
         return values.weight(name) is None
     return not values.has_scales or len(given.shape) < 2 or given.dtype.kind != "float"
@@ -107,7 +120,7 @@ def with_weights(model: Model, wanted: Wanted, paired: Container[str] = ()) -> M
     misfits = (
         name
         for name, given in wanted.items()
-        if given is not name and name not in paired and not _fits(values, name, given)
+        if given is not name and name not in paired and not _fits(model, name, given)
     )
     if (edited := next(misfits, None)) is not None:
         nodes = {name: values[given] if isinstance(given, str) else given for name, given in wanted.items()}

@@ -100,7 +100,7 @@ SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STA
 """The tensors whose data may have to be read, to know a shape or a variant."""
 
 
-class Fit(NamedTuple):
+class PossibleLayout(NamedTuple):
     """A layout, with only those of its signs and parts that a certain model may have."""
 
     layout: Layout
@@ -109,7 +109,7 @@ class Fit(NamedTuple):
     ends: list[str]
 
 
-def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[Fit]:
+def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[PossibleLayout]:
     """The layouts that codes may have, by their dtype and the `last` part of their name, among `lasts`."""
     found = []
     for layout in LAYOUTS:
@@ -118,5 +118,5 @@ def layouts_for(lasts: Set[str], last: str, dtype: str) -> list[Fit]:
         ends = [end for end in layout.parts if (start + end).rpartition(".")[2] in lasts]
         signs = [sign for sign in layout.signs if sign in ends]
         if is_named_so and (signs or not layout.signs) and (not layout.dtypes or dtype in layout.dtypes):
-            found.append(Fit(layout, (layout.codes, layout.dense), signs, ends))
+            found.append(PossibleLayout(layout, (layout.codes, layout.dense), signs, ends))
     return found

@@ -18,7 +18,7 @@ from ckptio._quant.scheme import Scheme, dtype_in, widths_in
 
 if TYPE_CHECKING:
     from ckptio._quant.module import Module, Reader
-    from ckptio._quant.table import Fit, Layout
+    from ckptio._quant.table import Layout, PossibleLayout
 
 Q = TypeVar("Q", bound="Quantized")
 CODE_DTYPES = frozenset(
@@ -74,7 +74,7 @@ class Quantized:
 class Paired(Quantized):
     """Codes and scales whose names and types fit a layout. Finding that out takes no config."""
 
-    def __init__(self, owner: "Scales", name: str, codes: Node, fit: "Fit") -> None:
+    def __init__(self, owner: "Scales", name: str, codes: Node, fit: "PossibleLayout") -> None:
         self._owner, self.name, self.codes = owner, name, codes
         self.layout, self.endings, _, self._ends = fit
 
