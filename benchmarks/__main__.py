@@ -15,6 +15,7 @@ TITLES = {
     "everyday": "Everyday jobs",
     "loading": "Loading",
     "modules": "Loading into a torch module",
+    "serving": "Loading a transformers model from a store",
     "remote": "Streaming and listing from a store",
     "filesystems": "Reading through a filesystem that is passed",
     "converting": "Converting",

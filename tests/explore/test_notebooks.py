@@ -22,6 +22,10 @@ STORIES = {
         ["we fetched 9", "int8 59.090 36 0.009", "int4 54.030 36 0.120", "error: 99", "weight: 99"],
         3,
     ),
+    "5-plug-into-your-tools": (
+        ["France is Paris", "lacks 'model.norm.weight'", "fetched 0 bytes", "fetched 2.5%", "' London'"],
+        0,
+    ),
 }
 
 

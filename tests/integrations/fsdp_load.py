@@ -1,4 +1,4 @@
-"""One rank of two, which loads an FSDP2 model from each URL. test_ranks.py runs it."""
+"""One rank of two, which loads an FSDP2 model from each URL, and a tensor-parallel one. test_ranks.py runs it."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers.distributed import DistributedConfig
 
 import ckptio
 from tests.support.models import logits
@@ -35,6 +36,12 @@ def main(rank, folder, urls):
         dcp.load(model.state_dict(), storage_reader=reader)
         share = (ckpt.traffic.bytes - before) / sum(each.nbytes for each in local.parameters())
         found[url] = torch.equal(logits(model), logits(local)), share
+    split = {"distributed_config": DistributedConfig(tp_size=2)}
+    ours, theirs = (
+        ckptio.from_pretrained(urls[0], **split),
+        type(local).from_pretrained(folder / "model", **split),
+    )
+    assert torch.equal(logits(ours), logits(theirs))
     (folder / f"{rank}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
 

@@ -22,12 +22,15 @@ def load(state, source, **options):
 
 
 def test_two_ranks_get_equal_logits_and_each_reads_half(bucket, tmp_path):
-    saved(tiny(width=512, vocab_size=2001, tie_word_embeddings=True), tmp_path / "model")
+    saved(tiny(width=512, vocab_size=2000, tie_word_embeddings=True), tmp_path / "model")
     ckptio.convert(tmp_path / "model", tmp_path / "bin", to="torch", max_shard_size="8MB")
     urls = [bucket.upload(tmp_path / name, name) for name in ("model", "bin")]
     env = os.environ | bucket.s3.env | {"GLOO_SOCKET_IFNAME": "lo"}
     command, root = [sys.executable, "-m", "tests.integrations.fsdp_load"], Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, rank, tmp_path, *urls], env=env, cwd=root) for rank in "01"]
+    ranks = [
+        subprocess.Popen([*command, rank, tmp_path, *urls], env=env | {"LOCAL_RANK": rank}, cwd=root)
+        for rank in "01"
+    ]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:

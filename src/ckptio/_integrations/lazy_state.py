@@ -87,17 +87,23 @@ class LazyState:
             self.notes.extend(place(nodes, targets, meter).notes())
         return targets
 
+    def _start(self, first: int, count: int) -> None:
+        with self._lock:
+            for number in range(len(self._groups))[first : first + count]:
+                if number not in self._started:
+                    nodes = {each.name: self._nodes[each.name] for each in self._groups[number]}
+                    self._started[number] = self._pool.submit(self.read, nodes)
+
+    def start_early(self) -> None:
+        """Read the first tensors while transformers builds the model, if it is going to want them whole."""
+        self._start(0, 2 * _GROUPS_AT_ONCE)
+
     def take(self, name: str) -> Any:
         """None if it has been taken before. Tied names share one tensor, as they do in torch."""
         name = self._first.get(name, name)
         number = self._group_of[name]
-        with self._lock:
-            for each in range(len(self._groups))[number : number + _GROUPS_AT_ONCE]:
-                if each not in self._started:
-                    nodes = {member.name: self._nodes[member.name] for member in self._groups[each]}
-                    self._started[each] = self._pool.submit(self.read, nodes)
-            reading = self._started[number]
-        arrived = reading.result()
+        self._start(number, _GROUPS_AT_ONCE)
+        arrived = self._started[number].result()
         with self._lock:
             self._takers[name] -= 1
             return arrived[name] if self._takers[name] > 0 else arrived.pop(name, None)

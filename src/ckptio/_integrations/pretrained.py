@@ -33,6 +33,7 @@ _ELSEWHERE = {
     "token": "give it in storage_options",
     "state_dict": "give ckpt.replace(tensors) as the source",
 }
+_SHARDING = frozenset({"distributed_config", "device_mesh", "tp_plan", "tp_size"})
 _SOLVED_BY_CODE = "If you have read the repo's code and trust it, pass trust_remote_code=True"
 
 
@@ -149,6 +150,8 @@ def _load_model(
     values = {name: casting.dequantized(name, node, FLOAT32) for name, node in model.stored.items()}
     nodes = dict(model.with_tensors(values).prepared())
     with LazyState(nodes, sorted(nodes, key=dot_natural_key)) as state:
+        if kind.__name__ in (config.architectures or ()) and _SHARDING.isdisjoint(keywords):
+            state.start_early()
         try:
             loaded, info = kind.from_pretrained(None, state_dict=state.slices, **keywords)
         except RuntimeError as error:
