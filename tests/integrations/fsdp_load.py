@@ -1,4 +1,4 @@
-"""One rank of two, which loads an FSDP2 model from each URL, and a tensor-parallel one. test_ranks.py runs it."""
+"""One rank of two, which loads FSDP2 models and a tensor-parallel one. test_ranks.py runs it."""
 
 import json
 import sys

@@ -198,6 +198,8 @@ def test_dask_tells_tensors_apart(ckpt):
 
 
 def test_a_missing_library_is_named(monkeypatch):
+    # If it had been imported with Ray at hand, `to_ray` would start Ray here, outside any namespace.
+    monkeypatch.delitem(sys.modules, "ckptio._integrations.ray_datasets", raising=False)
     ckpt = ckptio.Checkpoint(ODD)
     for module, export in [
         ("polars", ckpt.to_polars),
