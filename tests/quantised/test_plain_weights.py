@@ -304,6 +304,12 @@ def test_codes_do_not_take_the_place_of_others_with_other_settings(tmp_path):
     assert np.array_equal(ckptio.open(tmp_path / "out")["b.weight"], values)
 
 
+def test_a_weight_is_described_after_its_checkpoint_is_closed(scaled):
+    with ckptio.open(scaled[0]) as model:
+        weight = model[Q]
+    assert (weight.dtype, weight.shape) == ("float32", (ROWS, COLUMNS)) and Q in repr(weight)
+
+
 def test_names_and_shapes_build_no_values(scaled, monkeypatch):
     model = ckptio.open(scaled[0])
     monkeypatch.setattr("ckptio._quant.weights.Paired.build", None)

@@ -14,18 +14,17 @@ class Weight(Tensor):
     """Its nodes are made on first use. Most loops over a model look only at names and shapes."""
 
     __slots__ = ("_described", "_values")
-    _described: tuple[DType, Shape]
 
     def __init__(self, values: Values, name: str, limits: Limits, pieces: Cache) -> None:
         self._values, self._limits, self._cache, self._codes = values, limits, pieces, values.codes(name)
         self._name = self._label = name
+        # This may read the config, which cannot wait: the checkpoint may be closed by then.
+        self._described = values.described(name, may_guess=False)
 
     def __getattr__(self, name: str) -> Any:
         """Python calls this for a slot that is still empty."""
         if name == "_node":
             self._node = self._values[self._name]
-        elif name == "_described":
-            self._described = self._values.described(self._name, may_guess=False)
         elif name == "_exact":
             is_rounded = self._node.dtype is not FLOAT32 and not why_unreadable(self._node)
             self._exact = self._values.exact(self._name) if is_rounded else None
