@@ -279,6 +279,8 @@ def test_codes_under_a_config_that_has_lost_its_scheme_are_a_doubt(scaled, tmp_p
     for each in bare, model.replace(config={"dtype": "float32"}), model.dequantize().replace(model.stored):
         with pytest.raises(ckptio.DoubtError, match="codes-without-scheme"):
             ckptio.convert(each, tmp_path / "out")
+    with pytest.raises(ckptio.DoubtError, match="codes-without-scheme"):
+        ckptio.convert(scaled[0], tmp_path / "out", recipe=lambda m: m.dequantize().replace(m.stored))
 
 
 def test_codes_do_not_move_under_another_components_scheme(tmp_path):

@@ -11,7 +11,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._formats import registry
 from ckptio._ops.casting import uncast
-from ckptio._quant.weights import stray_scales
+from ckptio._quant.scheme import FILES
 from ckptio._repo import filenames, float32
 from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Component, Model
@@ -100,11 +100,14 @@ def _stale_scales(model: Model) -> Iterator[Note]:
                 stale.append(name)
     # A checkpoint that was built from a dict has no earlier account of its scales, only their names.
     if model.source is None and model.schemes:
+        from ckptio._quant.table import has_parts_in
+
+        matrices = (
+            name for name, node in stored.items() if len(node.shape) > 1 and name not in model.quantized
+        )
         claimed = {node for weight in model.quantized.values() for node in weight.parts.values()}
-        strays = (name for name in stray_scales(stored) if stored[name] not in claimed)
-        for module in dict.fromkeys(name.rpartition(".")[0].removesuffix(".weight") for name in strays):
-            names = (f"{module}.{last}" for last in ("weight", "qweight", "weight_packed"))
-            stale += (name for name in names if name in stored and name not in model.quantized)
+        loose = {name for name, node in stored.items() if node not in claimed}
+        stale += (name for name in matrices if name in loose and has_parts_in(loose, name))
     if stale:
         text = f"{quote_list(stale)} would be values beside the scales of the codes that they replace"
         yield noted("scales-without-codes", text, stale)
@@ -114,7 +117,8 @@ def _lost_scheme(model: Model) -> Iterator[Note]:
     """A doubt if an edit has left codes with a config by which a loader would take them for weights."""
     if model.unedited is None or not model.quantized or model.schemes or not model.config.readable:
         return
-    known = set(model.unedited.values())
+    was_made_dense = not model.files.dropped.isdisjoint(FILES)
+    known = set() if was_made_dense else set(model.unedited.values())
     if bare := [n for n, each in model.quantized.items() if each.is_described or each.codes not in known]:
         text = f"{quote_list(bare)} would be quantised codes, and the config no longer says so"
         yield noted("codes-without-scheme", text, bare)

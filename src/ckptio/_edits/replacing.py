@@ -27,7 +27,11 @@ def _component(model: Model, name: str) -> str:
 
 def _form(weight: Paired | None) -> object:
     """What a scheme's settings for a layer decide. They may differ from layer to layer."""
-    return weight and [weight.layout, *((n.dtype, n.shape) for n in (weight.codes, *weight.parts.values()))]
+    if weight is None:
+        return None
+    # The vectors follow from the matrices, or are a description whose length means nothing.
+    matrices = (node for node in (weight.codes, *weight.parts.values()) if len(node.shape) > 1)
+    return weight.layout, [(node.dtype, node.shape) for node in matrices]
 
 
 def _fits(model: Model, name: str, given: Node | str) -> bool:

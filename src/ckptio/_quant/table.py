@@ -100,6 +100,12 @@ SMALL_FACTS = ("weight_shape", "weight_format", "comfy_quant", *bitsandbytes.STA
 """The tensors whose data may have to be read, to know a shape or a variant."""
 
 
+def has_parts_in(names: Set[str], name: str) -> bool:
+    """Whether `names` has what some layout would take for the scales of codes called `name`."""
+    fitting = (layout for layout in LAYOUTS if name.endswith(layout.codes))
+    return any(name.removesuffix(each.codes) + part in names for each in fitting for part in each.parts)
+
+
 class PossibleLayout(NamedTuple):
     """A layout, with only those of its signs and parts that a certain model may have."""
 
