@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
     from ckptio._ops.units import Array
 
+_LONGEST_LAZY_DOT = 1 << 20
+
 
 @functools.cache
 def _stream(module: str) -> Any:
@@ -75,6 +77,21 @@ class Tensor(Reducible):
         """A quantised weight also has its `exact` values, before any rounding, and its `codes`."""
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
         self._label, self._exact, self._codes = name, exact, codes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A slice of an array leaves the rest of it behind, and a quantised weight the rest of its model."""
+
+        def own_bytes(node: Node) -> Node | None:
+            if type(node) is not Stored or type(node.blob) is not Memory or 2 * node.nbytes > node.blob.size:
+                return None
+            data = _stream("arrays").read_bytes(self._name, node)
+            return Stored(node.dtype, node.shape, Memory(data, portable=node.blob.portable), 0)
+
+        node, exact, codes = (
+            each and layout.substitute(each, own_bytes) for each in (self._node, self._exact, self._codes)
+        )
+        state = {"_label": self._label, "_exact": exact, "_codes": codes}
+        return Tensor, (node, self._name, self._limits, self._cache), (None, state)
 
     def _with(self, node: Node, label: str) -> "Tensor":
         derived = Tensor(node, self._name, self._limits, self._cache)
@@ -215,6 +232,10 @@ class Tensor(Reducible):
         own = self._node, self._label
         (left, left_label), (right, right_label) = (found, own) if reflected else (own, found)
         node = self._built(arithmetic.binary, op, left, right, other=other)
+        if op == "matmul" and not node.shape and self.size > _LONGEST_LAZY_DOT:
+            # To compute a node's one value would hold both vectors, and a reduction streams them.
+            wide = self.cast("float64") if node.dtype.kind == "float" else self
+            node = arrays.node_of((wide * other).sum().astype(str(node.dtype)), self._name)
         return self._with(node, f"({left_label} {labels.SYMBOLS[op]} {right_label})")
 
     def _unary(self, op: str, label: str) -> "Tensor":

@@ -32,11 +32,6 @@ class Weight(Tensor):
             return super().__getattr__(name)  # type: ignore[misc]
         return getattr(self, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As a plain tensor, which does without the rest of the model."""
-        state = {"_exact": self._exact, "_codes": self._codes}
-        return Tensor, (self._node, self._name, self._limits, self._cache), (None, state)
-
     @property
     def dtype(self) -> DType:
         return self._described[0]
