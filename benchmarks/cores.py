@@ -18,7 +18,8 @@ collections.deque(ckpt.chunks(memory="2GiB"), 0)
 _PYARROW = """
 import collections, concurrent.futures, sys, pyarrow.fs
 endpoint, key, roots = sys.argv[1:]
-fs = pyarrow.fs.S3FileSystem(anonymous=True, region="us-east-1", endpoint_override=endpoint, tls_ca_file_path=roots)
+there = {"endpoint_override": endpoint, "tls_ca_file_path": roots}
+fs = pyarrow.fs.S3FileSystem(anonymous=True, region="us-east-1", **there)
 size, part = (file := fs.open_input_file(key)).size(), 16 << 20
 read = lambda at: file.get_stream(at, length := min(part, size - at)).read_buffer(length).size
 assert sum(concurrent.futures.ThreadPoolExecutor(64).map(read, range(0, size, part))) == size

@@ -16,7 +16,7 @@ import psutil
 import ckptio
 from benchmarks.harness import Row, main
 from benchmarks.servers import minio, shaped
-from ckptio._storage import watch
+from ckptio._core import watch
 from tests.support.servers import S3, Bucket
 
 if TYPE_CHECKING:

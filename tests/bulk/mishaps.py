@@ -21,7 +21,7 @@ from tests.support.values import random_arrays
 
 _RECIPES = """
 import os, pathlib, ray
-from ckptio._storage.workers import pause
+from ckptio._core.workers import pause
 HERE = pathlib.Path(__file__).parent
 
 def stall(model):

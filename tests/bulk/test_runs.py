@@ -218,7 +218,7 @@ def test_work_in_flight_is_bounded_and_closing_stops_it(tmp_path):
 def test_a_stopped_driver_leaves_no_worker_and_can_resume(tmp_path, stop):
     jobs = make_repos(tmp_path, 3)
     stuck = """
-from ckptio._storage.workers import pause
+from ckptio._core.workers import pause
 def recipe(model):
     open("stuck", "w").close()
     pause(600)

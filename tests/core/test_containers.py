@@ -6,8 +6,8 @@ import pytest
 
 from ckptio._bulk import engine
 from ckptio._bulk.batch import engine_named
+from ckptio._core import cgroups
 from ckptio._core.sizes import GIB, MIB
-from ckptio._storage import cgroups
 
 V2 = "30 20 0:26 {root} {top} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (

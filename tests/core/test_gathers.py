@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import ckptio
 from ckptio._core.nodes import nodes_in
+from ckptio._core.workers import Workers
 from ckptio._ops import gather, layout
-from ckptio._storage.workers import Workers
 from ckptio._stream import spans, tuning
 from support.values import assert_same
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import ckptio
 from ckptio._core import threads
-from ckptio._storage.workers import Workers
+from ckptio._core.workers import Workers
 from ckptio._stream import loops
 from ckptio._stream.decoding import Decoder
 from support.faults import misbehaving

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import ckptio
 from ckptio._core import threads
 from ckptio._core.process import PerProcess
-from ckptio._storage.workers import Workers, parallel_map
+from ckptio._core.workers import Workers, parallel_map
 from support.values import assert_same, random_arrays
 from support.web import FileHandler, serving
 
@@ -110,7 +110,7 @@ print(readers() > 0)
 def test_a_call_that_cannot_be_stopped_does_not_hold_up_the_exit():
     code = """
 import threading
-from ckptio._storage.workers import Workers
+from ckptio._core.workers import Workers
 def stream():
     with Workers(1) as workers:
         workers.submit(lambda: began.set() or threading.Event().wait())

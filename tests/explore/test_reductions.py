@@ -171,7 +171,7 @@ def test_a_small_tensor_is_reduced_with_one_read_and_no_thread(tmp_path):
     model = ckptio.open(tmp_path / "w.npy")
     (tensor,), wide = model.values(), array.astype(np.float64)
     before = model.traffic.requests
-    with mock.patch("ckptio._storage.workers.Workers.submit", side_effect=AssertionError):
+    with mock.patch("ckptio._core.workers.Workers.submit", side_effect=AssertionError):
         assert tensor.norm() == pytest.approx(np.linalg.norm(wide), rel=1e-13)
         assert abs(tensor - 1).max() == abs(array - 1).max()
         assert tensor.stats()["std"] == pytest.approx(wide.std(), rel=1e-12)

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from ckptio._storage import endpoints
+from ckptio._addresses import endpoints
 from support.faults import misbehaving
 from support.proxy import behave, relayed
 

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save, save_file
 
 import ckptio
+from ckptio._addresses.endpoints import endpoint_name
+from ckptio._addresses.redact import redact, shown
 from ckptio._core.errors import ArgumentError
-from ckptio._storage.endpoints import endpoint_name
-from ckptio._storage.redact import redact, shown
 from support.values import assert_same, load_shards, random_arrays
 
 ARRAYS = random_arrays(2, (4, 4))

@@ -13,9 +13,9 @@ import pytest
 from safetensors.numpy import save
 
 import ckptio
+from ckptio._core.workers import Cancelled
 from ckptio._storage.local import LocalFile
 from ckptio._storage.temporary import Spool
-from ckptio._storage.workers import Cancelled
 from support.values import assert_same, load_shards, random_arrays
 
 ARRAYS = random_arrays(8, (1024, 1024))

@@ -10,8 +10,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.numpy import save, save_file
 
 import ckptio
+from ckptio._addresses.owners import assign
 from ckptio._storage.accounts import Account, connect
-from ckptio._storage.owners import assign
 from support.servers import S3, SECRET
 from support.values import random_arrays
 from support.web import serving

@@ -19,8 +19,8 @@ from fsspec.implementations.zip import ZipFileSystem
 from safetensors.numpy import save
 
 import ckptio
+from ckptio._addresses.redact import redact
 from ckptio._bulk.jobs import vetted
-from ckptio._storage.redact import redact
 from ckptio._storage.urls import locate
 from support.ftp import ftp_server
 from support.jobs import find

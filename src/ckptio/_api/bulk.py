@@ -6,6 +6,7 @@ from contextlib import closing
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from ckptio._addresses.owners import assign, assigned, takes, with_scheme
 from ckptio._api.options import parsed, takes_options
 from ckptio._bulk.batch import Batch
 from ckptio._bulk.choice import Choice
@@ -21,8 +22,7 @@ from ckptio._core.progress import Progress
 from ckptio._core.sizes import parse_duration
 from ckptio._records import rows
 from ckptio._records.report import Report
-from ckptio._storage.owners import assign, assigned, or_filesystem, takes, with_scheme
-from ckptio._storage.urls import StorageOptions, Url
+from ckptio._storage.urls import StorageOptions, Url, or_filesystem
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+from ckptio._addresses.owners import assigned
 from ckptio._api.checkpoint import Checkpoint, model_of
 from ckptio._api.options import parsed, takes_options
 from ckptio._api.plan import Plan
@@ -18,7 +19,6 @@ from ckptio._core.progress import Progress
 from ckptio._edits.average import checked_weights
 from ckptio._formats.base import Metadata
 from ckptio._records.report import Report
-from ckptio._storage.owners import assigned
 from ckptio._storage.urls import Url
 
 Sources = Url | Checkpoint | Sequence[Url | Checkpoint]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ckptio._addresses.owners import assign
 from ckptio._api.checkpoint import Checkpoint, from_model, model_of, warning_of_doubts
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
@@ -10,7 +11,6 @@ from ckptio._core.notes import warn_of
 from ckptio._core.shared_options import SharedOptions
 from ckptio._formats import registry
 from ckptio._repo.opening import open_model
-from ckptio._storage.owners import assign
 from ckptio._storage.urls import Readable, StorageOptions, Url, locate
 
 

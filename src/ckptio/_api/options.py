@@ -11,7 +11,7 @@ from ckptio._convert.planner import check_options
 from ckptio._core.errors import ArgumentError, blaming
 from ckptio._core.options import OPTIONS, Options
 from ckptio._edits.apply import MILA
-from ckptio._storage.owners import or_filesystem
+from ckptio._storage.urls import or_filesystem
 
 F = TypeVar("F", bound=Callable[..., Any])
 

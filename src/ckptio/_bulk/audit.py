@@ -7,13 +7,13 @@ from ckptio._bulk.search import Sorted
 from ckptio._bulk.survey import Survey, join, surveyed
 from ckptio._convert.verify import Verification, verify_carried, verify_one
 from ckptio._core.errors import Error, NotFoundError
+from ckptio._core.workers import CONNECTIONS
 from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo import filenames
 from ckptio._repo.classify import FolderMap, Kind
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER
 from ckptio._repo.folder import StoredFolder
 from ckptio._storage.store import Listing, Location
-from ckptio._storage.workers import CONNECTIONS
 
 
 def _may_be_prefix(location: Location) -> bool:

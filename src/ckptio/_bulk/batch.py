@@ -8,6 +8,8 @@ from functools import partial
 
 import cloudpickle
 
+from ckptio._addresses.owners import check_reaches_workers
+from ckptio._addresses.redact import redact
 from ckptio._bulk.beside import with_folder
 from ckptio._bulk.detached import ray_engine
 from ckptio._bulk.driver import Driver
@@ -23,12 +25,10 @@ from ckptio._core.errors import ArgumentError, blaming, error_prefix, type_name
 from ckptio._core.notes import doubt_error, warn_of
 from ckptio._core.options import Options
 from ckptio._core.progress import Progress, metered
+from ckptio._core.workers import CONNECTIONS, parallel_map
 from ckptio._records import rows
 from ckptio._records.report import Report
-from ckptio._storage.owners import check_reaches_workers
-from ckptio._storage.redact import redact
 from ckptio._storage.store import Location
-from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 # Reports come out, and an interruption loses at most this many.
 _JOBS_CHECKED_AT_ONCE = 1024

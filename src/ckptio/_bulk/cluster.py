@@ -15,7 +15,7 @@ from ckptio._core.errors import ArgumentError, PlanError, missing_extra
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB, format_size
 from ckptio._core.verbose import print_log
-from ckptio._storage.workers import Workers
+from ckptio._core.workers import Workers
 
 try:
     import ray

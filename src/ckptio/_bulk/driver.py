@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptio._addresses import endpoints
 from ckptio._bulk.beside import with_folder
 from ckptio._bulk.engine import Engine, Lost
 from ckptio._bulk.jobs import Job, failure
@@ -14,7 +15,6 @@ from ckptio._core.log import log
 from ckptio._core.progress import Meter
 from ckptio._core.sizes import GIB, counted, format_size
 from ckptio._records.report import JobAction, Report
-from ckptio._storage import endpoints
 
 _MOST_BATCH_STEPS = 48
 # A larger shard keeps a worker busy by itself.

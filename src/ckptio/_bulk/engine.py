@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
+from ckptio._core import cgroups
 from ckptio._core.errors import PlanError
 from ckptio._core.sizes import MIB
-from ckptio._storage import cgroups
-from ckptio._storage.workers import CORES
+from ckptio._core.workers import CORES
 
 # What a process takes beside its tensor data: Python, numpy, pyarrow and a store's client.
 _INTERPRETER_BYTES = 192 * MIB

@@ -18,6 +18,7 @@ from ckptio._checks.tensors import empty_parameters
 from ckptio._core.errors import Error, FormatError, LimitError, UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import Note, doubts_of
+from ckptio._core.workers import CONNECTIONS
 from ckptio._edits.subtree import pick_model
 from ckptio._explore.overview import architecture, parameters
 from ckptio._formats import registry
@@ -34,7 +35,6 @@ from ckptio._repo.opening import open_model
 from ckptio._repo.training import OPTIMIZER
 from ckptio._storage.store import Listing, Location
 from ckptio._storage.urls import StorageOptions, Url, locate
-from ckptio._storage.workers import CONNECTIONS
 
 COLUMNS: rows.Columns = {
     "source": "string",

@@ -5,6 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ckptio._addresses.azure_address import AzureAddress
+from ckptio._addresses.chains import is_url, links_of
+from ckptio._addresses.owners import assigned, takes, with_scheme
+from ckptio._addresses.parts import Address
+from ckptio._addresses.redact import shown
 from ckptio._bulk.choice import path_matches
 from ckptio._bulk.job_lines import options_in, unknown_keys
 from ckptio._core.errors import ArgumentError, error_prefix
@@ -12,11 +17,6 @@ from ckptio._core.notes import Note
 from ckptio._core.options import Options
 from ckptio._records.report import Report
 from ckptio._repo import filenames
-from ckptio._storage.addresses import Address
-from ckptio._storage.chains import is_url, links_of
-from ckptio._storage.cloud.azure_address import AzureAddress
-from ckptio._storage.owners import assigned, takes, with_scheme
-from ckptio._storage.redact import shown
 
 _PLACES = ("adapter", "files_from")
 

@@ -15,12 +15,12 @@ from ckptio._convert.switch import finish_if_able
 from ckptio._core.errors import UnsupportedError
 from ckptio._core.notes import doubt_error, noted
 from ckptio._core.options import Options
+from ckptio._core.workers import parallel_map
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo.classify import Kind
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
-from ckptio._storage.workers import parallel_map
 
 
 class Mirror(NamedTuple):

@@ -23,14 +23,14 @@ from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._core.options import MODES, Options
 from ckptio._core.process import process_lock
+from ckptio._core.watch import Dependencies
+from ckptio._core.workers import parallel_map
 from ckptio._records.ledger import OUTCOME_SUFFIX, Ledger
 from ckptio._records.records import Dependency, Outcome
 from ckptio._records.report import Report
 from ckptio._storage.store import FileVersion, Listing, Location, is_relative
 from ckptio._storage.tree import Tree
 from ckptio._storage.urls import locate
-from ckptio._storage.watch import Dependencies
-from ckptio._storage.workers import parallel_map
 
 # They change neither the output nor what is said about it. The last two, and the modes, are obeyed apart.
 _WITHOUT_EFFECT = (*MODES, "source_options", "dest_options", "fsync", "allow", "strict")

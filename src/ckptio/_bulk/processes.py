@@ -18,7 +18,7 @@ from typing import Any
 from ckptio._bulk.engine import Lost, unfit_workers
 from ckptio._core.errors import PlanError, UnsupportedError
 from ckptio._core.log import log
-from ckptio._storage.workers import Cancelled, Workers
+from ckptio._core.workers import Cancelled, Workers
 
 # Ctrl-C reaches every process of the terminal, and is the driver's to act on. SIG_IGN would be inherited by
 # Ray's workers, whose tasks could then not be cancelled.

@@ -8,12 +8,12 @@ from ckptio._bulk import beside
 from ckptio._bulk.survey import Survey, ancestors, is_within, join
 from ckptio._core.errors import Error, quote_list
 from ckptio._core.notes import Note, noted
+from ckptio._core.workers import parallel_map
 from ckptio._repo import filenames
 from ckptio._repo.classify import FolderMap, Kind, classify
 from ckptio._repo.config import json_if_present, names_a_model
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES
 from ckptio._storage.store import Listing, is_relative
-from ckptio._storage.workers import parallel_map
 
 
 class Sorted(NamedTuple):

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from ckptio._addresses import endpoints
+from ckptio._addresses.redact import redact
 from ckptio._bulk.jobs import Job, failure
 from ckptio._bulk.outcomes import Basis, Outcomes
 from ckptio._convert import shard
@@ -17,16 +19,15 @@ from ckptio._convert.carrying import plan_carrying
 from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
 from ckptio._convert.switch import finishing_switches
+from ckptio._core import watch
 from ckptio._core.errors import ArgumentError, Error, PlanError, type_name
 from ckptio._core.notes import DoubtError
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
+from ckptio._core.workers import Cancelled, Workers, gather
 from ckptio._records import plan_json
 from ckptio._records.lease import Refusal
 from ckptio._records.report import JobAction, Report
-from ckptio._storage import endpoints, watch
-from ckptio._storage.redact import redact
-from ckptio._storage.workers import Cancelled, Workers, gather
 from ckptio._stream.budget import bulk_step_memory, shares
 
 T = TypeVar("T")

@@ -6,16 +6,16 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ckptio._addresses.chains import Chain
 from ckptio._core.errors import AccessDeniedError, PlanError, UnsupportedError
 from ckptio._core.notes import Note
+from ckptio._core.workers import parallel_map
 from ckptio._records.ledger import CLAIM_SUFFIX
 from ckptio._repo import filenames
 from ckptio._repo.classify import affects_classification
 from ckptio._repo.filenames import STATE_FOLDER, SWITCH_SUFFIX
-from ckptio._storage.chains import Chain
 from ckptio._storage.store import FileVersion, Listing, Location
 from ckptio._storage.tree import Tree, listing_in
-from ckptio._storage.workers import parallel_map
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ from ckptio._convert.planner import Planned
 from ckptio._convert.safety import is_within
 from ckptio._core.errors import FormatError
 from ckptio._core.limits import DEFAULT_LIMITS, Limits
+from ckptio._core.workers import parallel_map
 from ckptio._formats import registry
 from ckptio._ops.user_function import is_repeatable
 from ckptio._records import checksums, plan_json
@@ -22,7 +23,6 @@ from ckptio._records.records import Claim, Receipt, Stamp, Switch
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._repo import filenames
 from ckptio._storage.store import File, FileVersion, Listing, Location
-from ckptio._storage.workers import parallel_map
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -19,6 +19,7 @@ from ckptio._core.errors import Error, PlanError
 from ckptio._core.log import log
 from ckptio._core.notes import in_order
 from ckptio._core.progress import Meter, Progress, metered
+from ckptio._core.workers import parallel_map, uncancellable
 from ckptio._ops.model_ops import quantized_share
 from ckptio._records import checksums, plan_json
 from ckptio._records.lease import Lease
@@ -27,7 +28,6 @@ from ckptio._records.report import Report
 from ckptio._records.spec import Extra, Task, literal
 from ckptio._repo import filenames
 from ckptio._storage.store import FileVersion, Staged
-from ckptio._storage.workers import parallel_map, uncancellable
 from ckptio._stream.budget import shards_at_once
 
 

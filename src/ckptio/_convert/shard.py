@@ -18,6 +18,7 @@ from ckptio._core.notes import Note
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._core.sizes import MIB
+from ckptio._core.workers import check_cancelled, parallel_map, uncancellable
 from ckptio._formats.base import Entry, LayoutWriter, Piece, Segment, StreamWriter
 from ckptio._formats.registry import writer_for
 from ckptio._records import checksums
@@ -26,7 +27,6 @@ from ckptio._records.ledger import Ledger
 from ckptio._records.records import Copied, Receipt, Stamp
 from ckptio._records.spec import Crc, Extra, Task
 from ckptio._storage.store import HEAD_BYTES, CopyRefused, File, FileVersion, Location, Sink, Staged
-from ckptio._storage.workers import check_cancelled, parallel_map, uncancellable
 from ckptio._stream.budget import WINDOW_BYTES, Writing
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs

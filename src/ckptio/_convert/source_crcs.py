@@ -8,10 +8,10 @@ from ckptio._core.errors import crc_failure, quote_list
 from ckptio._core.nodes import Stored, byte_range, leaves, source_of
 from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import MIB, format_size
+from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._records import checksums
 from ckptio._records.records import Receipt
 from ckptio._records.spec import Crc, Spec, Task
-from ckptio._storage.workers import HEADER_THREADS, parallel_map
 from ckptio._stream.crcs import CrcRun, Crcs
 
 # A slice of a tensor leaves the rest of its bytes unread. Reading more gaps than this costs too many

@@ -14,6 +14,7 @@ from ckptio._convert.target import target_of
 from ckptio._core.errors import Error, NotFoundError, StorageError
 from ckptio._core.log import log
 from ckptio._core.options import Options
+from ckptio._core.workers import CONNECTIONS, parallel_map
 from ckptio._records.checksums import holds
 from ckptio._records.lease import Lease
 from ckptio._records.ledger import Ledger
@@ -22,7 +23,6 @@ from ckptio._records.spec import Spec
 from ckptio._repo import filenames
 from ckptio._storage.store import Conflict, Expected, FileVersion
 from ckptio._storage.urls import Url
-from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 R = TypeVar("R")
 

@@ -15,6 +15,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.log import log
 from ckptio._core.nodes import sources
 from ckptio._core.notes import doubts_of
+from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats import registry
 from ckptio._records import checksums
 from ckptio._records.ledger import Ledger
@@ -25,7 +26,6 @@ from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.prepare import located, prepare
 from ckptio._storage.store import File, Location, is_relative
-from ckptio._storage.workers import HEADER_THREADS, parallel_map
 from ckptio._stream.pipeline import pieces_of
 
 

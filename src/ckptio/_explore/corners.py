@@ -16,12 +16,12 @@ from ckptio._core.errors import LimitError, StorageError
 from ckptio._core.nodes import Deferred, Node, Stored, leaves, nodes_in
 from ckptio._core.ranges import merged
 from ckptio._core.sizes import format_size
+from ckptio._core.workers import Workers, parallel_map
 from ckptio._explore.values import exact
 from ckptio._ops import layout
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 from ckptio._storage.store import File
-from ckptio._storage.workers import Workers, parallel_map
 from ckptio._stream import pieces as cache
 from ckptio._stream.loading import read_into
 from ckptio._stream.strides import extent

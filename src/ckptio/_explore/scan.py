@@ -11,10 +11,10 @@ import numpy as np
 from ckptio._core.dtypes import DType, unit_dtype
 from ckptio._core.nodes import Node, Stored, nodes_in
 from ckptio._core.sizes import parse_size
+from ckptio._core.workers import Workers
 from ckptio._ops import layout
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
-from ckptio._storage.workers import Workers
 from ckptio._stream.budget import MeasuringBudget
 from ckptio._stream.loading import read_into
 from ckptio._stream.strides import storage_order

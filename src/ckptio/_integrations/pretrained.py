@@ -15,13 +15,13 @@ from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import ArgumentError, FormatError, PlanError, UnsupportedError, quote, quote_list
 from ckptio._core.notes import warn_of
 from ckptio._core.options import Options
+from ckptio._core.workers import parallel_map
 from ckptio._edits.dequantize import dequantized
 from ckptio._integrations.libraries import library
 from ckptio._integrations.torch_modules import doubts_about
 from ckptio._ops import casting
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG
 from ckptio._repo.model import Model
-from ckptio._storage.workers import parallel_map
 
 _GENERATION_CONFIG, _CUSTOM_GENERATE = "generation_config.json", "custom_generate/generate.py"
 # No tokenizer or processor reads these, and they may be large.

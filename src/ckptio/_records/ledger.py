@@ -7,10 +7,10 @@ from typing import TypeVar
 import msgspec
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, SourceChangedError, UnsupportedError
+from ckptio._core.workers import parallel_map
 from ckptio._records.records import VERSION, Claim, Outcome, Receipt, Record, Switch
 from ckptio._repo.filenames import STATE_FOLDER, SWITCH_SUFFIX
 from ckptio._storage.store import Expected, FileVersion, Location, is_relative
-from ckptio._storage.workers import parallel_map
 
 R = TypeVar("R", bound=Record)
 CLAIM_SUFFIX, OUTCOME_SUFFIX = ".run.json", ".outcome.json"

@@ -8,6 +8,8 @@ import xxhash
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from ckptio._addresses.chains import Chain
+from ckptio._addresses.owners import assign
 from ckptio._core.blobs import Arguments, Blob, Encoded, Memory
 from ckptio._core.dtypes import DType, as_dtype
 from ckptio._core.errors import FormatError, PlanError, quote
@@ -22,8 +24,6 @@ from ckptio._records import upgrade
 from ckptio._records.records import Count, Stamp
 from ckptio._records.spec import Extra, Spec, Task
 from ckptio._records.validation import check_spec
-from ckptio._storage.chains import Chain
-from ckptio._storage.owners import assign
 from ckptio._storage.store import File, FileVersion, Location
 from ckptio._storage.urls import StorageOptions, locate
 from ckptio._stream.codecs.decoders import REVISIONS

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError
+from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats import registry
 from ckptio._formats.diagnose import is_html
 from ckptio._repo import filenames
 from ckptio._repo.classify import FolderMap, Kind, classify, names_in, weights_in
 from ckptio._storage.store import File, Listing, Location, check_relative
-from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 T = TypeVar("T")
 R = TypeVar("R")

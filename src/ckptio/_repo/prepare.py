@@ -8,12 +8,12 @@ from ckptio._core.dtypes import unit_shape
 from ckptio._core.errors import PlanError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Map, Node, Stored, children, leaves, nodes_in, sources, walk
+from ckptio._core.workers import parallel_map
 from ckptio._formats import registry
 from ckptio._ops.layout import span, strides_of, substitute
 from ckptio._ops.table import operation
 from ckptio._quant.values import why_unreadable
 from ckptio._storage.store import File, Store
-from ckptio._storage.workers import parallel_map
 
 
 def stores_of(nodes: list[Node]) -> list[Store]:

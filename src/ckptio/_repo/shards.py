@@ -13,13 +13,13 @@ from ckptio._core.errors import (
 )
 from ckptio._core.limits import Limits
 from ckptio._core.notes import noted
+from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats import registry
 from ckptio._formats.base import Contents, Format, Metadata
 from ckptio._repo import filenames
 from ckptio._repo.config import read_json
 from ckptio._repo.inputs import WeightFiles
 from ckptio._storage.store import File
-from ckptio._storage.workers import HEADER_THREADS, parallel_map
 
 
 class MissingShard(FormatError):

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
+from ckptio._addresses.redact import redact
 from ckptio._core.errors import AccessDeniedError, ArgumentError, StorageError, printable
 from ckptio._core.process import PerProcess, process_lock
-from ckptio._storage.redact import redact
 from ckptio._storage.retry import RetryableError, causes, is_passing
 from ckptio._storage.web.settings import ConnectionSettings
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from fsspec.compression import compr
 
+from ckptio._addresses.chains import Chain
+from ckptio._addresses.redact import redact, shown
 from ckptio._archives import tar_reader, zip_reader
 from ckptio._archives.zip_records import ENCRYPTED, STORED
 from ckptio._core.errors import Error, FormatError, NotFoundError, StorageError
@@ -21,8 +23,6 @@ from ckptio._core.limits import Limits
 from ckptio._core.prefetch import Prefetched
 from ckptio._core.process import process_lock
 from ckptio._core.range_file import RangeFile
-from ckptio._storage.chains import Chain
-from ckptio._storage.redact import redact, shown
 from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Store
 from ckptio._storage.temporary import Spool
 from ckptio._storage.tree import listing_in

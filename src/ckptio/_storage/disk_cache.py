@@ -21,9 +21,9 @@ from ckptio._core.log import log
 from ckptio._core.process import PerProcess
 from ckptio._core.ranges import merged
 from ckptio._core.sizes import KIB, MIB
+from ckptio._core.workers import check_cancelled
 from ckptio._storage.buffers import after, first, scatter
 from ckptio._storage.store import FileVersion
-from ckptio._storage.workers import check_cancelled
 
 Fetch = Callable[[int, Sequence[memoryview], int], None]
 

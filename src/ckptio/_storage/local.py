@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import MIB
+from ckptio._core.workers import check_cancelled
 from ckptio._storage.buffers import after, first
 from ckptio._storage.store import (
     HEAD_BYTES,
@@ -25,7 +26,6 @@ from ckptio._storage.store import (
     Staged,
     Store,
 )
-from ckptio._storage.workers import check_cancelled
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 # A call cannot be cancelled, so even a slow disk must end it soon.

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from ckptio._addresses.endpoints import endpoint_name
 from ckptio._core.errors import ArgumentError, NotFoundError, StorageError
 from ckptio._core.limits import Limits
 from ckptio._core.process import PerProcess
 from ckptio._storage.accounts import Account, connect
-from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.refusals import StaleCredentialsError
 from ckptio._storage.retry import BadReplyError, Retry
 from ckptio._storage.store import FileVersion, Listing, Location, Sink, Staged

@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
+from ckptio._addresses.redact import redact
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError, printable
-from ckptio._storage.redact import redact
 from ckptio._storage.retry import BadReplyError
 from ckptio._storage.store import Conflict, UploadLostError
 from ckptio._storage.web.reply import Reply

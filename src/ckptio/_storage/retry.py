@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from ckptio._core import watch
 from ckptio._core.collector import collector_running
 from ckptio._core.errors import Error, StorageError, warn
 from ckptio._core.log import log
-from ckptio._storage import watch
+from ckptio._core.workers import pause
 from ckptio._storage.store import Store
-from ckptio._storage.workers import pause
 
 R = TypeVar("R")
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary, ref
 
+from ckptio._addresses.chains import is_url
+from ckptio._core import watch
 from ckptio._core.blobs import Source
 from ckptio._core.errors import (
     FormatError,
@@ -26,9 +28,7 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._core.process import process_lock
 from ckptio._core.ranges import merged
 from ckptio._core.sizes import KIB, MIB
-from ckptio._storage import watch
-from ckptio._storage.chains import is_url
-from ckptio._storage.workers import CONNECTIONS, HEADER_THREADS, check_cancelled, parallel_map
+from ckptio._core.workers import CONNECTIONS, HEADER_THREADS, check_cancelled, parallel_map
 
 HEAD_BYTES = 256 * KIB
 # Twice as many as are parsed at once. Older ones are let go, or a thousand shards would keep 256 MiB.

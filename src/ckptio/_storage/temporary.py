@@ -10,9 +10,9 @@ from ckptio._core.errors import StorageError
 from ckptio._core.log import log
 from ckptio._core.process import process_lock
 from ckptio._core.sizes import MIB
+from ckptio._core.workers import check_cancelled
 from ckptio._storage.buffers import first
 from ckptio._storage.local import position_lock, read_exactly
-from ckptio._storage.workers import check_cancelled
 
 _STEP = 4 * MIB
 

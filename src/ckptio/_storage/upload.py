@@ -16,9 +16,9 @@ from typing import Any, Generic, TypeVar
 from ckptio._core.errors import AccessDeniedError, Error, NotFoundError
 from ckptio._core.log import log
 from ckptio._core.sizes import KIB, MIB, round_up
+from ckptio._core.workers import CONNECTIONS, Workers, gather, uncancellable
 from ckptio._storage.objects import ObjectStore, ResumableSink
 from ckptio._storage.store import MOST_PARTS, Conflict, Expected, FileVersion, Staged
-from ckptio._storage.workers import CONNECTIONS, Workers, gather, uncancellable
 
 P = TypeVar("P")
 

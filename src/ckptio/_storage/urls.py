@@ -7,16 +7,15 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
 
+from ckptio._addresses.chains import links_of
+from ckptio._addresses.options import ONLY_OURS, flattened, foreign_names, not_understood, without_unset
+from ckptio._addresses.parts import KINDS, Address, hub_address
+from ckptio._addresses.redact import redact, shown
+from ckptio._addresses.services import Assigned
 from ckptio._core.errors import ArgumentError, Error, StorageError, UnsupportedError, missing_extra
 from ckptio._core.limits import DEFAULT_LIMITS, Limits
 from ckptio._core.log import log
-from ckptio._storage.addresses import KINDS, Address, hub_address
-from ckptio._storage.chains import links_of
 from ckptio._storage.local import LocalStore, with_slashes
-from ckptio._storage.options import ONLY_OURS, flattened, foreign_names, not_understood, without_unset
-from ckptio._storage.owners import or_filesystem
-from ckptio._storage.redact import redact, shown
-from ckptio._storage.services import Assigned
 from ckptio._storage.store import Location
 
 Url = str | os.PathLike[str]
@@ -38,6 +37,20 @@ def is_open_file(source: object) -> bool:
     """Whether it is a file object or an `OpenFile`. Some of those also pass for paths."""
     is_stream = hasattr(source, "read") and not isinstance(source, os.PathLike)
     return is_stream or hasattr(source, "seek") or hasattr(source, "fobjects")
+
+
+def or_filesystem(options: StorageOptions | None, filesystem: Any) -> StorageOptions | None:
+    """The storage options; or if there is a filesystem, options that lead to it."""
+    if filesystem is None:
+        return options
+    if options:
+        raise ArgumentError("give storage options or a filesystem, not both")
+    from ckptio._storage.generic.instances import Instances
+    from ckptio._storage.generic.mounts import as_fsspec
+
+    result = Assigned()
+    result.filesystem = Instances(as_fsspec(filesystem))
+    return result
 
 
 def locate(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from ckptio._storage.workers import Workers, check_cancelled
+from ckptio._core.workers import Workers, check_cancelled
 
 R = TypeVar("R")
 

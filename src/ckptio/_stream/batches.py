@@ -11,9 +11,9 @@ from ckptio._core.dtypes import Shape, unit_dtype, unit_shape
 from ckptio._core.errors import Error, error_prefix, quote
 from ckptio._core.nodes import Node, Stored, source_of
 from ckptio._core.sizes import KIB
+from ckptio._core.workers import check_cancelled
 from ckptio._ops.effects import Effect, all_zero
 from ckptio._ops.units import Array
-from ckptio._storage.workers import check_cancelled
 from ckptio._stream.arena import Arena
 from ckptio._stream.budget import LOADING, ComputingBudget
 from ckptio._stream.buffers import scratch

@@ -6,7 +6,7 @@ The budget covers tensor data, and not the interpreter, the libraries or the cat
 from typing import NamedTuple
 
 from ckptio._core.sizes import GIB, KIB, MIB
-from ckptio._storage.workers import CORES
+from ckptio._core.workers import CORES
 from ckptio._stream.tuning import Tuning
 
 WINDOW_BYTES = 8 * MIB

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from ckptio._core.blobs import Encoded
 from ckptio._core.sizes import MIB
-from ckptio._storage.workers import check_cancelled
+from ckptio._core.workers import check_cancelled
 from ckptio._stream.background import in_background, succeeds
 from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs

@@ -9,8 +9,8 @@ from typing import Any
 from ckptio._core.blobs import Encoded, Memory, Source
 from ckptio._core.nodes import Node, Stored, byte_range, children, source_of, walk
 from ckptio._core.sizes import MIB
+from ckptio._core.workers import Workers, check_cancelled
 from ckptio._ops.layout import is_gather
-from ckptio._storage.workers import Workers, check_cancelled
 from ckptio._stream import loops, tuning
 from ckptio._stream.batches import compute_at_once
 from ckptio._stream.buffers import scratch

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import MIB
-from ckptio._storage.workers import Workers, check_cancelled, gather
+from ckptio._core.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
 from ckptio._stream.budget import WINDOW_BYTES, ComputingBudget, StreamingBudget
 from ckptio._stream.buffers import address_of, allocate, scratch

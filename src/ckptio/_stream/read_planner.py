@@ -18,11 +18,11 @@ from ckptio._core.blobs import Blob, Memory
 from ckptio._core.dtypes import unit_dtype, unit_shape
 from ckptio._core.errors import error_prefix, quote
 from ckptio._core.nodes import Map, Node, Stored, Tiled, View
+from ckptio._core.workers import check_cancelled
 from ckptio._ops import gather
 from ckptio._ops.layout import flat_pieces
 from ckptio._ops.table import operation, row_step
 from ckptio._ops.units import Array
-from ckptio._storage.workers import check_cancelled
 from ckptio._stream.arena import Arena
 from ckptio._stream.batches import Batches
 from ckptio._stream.budget import LOADING, ComputingBudget

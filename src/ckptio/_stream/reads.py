@@ -13,8 +13,8 @@ from ckptio._core.blobs import Blob, Encoded, Memory, Source
 from ckptio._core.errors import Error
 from ckptio._core.ranges import merged
 from ckptio._core.sizes import KIB, MIB, round_up
+from ckptio._core.workers import check_cancelled
 from ckptio._ops.units import Array
-from ckptio._storage.workers import check_cancelled
 from ckptio._stream import loops, tuning
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs

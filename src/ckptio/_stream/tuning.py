@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ckptio._core.blobs import Blob, Source
 from ckptio._core.nodes import Node, sources
 from ckptio._core.sizes import KIB, MIB
-from ckptio._storage.workers import CONNECTIONS, CORES
+from ckptio._core.workers import CONNECTIONS, CORES
 
 # Below this many ranges, requests overlap so well that saving one is worth few bytes.
 _FEW_RANGES = 256

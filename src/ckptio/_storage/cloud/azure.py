@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ckptio._addresses import azure_address
 from ckptio._core.errors import ArgumentError, NotFoundError
 from ckptio._core.limits import Limits
-from ckptio._storage.cloud import azure_address, azure_api
+from ckptio._storage.cloud import azure_api
 from ckptio._storage.cloud.azure_account import AzureAccount, options_for
 from ckptio._storage.cloud.azure_upload import AzureUpload
 from ckptio._storage.cloud.store import WRITER_KEY, CloudFile, CloudStore, Request, escape

@@ -15,9 +15,9 @@ from azure.core.pipeline import PipelineContext, PipelineRequest
 from azure.core.rest import HttpRequest
 from fsspec.asyn import get_loop, sync
 
+from ckptio._addresses.azure_address import AccountName, AzureAddress, account_in, account_named_in
 from ckptio._core.errors import ArgumentError
 from ckptio._core.process import process_lock
-from ckptio._storage.cloud.azure_address import AccountName, AzureAddress, account_in, account_named_in
 from ckptio._storage.cloud.store import CloudAccount
 
 _API_VERSION = "2021-08-06"

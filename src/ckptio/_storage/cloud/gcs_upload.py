@@ -14,12 +14,12 @@ import msgspec
 from ckptio._core.errors import StorageError
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB
+from ckptio._core.workers import CONNECTIONS, parallel_map
 from ckptio._storage.cloud.gcs_api import objects_in, parse_object
 from ckptio._storage.cloud.store import WRITER_KEY, CloudStore, Request
 from ckptio._storage.objects import bucket_and_key
 from ckptio._storage.store import PARTIAL_SUFFIX, Expected
 from ckptio._storage.upload import Body, Upload
-from ckptio._storage.workers import CONNECTIONS, parallel_map
 
 # One request composes at most this many objects.
 _MOST_SOURCES = 32

@@ -18,9 +18,9 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
+from ckptio._addresses.redact import redact
 from ckptio._core.errors import StorageError, UnsupportedError
 from ckptio._core.process import PerProcess, process_lock
-from ckptio._storage.redact import redact
 
 _ONE_CONNECTION = {"ftp", "sftp", "ssh", "smb"}
 

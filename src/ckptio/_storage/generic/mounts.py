@@ -10,15 +10,15 @@ from fsspec.core import OpenFile, url_to_fs
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
+from ckptio._addresses.chains import Chain
+from ckptio._addresses.options import is_section
+from ckptio._addresses.parts import Address
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
-from ckptio._storage.addresses import Address
-from ckptio._storage.chains import Chain
 from ckptio._storage.generic.open_files import OneFile
 from ckptio._storage.generic.quirks import ArrowFilesystem, check_address, check_options
 from ckptio._storage.generic.store import GenericStore
 from ckptio._storage.local import LocalStore
-from ckptio._storage.options import is_section
 from ckptio._storage.store import Location
 
 

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
+from ckptio._addresses.redact import shown
 from ckptio._core.errors import ArgumentError
 from ckptio._storage.generic.versions import describe
-from ckptio._storage.redact import shown
 
 
 class OneFile(AbstractFileSystem):  # type: ignore[misc]

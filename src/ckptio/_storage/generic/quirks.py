@@ -13,17 +13,17 @@ from fsspec import get_filesystem_class
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
+from ckptio._addresses import azure_address
+from ckptio._addresses.chains import links_of
+from ckptio._addresses.endpoints import endpoint_name
+from ckptio._addresses.options import flattened
+from ckptio._addresses.parts import Address
+from ckptio._addresses.redact import shown
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import DEFAULT_LIMITS
-from ckptio._storage.addresses import Address
-from ckptio._storage.chains import links_of
-from ckptio._storage.cloud import azure_address
-from ckptio._storage.endpoints import endpoint_name
 from ckptio._storage.generic.instances import innermost, protocols_of, unwrapped
 from ckptio._storage.generic.open_files import OneFile
 from ckptio._storage.local import LocalStore
-from ckptio._storage.options import flattened
-from ckptio._storage.redact import shown
 
 # Those of FTP, SSH and SMB, which one URL may spell out and another leave out.
 _USUAL_PORTS = (None, 21, 22, 445)

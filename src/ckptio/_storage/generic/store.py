@@ -8,6 +8,9 @@ from glob import has_magic
 from itertools import count
 from typing import Any, TypeVar
 
+from ckptio._addresses.chains import Chain
+from ckptio._addresses.parts import KINDS
+from ckptio._addresses.redact import redact, shown
 from ckptio._core.errors import (
     AccessDeniedError,
     Error,
@@ -18,13 +21,11 @@ from ckptio._core.errors import (
 )
 from ckptio._core.limits import Limits
 from ckptio._core.process import process_lock
-from ckptio._storage.addresses import KINDS
+from ckptio._core.workers import uncancellable
 from ckptio._storage.buffers import scatter
-from ckptio._storage.chains import Chain
 from ckptio._storage.generic import quirks
 from ckptio._storage.generic.instances import Instances, innermost, is_in_memory, protocols_of, turn_at
 from ckptio._storage.generic.versions import Details, describe, has_pin, listed, pin_of
-from ckptio._storage.redact import redact, shown
 from ckptio._storage.retry import (
     MAX_BAD_REPLIES,
     BadReplyError,
@@ -47,7 +48,6 @@ from ckptio._storage.store import (
     Store,
     UploadLostError,
 )
-from ckptio._storage.workers import uncancellable
 
 R = TypeVar("R")
 

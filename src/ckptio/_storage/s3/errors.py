@@ -4,8 +4,8 @@ import re
 
 from botocore import exceptions
 
+from ckptio._addresses.redact import redact
 from ckptio._core.errors import StorageError, quote
-from ckptio._storage.redact import redact
 from ckptio._storage.refusals import (
     Reason,
     RejectedError,

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ckptio._addresses.endpoints import endpoint_name
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.limits import Limits
-from ckptio._storage.endpoints import endpoint_name
+from ckptio._core.workers import parallel_map
 from ckptio._storage.objects import ObjectStore, Page, StoredObject, bucket_and_key, quoted_etag
 from ckptio._storage.refusals import UnsupportedRequestError
 from ckptio._storage.retry import MAX_BAD_REPLIES, RetryableError
@@ -16,7 +17,6 @@ from ckptio._storage.s3.upload import WRITER_ENTRY, S3Upload, abort_uploads
 from ckptio._storage.store import File, FileVersion
 from ckptio._storage.web.ranged import WebFile
 from ckptio._storage.web.reply import Receiver, Reply
-from ckptio._storage.workers import parallel_map
 
 
 def _listed(entry: Mapping[str, Any]) -> FileVersion:

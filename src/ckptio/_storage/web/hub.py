@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urljoin
 import msgspec
 from huggingface_hub import constants, get_token
 
+from ckptio._addresses.redact import redact
 from ckptio._core.errors import (
     AccessDeniedError,
     ArgumentError,
@@ -20,7 +21,6 @@ from ckptio._core.errors import (
 )
 from ckptio._core.limits import Limits
 from ckptio._core.process import process_lock
-from ckptio._storage.redact import redact
 from ckptio._storage.retry import MAX_BAD_REPLIES, BadReplyError, Retry, RetryableError
 from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Location
 from ckptio._storage.web.hub_cache import Download, HubCache

@@ -8,10 +8,10 @@ from urllib.parse import quote, urlsplit
 
 import pycurl
 
+from ckptio._addresses import endpoints
+from ckptio._addresses.redact import redact
 from ckptio._core.process import PerProcess
 from ckptio._core.sizes import KIB
-from ckptio._storage import endpoints
-from ckptio._storage.redact import redact
 from ckptio._storage.retry import BadReplyError, RetryableError
 from ckptio._storage.store import Store
 from ckptio._storage.web.connections import pool

@@ -6,14 +6,14 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from ckptio._addresses.azure_address import account_named_in
+from ckptio._addresses.chains import is_url
+from ckptio._addresses.options import foreign_names, is_section, only_kind
+from ckptio._addresses.parts import KINDS
+from ckptio._addresses.services import Assigned, Service, service_of, start_of
 from ckptio._core.errors import ArgumentError
 from ckptio._core.options import Options
 from ckptio._core.shared_options import SharedOptions
-from ckptio._storage.addresses import KINDS
-from ckptio._storage.chains import is_url
-from ckptio._storage.cloud.azure_address import account_named_in
-from ckptio._storage.options import foreign_names, is_section, only_kind
-from ckptio._storage.services import Assigned, Service, service_of, start_of
 
 
 def _services(places: Iterable[object], options: Mapping[str, Any]) -> list[Service]:
@@ -89,20 +89,6 @@ def assign(
         sets += _with_owners(options.shared, [*first, *across[0], *rivals], [*others, *across[1]])
     for owner, each in (*sets, *_with_owners(own, first, others)):
         result.setdefault(owner, []).append(each)
-    return result
-
-
-def or_filesystem(options: Mapping[str, Any] | None, filesystem: Any) -> Mapping[str, Any] | None:
-    """The storage options; or if there is a filesystem, options that lead to it."""
-    if filesystem is None:
-        return options
-    if options:
-        raise ArgumentError("give storage options or a filesystem, not both")
-    from ckptio._storage.generic.instances import Instances
-    from ckptio._storage.generic.mounts import as_fsspec
-
-    result = Assigned()
-    result.filesystem = Instances(as_fsspec(filesystem))
     return result
 
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ckptio._addresses.chains import is_protocol
+from ckptio._addresses.parts import KINDS
 from ckptio._core.errors import ArgumentError
-from ckptio._storage.addresses import KINDS
-from ckptio._storage.chains import is_protocol
 
 
 class _Takes(NamedTuple):

@@ -2,8 +2,8 @@
 
 import re
 
-from ckptio._storage.addresses import Address, signature_at
-from ckptio._storage.chains import links_of
+from ckptio._addresses.chains import links_of
+from ckptio._addresses.parts import Address, signature_at
 
 # A quote ends an address, unless a word goes on after it.
 _ADDRESS_OR_QUERY = re.compile(r"(?:\b[a-zA-Z][\w+.-]+://|\?)(?:[^\s'\"]|'(?=[\w%]))*")

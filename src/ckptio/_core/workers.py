@@ -10,10 +10,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
+from ckptio._core import cgroups, watch
 from ckptio._core.errors import PlanError
 from ckptio._core.log import log
 from ckptio._core.threads import borrow, wait_for_loans
-from ckptio._storage import cgroups, watch
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,7 +7,7 @@ import re
 from inspect import signature
 from typing import NamedTuple
 
-from ckptio._storage.addresses import KINDS, Address
+from ckptio._addresses.parts import KINDS, Address
 
 _HEAD = re.compile(r"([^/]*)://([^/?]*)")
 # Where the next link starts, from the surest sign to the least. An archive's member may have "::" too.

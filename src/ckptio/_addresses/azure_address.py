@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptio._addresses.endpoints import endpoint_name
+from ckptio._addresses.parts import Address
 from ckptio._core.errors import ArgumentError
-from ckptio._storage.addresses import Address
-from ckptio._storage.endpoints import endpoint_name
 
 PUBLIC = "core.windows.net"
 # An address may be a stranger's, and a token that goes to one of Microsoft's clouds stays with Microsoft.

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ckptio._addresses.azure_address import AzureAddress, account_of
+from ckptio._addresses.chains import links_of
+from ckptio._addresses.options import flattened, merged
+from ckptio._addresses.parts import KINDS, LOCAL, Address, hub_address
 from ckptio._core.errors import ArgumentError
-from ckptio._storage.addresses import KINDS, LOCAL, Address, hub_address
-from ckptio._storage.chains import links_of
-from ckptio._storage.cloud.azure_address import AzureAddress, account_of
-from ckptio._storage.options import flattened, merged
-
-if TYPE_CHECKING:
-    from ckptio._storage.generic.instances import Instances
 
 
 class Service(NamedTuple):
@@ -65,8 +62,8 @@ def start_of(url: str) -> str:
 class Assigned(dict[Any, list[Mapping[str, Any]]]):
     """Sets of storage options by the `Service` that they belong to. Under None are those of caches."""
 
-    filesystem: "Instances | None" = None
-    """A ready filesystem, in place of options."""
+    filesystem: Any = None
+    """The `Instances` of a ready filesystem, in place of options."""
     starts: Set[str] | None = None
     """How the addresses on that filesystem start, by `start_of`. None means that all are on it."""
 
