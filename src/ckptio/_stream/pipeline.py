@@ -79,6 +79,7 @@ class _Reading(NamedTuple):
     tasks: int
     """How many tasks have to end, this window's and all earlier ones."""
     cost: int
+    confirm: Callable[[], None]
 
 
 def window_buffer(window: Window, allocator: Allocator = allocate) -> memoryview:
@@ -119,10 +120,10 @@ def fill(
 
     def finish_oldest() -> Generator[Filled, None, None]:
         nonlocal reserved
-        window, buffer, tasks, cost = reading.popleft()
+        window, buffer, tasks, cost, confirm = reading.popleft()
         scheduler.wait_for(tasks)
         reserved -= cost
-        session.confirm()
+        confirm()
         for parts in window.lots():
             check_cancelled()
             yield parts, buffer
@@ -142,7 +143,7 @@ def fill(
                 heapq.heappushpop(largest, task.scratch)
                 held += task.held
             cost = window.nbytes + sum(largest) + min(held, session.budget.pending)
-            reading.append(_Reading(window, buffer, scheduler.submitted, cost))
+            reading.append(_Reading(window, buffer, scheduler.submitted, cost, session.confirmation()))
             reserved += cost
         while reading:
             yield from finish_oldest()

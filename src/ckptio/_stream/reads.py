@@ -1,7 +1,6 @@
 """Turning wanted ranges into tasks: neighbours merged, large ones split, in file order."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -68,6 +67,11 @@ def _pieces(reads: list[Read], most: int) -> Iterator[Read]:
                 yield offset + at, min(step, length - at), target[at : at + step]
         else:
             yield read
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _overlap(run: list[Read]) -> bool:
@@ -147,16 +151,19 @@ class Fetcher:
     resumes: bool = True
     """Whether decoders go on from where an earlier call left them. Checksums need every byte to pass by."""
     _decoders: dict[Encoded, _SharedDecoder] = field(default_factory=dict)
-    _unconfirmed: deque[Callable[[], None]] = field(default_factory=deque)
+    _unconfirmed: list[Callable[[], None]] = field(default_factory=list)
 
-    def confirm(self) -> None:
-        """Raise unless every read that has ended was of its file's pinned version."""
-        while self._unconfirmed:
-            self._unconfirmed.popleft()()
+    def confirmation(self) -> Callable[[], None]:
+        """What to call once the tasks that were planned since the last such call have ended.
+
+        It raises unless each of their reads was of its file's pinned version.
+        """
+        unconfirmed, self._unconfirmed = self._unconfirmed, []
+        return lambda: _call_each(unconfirmed)
 
     def finish(self) -> None:
         """Once every task has ended well: confirm the reads, and leave the decoders to later calls."""
-        self.confirm()
+        self.confirmation()()
         for turns in self._decoders.values() if self.resumes else ():
             loops.keep_decoder(turns.decoder)
 
@@ -199,15 +206,16 @@ class Fetcher:
             needed = sum(round_up(length, 16) for _, length, target in run if type(target) is not memoryview)
             if len(run) > 1 and _overlap(run):
                 needed, run = stop - start, [(start, stop - start, partial(_hand_out, start=start, run=run))]
-            yield ReadTask(
-                partial(self._fetch, blob, run, needed), needed, stop - start, 0, stop - start + request
-            )
+            fetch = partial(self._fetch, blob, run, needed, self._unconfirmed)
+            yield ReadTask(fetch, needed, stop - start, 0, stop - start + request)
         for _, length, target in reads if len(single) < len(reads) else ():
             if type(target) is Ranges and isinstance(blob, Source):
                 count, fetch = len(target.starts), partial(self._fetch_ranges, blob, length, target)
                 yield ReadTask(fetch, length, length, 0, length + count * request, count)
 
-    def _fetch(self, source: Source, run: list[Read], needed: int) -> None:
+    def _fetch(
+        self, source: Source, run: list[Read], needed: int, unconfirmed: list[Callable[[], None]]
+    ) -> None:
         """Read a run in one request, and pass each range to its destination. Gaps go to a spare buffer."""
         spare = scratch(needed)
         junk = spare[:0]
@@ -229,7 +237,7 @@ class Fetcher:
         offset, buffers = loops.copy_kept(source, run[0][0], buffers)
         confirm = source.read_unconfirmed(offset, buffers) if buffers else None
         if confirm:
-            self._unconfirmed.append(confirm)
+            unconfirmed.append(confirm)
         if self.crcs:
             for offset, buffer in wanted:
                 self.crcs.see(source, offset, buffer)

@@ -1,6 +1,7 @@
 """libcurl's handles, each of which keeps a connection open for the next request."""
 
 import ctypes
+import math
 import os
 import sys
 import threading
@@ -17,7 +18,7 @@ _IDLE_SECONDS = 60
 # So many outlast a checkpoint, as a new one takes a handshake and a reading of all the roots.
 _SPARE = 2
 # libcurl needs the GIL for each 16 KiB, and a busy thread keeps it for a switch interval, usually 5 ms.
-_SWITCH_SECONDS = 0.001
+_SWITCH_SECONDS = 0.0001
 
 
 def _most_handles() -> int:
@@ -72,7 +73,7 @@ class _Pool:
                 self._idle.append((key, handle, time.monotonic() + _IDLE_SECONDS))
                 self._changed.notify()
             if self._usual_interval and not self._busy:
-                if sys.getswitchinterval() == _SWITCH_SECONDS:
+                if math.isclose(sys.getswitchinterval(), _SWITCH_SECONDS):
                     # Python rounds down to microseconds, so the value that it gave could come back one short.
                     sys.setswitchinterval(self._usual_interval + 1e-7)
                 self._usual_interval = 0.0
