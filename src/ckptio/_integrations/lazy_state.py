@@ -18,7 +18,7 @@ from ckptio._ops import indexing
 from ckptio._stream.placing import place
 
 # transformers reads on four threads at most, which leaves a store's connections idle.
-_GROUP_BYTES, _GROUPS_AT_ONCE = 32 * MIB, 4
+_GROUP_BYTES, _GROUPS_AT_ONCE = 32 * MIB, 8
 _LEAST_MAPPED_BYTES = MIB // 4
 
 
