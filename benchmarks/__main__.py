@@ -30,7 +30,6 @@ TITLES = {
     "bulk": "Bulk conversion",
     "inventory": "Scans, and runs with nothing to do",
     "ranks": "Joining ranks",
-    "cores": "Streaming on many cores",
     "gpu": "Loading onto a GPU",
 }
 _SHAPES = {"everyday": worst_first, "scaling": growth} | dict.fromkeys(
@@ -62,7 +61,7 @@ def main() -> None:
                 tables = _SHAPES.get(name, each_job)(rows)
                 print(f"\n### {TITLES[name]}\n\n{tables}", flush=True)
                 if given.record:
-                    page.renew(_PAGE, TITLES[name], tables, None if name in ("cores", "gpu") else _machine())
+                    page.renew(_PAGE, TITLES[name], tables, None if name == "gpu" else _machine())
 
 
 if __name__ == "__main__":
