@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import ckptio
+from seeds.gguf import write_blocks
 from support.values import assert_same
 
 MIB = 1 << 20
@@ -107,10 +108,7 @@ def test_compressed_operands_are_inflated_once(tmp_path):
 def test_a_dequantised_transpose_reads_in_long_ranges(tmp_path):
     kind = gguf.GGMLQuantizationType.Q8_0
     blocks = gguf.quantize(np.random.default_rng(0).standard_normal((8192, 512), np.float32), kind)
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
-    writer.add_tensor("w", blocks, raw_dtype=kind)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
+    write_blocks(tmp_path / "m.gguf", kind.name, blocks)
     turned = ckptio.Checkpoint({"w": ckptio.open(tmp_path / "m.gguf")["w"].dequantize().T})
     found, peak, reads = converted(turned, tmp_path, "16MiB")
     assert np.array_equal(found["w"], gguf.dequantize(blocks, kind).T) and reads < 64 and peak < 32 * MIB

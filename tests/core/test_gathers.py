@@ -14,6 +14,7 @@ from ckptio._core.nodes import nodes_in
 from ckptio._core.workers import Workers
 from ckptio._ops import gather, layout
 from ckptio._stream import spans, tuning
+from seeds.gguf import write_blocks
 from support.values import assert_same
 
 SHAPES = [(300,), (40, 30), (6, 200), (150, 4), (5, 12, 9), (3, 4, 5, 6)]
@@ -150,10 +151,7 @@ def test_listed_rows_and_columns_of_a_quantised_weight(scheme):
 def test_listed_rows_of_blocks(tmp_path):
     kind = gguf.GGMLQuantizationType.Q8_0
     blocks = gguf.quantize(np.random.default_rng(0).standard_normal((50, 96), np.float32), kind)
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
-    writer.add_tensor("w", blocks, raw_dtype=kind)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
+    write_blocks(tmp_path / "m.gguf", kind.name, blocks)
     stored, rows = ckptio.open(tmp_path / "m.gguf").stored["w"], [40, 2, 9, 2]
     assert np.array_equal(stored[rows].to_numpy(raw=True), blocks[rows])
     assert np.array_equal(

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import ckptio
-from seeds.gguf import assemble, random_blocks, save, tensor
+from seeds.gguf import assemble, random_blocks, tensor, write_blocks
 
 Type = gguf.GGMLQuantizationType
 DEQUANTIZED = [
@@ -29,13 +29,6 @@ DEQUANTIZED = [
 QUANTIZED = [
     kind.name for kind, (block, _) in gguf.GGML_QUANT_SIZES.items() if block > 1 and kind != Type.Q8_1
 ]
-
-
-def write_blocks(path, name, blocks, **options):
-    writer = gguf.GGUFWriter(path, "test", **options)
-    writer.add_tensor("w", blocks, raw_dtype=Type[name])
-    save(writer)
-    return path
 
 
 def expected(name, blocks):

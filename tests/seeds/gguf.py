@@ -62,6 +62,14 @@ def save(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
+def write_blocks(path: Path, name: str, blocks: np.ndarray, **options) -> Path:
+    """A file with the one tensor "w", of the quantised type of this name."""
+    writer = gguf.GGUFWriter(path, "test", **options)
+    writer.add_tensor("w", blocks, raw_dtype=gguf.GGMLQuantizationType[name])
+    save(writer)
+    return path
+
+
 def model(path: Path, alignment: int | None = None, **options) -> Path:
     """Each type of value, and plain and quantised tensors, as the gguf package writes them."""
     writer = gguf.GGUFWriter(path, "llama", **options)
