@@ -68,8 +68,9 @@ class Assigned(dict[Any, list[Mapping[str, Any]]]):
     """How the addresses on that filesystem start, by `start_of`. None means that all are on it."""
 
     def filesystem_of(self, url: str) -> Any:
-        is_on_it = self.filesystem and (self.starts is None or start_of(url) in self.starts)
-        return self.filesystem() if self.filesystem and is_on_it else None
+        if self.filesystem and (self.starts is None or start_of(url) in self.starts):
+            return self.filesystem()
+        return None
 
     def of(self, url: str) -> dict[str, Any]:
         """The options that may go to this place."""

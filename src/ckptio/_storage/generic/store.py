@@ -66,11 +66,11 @@ def _translated(failure: str, error: Exception) -> Exception:
         return AccessDeniedError(f"{failure}: access denied ({cause})")
     if any(is_passing(each) or quirks.is_broken(each) for each in causes(real)):
         return RetryableError(cause)
+    lasting = StorageError(f"{failure}: {cause}")
     if isinstance(real, TypeError):
-        return StorageError(f"{failure}: {cause}")
+        return lasting
     if isinstance(error, FileNotFoundError | NotADirectoryError) and status in (0, 404):
         return NotFoundError(f"{failure}: not found ({cause})")
-    lasting = StorageError(f"{failure}: {cause}")
     return BadReplyError(lasting) if isinstance(error, OSError) and not status else lasting
 
 
