@@ -58,6 +58,12 @@ def corpus():
 
 
 @pytest.fixture(scope="session")
+def frameworks(corpus):
+    """Other frameworks' checkpoints, with the right results. They lie beside the corpus."""
+    return corpus.parent / "frameworks"
+
+
+@pytest.fixture(scope="session")
 def hub():
     """Skips the test where the Hub cannot be reached."""
     endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
