@@ -1,4 +1,4 @@
-"""Facts about models, as data. `make tables` writes each with scripts/NAME_table.py."""
+"""Facts about models, as data. `make tables` writes each with scripts/NAME_table.py, bar the name maps."""
 
 import json
 from functools import cache, lru_cache
@@ -9,7 +9,7 @@ from typing import Any
 @cache
 def load(name: str) -> dict[str, Any]:
     """A table, which every caller shares and none may change."""
-    table: dict[str, Any] = json.loads(Path(__file__).with_name(f"{name}.json").read_bytes())
+    table: dict[str, Any] = json.loads((Path(__file__).parent / f"{name}.json").read_bytes())
     return table
 
 

@@ -1,0 +1,81 @@
+"""Translating tensors to and from the names and layouts of transformers, by the maps in `_tables/names`."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from ckptio import _tables
+from ckptio._core.errors import PlanError, quote
+from ckptio._core.nodes import Node
+from ckptio._ops import layout
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+class NameMap(Struct, forbid_unknown_fields=True):
+    """How one format names the weights of transformers' models."""
+
+    modules: dict[str, str] = {}
+    """transformers' name for each of the format's modules, with # for a layer's number."""
+    rotary: list[str] = []
+    """Its modules whose rows rotate in neighbouring pairs, where transformers pairs the halves of a head."""
+    dropped: str = ""
+    """A regex for the tensors, of either side, that the other side computes for itself."""
+
+
+class Translation(NamedTuple):
+    nodes: dict[str, Node]
+    """In the source's order."""
+    old_names: dict[str, str]
+    """What each of the `nodes` was called."""
+    unknown: list[str]
+    """Those that the map has no name for, and that keep their own."""
+
+
+@cache
+def name_map(format: str) -> NameMap | None:
+    """The map of the format with this name, if it has one."""
+    try:
+        return msgspec.convert(_tables.load(f"names/{format}"), NameMap)
+    except FileNotFoundError:
+        return None
+
+
+def _permuted(name: str, node: Node, head_dim: int, *, to_halves: bool) -> Node:
+    """The rows of each head, from (0, 1, 2, 3...) to (0, 2... 1, 3...), or back."""
+    if not node.shape or head_dim <= 0 or head_dim % 2 or node.shape[0] % head_dim:
+        raise PlanError(
+            f"tensor {quote(name)} has the shape {list(node.shape)}, "
+            f"whose rows are not rotary heads of size {head_dim}"
+        )
+    rows, *rest = node.shape
+    pairs = (head_dim // 2, 2) if to_halves else (2, head_dim // 2)
+    heads = layout.reshape(node, (rows // head_dim, *pairs, *rest))
+    return layout.reshape(layout.transpose(heads, (0, 2, 1, *range(3, len(heads.shape)))), node.shape)
+
+
+def translated(
+    nodes: Mapping[str, Node], names: NameMap, *, to_transformers: bool, head_dim: int | None = None
+) -> Translation:
+    """The tensors under the other side's names. With a `head_dim`, the rotary ones are permuted too."""
+    modules = names.modules if to_transformers else {ours: theirs for theirs, ours in names.modules.items()}
+    result = Translation({}, {}, [])
+    for old, node in nodes.items():
+        if names.dropped and re.fullmatch(names.dropped, old):
+            continue
+        module, _, parameter = old.rpartition(".")
+        outline = _LAYER.sub("#", module, 1)
+        if "#" in module or outline not in modules or parameter not in ("weight", "bias"):
+            result.unknown.append(new := old)
+        else:
+            new = f"{modules[outline].replace('#', ''.join(_LAYER.findall(module)))}.{parameter}"
+            if head_dim is not None and (outline if to_transformers else modules[outline]) in names.rotary:
+                node = _permuted(old, node, head_dim, to_halves=to_transformers)
+        if (other := result.old_names.setdefault(new, old)) != old:
+            raise PlanError(f"both {quote(other)} and {quote(old)} would be named {quote(new)}")
+        result.nodes[new] = node
+    return result
