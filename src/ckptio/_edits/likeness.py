@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from ckptio._core.errors import FormatError, LimitError, quote, quote_list
-from ckptio._repo.config import ROPE_KEYS, Json, names_a_model, read_json, rope_of
-from ckptio._repo.folder import StoredFolder
+from ckptio._repo.config import ROPE_KEYS, Json, names_a_model, rope_of
 from ckptio._repo.model import Model
+from ckptio._repo.vocabulary import GGUF_TOKENS, VOCABULARY_FILES, files_named, read_bytes, tokens_in
 from ckptio._storage.store import File
 
 # Keys that say how a model was saved, trained or is to be run, and nothing of what its weights mean.
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     r"_.*|.*version|.*dtype|.*name_or_path|architectures|auto_map|transformers_weights|unsloth.*"
     r"|.*(dropout|drop_path|pdrop|layerdrop|jitter|initializer|checkpointing).*|init_(std|range)"
     r"|(.*_)?(loss|lr|learning_rate|seed|epoch)(_.*)?|(global_)?step|problem_type|finetuning_task"
@@ -21,19 +21,13 @@ _HARMLESS = re.compile(
     r"|pretraining_tp|attn_implementation|task_specific_params|(forced_)?(bos|eos|pad)_token_id"
     r"|(max|min)_length|do_sample|temperature|top_p|num_beams|early_stopping|(length|repetition)_penalty"
 )
-# A tokenizer may be saved in several forms, and the first of these is the one that a loader takes.
-_VOCABULARIES = (
-    *("tokenizer.json", "vocab.json", "vocab.txt"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
-)
-_ADDED = "added_tokens.json"
 
 
 def _settings(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The settings that matter, with those of nested configs under dotted keys."""
     own = {key: value for key, value in config.items() if key not in ROPE_KEYS}
     for key, value in (own | rope_of(config)).items():
-        if _HARMLESS.fullmatch(key):
+        if HARMLESS.fullmatch(key):
             continue
         if key.endswith("config") and isinstance(value, dict):
             yield from _settings(value, f"{prefix}{key}.")
@@ -57,19 +51,9 @@ def _differing_settings(first: Model, other: Model) -> Iterator[str]:
             yield from _differing(ours, theirs, shared_only=versions[0] != versions[1])
     # A GGUF file holds its own config and vocabulary.
     if architecture := first.metadata.values.get("general.architecture"):
-        own = ("general.architecture", f"{architecture}.", "tokenizer.ggml.tokens")
+        own = ("general.architecture", f"{architecture}.", GGUF_TOKENS)
         a, b = ({k: v for k, v in m.metadata.values.items() if k.startswith(own)} for m in (first, other))
         yield from _differing(a, b, shared_only=True)
-
-
-def _vocabulary_files(model: Model, folder: str) -> dict[str, File]:
-    """The tokenizer's files in one of the model's folders, by their names."""
-    names, files = (*_VOCABULARIES, _ADDED), model.files
-    # An adapter's tokenizer takes the place of the model's own, and a lender's only fills in for it.
-    found = {name: files.replacing[name] for name in names if name in files.replacing}
-    for repo in filter(None, (model.source, files.lender and files.lender.repo)):
-        found = found or StoredFolder(repo.folder / folder).among(names)
-    return found
 
 
 def _tokenizer_folders(model: Model) -> list[str]:
@@ -81,36 +65,20 @@ def _tokenizer_folders(model: Model) -> list[str]:
 
 def _tokens(files: Mapping[str, File]) -> dict[int, str]:
     """Each row's token. It is empty if the vocabulary is in a form that ckptio does not read."""
-    with suppress(FormatError, LimitError, LookupError, TypeError, AttributeError):
-        if file := files.get("tokenizer.json"):
-            tokenizer = read_json(file)
-            rows = tokenizer["model"]["vocab"]
-            rows = rows if isinstance(rows, dict) else {token: row for row, (token, *_) in enumerate(rows)}
-            rows |= {each["content"]: each["id"] for each in tokenizer.get("added_tokens", ())}
-        elif file := files.get("vocab.json"):
-            rows = read_json(file)
-        else:
-            lines = _content(files["vocab.txt"]).splitlines()
-            rows = {line.decode(errors="replace"): row for row, line in enumerate(lines)}
-        rows |= read_json(files[_ADDED]) if _ADDED in files else {}
-        return {int(row): token for token, row in rows.items() if type(row) is int}
+    with suppress(FormatError, LimitError):
+        return tokens_in(files)
     return {}
 
 
 def token_count(model: Model) -> int | None:
     """How many rows the model's tokenizer needs: None if it has none, and 0 if it cannot be read."""
-    files = _vocabulary_files(model, "")
+    files = files_named(model, VOCABULARY_FILES)
     return max(_tokens(files), default=-1) + 1 if files else None
-
-
-def _content(file: File) -> bytes:
-    file.limits.check("max_json_bytes", file.size, f"the size of {file.url}")
-    return file.read(0, file.size)
 
 
 def _differing_vocabulary(a: Mapping[str, File], b: Mapping[str, File]) -> str | None:
     shared = [name for name in a if name in b]
-    changed = [name for name in shared if _content(a[name]) != _content(b[name])]
+    changed = [name for name in shared if read_bytes(a[name]) != read_bytes(b[name])]
     if not (a and b) or (a.keys() == b.keys() and not changed):
         return None
     ours, theirs = _tokens(a), _tokens(b)
@@ -130,5 +98,6 @@ def differences(first: Model, other: Model) -> Iterator[str]:
     if keys := list(_differing_settings(first, other)):
         yield f"other values for the settings {quote_list(keys)}"
     for folder in _tokenizer_folders(first):
-        if found := _differing_vocabulary(*(_vocabulary_files(each, folder) for each in (first, other))):
+        ours, theirs = (files_named(each, VOCABULARY_FILES, folder) for each in (first, other))
+        if found := _differing_vocabulary(ours, theirs):
             yield found
