@@ -25,6 +25,7 @@ _BUILT_IN = {
     "dcp": "dcp.format",
     "pt2": "pt2",
     "onnx": "onnx",
+    "flax": "flax.format",
     "zero": "zero",
     "fsdp": "fsdp",
 }

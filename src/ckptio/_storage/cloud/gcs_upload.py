@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import google_crc32c
 import msgspec
 
+from ckptio._core.crc32c import crc32c
 from ckptio._core.errors import StorageError
 from ckptio._core.log import log
 from ckptio._core.sizes import MIB
@@ -35,8 +35,7 @@ def _crc32c(body: Body) -> str:
     value = 0
     body.seek(0)
     while data := body.read(MIB):
-        # Older versions of the library take nothing but bytes.
-        value = google_crc32c.extend(value, bytes(data))
+        value = crc32c(data, value)
     return b64encode(value.to_bytes(4)).decode()
 
 
