@@ -6,26 +6,15 @@ from typing import Any
 from ckptio._core.blobs import Encoded
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.sizes import MIB
-from ckptio._stream.codecs.arrow_io import decompress_stream
+from ckptio._core.workers import check_cancelled
+from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
+from ckptio._stream.codecs.deflate import inflate
 from ckptio._stream.codecs.parquet import decode_column
 
 Pieces = Iterator[Any]
 
 REVISIONS: dict[str, int] = {}
 """The revision of each decoder whose output has been corrected. All others have 1."""
-
-
-def _inflate(blob: Encoded, pieces: Pieces) -> Iterator[bytes]:
-    from zlib_ng import zlib_ng as zlib
-
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-    try:
-        for data in pieces:
-            while not inflater.eof and (piece := inflater.decompress(data, MIB)):
-                yield piece
-                data = inflater.unconsumed_tail
-    except zlib.error as error:  # type: ignore[misc]
-        raise FormatError(f"the deflated data at byte {blob.offset:,} is damaged ({error})") from None
 
 
 def _varints(blob: Encoded, pieces: Pieces) -> Iterator[bytes]:
@@ -35,26 +24,58 @@ def _varints(blob: Encoded, pieces: Pieces) -> Iterator[bytes]:
 
 
 _DECODERS: dict[str, Callable[[Encoded, Pieces], Iterator[bytes | memoryview]]] = {
-    "deflate": _inflate,
-    "zstd": lambda blob, pieces: decompress_stream("zstd", pieces, min(MIB, blob.size)),
+    **dict.fromkeys(("deflate", "zlib", "gzip"), lambda blob, pieces: inflate(blob, blob.codec, pieces)),
+    "zstd": lambda blob, pieces: decompress_stream("zstd", pieces, min(MIB, _stream_size(blob) or blob.size)),
     "varint": _varints,
     "arrow": lambda blob, pieces: decompress_stream(str(blob.args[0]), pieces),
     "parquet": decode_column,
 }
 
 
+def _stream_size(blob: Encoded) -> int | None:
+    """How many bytes the whole stream must give, where its format says so.
+
+    A chunk of an array has that as its first argument. The blob may be shorter: it ends with the last value
+    that lies inside the array, so that a read of all those values reaches its end.
+    """
+    if blob.codec not in ("zlib", "gzip", "zstd") or not blob.args:
+        return blob.size if blob.codec in ("zlib", "gzip") else None
+    if type(size := blob.args[0]) is not int or size < blob.size:
+        raise _damaged(blob, "it is shorter than the part that is used")
+    return size
+
+
+def _damaged(blob: Encoded, cause: str) -> FormatError:
+    return damaged(f"{blob.codec} data at byte {blob.offset:,}", cause)
+
+
+def _check_rest(blob: Encoded, pieces: Pieces, seen: int, size: int) -> None:
+    """Run a decoder to its end, which is where it compares its checksum."""
+    while seen <= size and (piece := next(pieces, None)) is not None:
+        check_cancelled()
+        seen += len(piece)
+    if seen != size:
+        raise _damaged(blob, f"it holds {'more' if seen > size else 'fewer'} than its {size:,} bytes")
+
+
 def decode(blob: Encoded, encoded: Pieces) -> Iterator[memoryview]:
-    """Exactly the `blob.size` bytes that the blob declares, or an error. `encoded` gives its range."""
+    """Exactly the `blob.size` bytes that the blob declares, or an error. `encoded` gives its range.
+
+    The last piece of a chunk is given only once the chunk's length and checksum have been found right.
+    """
     if blob.codec not in _DECODERS:
         raise UnsupportedError(f"there is no decoder named {quote(blob.codec)}: upgrade ckptio")
     left = blob.size
     with error_prefix(blob.source.url):
-        pieces = _DECODERS[blob.codec](blob, encoded)
+        whole, pieces = _stream_size(blob), _DECODERS[blob.codec](blob, encoded)
         while left:
             piece = next(pieces, None)
             if piece is None:
                 raise FormatError(f"the {blob.codec} data at byte {blob.offset:,} ends {left:,} bytes early")
             if len(piece):
-                view = memoryview(piece).cast("B")[:left]
+                view = memoryview(piece).cast("B")
+                if whole is not None and len(view) >= left:
+                    _check_rest(blob, pieces, blob.size - left + len(view), whole)
+                view = view[:left]
                 left -= len(view)
                 yield view
