@@ -1,4 +1,4 @@
-"""Plots of tensors, statistics and diffs. Each returns its axes, and draws on `ax` if it is given one."""
+"""Plots of tensors, statistics, diffs and runs. Each returns its axes, and draws on `ax` if given one."""
 
 from ckptio._core.errors import missing_extra as _missing_extra
 
@@ -7,6 +7,7 @@ try:
 except ImportError:
     raise _missing_extra("plot", "ckptio.plot") from None
 
-from ckptio._api.plots import diff, heatmap, histogram, layers
+from ckptio._api.plots import heatmap, histogram
+from ckptio._api.table_plots import diff, layers, series
 
-__all__ = ["diff", "heatmap", "histogram", "layers"]
+__all__ = ["diff", "heatmap", "histogram", "layers", "series"]

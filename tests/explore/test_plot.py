@@ -123,10 +123,14 @@ def test_experts_are_averaged():
 def test_a_diff_is_a_grid_of_parts_and_layers():
     ax = drawn(plot.diff(ckptio.diff(model(), {**model(2.0), "extra": np.ones(1)}), "max_abs"))
     nan = np.nan
-    np.testing.assert_array_equal(cells(ax), [[nan, 0, 3, 1023], [nan, 0, 3, 1023], [1, nan, nan, nan]])
     assert [label.get_text() for label in ax.get_xticklabels()] == ["none", "0", "2", "10"]
-    assert [label.get_text() for label in ax.get_yticklabels()] == ["h.*.q", "h.*.up", "embed"]
-    assert "7 of 8 tensors" in ax.get_title()
+    assert dict(zip([label.get_text() for label in ax.get_yticklabels()], cells(ax).tolist())) == {
+        "extra": pytest.approx([nan] * 4, nan_ok=True),
+        "net.embed": pytest.approx([1, nan, nan, nan], nan_ok=True),
+        "net.h.*.q": pytest.approx([nan, 0, 3, 1023], nan_ok=True),
+        "net.h.*.up": pytest.approx([nan, 0, 3, 1023], nan_ok=True),
+    }
+    assert ax.get_title().endswith("no max_abs in extra")
 
 
 def test_tables_that_cannot_be_drawn():

@@ -94,27 +94,29 @@ def _cuts(start: int, length: int, step: int) -> Array:
     return np.maximum(0, np.arange(-(start % step), length, step))
 
 
-def grid(model: Model, most_cells: int, memory: int | str) -> Grid:
-    """The tensor as a matrix of cells: its values if they fit, and otherwise each cell's root mean square."""
+def grid(model: Model, most_cells: int, memory: int | str, *, absmax: bool) -> Grid:
+    """The tensor as a matrix of cells: its values if they fit, or else each cell's RMS or `absmax`."""
     (shape,) = (node.shape for node in model.stored.values())
     rows, columns = (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
     down, across = (max(1, -(-extent // most_cells)) for extent in (rows, columns))
     sums, offset = np.zeros((-(-rows // down), -(-columns // across))), 0
     reduced, not_finite = down * across > 1, 0
+    each, together = (np.abs, np.maximum) if reduced and absmax else (np.square, np.add)
     firsts: dict[bool, tuple[int, float]] = {}
     with np.errstate(all="ignore"):
         for strip in _strips(model, memory):
-            for box, block in in_boxes(strip * strip if reduced else strip, (rows, columns), offset):
+            for box, block in in_boxes(each(strip) if reduced else strip, (rows, columns), offset):
                 row, column = box[0].start, box[1].start
-                block = np.add.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
-                block = np.add.reduceat(block, _cuts(row, block.shape[0], down), axis=0)
-                sums[row // down :, column // across :][: block.shape[0], : block.shape[1]] += block
+                block = together.reduceat(block, _cuts(column, block.shape[1], across), axis=1)
+                block = together.reduceat(block, _cuts(row, block.shape[0], down), axis=0)
+                cells = sums[row // down :, column // across :][: block.shape[0], : block.shape[1]]
+                together(cells, block, out=cells)
             if count := len(strip) - int(np.count_nonzero(finite := np.isfinite(strip))):
                 not_finite += count
                 at = int(nans.argmax() if (nans := np.isnan(strip)).any() else finite.argmin())
                 firsts.setdefault(bool(nans[at]), (offset + at, float(strip[at])))
             offset += len(strip)
-    if reduced:
+    if reduced and not absmax:
         sizes = (np.diff(_cuts(0, n, step), append=n) for n, step in [(rows, down), (columns, across)])
         sums = np.sqrt(sums / np.outer(*sizes))
     cells = np.where(np.isfinite(sums), sums, np.nan)
