@@ -28,7 +28,9 @@ def assert_matches(row, array):
     nans = np.isnan(values).sum()
     counts = values.size, (values == 0).sum(), nans, values.size - finite.size - nans
     assert (row["count"], row["zeros"], row["nans"], row["infs"]) == counts
-    assert row["l2"] == pytest.approx(np.sqrt((finite**2).sum()), rel=1e-11, abs=0)
+    l2 = np.sqrt((finite**2).sum()) if finite.size or not values.size else None
+    assert row["l2"] == (l2 and pytest.approx(l2, rel=1e-11, abs=0))
+    assert row["absmax"] == (abs(finite).max() if finite.size else None)
     if finite.size:
         assert (row["min"], row["max"]) == (finite.min(), finite.max())
         assert row["mean"] == pytest.approx(finite.mean(), rel=1e-11, abs=1e-13 * abs(finite).max())
@@ -119,7 +121,7 @@ def test_one_pass_reads_tied_tensors_once(tmp_path, web):
     before, seen = opened.traffic.bytes, []
     tied = ckptio.Checkpoint({"a": opened["w"], "b": opened["w"]})
     a, b = tied.stats(memory="1MiB", progress=lambda *state: seen.append(state)).to_pylist()
-    assert a | {"name": "b"} == b
+    assert a | {"name": "b", "part": "b"} == b
     assert opened.traffic.bytes - before == array.nbytes
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == ((0, array.nbytes), (array.nbytes, array.nbytes))

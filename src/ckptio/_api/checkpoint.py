@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import replace
+from functools import partial
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
@@ -12,6 +13,7 @@ from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import FLOAT32, as_dtype
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
+from ckptio._core.layer_order import Order
 from ckptio._core.limits import DEFAULT_LIMITS
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.notes import warn_of
@@ -111,6 +113,8 @@ class _ItemsView(ItemsView[str, Tensor]):
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, with their metadata and config. Get one from `ckptio.open`, or build one.
 
+    It iterates with layer 2 before layer 10. `table()`, streams and conversions keep the files' order.
+
     A quantised weight has its plain name and its values. `stored` has its codes and scales. `+`, `-`, `*`
     and `/` work lazily on all the float tensors, with a number or a checkpoint of the same names and shapes.
 
@@ -141,6 +145,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def _hold(self, model: Model) -> None:
         self._model = model
         self._tensors: dict[str, Tensor] = {}
+        self._order = Order()
         self._seen: Overview | None = None
         self._stored: tuple[Model, Self] | None = None
         # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
@@ -148,7 +153,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._config_copy: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tensors": {}, "_seen": None, "_stored": None}
+        return vars(self) | {"_tensors": {}, "_order": Order(), "_seen": None, "_stored": None}
 
     def _configured(self) -> Model:
         """The model, with the changes that the user has made to `config` so far, on which values depend."""
@@ -156,6 +161,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if config is not None and config != model.config.value:
             given = model.config.replaced(strict(config, is_config=True))
             self._model = model = model.for_user().with_config(given)
+            self._order = Order()
             self._tensors = {name: each for name, each in self._tensors.items() if not each._codes}
         return model
 
@@ -297,7 +303,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._model.values.names)
+        return iter(self._order.of(self._model.values.names))
 
     def __len__(self) -> int:
         return len(self._model.values.names)
@@ -314,7 +320,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def values(self) -> ValuesView[Tensor]:
-        """The tensors, in order.
+        """The tensors, in the order of their layers.
 
         >>> ckpt["embed.weight"] in ckpt.values()
         True
@@ -322,7 +328,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return _TensorsView(self)
 
     def items(self) -> ItemsView[str, Tensor]:
-        """The names and the tensors, in order.
+        """The names and the tensors, in the order of their layers.
 
         >>> [(name, tensor.shape) for name, tensor in ckpt.items()]
         [('embed.weight', (4, 3)), ('layers.0.q_proj.weight', (128, 128))]
@@ -458,7 +464,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.close()
 
     def table(self) -> "pa.Table":
-        """The catalog: one row a tensor, from the headers alone.
+        """The catalog: one row a tensor, in the files' order, from the headers alone.
 
         >>> ckpt.table()["shape"].to_pylist()
         [[4, 3], [128, 128]]
@@ -474,21 +480,41 @@ class Checkpoint(Mapping[str, Tensor]):
         return as_table(weight_rows(self._configured()), CATALOG_SCHEMA)
 
     def stats(
-        self, *, sample: Size | None = None, memory: Size = "512MiB", progress: "Progress" = None
+        self,
+        *globs: str,
+        columns: Mapping[str, Callable[[Tensor], Any]] | None = None,
+        sample: Size | None = None,
+        memory: Size = "512MiB",
+        progress: "Progress" = None,
     ) -> "pa.Table":
         """One row a tensor, from one streaming pass. Moments are over the finite values, in float64.
 
         Args:
+            globs: Measure only the tensors that match any of these.
+            columns: More columns, each from a function that is given the whole lazy tensor. Several threads
+                call them, for as many tensors at a time as fit in `memory`.
             sample: Estimate a larger tensor from this many of its bytes. Its row then says `sampled`.
             memory: The most tensor data to hold at a time.
             progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
 
         >>> ckpt.stats().select(["name", "max", "nans"]).to_pylist()[0]
         {'name': 'embed.weight', 'max': 11.0, 'nans': 0}
+        >>> ckpt.stats("embed.*", columns={"peak_row": lambda t: t.norm(1).argmax()})["peak_row"].to_pylist()
+        [3]
         """
         from ckptio._explore.stats import stats
 
-        return stats(self._snapshot(), sample, memory, progress)
+        chosen, functions = self.select(*globs) if globs else self, {} if columns is None else columns
+        if not isinstance(functions, Mapping) or not all(
+            isinstance(name, str) and callable(function) for name, function in functions.items()
+        ):
+            raise TypeError("columns is a dict from each column's name to a function of a tensor")
+        measures = {name: partial(chosen._measured, function) for name, function in functions.items()}
+        return stats(chosen._snapshot(), measures, sample, memory, progress)
+
+    def _measured(self, function: Callable[[Tensor], Any], name: str) -> Any:
+        value = function(self[name])
+        return value.to_numpy() if isinstance(value, Tensor) else value
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self._catalog().__arrow_c_stream__(requested_schema)
@@ -580,7 +606,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._with(warning_of_doubts(merged(base, other), base))
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
-        """Every tensor in order, in pieces of at most `chunk_size`, within `memory`.
+        """Every tensor in the files' order, in pieces of at most `chunk_size`, within `memory`.
 
         >>> [chunk.count for chunk in ckpt.select("layers.*").chunks(chunk_size="32KiB")]
         [8192, 8192]
@@ -593,7 +619,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def batches(
         self, *, batch_size: Size = "16MiB", memory: Size = "512MiB", values: Any = None
     ) -> "pa.RecordBatchReader":
-        """Every tensor in order, as Arrow batches with a row for each chunk.
+        """Every tensor in the files' order, as Arrow batches with a row for each chunk.
 
         Args:
             batch_size: The most tensor data in a batch.
@@ -653,7 +679,7 @@ class Checkpoint(Mapping[str, Tensor]):
         nodes = self._configured().decoded().prepared()
         first = first_names(nodes)
         loaded = load({name: node for name, node in nodes.items() if name not in first} if first else nodes)
-        return {name: loaded[first.get(name, name)] for name in nodes}
+        return {name: loaded[first.get(name, name)] for name in self}
 
     def to_numpy(self) -> "dict[str, Array]":
         """Read every tensor into a new array. Tied names share one.

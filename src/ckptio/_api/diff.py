@@ -12,6 +12,7 @@ from ckptio._api.opening import open
 from ckptio._api.tensor import Tensor, as_tensor, label_of
 from ckptio._core.errors import ArgumentError, blaming
 from ckptio._core.progress import Progress
+from ckptio._edits import naming
 from ckptio._explore import diff as comparing
 from ckptio._repo.model import Model
 from ckptio._storage.urls import Readable, is_open_file
@@ -37,7 +38,7 @@ def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
 def diff(
     a: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
     b: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
-    *,
+    *globs: str,
     data: bool = True,
     atol: float = 0.0,
     memory: int | str = "512MiB",
@@ -46,10 +47,12 @@ def diff(
     """Compare two checkpoints or two tensors, streaming: one row for each name in either.
 
     `status` is equal, changed, only_a, only_b, shape, dtype or unread. `max_abs`, `rel_l2` (relative to a)
-    and `cosine` are over the positions where both sides are finite.
+    and `cosine` are over the positions where both sides are finite. They are null if there are none, or if
+    the only changes are at the others, which `not_finite` counts.
 
     Args:
         a, b: Checkpoints, URLs, open files or state dicts; or lazy tensors, numpy arrays or torch tensors.
+        globs: Compare only the tensors that match any of these, on either side.
         data: If False, compare only names, shapes and dtypes, and read no data.
         atol: A tensor is equal if no two values are further apart than this. NaN equals NaN.
         memory: The most tensor data to hold at a time.
@@ -62,4 +65,6 @@ def diff(
         with blaming("atol"):
             raise ArgumentError(f"atol must be zero or more, not {atol}")
     with ExitStack() as stack:
-        return comparing.diff(*_models(a, b, stack), data=data, atol=atol, memory=memory, progress=progress)
+        models = _models(a, b, stack)
+        models = naming.selected_in_each(models, globs) if globs else models
+        return comparing.diff(*models, data=data, atol=atol, memory=memory, progress=progress)

@@ -1,6 +1,5 @@
 """Finding tensors by name."""
 
-import fnmatch
 import heapq
 import re
 from collections import Counter, UserString
@@ -9,6 +8,7 @@ from itertools import islice
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import ArgumentError, quote, quote_list
+from ckptio._core.globs import glob_matcher
 from ckptio._core.sizes import counted
 
 _MOST_COMPARED, _DEEPEST_PREFIX = 500, 8
@@ -45,7 +45,7 @@ def matches(glob: str, names: Collection[str]) -> list[str]:
     """The names that the glob matches. A name also matches itself, brackets and all."""
     if not isinstance(glob, str):
         raise TypeError(f"a glob is a string, not a {type(glob).__name__}: for a list, write select(*globs)")
-    return [glob] if glob in names else list(filter(re.compile(fnmatch.translate(glob)).match, names))
+    return [glob] if glob in names else list(filter(glob_matcher(glob), names))
 
 
 def matching(globs: str | Iterable[str], names: Collection[str]) -> set[str]:

@@ -1,7 +1,7 @@
 """Choosing tensors by name, and giving them new names."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -66,6 +66,16 @@ def selected(
     chosen, excluded = matched(globs) if globs else None, matched(exclude)
     kept = {name: name for name in names if (chosen is None or name in chosen) and name not in excluded}
     return _with_names(model, kept, of_weights=of_weights)
+
+
+def selected_in_each(models: Sequence[Model], globs: Iterable[str]) -> list[Model]:
+    """The weights that match any of the `globs`, in each model. A glob must match in one at least."""
+    listed = [[*model.values, *model.skipped] for model in models]
+    chosen = matching(globs, dict.fromkeys(chain(*listed)))
+    return [
+        _with_names(model, {name: name for name in names if name in chosen}, of_weights=True)
+        for model, names in zip(models, listed)
+    ]
 
 
 def under(model: Model, prefix: str) -> Model:

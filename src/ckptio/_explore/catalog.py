@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import DType, Shape
 from ckptio._core.nodes import Node, Stored, first_names, leaves, source_of
+from ckptio._explore.layers import layers_and_parts
 from ckptio._quant.values import ListedWeight
 from ckptio._repo.model import Model
 
@@ -48,8 +49,10 @@ def weight_rows(model: Model, listed: Mapping[str, ListedWeight] | None = None) 
 
 
 def as_table(records: Iterable[tuple[Any, ...]], schema: "pa.Schema") -> "pa.Table":
+    """Each record starts with a tensor's name, from which the columns `layer` and `part` are filled in."""
     import pyarrow as pa
 
     with collector_paused():
-        columns = list(zip(*records)) or [()] * len(schema)
+        columns: list[Any] = list(zip(*records)) or [()] * len(schema)
+        columns += layers_and_parts(columns[0]) if schema.names[-1] == "part" else ()
     return pa.table([pa.array(column, field.type) for column, field in zip(columns, schema)], schema=schema)

@@ -1,14 +1,16 @@
 """Comparing two models, tensor by tensor."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
+from math import sqrt
 from typing import Any
 
 import pyarrow as pa
 
 from ckptio._core.errors import quote, warn
+from ckptio._core.layer_order import in_layer_order
 from ckptio._core.names import alignment
-from ckptio._core.nodes import Node
+from ckptio._core.nodes import Node, first_names
 from ckptio._core.progress import Progress
 from ckptio._core.sizes import counted
 from ckptio._explore.catalog import as_table
@@ -17,7 +19,9 @@ from ckptio._explore.marking import marked
 from ckptio._explore.pairs import differences
 from ckptio._explore.scan import Scan
 from ckptio._explore.values import has_values
+from ckptio._ops import layout
 from ckptio._repo.model import Model
+from ckptio._stream.schema import LAYER_AND_PART
 
 SCHEMA = pa.schema(
     [
@@ -26,12 +30,27 @@ SCHEMA = pa.schema(
         *((name, pa.float64()) for name in ("max_abs", "rel_l2", "cosine")),
         ("differing", pa.int64()),
         ("note", pa.string()),
+        ("not_finite", pa.int64()),
+        *((name, pa.float64()) for name in ("l2", "l2_a")),
+        *LAYER_AND_PART,
     ]
 )
-_UNMEASURED = (None,) * 4
+_MOST_UNCOUNTED = 10_000
+
+Row = tuple[Any, ...]
 
 
-def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tuple[Any, ...]]:
+def _row(name: str, status: str, notes: Iterable[str | None], found: Difference | None = None) -> Row:
+    note = "; ".join(filter(None, notes)) or None
+    if found is None:
+        return name, status, None, None, None, None, note, None, None, None
+    if not found.is_measured:
+        return name, status, None, None, None, found.differing, note, found.not_finite, None, None
+    measures, norms = (found.largest, found.relative, found.cosine), (found.gap_squares, found.a_squares)
+    return name, status, *measures, found.differing, note, found.not_finite, *map(sqrt, norms)
+
+
+def _only_in(side: Model, other: Model, here: str, there: str, notes: dict[str, str]) -> Iterator[Row]:
     """The rows for the tensors that `side` has and `other` lacks. `here` and `there` are their labels."""
     missing = {name: node for name, node in side.stored.items() if name not in other.stored}
     shared = {
@@ -43,50 +62,80 @@ def _only_in(side: Model, other: Model, here: str, there: str) -> dict[str, tupl
             return f"skipped in {there}: {other.skipped[name]}"
         return f"tied to {quote(shared[node])} in {here}, which {there} has" if node in shared else None
 
-    return {name: (name, f"only_{here}", *_UNMEASURED, note(name, node)) for name, node in missing.items()}
+    return (_row(name, f"only_{here}", [note(name, node), notes.get(name)]) for name, node in missing.items())
 
 
-def _unread(a: Model, b: Model) -> Iterator[tuple[Any, ...]]:
+def _unread(a: Model, b: Model) -> Iterator[Row]:
     """The rows for the tensors that neither side can give."""
     for name in a.skipped | b.skipped:
         if name not in a.stored and name not in b.stored:
             reasons = {"a": a.skipped.get(name), "b": b.skipped.get(name)}
-            note = "; ".join(f"skipped in {side}: {reason}" for side, reason in reasons.items() if reason)
-            yield name, "unread", *_UNMEASURED, note
+            yield _row(name, "unread", (f"skipped in {side}: {why}" for side, why in reasons.items() if why))
 
 
-def _row(name: str, a: Node, b: Node, difference: Difference | None) -> tuple[Any, ...]:
-    if a.shape != b.shape:
-        return name, "shape", *_UNMEASURED, f"{list(a.shape)} in a, {list(b.shape)} in b"
+def _compared(name: str, a: Node, b: Node, difference: Difference | None, remark: str | None) -> Row:
     status, notes = "changed" if difference and difference.differing else "equal", []
-    if a.dtype is not b.dtype:
+    if a.shape != b.shape:
+        status, notes = "shape", [f"{list(a.shape)} in a, {list(b.shape)} in b"]
+        if difference is None:
+            return _row(name, status, [*notes, remark])
+        notes.append(f"measured over the first {counted(min(a.shape[0], b.shape[0]), 'row')}")
+    elif a.dtype is not b.dtype:
         status, notes = "dtype", [f"{a.dtype} in a, {b.dtype} in b"]
-    measures: tuple[float | None, ...] = _UNMEASURED
     if difference is None:
         notes.append("values not compared")
     elif not has_values(a.dtype):
         notes.append(f"compared as bytes, since {a.dtype} cannot be decoded")
-    else:
-        measures = difference.largest, difference.relative, difference.cosine, difference.differing
-        if difference.not_finite:
-            notes.append(f"NaN or infinity at {counted(difference.not_finite, 'differing position')}")
-    return name, status, *measures, "; ".join(notes) or None
+        difference = None
+    elif difference.not_finite:
+        notes.append(f"NaN or infinity at {counted(difference.not_finite, 'differing position')}")
+    return _row(name, status, [*notes, remark], difference)
+
+
+def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]]:
+    """Both sides, with the tensors that differ only in their number of rows cut to those that both have.
+
+    That is what added tokens do. A vector counts only if a matrix grew alike, as a head's bias does.
+    """
+    shapes = ((name, node.shape, b[name].shape) for name, node in a.items() if name in b)
+    grown = {n: (x[0], y[0]) for n, x, y in shapes if x != y and x and y and x[1:] == y[1:]}
+    of_matrices = {counts for name, counts in grown.items() if len(a[name].shape) > 1 and min(counts)}
+    kept = {name: range(min(counts)) for name, counts in grown.items() if counts in of_matrices}
+    return [
+        side | {name: layout.along(side[name], 0, rows) for name, rows in kept.items()} for side in (a, b)
+    ]
+
+
+def _uncounted(a: dict[str, Node], b: dict[str, Node]) -> Iterator[str]:
+    """What a total leaves out: counters, indices, and the second name of what is tied on both sides."""
+    ours, theirs = first_names(a), first_names(b)
+    for name, node in a.items():
+        if node.dtype.kind in ("bool", "int", "uint") or (
+            name in ours and (name in theirs or ours[name] in theirs)
+        ):
+            yield name
 
 
 def diff(
     left: Model, right: Model, *, data: bool, atol: float, memory: int | str, progress: Progress
 ) -> pa.Table:
+    """Tensors are read in the order of the left side's files, and listed in the layers'."""
     scan = Scan(memory, streams=2)
     (a, a_notes), (b, b_notes) = left.values.readable(), right.values.readable()
     left, right, notes = left.with_tensors(a), right.with_tensors(b), b_notes | a_notes if data else {}
-    measured = differences(left, right, scan, atol, progress) if data else {}
-    only_a = _only_in(left, right, "a", "b")
-    rows: Iterable[tuple[Any, ...]] = (
-        only_a.get(name) or _row(name, node, right.stored[name], measured.get(name))
-        for name, node in left.stored.items()
+    measured = {}
+    if data:
+        ours, theirs = _shared_rows(a, b)
+        measured = differences(left.with_tensors(ours), right.with_tensors(theirs), scan, atol, progress)
+    found = chain(
+        (_compared(n, node, b[n], measured.get(n), notes.get(n)) for n, node in a.items() if n in b),
+        _only_in(left, right, "a", "b", notes),
+        _only_in(right, left, "b", "a", notes),
+        _unread(left, right),
     )
-    rows = chain(rows, _only_in(right, left, "b", "a").values(), _unread(left, right))
-    noted = ((*row[:-1], "; ".join(filter(None, [row[-1], notes.get(row[0])])) or None) for row in rows)
-    if advice := alignment(left.stored, right.stored, "a", "b"):
+    rows = dict.fromkeys(a, ()) | {row[0]: row for row in found}
+    if advice := alignment(a, b, "a", "b"):
         warn(advice)
-    return marked(as_table(noted if notes else rows, SCHEMA), "diff", header_only=not data)
+    uncounted = list(islice(_uncounted(a, b), _MOST_UNCOUNTED)) if data else []
+    table = as_table(map(rows.__getitem__, in_layer_order(rows)), SCHEMA)
+    return marked(table, "diff", header_only=not data, uncounted=uncounted)

@@ -24,6 +24,7 @@ class Difference:
     a_squares: float = 0.0
     b_squares: float = 0.0
     product: float = 0.0
+    has_finite: bool = True
 
     def add(self, other: "Difference") -> None:
         self.differing += other.differing
@@ -33,6 +34,12 @@ class Difference:
         self.a_squares += other.a_squares
         self.b_squares += other.b_squares
         self.product += other.product
+        self.has_finite |= other.has_finite
+
+    @property
+    def is_measured(self) -> bool:
+        """False if no position is finite, or if the finite ones would call a damaged tensor unchanged."""
+        return self.has_finite and bool(self.differing > self.not_finite or not self.not_finite)
 
     @property
     def relative(self) -> float:
@@ -61,7 +68,9 @@ def _where_finite(a: Array, b: Array, atol: float) -> Difference | None:
     """The difference of two flat arrays, if either has a NaN or an infinity."""
     if (finite := np.isfinite(a) & np.isfinite(b)).all():
         return None
-    result = _between(a[None, finite], b[None, finite], atol)[0] if finite.any() else Difference()
+    result = (
+        _between(a[None, finite], b[None, finite], atol)[0] if finite.any() else Difference(has_finite=False)
+    )
     result.not_finite = int(np.count_nonzero(~(finite | (a == b) | (np.isnan(a) & np.isnan(b)))))
     result.differing += result.not_finite
     return result

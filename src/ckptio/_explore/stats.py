@@ -1,6 +1,6 @@
 """`Checkpoint.stats`: one row a tensor, from one pass."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 from math import sqrt
@@ -11,15 +11,19 @@ import pyarrow as pa
 import xxhash
 
 from ckptio._core.errors import quote_list, warn
+from ckptio._core.layer_order import in_layer_order
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.progress import Progress, metered
 from ckptio._core.sizes import parse_size
+from ckptio._explore import own_columns
 from ckptio._explore.catalog import as_table
+from ckptio._explore.layers import layers_and_parts
 from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
 from ckptio._explore.scan import Scan, Units, is_small, read_whole, sampled
 from ckptio._explore.values import has_values, reals
 from ckptio._repo.model import Model
+from ckptio._stream.schema import LAYER_AND_PART
 
 SCHEMA = pa.schema(
     [
@@ -31,6 +35,8 @@ SCHEMA = pa.schema(
         ("hash", pa.string()),
         ("sampled", pa.bool_()),
         ("first_nan", pa.int64()),
+        ("absmax", pa.float64()),
+        *LAYER_AND_PART,
     ]
 )
 _COLUMNS = SCHEMA.names
@@ -56,29 +62,41 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
     scale = node.count / read.count if partial else 1
     spread: tuple[float | None, ...] = (None,) * 4
     totals: tuple[float | None, ...] = (None,) * 4
+    absmax = None
     if moments.finite:
         spread = moments.low, moments.high, moments.mean, moments.std
+        absmax = max(abs(moments.low), abs(moments.high))
     if has_values(node.dtype):
         counts = moments.zeros, moments.nans, moments.infs
-        totals = moments.norm * sqrt(scale), *(round(count * scale) for count in counts)
+        norm = moments.norm * sqrt(scale) if moments.finite or not node.count else None
+        totals = norm, *(round(count * scale) for count in counts)
     of_all = (None, True, None) if partial else (digest, False, moments.first_nan)
-    return name, node.dtype, node.count, *spread, *totals, *of_all
+    return name, node.dtype, node.count, *spread, *totals, *of_all, absmax
 
 
 def stats_of_one(model: Model, memory: int) -> dict[str, Any]:
     """The row for a model's only tensor, which has been prepared for reading."""
     ((name, node),) = model.stored.items()
     if node.dtype.block > 1 or not has_values(node.dtype) or not is_small(node, memory):
-        return dict(stats(model, None, memory, False).to_pylist()[0])
+        return dict(stats(model, {}, None, memory, False).to_pylist()[0])
     piece, moments = Units(name, node.dtype, read_whole(name, node)), Moments()
     with np.errstate(all="ignore"):
         for strip in Scan(memory).strips(piece):
             moments.add(measure(reals(piece.units[strip], node.dtype)))
     row = _row(name, node, node, moments, xxhash.xxh3_128_hexdigest(piece.units.data))
-    return dict(zip(_COLUMNS, row), dtype=str(node.dtype))
+    (layer,), (part,) = layers_and_parts([name])
+    return dict(zip(_COLUMNS, (*row, layer, part)), dtype=str(node.dtype))
 
 
-def stats(model: Model, sample: int | str | None, memory: int | str, progress: Progress) -> pa.Table:
+def stats(
+    model: Model,
+    columns: Mapping[str, own_columns.Measure],
+    sample: int | str | None,
+    memory: int | str,
+    progress: Progress,
+) -> pa.Table:
+    """Tensors are read in the files' order, and listed in the layers'."""
+    own_columns.check_names(columns, [*_COLUMNS, "note", "step"])
     scan, values = Scan(memory), model.values
     nodes, notes = values.readable()
     most = None if sample is None else parse_size(sample)
@@ -100,11 +118,15 @@ def stats(model: Model, sample: int | str | None, memory: int | str, progress: P
 
     totals = {name: Moments() for name in wanted}
     hashes: dict[str, str] = {}
+    asked = {n: node for n, node in nodes.items() if values.get(n) is node} if columns else {}
+    nbytes = sum(node.nbytes for each in (asked, wanted) for node in each.values())
     with (
-        metered(progress, "stats", sum(node.nbytes for node in wanted.values())) as meter,
+        metered(progress, "stats", nbytes) as meter,
         closing(scan.read(model.with_tensors(wanted))) as windows,
         closing(scan.map(measured, _hashing(windows, hashes))) as results,
     ):
+        # The user's functions go first, so that a mistake in one shows at once.
+        cells = own_columns.measured(asked, columns, parse_size(memory), meter) if asked else {}
         for nbytes, strips in results:
             for name, moments in strips:
                 totals[name].add(moments)
@@ -116,11 +138,15 @@ def stats(model: Model, sample: int | str | None, memory: int | str, progress: P
     with closing(scan.read(model.with_tensors(codes))) as windows:
         for _ in _hashing(windows, hashes):
             pass
+    nodes = {name: nodes[name] for name in in_layer_order(nodes)}
     rows = (
         _row(name, node, wanted[key := first.get(name, name)], totals[key], hashes.get(key, _HASH_OF_NOTHING))
         for name, node in nodes.items()
     )
     table = as_table(rows, SCHEMA)
+    for column in columns:
+        own = {name: cells[name][column] if name in cells else None for name in nodes}
+        table = table.append_column(column, own_columns.as_column(column, own))
     if notes:
         warn(f"the statistics of {quote_list(list(notes), 2)} are of {next(iter(notes.values()))}")
         table = table.append_column("note", pa.array(list(map(notes.get, nodes)), pa.string()))

@@ -1,0 +1,85 @@
+"""Names in the order of their layers. Most files have the alphabet's order, with layer 10 before layer 2."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ckptio._core.collector import collector_paused
+
+# A layer's number ends a word, as in `layers.3.mlp` and `block3/kernel`, and unlike the first of `conv3x3`.
+_UP_TO_LAST_NUMBER = re.compile(r"(?:[^0-9]*+(?:[0-9]++[^0-9./_]++[^0-9]*+)*+[0-9]{1,18}+){0,8}+")
+_DIGITS = "0123456789"
+
+_Key = tuple[int, ...]
+
+
+@collector_paused()
+def in_layer_order(names: Iterable[str]) -> list[str]:
+    """The names, with those that start alike in the order of the number that follows.
+
+    If they already are, nothing moves. Otherwise each such family is gathered where its first name was,
+    and all else keeps its order.
+    """
+    names = list(names)
+    head_of = _UP_TO_LAST_NUMBER.match
+    keys: dict[str, _Key] = {"": ()}
+    families: dict[str, _Key] = {}
+
+    def key_of(head: str, at: int) -> _Key:
+        """For a start of a name that ends in a number: each family's first place, and the number in it."""
+        family = head.rstrip(_DIGITS)
+        if (start := families.get(family)) is None:
+            outer = head_of(family)[0]  # type: ignore[index]
+            start = families[family] = (*(keys[outer] if outer in keys else key_of(outer, at)), at)
+        key = keys[head] = (*start, int(head[len(family) :]))
+        return key
+
+    heads: list[str] = [head_of(name)[0] for name in names]  # type: ignore[index]
+    found = [keys.get(head) or (key_of(head, at) if head else ()) for at, head in enumerate(heads)]
+    if _ascend(found):
+        return names
+    places = [(*key, at) for at, key in enumerate(found)]
+    return [names[place[-1]] for place in sorted(places)]
+
+
+def _ascend(keys: Iterable[_Key]) -> bool:
+    """Whether no family's numbers ever go down."""
+    highest: dict[_Key, int] = {}
+    before: _Key = ()
+    for key in keys:
+        for at in range(1, len(key), 2) if key is not before else ():
+            if highest.get(family := key[:at], 0) > key[at]:
+                return False
+            highest[family] = key[at]
+        before = key
+    return True
+
+
+class Order:
+    """The order in which a checkpoint iterates, and the way back to that of its files.
+
+    A loop over a checkpoint must build what a conversion has already written, which has the files' order.
+    """
+
+    def __init__(self) -> None:
+        self._given: list[str] | None = None
+        self._stored: list[str] = []
+        """Empty until the names have been given in another order."""
+
+    def of(self, names: Iterable[str]) -> list[str]:
+        """`names` are the checkpoint's, in the files' order, and the same in every call."""
+        if self._given is None:
+            given = in_layer_order(stored := list(names))
+            self._stored, self._given = [] if given == stored else stored, given
+        return self._given
+
+    def restored(self, names: Sequence[str], origins: Sequence[str]) -> Sequence[str]:
+        """`names` in the files' order, if they or their `origins` come as given. Others stay put."""
+        if not (self._stored and self._given):
+            return names
+        turns, places = ({name: at for at, name in enumerate(each)} for each in (self._given, self._stored))
+        for old in (origins, names):
+            slots = [at for at, name in enumerate(old) if name in turns]
+            if (taken := [turns[old[at]] for at in slots]) == sorted(taken):
+                moved = dict(zip(slots, sorted(slots, key=lambda at: places[old[at]])))
+                return [names[moved.get(at, at)] for at in range(len(names))]
+        return names
