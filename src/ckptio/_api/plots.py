@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ckptio._api.checkpoint import from_model, model_of
-from ckptio._api.tensor import Tensor, as_tensor, label_of
+from ckptio._api.tensor import Tensor, as_tensor, title_of
 from ckptio._core.errors import ArgumentError
 from ckptio._core.sizes import format_size, parse_size
 from ckptio._explore import binning, drawing, theme
@@ -29,7 +29,7 @@ def _sample(tensor: Tensor, nbytes: int) -> Tensor:
 
 def _heading(tensor: Tensor, label: str | None) -> tuple[str, list[str]]:
     """A plot's title, and the first of its facts."""
-    return drawing.short(label_of(tensor) if label is None else str(label)), [
+    return drawing.short(title_of(tensor) if label is None else str(label)), [
         f"{tensor.dtype} {list(tensor.shape)}"
     ]
 
@@ -76,7 +76,7 @@ def histogram(
     heading = [title, "; ".join(facts)]
     if label is not None:
         # The title is for all that share the axes, so what holds for this tensor alone is in the legend.
-        name = drawing.short(label_of(tensor))
+        name = drawing.short(title_of(tensor))
         heading = [name if ax is None or ax.get_title() in ("", name) else "several tensors"]
     ax = drawing.axes(ax, heading, _quantity(tensor), "count", (6.4, 3.6))
     if found.low == found.high:

@@ -62,7 +62,7 @@ class Tensor(Reducible):
            [30., 40., 50.]], dtype=float32)
     """
 
-    __slots__ = ("_cache", "_codes", "_exact", "_label")
+    __slots__ = ("_cache", "_codes", "_exact", "_is_edited", "_label", "_order")
 
     def __init__(
         self,
@@ -77,6 +77,8 @@ class Tensor(Reducible):
         """A quantised weight also has its `exact` values, before any rounding, and its `codes`."""
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
         self._label, self._exact, self._codes = name, exact, codes
+        self._order: Any = None  # The `Order` of the checkpoint that gave it.
+        self._is_edited = False  # Whether that checkpoint computes it, which its label does not show.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A slice of an array leaves the rest of it behind, and a quantised weight the rest of its model."""
@@ -90,12 +92,13 @@ class Tensor(Reducible):
         node, exact, codes = (
             each and layout.substitute(each, own_bytes) for each in (self._node, self._exact, self._codes)
         )
-        state = {"_label": self._label, "_exact": exact, "_codes": codes}
+        state = {"_label": self._label, "_exact": exact, "_codes": codes, "_is_edited": self._is_edited}
         return Tensor, (node, self._name, self._limits, self._cache), (None, state)
 
     def _with(self, node: Node, label: str) -> "Tensor":
         derived = Tensor(node, self._name, self._limits, self._cache)
-        derived._label = labels.bounded(label)
+        derived._label, derived._order = labels.bounded(label), self._order
+        derived._is_edited = self._is_edited
         return derived
 
     def _built(self, build: Callable[..., Node], *args: Any, other: object = None) -> Node:
@@ -141,7 +144,7 @@ class Tensor(Reducible):
     def _repr_html_(self) -> str:
         from ckptio._explore.tensor_view import tensor_html
 
-        return tensor_html(self._label, self._alone(), self._cache)
+        return tensor_html(title_of(self), self._alone(), self._cache)
 
     def __getitem__(self, key: Any) -> "Tensor":
         return self._moved(indexing.index, key, labels.subscript(key))
@@ -492,6 +495,11 @@ class Tensor(Reducible):
 
 def label_of(tensor: Tensor) -> str:
     return tensor._label
+
+
+def title_of(tensor: Tensor) -> str:
+    """What its display and its plots call it."""
+    return tensor._label + " (edited)" * tensor._is_edited
 
 
 def as_tensor(value: "Tensor | Array | torch.Tensor", name: str) -> Tensor:

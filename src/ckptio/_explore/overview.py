@@ -94,7 +94,7 @@ class Overview:
     """The facts and the tree that a view shows. Tied tensors count once, except in the number of tensors."""
 
     def __init__(self, model: Model) -> None:
-        self.title = short_url(model.url or "Checkpoint")
+        self.title = short_url(model.url or "Checkpoint") + " (edited)" * model.is_edited
         self.metadata, self.skipped = model.metadata.values, model.skipped
         listed = model.values.listed if model.values.is_coded else None
         self.ties = first_names(

@@ -17,7 +17,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node
 from ckptio._core.notes import Note
 
-UNREAD = "<a pickled value, which listing does not read>"
+UNREAD = "<a value that listing does not read>"
 """In `Metadata.values`, in place of a value that is kept among the data."""
 
 

@@ -12,7 +12,7 @@ from ckptio._core.dtypes import DType
 from ckptio._core.errors import quote
 from ckptio._core.limits import Limits
 from ckptio._core.names import LazyText, missing
-from ckptio._core.nodes import Node
+from ckptio._core.nodes import Map, Node, View
 from ckptio._core.notes import Note
 from ckptio._core.sizes import MIB
 from ckptio._formats.base import Metadata
@@ -174,6 +174,23 @@ class Model:
     @property
     def inputs(self) -> tuple[Input, ...]:
         return (self.source, *self.other_inputs) if self.source else self.other_inputs
+
+    @cached_attribute
+    def is_edited(self) -> bool:
+        """Whether its tensors, metadata or config are no longer those at its URL."""
+        if self.source is None:
+            return False
+        opened = {name and f"{name}.": each.contents for name, each in self.source.weights.items()}
+        if any(each.config.given is not None or each.config.edits for each in self.components.values()):
+            return True
+        if own := opened.get(""):
+            pairs = [(self.stored, own.tensors), (self.metadata, own.metadata)]
+            return any(now is not before and now != before for now, before in pairs)
+        return self.stored != {p + name: node for p, each in opened.items() for name, node in each.tensors.items()}
+
+    def computes(self, node: Node) -> bool:
+        """Whether an edit gave this tensor its values, so that its name alone would mislead."""
+        return isinstance(node, Map | View) and self.is_edited
 
     @property
     def config(self) -> Config:
