@@ -4,7 +4,8 @@ import re
 
 from ckptio._core.blobs import Source
 from ckptio._core.limits import Limits
-from ckptio._formats.base import Contents, Format
+from ckptio._formats.base import Contents
+from ckptio._formats.foreign import ForeignFormat
 
 _MAP = rb"(?:[\x81-\x8f]|\xde..|\xdf....)[\x00-\x7f\xa0-\xbf\xcc\xcd\xd9\xda]"
 _LIST = rb"(?:[\x91-\x9f]|\xdc..)[\x80-\x9f\xc0\xc7-\xc9\xd8\xdc\xde]"
@@ -16,8 +17,11 @@ _ARRAY = re.compile(rb"\x93[\x90-\x9f\xdc].{0,96}?[\xa4-\xb4][a-z][a-z0-9_]{3,19
 SAVED_APART = "//GDAPlaceholder:"
 
 
-class FlaxFormat(Format):
+class FlaxFormat(ForeignFormat):
     name = "flax"
+    extensions = (".msgpack", ".mpk", ".mpack")
+    usual_names = ("flax_model.msgpack", "diffusion_flax_model.msgpack")
+    checkpoint_pattern = r"(checkpoint_\d+)"
 
     def sniff(self, source: Source) -> bool:
         head = source.head()
