@@ -23,9 +23,16 @@ def _varints(blob: Encoded, pieces: Pieces) -> Iterator[bytes]:
     return decode_varints(pieces, blob.args, blob.size)
 
 
+def _hdf5(blob: Encoded, pieces: Pieces) -> Iterator[bytes | memoryview]:
+    from ckptio._stream.codecs.hdf5 import undo_filters
+
+    return undo_filters(blob, pieces)
+
+
 _DECODERS: dict[str, Callable[[Encoded, Pieces], Iterator[bytes | memoryview]]] = {
     **dict.fromkeys(("deflate", "zlib", "gzip"), lambda blob, pieces: inflate(blob, blob.codec, pieces)),
     "zstd": lambda blob, pieces: decompress_stream("zstd", pieces, min(MIB, _stream_size(blob) or blob.size)),
+    "hdf5": _hdf5,
     "varint": _varints,
     "arrow": lambda blob, pieces: decompress_stream(str(blob.args[0]), pieces),
     "parquet": decode_column,
@@ -38,7 +45,7 @@ def _stream_size(blob: Encoded) -> int | None:
     A chunk of an array has that as its first argument. The blob may be shorter: it ends with the last value
     that lies inside the array, so that a read of all those values reaches its end.
     """
-    if blob.codec not in ("zlib", "gzip", "zstd") or not blob.args:
+    if blob.codec not in ("zlib", "gzip", "zstd", "hdf5") or not blob.args:
         return blob.size if blob.codec in ("zlib", "gzip") else None
     if type(size := blob.args[0]) is not int or size < blob.size:
         raise _damaged(blob, "it is shorter than the part that is used")
