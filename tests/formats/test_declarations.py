@@ -27,6 +27,10 @@ EXCEPTIONS = {
     "_cli/scan.py": ({"parquet"}, "the same for a scan"),
     "_api/recipes.py": ({"mila"}, "the recipe of that name"),
     "_edits/": ({"mila"}, "the same recipe"),
+    "_edits/llama_cpp/": (
+        {"gguf"},
+        "the one format that llama.cpp loads",
+    ),
     "_records/": ({"parquet"}, "that report, and the codec of that name in stored plans"),
 }
 
@@ -52,6 +56,7 @@ def test_no_module_above_the_formats_names_one():
     patterns = {word: rf"(?<![a-z_]){word}\b" if word[0] != "." else rf"\{word}\b" for word in words}
     patterns["torch"] = r"^torch$|--to torch"
     patterns["zero"] = r"^zero$|zero_pp"  # It is also a number.
+    patterns["archive"] = r"^archive$"
     found = set()
     for path in (path for package in ABOVE for path in (PACKAGE / package).rglob("*.py")):
         module = path.relative_to(PACKAGE).as_posix()

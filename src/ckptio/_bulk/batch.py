@@ -142,14 +142,14 @@ class Batch:
     ) -> BulkReport:
         """Run all the jobs, and save the report. If the run stops early, the rest count as failed."""
         self.check(found.jobs)
-        result = found.result
+        result, jobs = found.result, list(found.jobs)
         warn_of(note for note in result.notes if note.level != "doubt")
 
         def unfinished(cause: Report) -> list[Report]:
             if len(result.jobs) == result.total:
                 return []
             ended, left = Counter((each.source, each.dest) for each in result.jobs), []
-            for job in found.jobs:
+            for job in jobs:
                 ended[names := (job.shown["source"], job.shown["dest"])] -= 1
                 left += [job.ended(cause)] if ended[names] < 0 else []
             return left
@@ -162,8 +162,13 @@ class Batch:
         try:
             on_change(result)
             with closing(self.reports(found.jobs, progress, found.trees, save)) as reports:
-                for _, outcome in reports:
-                    result.jobs.append(outcome)
+                for job, outcome in reports:
+                    if outcome.error and "passed-over" in outcome.codes:
+                        jobs[:] = [each for each in jobs if each.source != job.source]
+                        result.total -= 1
+                        result.passed_over.append(str(outcome.source))
+                    else:
+                        result.jobs.append(outcome)
                     on_change(result)
         except BaseException as error:
             result.jobs += unfinished(_stopped_by(error))

@@ -1,11 +1,11 @@
 """Choosing among the repos under a prefix: `--only`, `--skip`, `--latest` and `--min-age`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ckptio._bulk.survey import ancestors, join
 from ckptio._core.errors import PlanError, quote
+from ckptio._core.globs import glob_matcher
 from ckptio._core.notes import Note, noted
 from ckptio._repo.classify import FolderMap
 from ckptio._repo.steps import Step
@@ -15,7 +15,7 @@ _FINAL = ("final", "final_model", "final-model", "final_checkpoint", "checkpoint
 
 def path_matches(path: str, glob: str) -> bool:
     glob = glob.removeprefix("./").rstrip("/")
-    return path == glob or fnmatchcase(path, glob)
+    return path == glob or bool(glob_matcher(glob)(path))
 
 
 class Choice(NamedTuple):

@@ -97,7 +97,7 @@ class Driver:
                     break
                 owner = _Open(self._waiting.popleft())
                 self._open += 1
-                self._enqueue(owner, Begin(owner.job))
+                self._enqueue(owner, Begin(owner.job, nbytes=owner.job.packed_bytes))
             if not self._queue:
                 return
             batch = self._take(min(_MOST_BATCH_STEPS, -(-len(self._queue) // free)))
@@ -144,7 +144,7 @@ class Driver:
         owner.steps -= 1
         if isinstance(step, Begin) and not step.does_all:
             rest = [*result.writes, result.last] if isinstance(result, RemainingSteps) else []
-            self._size(sum(each.nbytes for each in rest))
+            self._size(sum(each.nbytes for each in (step, *rest)))
         self._meter.add(step.nbytes)
         if isinstance(result, Report) and result.status == "failed":
             self._fail(owner, result)

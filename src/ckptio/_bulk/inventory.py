@@ -19,21 +19,22 @@ from ckptio._core.errors import Error, FormatError, LimitError, UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import Note, doubts_of
 from ckptio._core.workers import CONNECTIONS
-from ckptio._edits.subtree import pick_model
+from ckptio._edits.slots import optimizer_state
+from ckptio._edits.subtree import is_foreign, pick_model
 from ckptio._explore.overview import architecture, parameters
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
 from ckptio._formats.diagnose import UNREAD_EXTENSIONS
 from ckptio._records import rows
 from ckptio._repo import filenames, hazards
-from ckptio._repo.classify import NoWeights
+from ckptio._repo.classify import EmptyArchive, NoWeights
 from ckptio._repo.config import json_if_present
 from ckptio._repo.filenames import ADAPTER_CONFIG, PIPELINE_INDEX
 from ckptio._repo.inputs import WeightFiles
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.training import OPTIMIZER
-from ckptio._storage.store import Listing, Location
+from ckptio._storage.store import Listing, Location, NotUnpacked
 from ckptio._storage.urls import StorageOptions, Url, locate
 
 COLUMNS: rows.Columns = {
@@ -67,6 +68,7 @@ def _kind(model: Model, names: Collection[str]) -> str:
     if stored.is_adapter or ADAPTER_CONFIG in names:
         return "adapter"
     has_optimizer = any(map(_is_optimizers, model.stored))
+    has_optimizer |= is_foreign(model) and bool(optimizer_state(model.stored))
     has_ranks = isinstance(registry.named(stored.format), RankFormat)
     beside = any(filenames.is_leftover(name) and name.startswith("optim") for name in names)
     return "training" if has_optimizer or has_ranks or beside else "model"
@@ -119,18 +121,27 @@ def _describe(location: Location, files: list[str] | None) -> Row:
     """The row of a folder, which comes with the paths of its `files`, or of a loose file."""
     row: Row = dict.fromkeys(COLUMNS) | {"source": location.url, "status": "ok"}
     models: list[WeightFiles] = []
+    location.store.unpacks = False
     try:
         model = open_model(location)
-        models += model.source.weights.values() if model.source else ()
+        assert model.source
+        models += model.source.weights.values()
+        if model.source.archives:
+            location = Location(model.source.folder.store, "")
+            files = [path for path, _ in location.store.walk("")]
         row |= _from_headers(model, [path for path in files or () if "/" not in path])
         row |= {"architecture": _architecture(model), "quantization": model.quantization}
         is_repo = model.source and model.source.is_repo
         unfit = doubts_of(config_notes(model if model.is_pipeline else pick_model(model)) if is_repo else ())
         for problem in (*split_inputs(model), *empty_parameters(model), *unfit):
             raise FormatError(str(problem))
+    except NotUnpacked as error:  # It may hold pickles, as most such archives do.
+        return row | {"status": "unread", "error": f"{error}: ckptio ls does", "pickles": [location.name]}
     except Error as error:
+        if isinstance(error, EmptyArchive):
+            location, files = error.top, [path for path, _ in error.top.store.walk("")]
         foreign = (filenames.is_foreign_weights(path) for path in files or () if not path.endswith(".distcp"))
-        is_sound = isinstance(error, UnsupportedError | LimitError)
+        is_sound = isinstance(error, UnsupportedError | LimitError | EmptyArchive)
         is_sound |= isinstance(error, NoWeights) and any(foreign)
         is_unread = files is None and location.name.lower().endswith(UNREAD_EXTENSIONS)
         is_sound |= is_unread and isinstance(error, FormatError)

@@ -18,6 +18,7 @@ from ckptio._core.options import Options
 from ckptio._core.workers import parallel_map
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import CARRIED_CLAIM
+from ckptio._repo import filenames
 from ckptio._repo.classify import Kind
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
@@ -125,7 +126,10 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
         )
         beside = tuple(folder._replace(path=path, way=way) for folder, way in own)
         problem = next(filter(None, (each.problem for each in (job, *beside))), "")
-        return job._replace(path=path, beside=beside, problem=problem)
+        folder, _, name = path.rpartition("/")
+        foreign, info = filenames.foreign_name(name), sources.listings[folder].files.get(name)
+        size = info.size if info and foreign and foreign.format.is_archive else 0
+        return job._replace(path=path, beside=beside, problem=problem, packed_bytes=size)
 
     jobs = [placed(job, *each) for job, each in zip(checked, taken)]
     behind = [] if in_place else search.left_behind(sources, found)

@@ -25,7 +25,7 @@ class Sorted(NamedTuple):
     weightless: list[str]
     """The folders with a config and no weights that we convert."""
     foreign: list[str]
-    """Loose models of other frameworks."""
+    """Loose models of other frameworks, and exports, whether or not they are jobs."""
     odd: list[str]
     """The checkpoints whose paths are not plain, such as `a//b`."""
     notes: list[Note]
@@ -67,8 +67,14 @@ def _is_job(folder: str, maps: dict[str, FolderMap], is_inside_repo: bool) -> bo
     if found.ranks and folder and maps[folder.rpartition("/")[0]].kind is Kind.RUN:
         return False  # Its run stands for it.
     if is_inside_repo:  # That repo answers for the copies, exports and parts below it.
-        return found.is_standard or (found.kind is Kind.MODEL and CONFIG in found.listing.files)
+        is_repo = found.kind is Kind.MODEL and CONFIG in found.listing.files
+        return found.is_standard or (is_repo and not found.is_foreign)
     return found.kind not in (Kind.LOOSE, Kind.NONE)
+
+
+def _is_in_foreign_checkpoint(folder: str, maps: dict[str, FolderMap]) -> bool:
+    formats = ((filenames.format_marked_by(maps[top].mark or ""), child) for top, child in ancestors(folder))
+    return any(format and format.has_part(f"{child}/") for format, child in formats)
 
 
 def _with_weights(maps: dict[str, FolderMap]) -> set[str]:
@@ -88,8 +94,11 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
         is_in_pipeline = any(maps[top].listing.files.keys() & FOLDER_INDEXES for top, _ in above)
         if is_in_pipeline or any(filenames.is_leftover_folder(child) for _, child in above):
             continue
+        if _is_in_foreign_checkpoint(folder, maps):
+            continue
         is_job = (folder in survey.locked and not above) or _is_job(folder, maps, bool(above))
-        if (is_job or found.loose) and _is_optimizer(folder, maps):
+        is_unfinished = any(map(filenames.is_unfinished_folder, folder.split("/")))
+        if (is_job or found.loose) and (is_unfinished or _is_optimizer(folder, maps)):
             unused += [] if above else [f"{folder}/"]
             continue
         result.paths.extend([(folder, folder)] if is_job else [])
@@ -106,7 +115,8 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
             explained.add(folder)
             result.weightless.append(folder)
         else:
-            result.foreign.extend(join(folder, name) for name in files if filenames.is_foreign_model(name))
+            others = {*found.foreign_entries, *filter(filenames.is_foreign_model, files)}
+            result.foreign.extend(join(folder, name) for name in sorted(others))
     result.odd.extend(path for path, to in result.paths if path and not all(map(is_relative, (path, to))))
     result = result._replace(paths=[each for each in result.paths if each[0] not in result.odd])
     if folders := beside.tokenizer_folders(maps):
@@ -117,8 +127,9 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
     carried = result.carried
     if unused := [path for path in unused if not is_within(path, carried)]:
         text = (
-            f"passed over {quote_list(unused)}: data, an optimizer's state, another framework's copy of the "
-            "weights, or a config that is no one checkpoint's. To convert such a file, list it with --jobs"
+            f"passed over {quote_list(unused)}: data, an optimizer's state, an unfinished step, another "
+            "copy of the weights, or a config that is no one checkpoint's. To convert such a file, list "
+            "it with --jobs"
         )
         result.notes.append(noted("passed-over", text, unused))
     if result.odd:

@@ -18,16 +18,20 @@ from ckptio._convert import shard
 from ckptio._convert.carrying import plan_carrying
 from ckptio._convert.planner import plan
 from ckptio._convert.run import Run, abandon, begin, decided, finish, forecast, write_all
+from ckptio._convert.safety import source_locations
 from ckptio._convert.switch import finishing_switches
+from ckptio._convert.target import target_of
 from ckptio._core import watch
 from ckptio._core.errors import ArgumentError, Error, PlanError, type_name
-from ckptio._core.notes import DoubtError
+from ckptio._core.notes import DoubtError, noted
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._core.workers import Cancelled, Workers, gather
 from ckptio._records import plan_json
 from ckptio._records.lease import Refusal
+from ckptio._records.ledger import Ledger
 from ckptio._records.report import JobAction, Report
+from ckptio._repo.classify import EmptyArchive
 from ckptio._stream.budget import bulk_step_memory, shares
 
 T = TypeVar("T")
@@ -85,6 +89,12 @@ def _can_travel(run: Run, options: Options) -> bool:
         return False
 
 
+def _is_unpacked_here(run: Run) -> bool:
+    """Whether planning has unpacked the source, as any other worker would have to again."""
+    first = [entry.node for task in run.tasks[:1] for entry in task.entries[:1]]
+    return any(location.store.is_unpacked for location in source_locations(first))
+
+
 @dataclass(frozen=True)
 class Begin(JobStep):
     job: Job
@@ -96,22 +106,29 @@ class Begin(JobStep):
         outcomes = Outcomes(job, options)
         if job.may_be_done and (report := outcomes.unchanged()):
             return report
-        with finishing_switches(job.dest, options), watch.noting() as seen:
-            if job.way:
-                planned = plan_carrying(job.source, job.dest, options, job.spared)
-            else:
-                planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
+        try:
+            with finishing_switches(job.dest, options), watch.noting() as seen:
+                if job.way:
+                    planned = plan_carrying(job.source, job.dest, options, job.spared)
+                else:
+                    planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
+        except EmptyArchive as error:
+            # Only its name made it a job. One that had weights when it was converted has got worse.
+            if job.path is None or Ledger(target_of(job.dest, options).folder).claims():
+                raise
+            return failure(str(error), type_name(error), [noted("passed-over", str(error))])
         for note in planned.spec.notes if "keep" in job.options else ():
             if note.code == "keep-unmatched":  # A job's own glob is meant for this very repo.
                 raise ArgumentError(note.text)
         run = decided(planned.within(memory), is_mirror=job.path is not None)
         if options.dry_run:
             return forecast(run)
-        if not (run.is_done or self.does_all or _can_travel(run, options)):
+        does_all = self.does_all or _is_unpacked_here(run)
+        if not (run.is_done or does_all or _can_travel(run, options)):
             whole = Begin(job, True, nbytes=sum(task.nbytes for task in run.tasks))
             return RemainingSteps([], whole, run.decision.action)
         basis, run = outcomes.basis(seen), begin(run)
-        if run.is_done or self.does_all:
+        if run.is_done or does_all:
             return outcomes.saved(basis, finish(write_all(run, False)))
         run = replace(run, planned=planned)
         writes = [Write(task.file, pickle.dumps(run.writing(task)), nbytes=task.nbytes) for task in run.tasks]

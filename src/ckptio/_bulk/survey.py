@@ -86,10 +86,14 @@ class Survey:
         """The names of a loose checkpoint's files: its own, and those of its shards."""
         folder, _, name = path.rpartition("/")
         files = self.listings[folder].files
-        if name in files and not name.endswith(".json"):
+        own = filenames.parse(name)
+        if own and name in files and not name.endswith(".json"):
             return [name]
-        own, weights = filenames.parse(name), filenames.weights_among(files)
-        return [file for file, parsed in weights.items() if own and parsed.family == own.family]
+        if own is None or own.is_foreign:
+            entries = ((file, filenames.foreign_name(file)) for file in files)
+            return [file for file, each in entries if name in (file, each and each.entry)]
+        weights = filenames.weights_among(files)
+        return [file for file, parsed in weights.items() if parsed.family == own.family]
 
     def modified(self, path: str) -> float:
         """When a file of this folder or loose checkpoint was last written."""

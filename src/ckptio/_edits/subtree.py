@@ -8,7 +8,9 @@ from ckptio._core.errors import quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
-from ckptio._edits import naming
+from ckptio._edits import naming, slots
+from ckptio._formats import registry
+from ckptio._formats.foreign import ForeignFormat
 from ckptio._repo.model import Model
 from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER, is_training_state, wrapper_of
 
@@ -30,6 +32,7 @@ _CONTAINERS = (
 )
 # Composer and the usual wrappers for distributed checkpoints put a container and the optimizer under these.
 _OUTER = ("state", "app", "app_state", "train_state", "training_state", "checkpoint")
+_FLAX_CONTAINER = "params"
 _HEAD = re.compile(r"\w*head|score|classifier|proj_out|output|final_logits_bias")
 
 
@@ -70,8 +73,28 @@ def _unwrapped(name: str) -> str:
     return INNER_WRAPPER.sub("", name).removeprefix("module.")
 
 
+def is_foreign(model: Model) -> bool:
+    return isinstance(registry.named(model.format or registry.DEFAULT), ForeignFormat)
+
+
+def _without_slots(model: Model) -> Model:
+    """Another framework's model. Its names stay whole, as they may be a translation's input."""
+    dropped = {*slots.optimizer_state(model.stored), *slots.counters(model.stored)}
+    if len(dropped) == len(model.stored):
+        text = "subtree auto finds only an optimizer's state, and keeps all"
+        return model.with_notes(noted("subtree-unsure", text))
+    picked = model.with_tensors({name: node for name, node in model.stored.items() if name not in dropped})
+    done = [f"left out {counted(len(dropped), 'tensor')} of training state"] if dropped else []
+    if all(name.startswith(f"{_FLAX_CONTAINER}.") for name in picked.stored):
+        picked = naming.under(picked, _FLAX_CONTAINER)
+        done.insert(0, f"chose {quote(_FLAX_CONTAINER)}")
+    return picked.with_notes(noted("subtree-chosen", f"subtree auto {' and '.join(done)}")) if done else model
+
+
 def pick_model(model: Model) -> Model:
     """The model in a training checkpoint, with a note of what was done and a doubt about what was dropped."""
+    if model.stored and is_foreign(model):
+        return _without_slots(model)
     names, stored, notes = model.stored, model.components[""].stored, list[Note]()
     nested = stored.contents.containers if stored else frozenset()
     tops = {name.partition(".")[0] for name in names if "." in name}

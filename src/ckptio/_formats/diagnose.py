@@ -12,18 +12,17 @@ _LFS_POINTER = re.compile(
 )
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--|\?xml)", re.IGNORECASE)
 _UNREAD = {
-    rb"\x89HDF": "an HDF5 (Keras or TensorFlow) file",
     rb"....TFL3": "a TensorFlow Lite model",
     rb"lmgg|fmgg|tjgg": "a GGML model from before GGUF",
 }
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
-UNREAD_EXTENSIONS = (".h5", ".keras", ".msgpack", ".ot", ".tflite", ".mlmodel", ".pb")
+UNREAD_EXTENSIONS = (".ot", ".tflite", ".mlmodel", ".pb")
 """Those of other frameworks' models, which ckptio does not read."""
-FOREIGN_WEIGHTS = re.compile(
+UNREAD_WEIGHTS = re.compile(
     rf".+({'|'.join(map(re.escape, UNREAD_EXTENSIONS))}|\.onnx(_data|\.data)?|\.distcp)(\.index\.json)?", re.I
 )
-"""Matches the names of other frameworks' copies of the weights, which a converted repo leaves out."""
+"""Matches the names of the copies of the weights that no file opens as, which a converted repo leaves out."""
 
 
 def is_html(head: bytes) -> bool:

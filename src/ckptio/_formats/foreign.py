@@ -3,10 +3,24 @@
 import re
 from typing import NamedTuple
 
+from ckptio._core.blobs import Source
+from ckptio._core.errors import UnsupportedError
 from ckptio._formats.base import Format
 
 
-class Named(NamedTuple):
+class IsArchive(UnsupportedError):
+    """What `read` raises for a file that holds other files. Only a layer with storage can open those."""
+
+    source: Source
+    format: str
+    kind: str
+    """Either tar or zip."""
+
+
+class ForeignName(NamedTuple):
+    """The checkpoint that a file's name shows to be there."""
+
+    format: "ForeignFormat"
     entry: str
     """The file to open."""
     output: str
@@ -21,6 +35,8 @@ class ForeignFormat(Format):
     `data_extensions` is a bulk job only beside a config.
     """
 
+    is_archive = False
+    """Whether a file is a whole repo, which takes nothing from the folder that it lies in."""
     entry_suffix = ""
     """If set, `checkpoint_pattern` matches data files, and group 1 with this ending is the file to open."""
     part_pattern: str | None = None
@@ -29,10 +45,9 @@ class ForeignFormat(Format):
     A folder's name ends in "/".
     """
 
-    def checkpoint_of(self, name: str) -> Named | None:
-        """The checkpoint that this file shows to be there, by `checkpoint_pattern`."""
+    def checkpoint_of(self, name: str) -> ForeignName | None:
         if match := re.fullmatch(self.checkpoint_pattern, name) if self.checkpoint_pattern else None:
-            return Named(match[1] + self.entry_suffix if self.entry_suffix else name, match[1])
+            return ForeignName(self, match[1] + self.entry_suffix if self.entry_suffix else name, match[1])
         return None
 
     def has_part(self, name: str) -> bool:

@@ -11,12 +11,14 @@ from ckptio._core.errors import ArgumentError, error_prefix, warn
 from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents, Format, RankFormat, Writer
 from ckptio._formats.diagnose import explain
+from ckptio._formats.foreign import ForeignFormat
 
 # In order of detection. Each module has a `FORMAT`.
 _BUILT_IN = {
     "safetensors": "safetensors",
     "mila": "mila",
     "npz": "npz",
+    "archive": "archive",
     "torch": "torch.format",
     "gguf": "gguf.format",
     "parquet": "tabular.parquet",
@@ -25,6 +27,7 @@ _BUILT_IN = {
     "dcp": "dcp.format",
     "pt2": "pt2",
     "onnx": "onnx",
+    "hdf5": "hdf5.format",
     "flax": "flax.format",
     "zero": "zero",
     "fsdp": "fsdp",
@@ -91,6 +94,11 @@ def of_files() -> Iterator[Format]:
 @cache
 def of_ranks() -> list[RankFormat]:
     return [format for format in every() if isinstance(format, RankFormat)]
+
+
+@cache
+def of_other_frameworks() -> list[ForeignFormat]:
+    return [format for format in every() if isinstance(format, ForeignFormat)]
 
 
 @cache

@@ -1,8 +1,8 @@
 """What kind of folder this is, from the names in it. Every command asks here."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ckptio._core.caching import cached_attribute
@@ -10,11 +10,12 @@ from ckptio._core.errors import FormatError, quote_list
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
 from ckptio._formats.diagnose import folder_hint
+from ckptio._formats.foreign import ForeignName
 from ckptio._formats.pickle.files import may_be_pickle
 from ckptio._repo import filenames
 from ckptio._repo.filenames import CONFIG, MODULES, PIPELINE_INDEX, WeightName
 from ckptio._repo.steps import Step, steps_among
-from ckptio._storage.store import Listing
+from ckptio._storage.store import Listing, Location
 
 Below = Callable[[str], Listing]
 """Lists a subfolder, by its name."""
@@ -22,6 +23,12 @@ Below = Callable[[str], Listing]
 
 class NoWeights(FormatError):
     pass
+
+
+class EmptyArchive(NoWeights):
+    """It is whole, and has no tensors, as one with a model of XGBoost has none."""
+
+    top: Location
 
 
 class Kind(Enum):
@@ -38,7 +45,7 @@ class Kind(Enum):
     INCOMPLETE = auto()
     """Shards without their index."""
     UNSUPPORTED = auto()
-    """A config, and only an export or another framework's weights."""
+    """A config, and only an export or weights that ckptio does not read."""
     NONE = auto()
     """No checkpoint. A lone file that may be data or an export still opens."""
 
@@ -69,6 +76,15 @@ class FolderMap:
     """The trainer whose ranks lie here, or in a run's step."""
     is_standard: bool = False
     """Whether a loader or a format gives its weights these names, so they are a model wherever they lie."""
+    foreign_entries: Mapping[str, str | None] = field(default_factory=dict)
+    """Other frameworks' checkpoints that are no copies, each with the name of its output if it is a job."""
+    mark: str | None = None
+    """The file that shows the folder to be another framework's checkpoint, or that is one."""
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether its model is another framework's."""
+        return self.kind is not Kind.LOOSE and bool(self.mark or self.foreign_entries)
 
     @property
     def is_described(self) -> bool:
@@ -78,7 +94,7 @@ class FolderMap:
     @cached_attribute
     def checkpoints(self) -> dict[str, str]:
         """The files that could each be converted alone, with the name for each one's output."""
-        found = {}
+        found = {name: output for name, output in self.foreign_entries.items() if output}
         for name, parsed in filenames.weights_among(self.listing.files).items():
             # A split model with no index opens by the name that it would have whole.
             if parsed.role == "shard" and filenames.is_split(name) and not parsed.is_conventional:
@@ -102,7 +118,8 @@ class FolderMap:
             name for name, each in filenames.weights_among(self.listing.files).items() if each.role == "whole"
         ]
         others = [n for n in self.listing.files if filenames.is_foreign_weights(n) or filenames.is_export(n)]
-        return [name for name in (*whole, *others) if name not in self.checkpoints]
+        entries = {name: foreign.entry for name in others if (foreign := filenames.foreign_name(name))}
+        return [name for name in (*whole, *others) if entries.get(name, name) not in self.checkpoints]
 
     @cached_attribute
     def steps(self) -> dict[str, Step]:
@@ -119,7 +136,7 @@ class FolderMap:
                 f"{quote_list([filenames.index_name(*parsed.family)])}: a download or a conversion did not "
                 "finish. Run it again, or name one shard to open it alone"
             )
-        if choices := _candidates(weights_in(files, format)):
+        if choices := dict.fromkeys([*_candidates(weights_in(files, format)), *self.foreign_entries]):
             if ranks := sorted(n for n in choices if not choices.keys().isdisjoint(filenames.other_ranks(n))):
                 return FormatError(
                     f"{url} holds the ranks or parts of a model ({quote_list(ranks)}), and none is whole: "
@@ -143,6 +160,8 @@ def affects_classification(name: str) -> bool:
     if filenames.is_config(name) or name in filenames.LOADED_NAMES or may_be_pickle(name):
         return True
     tests = filenames.parse, filenames.is_foreign_weights, filenames.is_export, filenames.marks_folder
+    if filenames.format_marked_by(name):
+        return True
     return any(test(name) for test in tests) or any(name == each.pointer for each in registry.of_ranks())
 
 
@@ -192,11 +211,49 @@ def _kind_by_checkpoints(found: FolderMap) -> Kind:
         return Kind.MODEL
     # A note in a folder of folders is about them all, and a run's first step will not stay alone.
     is_leaf = all(name.startswith(".") for name in found.listing.folders)
-    return Kind.MODEL if is_leaf and not has_steps and any(map(filenames.is_companion, files)) else Kind.LOOSE
+    formats = {each.format for each in map(filenames.foreign_name, files) if each and found.foreign_entries}
+    others = (name for name in files if not any(format.has_part(name) for format in formats))
+    return (
+        Kind.MODEL if is_leaf and not has_steps and any(map(filenames.is_companion, others)) else Kind.LOOSE
+    )
+
+
+def _with_foreign(found: FolderMap, format: str | None) -> FolderMap:
+    """What other frameworks' files make of a folder that has no model without them."""
+    files, taken = found.listing.files, set(found.checkpoints.values())
+    named: dict[str, ForeignName] = {}
+    in_sets = {each for each in registry.of_other_frameworks() if any(map(each.checkpoint_of, files))}
+    for name in sorted(files):
+        if (each := filenames.foreign_name(name)) and format in (None, each.format.name):
+            is_part = each.format in in_sets and each.format.has_part(name)
+            named |= {} if is_part or each.output in taken else {each.entry: each}
+    if usual := next(filter(named.__contains__, filenames.usual_foreign_names()), None):
+        named = named if taken else {usual: named[usual]}
+    has_archive = any(each.format.is_archive for each in named.values())
+    takes_data = found.is_described and not (taken or has_archive)
+    outputs: dict[str, str | None] = {}
+    for entry, each in sorted(named.items(), key=lambda item: bool(item[1].format.data_extensions)):
+        is_job = (takes_data or not each.format.data_extensions) and each.output not in outputs.values()
+        outputs[entry] = each.output if is_job else None
+    jobs = [entry for entry, output in outputs.items() if output]
+    result = replace(found, foreign_entries=outputs)
+    if taken:
+        return result
+    if jobs:
+        kind = Kind.LOOSE if has_archive else _kind_by_checkpoints(result)
+        return replace(result, kind=kind, entry=jobs[0] if len(jobs) == 1 else None)
+    if mark := next(filter(filenames.format_marked_by, sorted(files)), None):
+        return replace(found, kind=Kind.MODEL, mark=mark)
+    return replace(result, entry=found.entry or (next(iter(named)) if len(named) == 1 else None))
 
 
 def classify(listing: Listing, below: Below, format: str | None = None) -> FolderMap:
     """What the folder with this `listing` holds. With a `format`, only that one's weights count."""
+    found = _without_foreign(listing, below, format)
+    return _with_foreign(found, format) if found.kind in (Kind.LOOSE, Kind.NONE, Kind.UNSUPPORTED) else found
+
+
+def _without_foreign(listing: Listing, below: Below, format: str | None) -> FolderMap:
     files = listing.files
     if PIPELINE_INDEX in files:
         return FolderMap(Kind.PIPELINE, listing, PIPELINE_INDEX, is_standard=True)

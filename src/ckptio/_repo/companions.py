@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
+from ckptio._core.globs import glob_matcher
 from ckptio._core.options import Options
-from ckptio._formats.registry import writer_for
+from ckptio._formats.foreign import ForeignFormat
+from ckptio._formats.registry import named, writer_for
 from ckptio._repo import filenames, hazards, pipelines, roles
 from ckptio._repo.filenames import Role
 from ckptio._repo.folder import StoredFolder
@@ -25,7 +26,7 @@ def _covers(glob: str, path: str) -> bool:
     """Whether the glob matches the path, or a folder above it."""
     above = [path[:end] for at, char in enumerate(path) if char == "/" for end in (at, at + 1)]
     globs = {glob.removeprefix("./"), glob.removeprefix("**/")}
-    return any(each == glob or fnmatchcase(each, glob) for each in (path, *above) for glob in globs)
+    return any(each == glob or glob_matcher(glob)(each) for each in (path, *above) for glob in globs)
 
 
 class FileChoice(NamedTuple):
@@ -86,6 +87,11 @@ class _RepoWalk:
         self._repo, self._root, self._wanted, self._choice = repo, repo.folder, wanted, wanted.choice
         self._destination = wanted.dest.identities() if wanted.dest else set()
         self._used = {file.path for file in repo.files}
+        self._foreign: list[tuple[str, ForeignFormat]] = []
+        for weights in repo.weights.values():
+            if isinstance(format := named(weights.format), ForeignFormat):
+                path = self._root.path_to(weights.folder)
+                self._foreign.append((f"{path}/" if path else "", format))
         top = repo.listing or self._root.list()
         self._listings, self.missing = ({"": top}, []) if top else probe_repo(self._root, self._choice.named)
         self._modules = pipelines.module_folders(self._root, self._listings[""])
@@ -104,11 +110,19 @@ class _RepoWalk:
             found = dict.fromkeys(filenames.weights_among(listing.files), Role.COPY)
         else:
             return {}
-        found |= dict.fromkeys(filter(filenames.is_foreign_weights, listing.files), Role.COPY)
+        prefix = folder and f"{folder}/"
+        found |= {name: Role.RECORD for name in listing.files if self._is_record(prefix + name)}
+        for name in filter(filenames.is_foreign_weights, listing.files):
+            foreign = filenames.foreign_name(name)
+            found |= dict.fromkeys([name, foreign.entry] if foreign else [name], Role.COPY)
         # Loaders that find an adapter's config beside a base model want the adapter too.
         if not folder and self._used and not any(each.is_adapter for each in self._repo.weights.values()):
             found |= dict.fromkeys(filter(_is_adapter, listing.files), Role.SIDE)
         return found
+
+    def _is_record(self, path: str) -> bool:
+        """Whether this file or folder belongs to the other framework's checkpoint that is being converted."""
+        return any(path.startswith(top) and each.has_part(path[len(top) :]) for top, each in self._foreign)
 
     def _holds_the_model(self, path: str) -> bool:
         return any(file.startswith(f"{(self._root / path).path}/") for file in self._used)
@@ -167,6 +181,8 @@ class _RepoWalk:
 
     def _folder(self, path: str, inherited: Role | None) -> Found:
         whole = f"{path}/"
+        if self._is_record(whole):
+            return {} if self._holds_the_model(path) else {whole: Role.RECORD}
         if self._holds_the_model(path):
             return dict(self.visit(path))
         if role := self._barred(path) or (Role.EXCLUDED if self._choice.excludes(whole) else None):

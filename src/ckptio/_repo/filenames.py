@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ckptio._formats import registry
 from ckptio._formats.base import Format, RankFormat
-from ckptio._formats.diagnose import FOREIGN_WEIGHTS, UNREAD_EXTENSIONS
+from ckptio._formats.diagnose import UNREAD_EXTENSIONS, UNREAD_WEIGHTS
+from ckptio._formats.foreign import ForeignFormat, ForeignName
 from ckptio._repo.steps import COUNTER
 
 ADAPTER_STEM, DIFFUSERS_STEM = "adapter_model", "diffusion_pytorch_model"
@@ -50,7 +51,7 @@ RUN_ARGUMENTS = "common.pt"
 _NEVER_WEIGHTS = (".json", ".txt", ".md", ".model", ".py")
 
 _INDEX = re.compile(
-    r"(?P<base>.+?)(?P<extension>\.[a-z]+)(?P<old>\.\w+)?\.index(?P<new>\.[\w-]+)?\.json", re.I
+    r"(?P<base>.+?)(?P<extension>\.[a-z]+5?)(?P<old>\.\w+)?\.index(?P<new>\.[\w-]+)?\.json", re.I
 )
 _SHARD = re.compile(r"-\d{5,6}-of-\d{5,6}")
 _LEFTOVER = re.compile(
@@ -71,7 +72,8 @@ _TOKENIZER_FILE = re.compile(
 )
 _WEIGHTLESS = re.compile(r"tokenizer|scheduler|feature_?extractor|processor|guid|watermark", re.I)
 _STEP_FOLDER = re.compile(r"checkpoint-\d+|global_step\d+")
-_OPTIMIZER_FOLDER = re.compile(r"optim(i[sz]er)?s?(_states?|_state_dict)?([_-]?\d+)?")
+_OPTIMIZER_FOLDER = re.compile(r"(optim(i[sz]er)?s?(_states?|_state_dict)?|opt_state)([_-]?\d+)?")
+_UNFINISHED_FOLDER = re.compile(r".*\.\w+-checkpoint-tmp(-\d+)?")
 _LOG_FOLDERS = ("runs", "wandb", "lightning_logs", "__pycache__")
 
 
@@ -101,6 +103,7 @@ class Role(Enum):
     EXCLUDED = "excluded by name"
     ODD = "not a plain file name"
     OUTDATED = "no longer true of the weights"
+    RECORD = "the other framework's record of the weights"
     TAKEN = "named as the output's own weights"
 
 
@@ -125,8 +128,13 @@ class WeightName(NamedTuple):
         return format
 
     @property
+    def is_foreign(self) -> bool:
+        return isinstance(self.format, ForeignFormat)
+
+    @property
     def is_conventional(self) -> bool:
-        return self.stem in _USUAL_STEMS and any(n.endswith(self.extension) for n in self.format.usual_names)
+        is_usual = self.stem in _USUAL_STEMS and not self.is_foreign
+        return is_usual and any(name.endswith(self.extension) for name in self.format.usual_names)
 
     @property
     def may_be_data(self) -> bool:
@@ -194,7 +202,8 @@ def has_usual_stem(name: str) -> bool:
 
 @cache
 def _folder_patterns() -> list[re.Pattern[str]]:
-    return [re.compile(format.folder_pattern) for format in registry.every() if format.folder_pattern]
+    own = (format for format in registry.every() if not isinstance(format, ForeignFormat))
+    return [re.compile(format.folder_pattern) for format in own if format.folder_pattern]
 
 
 def marks_folder(name: str) -> bool:
@@ -280,18 +289,47 @@ def is_optimizer_folder(name: str) -> bool:
     return _OPTIMIZER_FOLDER.fullmatch(name) is not None
 
 
+def is_unfinished_folder(name: str) -> bool:
+    """Whether a trainer is still saving a step here, or died while it did. It renames a finished one."""
+    return _UNFINISHED_FOLDER.fullmatch(name) is not None
+
+
 def is_leftover_folder(name: str) -> bool:
-    return is_step_folder(name) or is_optimizer_folder(name) or name in _LOG_FOLDERS
+    tests = is_step_folder, is_optimizer_folder, is_unfinished_folder
+    return name in _LOG_FOLDERS or any(test(name) for test in tests)
+
+
+def foreign_name(name: str) -> ForeignName | None:
+    """The checkpoint of another framework that this file is, or holds some of."""
+    if (parsed := parse(name)) and isinstance(format := parsed.format, ForeignFormat):
+        entry = index_name(*parsed.family) if parsed.role == "shard" else name
+        return ForeignName(format, entry, parsed.stem + parsed.variant)
+    formats = () if name.startswith(".") else registry.of_other_frameworks()
+    return next(filter(None, (format.checkpoint_of(name) for format in formats)), None)
+
+
+def format_marked_by(name: str) -> ForeignFormat | None:
+    """The other framework that has such a file at the top of a checkpoint's folder."""
+    formats = (each for each in registry.of_other_frameworks() if each.folder_pattern)
+    return next((each for each in formats if re.fullmatch(each.folder_pattern or "", name)), None)
+
+
+def usual_foreign_names() -> list[str]:
+    """What transformers and diffusers call other frameworks' weights, in order of precedence."""
+    files = [name for format in registry.of_other_frameworks() for name in format.usual_names]
+    return [name for file in files for name in (file, f"{file}.index.json")]
 
 
 def is_foreign_weights(name: str) -> bool:
-    """Whether this is a copy of the weights for another framework."""
-    return FOREIGN_WEIGHTS.fullmatch(name) is not None
+    """Whether this file has weights for another framework."""
+    return UNREAD_WEIGHTS.fullmatch(name) is not None or foreign_name(name) is not None
 
 
 def is_foreign_model(name: str) -> bool:
-    """Whether this is a whole model that bulk runs leave: an export, or one that ckptio does not read."""
-    return name.lower().endswith(UNREAD_EXTENSIONS) or is_export(name)
+    """Whether this is a whole model even where it is no bulk job: an export, or another framework's."""
+    foreign = foreign_name(name)
+    is_entry = foreign is not None and foreign.entry == name and not foreign.format.has_part(name)
+    return is_entry or name.lower().endswith(UNREAD_EXTENSIONS) or is_export(name)
 
 
 def needs_no_weights(component: str, class_name: str) -> bool:
@@ -300,7 +338,9 @@ def needs_no_weights(component: str, class_name: str) -> bool:
 
 
 def weights_among(names: Iterable[str]) -> dict[str, WeightName]:
-    return {name: parsed for name in names if not is_leftover(name) and (parsed := parse(name))}
+    """Other frameworks' weights are not among them."""
+    found = ((name, parse(name)) for name in names if not is_leftover(name))
+    return {name: parsed for name, parsed in found if parsed and not parsed.is_foreign}
 
 
 def conventional_names() -> list[str]:

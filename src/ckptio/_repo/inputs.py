@@ -96,12 +96,14 @@ class Input:
     """What `open` warns of."""
     listing: Listing | None = None
     """What `folder` holds, if opening had to list it."""
+    archives: list[File] = field(default_factory=list)
+    """The archive that `folder` is in, after any that hold that one."""
 
     @property
     def files(self) -> list[File]:
-        return [file for each in self.weights.values() for file in each.files]
+        return [*(file for each in self.weights.values() for file in each.files), *self.archives]
 
     def component(self, name: str) -> "Input":
         """One component of a pipeline, as if its own folder had been opened."""
         weights = self.weights[name]
-        return Input(weights.folder, weights.folder, {"": weights}, True, self.notes)
+        return Input(weights.folder, weights.folder, {"": weights}, True, self.notes, None, self.archives)

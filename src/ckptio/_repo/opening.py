@@ -22,6 +22,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._formats import registry
 from ckptio._formats.base import Format, RankFormat
 from ckptio._formats.diagnose import explain, is_html
+from ckptio._formats.foreign import ForeignFormat, IsArchive
 from ckptio._repo import filenames, pipelines, runs, shards
 from ckptio._repo.classify import FolderMap, Kind, NoWeights, weights_in
 from ckptio._repo.config import WEIGHTS_KEY, Config, json_if_present
@@ -49,6 +50,37 @@ def open_model(location: Location, format: str | None = None, hidden: Set[str] =
 
 
 def open_input(folder: StoredFolder, format: str | None) -> Input:
+    """Open a file, a folder or an archive."""
+    try:
+        return _open_place(folder, format)
+    except IsArchive as found:
+        return _open_archive(folder, found, format)
+
+
+def _open_archive(named: StoredFolder, found: IsArchive, format: str | None) -> Input:
+    """The repo in an archive, which is the file that was `named`, or the one model in that folder."""
+    from ckptio._repo import archives
+
+    archive = found.source
+    assert isinstance(archive, File)
+    folder, member = archives.model_in(archive, found.kind)
+    format = None if format == found.format else format
+    try:
+        inner = _open_folder(folder, format, member)
+    except IsArchive as nested:
+        inner = _open_archive(folder, nested, format)
+    weights = inner.weights.get("") if inner.folder == folder.location else None
+    if weights and not isinstance(registry.named(weights.format), ForeignFormat):
+        home = archives.home_of(folder.location)
+        if home != inner.folder:
+            inner.folder, inner.listing, weights.folder, weights.listing = home, None, home, None
+    left = [*archives.outside(inner.folder, folder.location), *archives.beside(archive, named)]
+    return replace(
+        inner, location=named.location, notes=[*inner.notes, *left], archives=[archive, *inner.archives]
+    )
+
+
+def _open_place(folder: StoredFolder, format: str | None) -> Input:
     """Open the place as a file or as a folder. The likelier comes first, which spares requests."""
     location, file = folder.location, folder.location.file()
     if not location.store.remote and location.store.is_folder(location.path):
@@ -65,10 +97,13 @@ def open_input(folder: StoredFolder, format: str | None) -> Input:
     if failure is None:
         if location.name == PIPELINE_INDEX:
             return _open_folder(StoredFolder(location.parent), format)
+        if not named_as_file and (foreign := filenames.foreign_name(location.name)):
+            file = file.sibling(foreign.entry)
         return Input(location, location.parent, {"": shards.open_file(file, format)}, shards.is_json(file))
     if folder.is_listed():
         return _open_folder(folder, format)
-    if named_as_file and (parts := _open_parts(location, format)):
+    may_be_folder = folder.listing is None and not named_as_file
+    if parts := None if may_be_folder or folder.denial else _open_parts(location, format):
         return Input(location, location.parent, {"": parts}, False)
     typed = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", location.url.removeprefix(f"{os.getcwd()}/"))
     if typed and not (named_as_file or os.path.lexists(typed[1])):
@@ -78,25 +113,32 @@ def open_input(folder: StoredFolder, format: str | None) -> Input:
     try:
         return _open_folder(folder, format)
     except NoWeights as error:
+        if parts := _open_parts(location, format):
+            return Input(location, location.parent, {"": parts}, False)
         raise folder.denial or type(failure)(f"{failure}. Nor is it a model's folder: {error}") from None
 
 
 def _open_parts(location: Location, format: str | None) -> WeightFiles | None:
-    """`x.gguf`, if there is no such file, means `x-00001-of-00002.gguf` and the rest of that set."""
+    """What a name that no file has stands for: `x.gguf` for a split set, and `ckpt-1` for `ckpt-1.index`."""
     folder = StoredFolder(location.parent)
-    if not filenames.is_split(location.name) or not folder.is_listed() or folder.listing is None:
+    suffixes = (each.entry_suffix for each in registry.of_other_frameworks() if each.entry_suffix)
+    if location.name and not filenames.is_split(location.name):
+        names = list(folder.probe(location.name + suffix for suffix in suffixes).files)
+        return shards.open_file((folder.location / names[0]).file(), format) if names else None
+    if not (location.name and folder.is_listed()) or folder.listing is None:
         return None
     parts = {
         name: info for name, info in folder.listing.files.items() if filenames.set_name(name) == location.name
     }
     folder.listing = Listing(parts)
-    return _offer_to_formats(folder, format)
+    return _offer_to_formats(folder, format, foreign=False)
 
 
-def _open_folder(folder: StoredFolder, format: str | None) -> Input:
+def _open_folder(folder: StoredFolder, format: str | None, entry: str | None = None) -> Input:
     if not folder.is_own_destination:
         refuse_half_switched(folder.location, folder.listing)
     location, found, notes = folder.location, folder.classify(format), list[Note]()
+    found = replace(found, entry=entry) if entry else found
     if found.kind is not Kind.PIPELINE:
         weights = _open_weights(folder, found, format, notes)
         listing = folder.listing if weights.folder == location else None
@@ -127,7 +169,7 @@ def _open_weights(
     entry = _named_by_config(folder, usual, format)
     if not (entry or usual) and (spread := _open_spread(folder, found, format)):
         return spread
-    if (entry := entry or found.entry) is None:
+    if (entry := entry or found.entry or found.mark) is None:
         if folder.listing is None:
             example = registry.named(registry.DEFAULT).usual_names[0]
             raise NoWeights(f"{folder.location.url} has none of the usual names, such as {example}")
@@ -198,16 +240,20 @@ def _read_folder(format: Format, folder: StoredFolder) -> WeightFiles | None:
     return WeightFiles(folder.location, files, None, format.name, contents)
 
 
-def _offer_to_formats(folder: StoredFolder, format: str | None) -> WeightFiles | None:
-    """The checkpoint that some format finds spread over the folder with no index."""
-    formats = (each for each in registry.of_files() if format in (None, each.name))
+def _offer_to_formats(folder: StoredFolder, format: str | None, *, foreign: bool) -> WeightFiles | None:
+    """The checkpoint that a format, `foreign` or not, finds spread over the folder with no index."""
+    wanted = (each for each in registry.of_files() if format in (None, each.name))
+    formats = (each for each in wanted if isinstance(each, ForeignFormat) == foreign)
     return next(filter(None, (_read_folder(each, folder) for each in formats)), None)
 
 
 def _open_spread(folder: StoredFolder, found: FolderMap, format: str | None) -> WeightFiles | None:
     """The checkpoint that has no one file to open: a folder format's, or a trainer's ranks."""
-    offered = _offer_to_formats(folder, format)
-    return offered or (_open_ranks(folder, found.ranks, format) if found.ranks else None)
+    weights = _offer_to_formats(folder, format, foreign=False)
+    weights = weights or (_open_ranks(folder, found.ranks, format) if found.ranks else None)
+    if weights is None and (found.mark or not found.entry):
+        return _offer_to_formats(folder, format, foreign=True)
+    return weights
 
 
 def _open_ranks(folder: StoredFolder, trainer: RankFormat, format: str | None) -> WeightFiles | None:

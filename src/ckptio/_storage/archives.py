@@ -4,31 +4,43 @@ fsspec's own reads start again from a member's first byte for each range.
 """
 
 import posixpath
+import sys
 import tarfile
 import threading
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from fsspec.compression import compr
+from zlib_ng import gzip_ng
 
-from ckptio._addresses.chains import Chain
+from ckptio._addresses.chains import Chain, links_of
 from ckptio._addresses.redact import redact, shown
 from ckptio._archives import tar_reader, zip_reader
 from ckptio._archives.zip_records import ENCRYPTED, STORED
-from ckptio._core.errors import Error, FormatError, NotFoundError, StorageError
+from ckptio._core.errors import Error, FormatError, NotFoundError, StorageError, quote
 from ckptio._core.limits import Limits
+from ckptio._core.nodes import Checksum, byte_range
 from ckptio._core.prefetch import Prefetched
 from ckptio._core.process import process_lock
 from ckptio._core.range_file import RangeFile
-from ckptio._storage.store import HEAD_BYTES, File, FileVersion, Listing, Store
+from ckptio._storage.store import (
+    HEAD_BYTES,
+    File,
+    FileVersion,
+    Listing,
+    Location,
+    NotUnpacked,
+    Store,
+    is_relative,
+)
 from ckptio._storage.temporary import Spool
 from ckptio._storage.tree import listing_in
 
 _Read = Callable[[int, Sequence[memoryview]], None]
-_MOST_LINKS = 16
+_MOST_LINKS, _MOST_NESTED = 16, 3
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
@@ -41,16 +53,19 @@ _COMPRESSIONS = {
 class _Archived(NamedTuple):
     version: FileVersion
     reader: Callable[[], _Read]
+    crc32: int = 0
+    own_version: FileVersion | None = None
+    """A tar member's size and time, which is all that stored plans may have pinned."""
 
 
 @contextmanager
-def _explained(url: str) -> Iterator[None]:
+def _explained(url: str, damage: type[Error]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each decompressor has errors of its own.
         if isinstance(error, Error) and not isinstance(error, FormatError):
             raise
-        raise StorageError(f"cannot read {url}: {redact(error)}") from None
+        raise damage(f"cannot read {url}: {redact(error)}") from None
 
 
 def _plain(path: str) -> str:
@@ -67,6 +82,26 @@ def _stream(file: File, start: int = 0) -> Any:
     return stream
 
 
+class _Bounded:
+    """A stream of unpacked bytes, which stops at the limit on expansion."""
+
+    def __init__(self, stream: IO[bytes], archive: File) -> None:
+        self._stream, self._archive, self.seek = stream, archive, stream.seek
+
+    def read(self, count: int) -> bytes:
+        data, limits = self._stream.read(count), self._archive.limits
+        if (size := self._stream.tell()) > limits.max_expansion * self._archive.size:
+            limits.check("max_expanded_bytes", size, f"the unpacked size of {self._archive.url}")
+        return data
+
+
+def _spool(archive: File, unpacked: Callable[[], Any]) -> Spool:
+    def opened() -> Any:
+        return _Bounded(unpacked(), archive)
+
+    return Spool(opened, archive.url)
+
+
 def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
     directory = zip_reader.Archive(archive, archive.limits, strict=False)
 
@@ -80,11 +115,12 @@ def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
         info.compress_type, info.compress_size = member.method, member.length
         info.file_size, info.CRC = member.size, member.crc32
         unpacking: Any = zipfile.ZipExtFile
-        return Spool(lambda: unpacking(_stream(archive, start), "r", info), archive.url).read_into
+        return _spool(archive, lambda: unpacking(_stream(archive, start), "r", info)).read_into
 
     for name, member in directory.members.items():
         if not name.endswith("/"):
-            yield name, _Archived(FileVersion(member.size, str(member.crc32 or "")), partial(reader, member))
+            version = FileVersion(member.size, str(member.crc32 or ""))
+            yield name, _Archived(version, partial(reader, member), member.crc32)
 
 
 def _compression_of(head: bytes) -> str | None:
@@ -95,23 +131,41 @@ def _compression_of(head: bytes) -> str | None:
 def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, _Archived]]:
     read_into, read = archive.read_into, Prefetched(archive).read_on
     if compression:  # Listing it takes a pass over all of it, so that pass keeps what it unpacks.
-        spool = Spool(lambda: compr[compression](_stream(archive), mode="rb"), archive.url)
+        if not archive.store.unpacks:
+            raise NotUnpacked(f"{archive.url} is compressed, so only unpacking it shows what it holds")
+        unpacking = gzip_ng.open if compression == "gzip" else compr[compression]
+        spool = _spool(archive, lambda: unpacking(_stream(archive), mode="rb"))
         read_into, read = spool.read_into, spool.read
-    members = {_plain(each.name): each for each in tar_reader.members(read, archive.limits)}
+    listed = list(tar_reader.members(read, archive.limits))
+    members = {_plain(each.name): each for each in listed}
+    if compression:
+        read(sys.maxsize, 0)  # The checksum comes last.
 
     def reader(member: tarfile.TarInfo) -> _Read:
         if member.issparse():
-            return Spool(partial(tar_reader.content, read, member), archive.url).read_into
+            return _spool(archive, partial(tar_reader.content, read, member)).read_into
         return _shifted(read_into, member.offset_data)
 
-    for name, member in members.items():
+    for named in listed:
+        member = named
         for _ in range(_MOST_LINKS):
             if member.issym() or member.islnk():
                 folder = posixpath.dirname(member.name) if member.issym() else ""
                 member = members.get(_plain(posixpath.join(folder, member.linkname)), member)
         if member.isreg():
-            version = FileVersion(member.size, str(member.mtime or ""), member.mtime)
-            yield name, _Archived(version, partial(reader, member))
+            own = FileVersion(member.size, str(member.mtime or ""))
+            # Many tools give every member one time, so only the archive's version shows a change.
+            version = FileVersion(member.size, archive.pin.version, member.mtime)
+            yield named.name, _Archived(version, partial(reader, member), 0, own)
+
+
+def _check_name(name: str, is_repeated: bool, limits: Limits) -> None:
+    """Refuse a member that other tools would put elsewhere than we do."""
+    limits.check("max_depth", name.count("/"), "the depth of a member's path")
+    if is_repeated:
+        raise FormatError(f"it has two members named {quote(name)}: remove one")
+    if not is_relative(name):
+        raise FormatError(f"its member {quote(name)} is not a plain path inside it")
 
 
 class ArchivedFile(File):
@@ -121,14 +175,18 @@ class ArchivedFile(File):
     _read: _Read | None = None
 
     def _read_head(self) -> bytes:
-        self._pin = self._pin or self.store.entry(self.path).version
+        entry = self.store.entry(self.path)
+        self._pin = self._pin or entry.version
+        if entry.crc32 and not self.checksums_of:
+            whole = Checksum(f"zip member {quote(self.path)}", byte_range(self, 0, self.size), entry.crc32)
+            self.checksums_of = lambda tensors: [whole]
         return self.read(0, min(HEAD_BYTES, self.size))
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
-        with _explained(self.url):
+        with _explained(self.url, self.store.damage):
             entry = self.store.entry(self.path)
             with self.store.turn:
-                if entry.version != self.pin:
+                if self.pin not in (entry.version, entry.own_version):
                     raise self.changed()
                 read = self._read = self._read or entry.reader()
             read(offset, buffers)
@@ -141,16 +199,24 @@ class ArchivedFile(File):
 
 class ArchiveStore(Store):
     file_class = ArchivedFile
+    is_watched = False
+    is_checkpoint = False
+    """Whether the archive itself was named as a model, and not as the place of some files."""
 
     def __init__(self, root: str, archive: File, compression: str | None, limits: Limits) -> None:
         """`root` is the chain that led here. A tar's `compression` defaults to what its first bytes show."""
         super().__init__(limits)
         self._archive, self._chain, self._compression = archive, Chain.parse(root), compression
-        self.portable, self._turn = shown(root) == root, process_lock()
+        self.portable, self._turn = archive.store.portable and shown(root) == root, process_lock()
+        self.unpacks, self.is_unpacked = archive.store.unpacks, archive.store.is_unpacked
         self._index: tuple[dict[str, _Archived], dict[str, Listing]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_index": None}
+
+    @property
+    def damage(self) -> type[Error]:
+        return FormatError if self.is_checkpoint else StorageError
 
     @property
     def turn(self) -> threading.Lock:
@@ -158,14 +224,20 @@ class ArchiveStore(Store):
 
     def _indexed(self) -> tuple[dict[str, _Archived], dict[str, Listing]]:
         archive = self._archive
-        with self.turn, _explained(archive.url):
+        with self.turn, _explained(archive.url, self.damage):
             if self._index is None:
                 if self._chain.link.startswith("zip:"):
                     found = _zip_entries(archive)
                 else:
-                    found = _tar_entries(archive, self._compression or _compression_of(archive.head()))
-                entries, folders = {_plain(name): entry for name, entry in found}, {"": Listing()}
-                for path, entry in entries.items():
+                    compression = self._compression or _compression_of(archive.head())
+                    found = _tar_entries(archive, compression)
+                    self.is_unpacked |= bool(compression)
+                entries, folders = dict[str, _Archived](), {"": Listing()}
+                for given, entry in found:
+                    path = _plain(given)
+                    if self.is_checkpoint:
+                        _check_name(given, path in entries, self.limits)
+                    entries[path] = entry
                     folder, name = self.split(path)
                     listing_in(folders, folder).files[name] = entry.version
                 self._index = entries, folders
@@ -191,3 +263,13 @@ class ArchiveStore(Store):
         super().close()
         self._archive.store.close()
         self._index = None  # which frees the temporary file of a compressed tar
+
+
+def mounted(archive: File, kind: str) -> Location:
+    """The top folder of an archive that was named as a model."""
+    depth = len(links_of(archive.url))
+    if depth > _MOST_NESTED:
+        raise FormatError(f"{archive.url} is an archive within {_MOST_NESTED} others: unpack those first")
+    store = ArchiveStore(f"{kind}://::{archive.url}", archive, None, archive.limits)
+    store.is_checkpoint = True
+    return Location(store, "")

@@ -42,6 +42,10 @@ class CopyRefused(Exception):
     """The store will not assemble this file from copies; it must be streamed."""
 
 
+class NotUnpacked(UnsupportedError):
+    """A compressed archive was to be read, in a store that `unpacks` none."""
+
+
 class Conflict(Exception):
     """A commit found another file at its name than it expected. The sink can still commit."""
 
@@ -132,6 +136,12 @@ class Store(ABC):
     """Whether what is staged is a hidden file, which can be read."""
     shares_worker = False
     """Whether so many files are written at once that each need not hide its own waiting."""
+    unpacks = True
+    """Whether a compressed tar in it may be read, which takes a pass over all of that."""
+    is_unpacked = False
+    """Whether its files lie in a temporary copy, which another process would have to make again."""
+    is_watched = True
+    """Whether a job's outcome rests on its answers. An archive's all follow from the archive's version."""
     tree: KnownListings | None = None
     """A listing that was made a moment ago. Only a store that writes nothing may go by it."""
 
@@ -165,6 +175,10 @@ class Store(ABC):
 
     def use_cache(self, setting: object) -> None:  # noqa: B027
         """Apply the `cache` argument of `open`. Only the stores that speak HTTP keep copies."""
+
+    def seen(self) -> watch.Dependencies:
+        """Where to note an answer."""
+        return watch.seen() if self.is_watched else watch.Dependencies()
 
     def check_open(self) -> None:
         if self.closed:
@@ -327,7 +341,7 @@ class Location:
             return None
 
     def list(self) -> Listing | None:
-        noted, tree = watch.seen(), self.store.tree
+        noted, tree = self.store.seen(), self.store.tree
         try:
             listing = (tree.listing(self) if tree else None) or self.store.list(self.path)
         except StorageError:
@@ -402,6 +416,10 @@ class File(Source):
         return Location(self.store, self.path)
 
     @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
     def pin(self) -> FileVersion:
         if self._pin is None:
             self.head()
@@ -426,7 +444,7 @@ class File(Source):
     def _noted_head(self) -> bytes:
         if self._pin is None and self.store.tree and self.store.tree.lacks(self.location):
             raise NotFoundError(f"cannot read {self.url}: not found")
-        noted = watch.seen()
+        noted = self.store.seen()
         try:
             head = self._read_head()
         except NotFoundError:

@@ -1,0 +1,59 @@
+"""A model in a tar or a zip. Such a file is a folder, which `_repo` opens once this has recognised it."""
+
+import zlib
+from contextlib import suppress
+
+from ckptio._archives.zip_records import LOCAL_MAGIC, local_name
+from ckptio._core.blobs import Source
+from ckptio._core.errors import FormatError
+from ckptio._core.limits import Limits
+from ckptio._formats.base import Contents
+from ckptio._formats.foreign import ForeignFormat, IsArchive
+from ckptio._formats.torch.format import is_exported
+
+GZIP_MAGIC = b"\x1f\x8b"
+_TAR_BLOCK = 512
+# PyTorch's own files are tars and zips too.
+_IN_TORCH_TAR, _IN_TORCH_ZIP = {"sys_info", "storages", "tensors", "pickle"}, "data.pkl"
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+class ArchiveFormat(ForeignFormat):
+    name = "archive"
+    extensions = (".nemo", ".keras")
+    checkpoint_pattern = r"(model)\.tar\.gz"
+    is_archive = True
+    members = ("model_weights.ckpt", "model.weights.h5")
+    """NeMo and Keras keep the weights under these names, beside whatever else the model needs."""
+
+    def sniff(self, source: Source) -> bool:
+        head = source.head()
+        if head.startswith(GZIP_MAGIC):
+            with suppress(zlib.error):
+                return _is_tar(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK))
+        elif head.startswith(LOCAL_MAGIC):
+            if not (local_name(head).endswith(_IN_TORCH_ZIP.encode()) or is_exported(head)):
+                from ckptio._archives.zip_reader import Archive
+
+                names = Archive(source, source.limits, strict=False).members
+                return not any(name.rpartition("/")[2] == _IN_TORCH_ZIP for name in names)
+        elif _is_tar(head):
+            from ckptio._archives.tar_reader import members
+
+            with suppress(FormatError, StopIteration):
+                first = next(members(lambda at, length: head[at : at + length], source.limits))
+                return first.name not in _IN_TORCH_TAR
+            return True
+        return False
+
+    def read(self, source: Source, limits: Limits) -> Contents:
+        error = IsArchive("this is an archive of other files, and not a file of weights: open it by itself")
+        error.source, error.format = source, self.name
+        error.kind = "zip" if source.head().startswith(LOCAL_MAGIC) else "tar"
+        raise error
+
+
+FORMAT = ArchiveFormat()
