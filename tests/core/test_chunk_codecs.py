@@ -47,3 +47,9 @@ def test_damage_after_the_last_byte_wanted_is_found(codec, part, damage):
         stream = stream[:at] + bytes([stream[at] ^ 1]) + stream[at + 1 :]
     with pytest.raises(ckptio.FormatError, match=r"damaged|early"):
         read(codec, stream[:-1] if damage == "cut" else stream, max(1, whole // part), whole)
+
+
+def test_a_blob_may_carry_its_chunk(codec):
+    stream, data = STREAMS[codec]
+    blob = Encoded(SimpleNamespace(url="index"), 0, 0, len(data), codec, (len(data), stream.hex()))
+    assert b"".join(decode(blob, iter([b""]))) == data

@@ -52,6 +52,16 @@ def _stream_size(blob: Encoded) -> int | None:
     return size
 
 
+def _carried(blob: Encoded) -> Pieces | None:
+    """A short chunk may lie in a compressed index, where no range reaches it. Its blob has it in hex."""
+    if blob.length or len(blob.args) != 2 or blob.codec not in ("zlib", "gzip", "zstd"):
+        return None
+    try:
+        return iter([bytes.fromhex(str(blob.args[1]))])
+    except ValueError:
+        raise _damaged(blob, "it is not hexadecimal") from None
+
+
 def _damaged(blob: Encoded, cause: str) -> FormatError:
     return damaged(f"{blob.codec} data at byte {blob.offset:,}", cause)
 
@@ -74,7 +84,7 @@ def decode(blob: Encoded, encoded: Pieces) -> Iterator[memoryview]:
         raise UnsupportedError(f"there is no decoder named {quote(blob.codec)}: upgrade ckptio")
     left = blob.size
     with error_prefix(blob.source.url):
-        whole, pieces = _stream_size(blob), _DECODERS[blob.codec](blob, encoded)
+        whole, pieces = _stream_size(blob), _DECODERS[blob.codec](blob, _carried(blob) or encoded)
         while left:
             piece = next(pieces, None)
             if piece is None:
