@@ -24,7 +24,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 import transformers
-from architectures import building
+from architectures import OPEN_SIZES, building
 from architectures.layouts import layouts
 from architectures.proof import prove
 from architectures.study import SPELLINGS, Rule, Study
@@ -37,17 +37,6 @@ TABLE = Path(__file__).parents[1] / "src/ckptio/_tables/architectures.zip"
 Json = dict[str, Any]
 LABELS = 13
 """No default config has this as a size."""
-# For the default configs that leave a size open, and so do not build.
-OPEN_SIZES = {
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "vocab_size": 1000,
-    "n_routed_experts": 8,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "vocabulary_map": {},
-    "layer_types": ["conv", "full_attention"] * 16,
-}
 
 
 def shape_of(study: Study, rule: Rule, keys: list[str]) -> str:

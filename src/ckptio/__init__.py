@@ -35,6 +35,7 @@ _LATE = {
     "Verification": "_convert.verify",
     "diff": "_api.diff",
     "verify": "_api.verify",
+    **dict.fromkeys(("Series", "series"), "_api.series"),
     **dict.fromkeys(("bulk", "convert_many", "scan"), "_api.bulk"),
     **dict.fromkeys(("StorageReader", "from_pretrained"), "_api.serving"),
     **dict.fromkeys(("convert", "plan", "write"), "_api.convert"),
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from ckptio._api.convert import convert as convert, plan as plan, write as write
     from ckptio._api.diff import diff as diff
     from ckptio._api.plan import Plan as Plan
+    from ckptio._api.series import Series as Series, series as series
     from ckptio._api.serving import StorageReader as StorageReader, from_pretrained as from_pretrained
     from ckptio._api.verify import verify as verify
     from ckptio._bulk.result import BulkReport as BulkReport

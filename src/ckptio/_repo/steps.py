@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 _WORDS = r"checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?s?|epochs?|ep|ba|batch|updates?|tokens?"
@@ -11,6 +12,8 @@ COUNTER = re.compile(rf"(?<![a-z])(?:{_WORDS})[-_=]?(\d{{1,30}})|(?<![\d.])(0\d{
 _METRIC = re.compile(r"(loss|acc(uracy)?|f1|auc|map|ppl|wer|bleu|score|val)\w*[-_=]?\d+\.\d+", re.I)
 _SHARD = re.compile(r"\d-of-\d")
 _BARE = re.compile(r"(?:model[-_])?(\d{1,30})")
+_NUMBERED = re.compile(r"(\D*)(\d{1,18})((?:[-_.]\D*)?)")
+_UPDATES = re.compile(r"global|step|iter|ba|update", re.I)
 
 
 class Step(NamedTuple):
@@ -39,3 +42,24 @@ def steps_among(names: Iterable[str]) -> dict[str, Step]:
         if is_padded or 2 * sum(number % 50 == 0 for number in found.values()) > len(found):
             steps |= {name: Step(series, (number,)) for name, number in found.items()}
     return steps
+
+
+def one_number_each(steps: Mapping[str, Step]) -> dict[str, int] | None:
+    """A number for each step of one series, such as 400 for `epoch=3-step=400`, if one orders them all."""
+    names = sorted(steps, key=lambda name: steps[name].numbers)
+    words = [match[0] for match in COUNTER.finditer(_METRIC.sub(r"\1", names[0]))] or [""]
+    for at in sorted(range(len(words)), key=lambda at: (not _UPDATES.match(words[at]), -at)):
+        numbers = [steps[name].numbers[at] for name in names]
+        if all(a < b for a, b in pairwise(numbers)):
+            return dict(zip(names, numbers))
+    return None
+
+
+def steps_of_a_run(names: Iterable[str]) -> dict[str, Step]:
+    """For names that are known to be a run's. Any one number then counts, if no name has a word for steps."""
+    names = list(names)
+    steps = steps_among(names)
+    if not all(map(_BARE.fullmatch, steps)):
+        return steps
+    matches = filter(None, map(_NUMBERED.fullmatch, names))
+    return {each[0]: Step(each[1] + each[3], (int(each[2]),)) for each in matches}

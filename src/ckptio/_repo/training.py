@@ -12,6 +12,8 @@ NOT_LEARNT = re.compile(
 )
 """Older transformers saved these buffers, and every loader makes them anew."""
 OPTIMIZER = re.compile(r"(\w+_)?optim(i[sz]er)?s?(_?\d+|_[a-zA-Z]|_state\w*)?")
+OPTIMIZER_KEY = f"{OPTIMIZER.pattern}|opt_state"
+"""With Optax's."""
 _OTHER_STATE = re.compile(
     r"(\w+_)?(opt|sched(uler)?s?|scaler|rng|random|seed|sampler|dataloader|dataset|data_loader|callbacks?|loops"
     r"|loss(es)?|criterion|metrics?|history|stats|epochs?|steps?|iter(ation)?s?|lr|amp|args|cfg|config|hparams"

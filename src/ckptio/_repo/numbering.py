@@ -1,0 +1,123 @@
+"""Telling which parameter each of an optimizer's numbers stands for, or refusing to."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ckptio._core.errors import UnsupportedError, quote
+from ckptio._core.nodes import Node, first_names
+from ckptio._core.sizes import counted
+from ckptio._repo.architectures import architecture_of
+from ckptio._repo.config import Json
+from ckptio._repo.parameters import Parameter, orders_of, parameters
+from ckptio._repo.training import NOT_LEARNT
+
+Shapes = set[tuple[int, ...]]
+"""Those of one parameter's state. It has none if it never got a gradient."""
+Groups = list[list[Parameter]]
+
+# Who is in the decayed group: by the Trainer's rule, and by those of most hand-written loops.
+_SPLITS: tuple[Callable[[Parameter], bool], ...] = (
+    lambda each: each.is_decayed,
+    lambda each: each.is_joined or len(each.shape) > 1,
+    lambda each: not each.name.endswith("bias"),
+)
+
+
+def unsure(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the optimizer's state is numbered, and ckptio cannot be sure of the names: {reason}. Open its file "
+        "with ckptio.open for the numbers. An optimizer saves the names if it is given named_parameters()"
+    )
+
+
+def by_table(nodes: Mapping[str, Node], config: Json | None) -> list[list[Parameter]]:
+    """The parameters in each order that transformers is known to have for this config."""
+    architecture = config and architecture_of(config, needs_head=False, takes_any_class=False)
+    # A repo's own code may build a model of a known type in any order.
+    if not config or not architecture or config.get("auto_map"):
+        return []
+    orders = orders_of(config["model_type"])
+    major = str(config.get("transformers_version")).partition(".")[0]
+    known = {key: each for key, each in orders.items() if architecture.name in each.classes}
+    if major.isdecimal() and major not in known:
+        return []
+    same = first_names(nodes).keys()
+    # Some writers store a copy of a tied weight.
+    copies = {name for names in architecture.ties for name in [n for n in nodes if n in names][1:]}
+    found = (
+        parameters(order, {name: node.shape for name, node in nodes.items() if name not in left_out})
+        for order in known.values()
+        for left_out in ([same, same | copies] if copies - same else [same])
+    )
+    return list(filter(None, found))
+
+
+def _is_buffer(name: str, node: Node) -> bool:
+    is_bias = name.endswith(".bias") and len(node.shape) == 1  # Other biases of attention are masks.
+    return name.endswith(("running_mean", "running_var")) or bool(NOT_LEARNT.search(name) and not is_bias)
+
+
+def as_saved(nodes: Mapping[str, Node]) -> list[Parameter]:
+    """The parameters of a state dict whose file has kept its order, if it has only well-known buffers."""
+    same = first_names(nodes)
+    return [
+        Parameter(name, node.shape, is_decayed=len(node.shape) > 1)
+        for name, node in nodes.items()
+        if node.dtype.kind in ("float", "complex") and name not in same and not _is_buffer(name, node)
+    ]
+
+
+def _groupings(order: list[Parameter], count: int) -> Iterator[Groups]:
+    for given in (order, [each for each in order if not each.is_frozen]):
+        if count == 1:
+            yield [given]
+        for is_first in _SPLITS if count == 2 else ():
+            pair = [[each for each in given if is_first(each) == wanted] for wanted in (True, False)]
+            yield from (pair, pair[::-1])
+
+
+def _fits(parameter: Parameter, state: Shapes) -> bool:
+    shape, state = parameter.shape, state - {()}
+    if not state:
+        return True
+    if parameter.is_joined:
+        # Adafactor keeps only the means of rows and of columns.
+        sizes = {math.prod(rows) * columns[-1] for rows in state for columns in state - {rows} or state}
+        return shape[0] in {*map(math.prod, state), *sizes}
+    factored = [{shape[:-1], shape[:-2] + shape[-1:]}, {(*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}]
+    return shape in state or (len(shape) > 1 and any(each <= state for each in factored))
+
+
+def _misfit(groups: Groups, states: Sequence[Sequence[Shapes]]) -> tuple[int, str] | None:
+    """How far the two agree, and where they do not."""
+    if (sizes := list(map(len, states))) != list(map(len, groups)):
+        total = sum(map(len, groups))
+        if total == sum(sizes):
+            return -1, f"its groups of {sizes[0]:,} and {sizes[1]:,} parameters are not the usual two"
+        return -2, (
+            f"it has {counted(sum(sizes), 'parameter')} and the model has {total:,}, as when some are frozen"
+        )
+    pairs = (pair for group, state in zip(groups, states) for pair in zip(group, state))
+    for at, (parameter, state) in enumerate(pairs):
+        if not _fits(parameter, state):
+            return at, f"state of the shape {list(max(state))} lies where {quote(parameter.name)} should be"
+    return None
+
+
+def names_of(states: Sequence[Sequence[Shapes]], orders: list[list[Parameter]]) -> list[str]:
+    """The name of each parameter in each group in turn, if every order that fits the shapes gives it."""
+    if len(states := [group for group in states if group]) > 2:
+        raise unsure(f"it has {len(states)} groups of parameters, and only one or two are usual")
+    if not any(state - {()} for group in states for state in group):
+        raise unsure("none of it has a shape to check them by")
+    tried = [(each, _misfit(each, states)) for order in orders for each in _groupings(order, len(states))]
+    if not (fitting := [groups for groups, misfit in tried if misfit is None]):
+        raise unsure(max(misfit for _, misfit in tried if misfit)[1])
+    # Some loops sort each group by name, which puts layer 10 before layer 2.
+    rivals = ([sorted(group) for group in groups] for groups in fitting if len(groups) > 1)
+    fitting += [groups for groups in rivals if _misfit(groups, states) is None]
+    first, *others = ([each.name for group in groups for each in group] for groups in fitting)
+    for a, b in (pair for other in others for pair in zip(first, other)):
+        if a != b:
+            raise unsure(f"{quote(a)} and {quote(b)} have one shape, and either may have come first")
+    return first
