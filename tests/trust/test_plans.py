@@ -67,8 +67,8 @@ def test_other_text_is_not_a_plan(text):
 
 
 def test_newer_versions_ask_for_an_upgrade(tmp_path):
-    with pytest.raises(ckptio.PlanError, match=r"version 4.*upgrade"):
-        ckptio.Plan.from_json('{"ckptio_plan": 4, "anything": []}')
+    with pytest.raises(ckptio.PlanError, match=r"version 5.*upgrade"):
+        ckptio.Plan.from_json('{"ckptio_plan": 5, "anything": []}')
     ckptio.convert(ckptio.Checkpoint(ARRAYS), tmp_path)
     (tmp_path / ".ckptio/model.safetensors.run.json").write_text('{"version": 3}')
     with pytest.raises(ckptio.UnsupportedError, match="upgrade"):

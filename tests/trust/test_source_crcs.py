@@ -105,7 +105,7 @@ def test_reads_in_any_order_give_zlibs_crc(seed):
     blob = Memory(chance.randbytes(1000))
     ranges = [Stored(UINT8, (300,), blob, start) for start in (650, 10, 310)]
     cuts = sorted({0, 1000, *chance.choices(range(1000), k=seed)})
-    reads, crcs = [*pairwise(cuts)] * 2, Crcs(ranges)
+    reads, crcs = [*pairwise(cuts)] * 2, Crcs([(node, "crc32") for node in ranges])
     for start, stop in chance.sample(reads, len(reads)):
         crcs.see(blob, start, blob.data[start:stop])
     for number, node in enumerate(ranges):

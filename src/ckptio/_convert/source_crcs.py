@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from ckptio._core.blobs import Source
 from ckptio._core.errors import crc_failure, quote_list
 from ckptio._core.nodes import Stored, byte_range, leaves, source_of
@@ -32,12 +34,12 @@ def crcs_by_shard(tasks: Sequence[Task]) -> dict[str, tuple[Crc, ...]]:
     users = Counter(each.node for listed in found for each in listed) if len(tasks) > 1 else Counter()
     crcs: defaultdict[str, list[Crc]] = defaultdict(list)
     for (file, _), listed in zip(wanted, found):
-        crcs[file] += (Crc(label, node, crc32, users[node] > 1) for label, node, crc32 in listed)
+        crcs[file] += (Crc(label, node, crc, users[node] > 1, kind) for label, node, crc, kind in listed)
     return {file: tuple(each) for file, each in crcs.items() if each}
 
 
 def watching(crcs: Sequence[Crc]) -> Crcs | None:
-    return Crcs([crc.node for crc in crcs]) if crcs else None
+    return Crcs([(crc.node, crc.algorithm) for crc in crcs]) if crcs else None
 
 
 def _gaps(node: Stored, runs: Sequence[CrcRun], seen: int) -> list[Stored]:
@@ -79,7 +81,7 @@ def check_shared(spec: Spec, receipts: Mapping[str, Receipt], memory: int) -> No
         crcs = spec.crcs.get(file, ())
         for number, seen in receipt.source_crcs.items():
             if number < len(crcs):
-                runs[Crc(crcs[number].label, crcs[number].node, crcs[number].crc32, False)] += seen
+                runs[replace(crcs[number], is_shared=False)] += seen
     if together := watching(list(runs)):
         for number, seen in enumerate(runs.values()):
             for run in sorted(seen):

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from zlib_ng.zlib_ng import crc32
-
 from ckptio._checks import source as source_checks
 from ckptio._checks.config import config_notes, unreadable_configs
 from ckptio._checks.strays import strays
@@ -26,6 +24,7 @@ from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.prepare import located, prepare
 from ckptio._storage.store import File, Location, is_relative
+from ckptio._stream.crcs import functions_of
 from ckptio._stream.pipeline import pieces_of
 
 
@@ -104,7 +103,7 @@ def _check_crcs(source: Input, limits: Limits, result: Verification) -> Iterator
     nodes = prepare({str(number): each.node for number, each in enumerate(listed)}, limits)
     crcs = dict.fromkeys(nodes, 0)
     for name, data in pieces_of(nodes, checksums.MEMORY):
-        crcs[name] = crc32(data, crcs[name])
+        crcs[name] = functions_of(listed[int(name)].algorithm).extend(data, crcs[name])
     for checksum, crc in zip(listed, crcs.values()):
         if crc != checksum.crc32:
             urls = ", ".join(file.url for file in sources([checksum.node]))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -45,12 +45,16 @@ class Stored(_Node, frozen=True):
     strides: Shape | None = None
 
 
+CrcAlgorithm = Literal["crc32", "crc32c"]
+
+
 class Checksum(NamedTuple):
-    """A CRC-32 that a file records for the bytes of `node`."""
+    """A CRC of 32 bits that a file records for the bytes of `node`."""
 
     label: str
     node: Stored
     crc32: int
+    algorithm: CrcAlgorithm = "crc32"
 
 
 class _Derived(_Node, frozen=True, gc=True, cache_hash=True):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
 
-from ckptio._core.blobs import Encoded, Memory, Source
+from ckptio._core.blobs import Source
 from ckptio._core.dtypes import DTYPES, DType
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._formats.base import Contents, Format, Metadata, check_data_file, checked_size
-from ckptio._formats.protobuf import BYTES, Field, Walker
+from ckptio._formats.protobuf import BYTES, Field, Walker, wrong_size
 
 # There is no magic number. A model opens with a small IR version, and then another of its fields.
 _START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -99,16 +99,13 @@ class _Parser:
             elif each.number == _MODEL_METADATA:
                 self.metadata |= self._pair(each)
             elif each.number == _MODEL_FUNCTION:
-                for node in self._within(each, _FUNCTION_NODE):
+                for node in self.walker.within(each, _FUNCTION_NODE):
                     self._node(node, 1)
         if not has_graph:
             raise UnsupportedError("this ONNX file has no graph, and so no weights. It may be cut short")
 
-    def _within(self, message: Field, *numbers: int) -> Iterator[Field]:
-        return (each for each in self.walker.fields(message) if each.number in numbers)
-
     def _pair(self, message: Field) -> dict[str, str]:
-        texts = {each.number: self.walker.text(each) for each in self._within(message, 1, 2)}
+        texts = {each.number: self.walker.text(each) for each in self.walker.within(message, 1, 2)}
         return {texts.get(1, ""): texts.get(2, "")}
 
     def _graph(self, graph: Field, depth: int) -> None:
@@ -127,7 +124,7 @@ class _Parser:
 
     def _node(self, node: Field, depth: int) -> None:
         texts, values = {}, list[_Initializer]()
-        for each in self._within(node, _NODE_OUTPUT, _NODE_TYPE, _NODE_ATTRIBUTE):
+        for each in self.walker.within(node, _NODE_OUTPUT, _NODE_TYPE, _NODE_ATTRIBUTE):
             if each.number == _NODE_ATTRIBUTE:
                 values += self._attribute(each, depth)
             else:
@@ -155,7 +152,7 @@ class _Parser:
             yield _Initializer(depth, code=_FLOAT32, dims=dims, data={_FLOAT_DATA: floats})
 
     def _sparse(self, message: Field, depth: int) -> Iterator[_Initializer]:
-        for values in self._within(message, _SPARSE_VALUES):
+        for values in self.walker.within(message, _SPARSE_VALUES):
             yield replace(self._tensor(values, depth), unread="a sparse initializer")
 
     def _tensor(self, message: Field, depth: int) -> _Initializer:
@@ -203,30 +200,11 @@ def _reason_to_skip(tensor: _Initializer) -> str | None:
     return tensor.unread
 
 
-def _wrong_size(size: int, held: int) -> FormatError:
-    return FormatError(f"its shape needs {size:,} bytes, but the model gives it {held:,}")
-
-
-def _inline(tensor: _Initializer, dtype: DType, size: int, source: Source, walker: Walker) -> Stored:
+def _inline(tensor: _Initializer, dtype: DType, walker: Walker) -> Stored:
     """The node for a tensor whose values are in the model's own file."""
     number = _RAW_DATA if _RAW_DATA in tensor.data else _TYPES[tensor.code][1]
-    shape, runs = tuple(tensor.dims), tensor.data.get(number, [])
-    held, is_varint = sum(run.length for run in runs), number in _VARINT_DATA and size > 0
-    # A varint takes at least a byte. Only decoding shows whether there are exactly enough.
-    if held < size // dtype.unit_bytes if is_varint else held != size:
-        raise _wrong_size(size, held)
-    if len(runs) == 1 and is_varint:
-        blob = Encoded(source, runs[0].start, held, size, "varint", (dtype.unit_bytes,))
-        return Stored(dtype, shape, blob, 0)
-    if len(runs) == 1:
-        return Stored(dtype, shape, source, runs[0].start)
-    # Protobuf also allows each value a field of its own, although ONNX's writers pack them.
-    data = b"".join(map(walker.content, runs))
-    if is_varint:
-        from ckptio._stream.codecs.varints import decode_varints
-
-        data = b"".join(decode_varints([data], (dtype.unit_bytes,), size))
-    return Stored(dtype, shape, Memory(data), 0)
+    runs = tensor.data.get(number, [])
+    return walker.array(runs, dtype, tuple(tensor.dims), is_varint=number in _VARINT_DATA)
 
 
 def _external(tensor: _Initializer, dtype: DType, size: int, source: Source) -> Deferred:
@@ -237,7 +215,7 @@ def _external(tensor: _Initializer, dtype: DType, size: int, source: Source) -> 
         raise FormatError("its external data lacks a location, or has a damaged offset or length")
     offset, length = map(int, numbers)
     if length != size:
-        raise _wrong_size(size, length)
+        raise wrong_size(size, length)
     return Deferred(dtype, tuple(tensor.dims), "onnx", source.sibling(location.removeprefix("./")), (offset,))
 
 
@@ -283,7 +261,7 @@ class Onnx(Format):
                 if tensor.is_external:
                     contents.tensors[name] = external[name] = _external(tensor, dtype, size, source)
                 else:
-                    contents.tensors[name] = _inline(tensor, dtype, size, source, parser.walker)
+                    contents.tensors[name] = _inline(tensor, dtype, parser.walker)
         _check_apart(list(external.values()))
         contents.data_files = list(dict.fromkeys(node.source for node in external.values()))
         # A model may have a file for each tensor. Remote ones are checked on first use, in parallel.

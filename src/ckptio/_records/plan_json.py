@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ckptio._addresses.chains import Chain
 from ckptio._addresses.owners import assign
@@ -28,7 +28,9 @@ from ckptio._storage.store import File, FileVersion, Location
 from ckptio._storage.urls import StorageOptions, locate
 from ckptio._stream.codecs.decoders import REVISIONS
 
-VERSION = 3
+VERSION = 4
+# A plan has the lowest version that says it rightly. This one names no CRC's algorithm: all are CRC-32.
+_USUAL_VERSION = 3
 
 
 class _FileBlob(Struct, tag="file"):
@@ -173,7 +175,11 @@ def stamp_of(work: Task | Extra) -> Stamp:
 
 def dumps(spec: Spec, options: Options) -> str:
     stored = Raw(msgspec.json.encode({name: getattr(options, name) for name in STORED}))
-    document = replace(_document(spec, portable=True), ckptio_plan=VERSION, options=stored)
+    version = VERSION
+    if all(crc.algorithm == "crc32" for crcs in spec.crcs.values() for crc in crcs):
+        unnamed = {file: [astuple(crc)[:-1] for crc in crcs] for file, crcs in spec.crcs.items()}
+        version, spec = _USUAL_VERSION, replace(spec, crcs=unnamed)
+    document = replace(_document(spec, portable=True), ckptio_plan=version, options=stored)
     return msgspec.json.encode(document).decode()
 
 
@@ -222,7 +228,7 @@ def loads(text: str | bytes, storage: StorageOptions | None) -> tuple[Spec, Opti
             raise PlanError(
                 f"this plan has version {version}, and this ckptio reads up to version {VERSION}: upgrade it"
             )
-        current = text if version == VERSION else msgspec.json.encode(upgrade.plan(parts))
+        current = text if version >= _USUAL_VERSION else msgspec.json.encode(upgrade.plan(parts))
         document = msgspec.json.decode(current, type=_Document)
         stored = msgspec.json.decode(document.options, type=_StoredOptions)
         blobs = _blobs(document, storage, stored.limits)

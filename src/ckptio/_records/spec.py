@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ckptio._core.blobs import Memory
 from ckptio._core.caching import cached_attribute
-from ckptio._core.nodes import Node, Stored, byte_range
+from ckptio._core.nodes import CrcAlgorithm, Node, Stored, byte_range
 from ckptio._core.notes import Note
 from ckptio._core.sizes import MIB
 from ckptio._formats.base import Entry, Metadata, Shard
@@ -93,6 +93,7 @@ class Crc(Struct, frozen=True, gc=False, array_like=True):
     crc32: int
     is_shared: bool
     """Whether other shards read parts of these bytes too."""
+    algorithm: CrcAlgorithm = "crc32"
 
 
 class Extra(Struct, frozen=True):

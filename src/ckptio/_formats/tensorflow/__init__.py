@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoints: bundles, the variables of SavedModels, and the first, single-file format."""
