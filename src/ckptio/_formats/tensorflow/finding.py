@@ -19,6 +19,10 @@ _ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 _MOST_PROBES = 16
 
 
+class _NoIndex(FormatError):
+    pass
+
+
 def read_file(source: Source, limits: Limits) -> Contents:
     """The whole checkpoint that this file is a part of."""
     if name := index_beside(source):
@@ -37,13 +41,23 @@ def _read_beside(source: Source, name: str, limits: Limits) -> Contents:
         index.head()
     except NotFoundError:
         frozen = ", unless its weights are constants in the graph, which ckptio does not read"
-        raise FormatError(
+        raise _NoIndex(
             f"this TensorFlow file lists no tensors, and {quote(name)}, which does, is missing. "
             f"Download or copy that too{frozen if name == SAVED_INDEX else ''}"
         ) from None
     contents = read_file(index, limits)
     contents.data_files = [index, *(file for file in contents.data_files if file is not source)]
     return contents
+
+
+def read_saved_model(folder: Folder, found: Source, limits: Limits) -> Contents | None:
+    """`found` is its graph or its index. A graph with no variables may lie beside some other model."""
+    try:
+        return read_file(found, limits)
+    except _NoIndex:
+        if all(name.endswith((".pb", ".pbtxt")) for name in folder.names or ()):
+            raise
+        return None
 
 
 def _base_name(written: bytes) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from ckptio._core.blobs import Folder, Source
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node
-from ckptio._formats.base import Contents, Format
+from ckptio._formats.base import Contents
+from ckptio._formats.foreign import ForeignFormat
 
 INDEX, POINTER = ".index", "checkpoint"
 SAVED_INDEX = "variables/variables.index"
-DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5}-of-[0-9]{5}", re.DOTALL)
+DATA_FILE = re.compile(r"(.+)\.data-[0-9]{5}-of-[0-9]{5}")
 
 # The magic number is in the footer, which would cost a request and is gone from a file that is cut short.
 # The table's first entry tells as much: an empty key, and then the fields of the header.
@@ -29,9 +30,11 @@ def index_beside(source: Source) -> str | None:
     return SAVED_INDEX if name in _GRAPHS and source.head().startswith(_GRAPHS[name]) else None
 
 
-class TensorFlow(Format):
+class TensorFlow(ForeignFormat):
     name = "tensorflow"
-    subfolders = ("variables",)
+    entry_suffix, checkpoint_pattern = INDEX, DATA_FILE.pattern
+    folder_pattern = r"saved_model\.pb(txt)?|checkpoint"
+    part_pattern = r"checkpoint|.+\.(meta|index)|.+\.pbtxt|variables/"
 
     def sniff(self, source: Source) -> bool:
         return bool(BUNDLE.match(head := source.head()) or SINGLE_FILE.match(head) or index_beside(source))
@@ -42,11 +45,12 @@ class TensorFlow(Format):
         return read_file(source, limits)
 
     def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
-        if (found := folder.find(SAVED_INDEX) or folder.find(POINTER)) is None:
+        signs = (SAVED_INDEX, POINTER) if folder.names is None else (*_GRAPHS, POINTER)
+        if (found := next(filter(None, map(folder.find, signs)), None)) is None:
             return None
-        from ckptio._formats.tensorflow.finding import read_file, read_latest
+        from ckptio._formats.tensorflow.finding import read_latest, read_saved_model
 
-        return read_latest(folder, found, limits) if found.name == POINTER else read_file(found, limits)
+        return (read_latest if found.name == POINTER else read_saved_model)(folder, found, limits)
 
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
         from ckptio._formats.tensorflow.single_file import locate
