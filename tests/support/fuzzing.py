@@ -2,9 +2,10 @@
 
 import json
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import ANY, patch
 
 import ckptio
 
@@ -18,8 +19,11 @@ def seed_files(target, folder):
 
 def exercise(target, path):
     """List the file and read it. Anything but a result or a `ckptio.Error` escapes."""
-    whole_folder = getattr(import_module(f"seeds.{target}"), "OPEN_FOLDER", False)
-    with warnings.catch_warnings(action="ignore"), suppress(ckptio.Error):
+    seeds = import_module(f"seeds.{target}")
+    whole_folder, checksum = getattr(seeds, "OPEN_FOLDER", False), getattr(seeds, "CHECKSUM", None)
+    # A checksum would keep changed bytes from the parser, so the function of that name matches anything.
+    unchecked = patch(checksum, lambda *_: ANY) if checksum else nullcontext()
+    with unchecked, warnings.catch_warnings(action="ignore"), suppress(ckptio.Error):
         checkpoint = ckptio.open(path.parent if whole_folder else path)
         checkpoint.table()
         json.dumps([checkpoint.metadata, checkpoint.skipped], allow_nan=False, ensure_ascii=False).encode()
