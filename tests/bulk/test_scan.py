@@ -67,7 +67,7 @@ def test_each_repo_has_a_row(prefix, store, request):
         "bad-config": ("model", "broken"),
         "bare": (None, "broken"),
         "a::b": ("model", "ok"),
-        "keras": (None, "unsupported"),
+        "keras": (None, "broken"),
         "loose.msgpack": (None, "unsupported"),
     }
     count = 128 * 129

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import threading
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -318,7 +317,7 @@ NOT_WEIGHTS = {
     "page": (b"\n<!DOCTYPE html><title>Sign in</title>", ckptio.FormatError, "HTML page"),
     "empty": (b"", ckptio.FormatError, "is empty"),
     "zeros": (bytes(5000), ckptio.FormatError, "nothing but zeros"),
-    "HDF5": (b"\x89HDF\r\n\x1a\n", ckptio.UnsupportedError, "HDF5"),
+    "HDF5": (b"\x89HDF\r\n\x1a\n", ckptio.FormatError, "HDF5 file is damaged"),
     "ONNX": (b"\x08\x07\x12\x07pytorch", ckptio.UnsupportedError, "ONNX"),
     "gzip": (b"\x1f\x8b\x08\0", ckptio.UnsupportedError, "gzip. Decompress"),
     "text": (b"Entry not found", ckptio.FormatError, "starts with b'Entry not found'"),
@@ -345,13 +344,6 @@ def test_a_cut_download_is_named_with_both_sizes(tmp_path, to):
     path.write_bytes(whole[:1200])
     with pytest.raises(ckptio.FormatError, match=f"cut short.*{len(whole):,} bytes but it has 1,200"):
         ckptio.open(path)
-
-
-def test_a_keras_zip_says_what_it_holds(tmp_path):
-    with zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
-        archive.writestr("model.weights.h5", b"\x89HDF")
-    with pytest.raises(ckptio.UnsupportedError, match=r"model\.weights\.h5"):
-        ckptio.open(tmp_path / "m.keras")
 
 
 def test_an_unzipped_pytorch_file_is_named_and_the_remedy_works(tmp_path):

@@ -24,7 +24,7 @@ from ckptio._edits.subtree import is_foreign, pick_model
 from ckptio._explore.overview import architecture, parameters
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
-from ckptio._formats.diagnose import UNREAD_EXTENSIONS
+from ckptio._formats.diagnose import UNREAD_EXTENSIONS, NoCheckpoint
 from ckptio._records import rows
 from ckptio._repo import filenames, hazards
 from ckptio._repo.classify import EmptyArchive, NoWeights
@@ -117,7 +117,7 @@ def _pickles(folder: Location, paths: Iterable[str], models: Iterable[WeightFile
     return sorted(filter(is_pickle, paths))
 
 
-def _describe(location: Location, files: list[str] | None) -> Row:
+def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Row:
     """The row of a folder, which comes with the paths of its `files`, or of a loose file."""
     row: Row = dict.fromkeys(COLUMNS) | {"source": location.url, "status": "ok"}
     models: list[WeightFiles] = []
@@ -145,6 +145,7 @@ def _describe(location: Location, files: list[str] | None) -> Row:
         is_sound |= isinstance(error, NoWeights) and any(foreign)
         is_unread = files is None and location.name.lower().endswith(UNREAD_EXTENSIONS)
         is_sound |= is_unread and isinstance(error, FormatError)
+        is_sound |= isinstance(error, NoCheckpoint) and is_guess
         row |= {"status": "unsupported" if is_sound else "broken", "error": str(error)}
     if files is not None:
         return row | {"pickles": _pickles(location, files, models)}
@@ -177,7 +178,7 @@ def inventory(
             source = f"{survey.root.url.rstrip('/')}/{path}"
             cause = {"status": "unsupported", "error": "its path is not a plain one: rename it"}
             return dict.fromkeys(COLUMNS) | {"source": source, "pickles": []} | cause
-        return _describe(root / path, files.get(path, []) if path in folders else None)
+        return _describe(root / path, files.get(path, []) if path in folders else None, found.is_guess(path))
 
     if not paths:
         raise survey.nothing_found(found.notes)

@@ -71,6 +71,8 @@ class Job(NamedTuple):
     """Why it cannot run beside the others."""
     path: str | None = None
     """Its source's path under the prefix, if it was found there."""
+    is_guess: bool = False
+    """Whether it is to be passed over if its source turns out to be no checkpoint."""
     packed_bytes: int = 0
     """The size of its source, if that is an archive, which planning may have to unpack."""
     may_be_done: bool = True

@@ -129,7 +129,8 @@ def find_jobs(source: str, dest: str, options: Options, chosen: Choice) -> Mirro
         folder, _, name = path.rpartition("/")
         foreign, info = filenames.foreign_name(name), sources.listings[folder].files.get(name)
         size = info.size if info and foreign and foreign.format.is_archive else 0
-        return job._replace(path=path, beside=beside, problem=problem, packed_bytes=size)
+        job = job._replace(packed_bytes=size, is_guess=found.is_guess(path))
+        return job._replace(path=path, beside=beside, problem=problem)
 
     jobs = [placed(job, *each) for job, each in zip(checked, taken)]
     behind = [] if in_place else search.left_behind(sources, found)

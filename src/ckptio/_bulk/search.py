@@ -32,6 +32,12 @@ class Sorted(NamedTuple):
     beside: dict[str, list[str]]
     """By a job's path, the folders of the tokenizers and processors beside it. Jobs may share one."""
 
+    def is_guess(self, path: str) -> bool:
+        """Whether only another framework's name speaks for this job. Other programs use those names too."""
+        if found := self.maps.get(path):
+            return found.is_foreign and not found.is_described
+        return filenames.foreign_name(path.rpartition("/")[2]) is not None
+
     @property
     def carried(self) -> set[str]:
         return {folder for folders in self.beside.values() for folder in folders}

@@ -27,6 +27,7 @@ from ckptio._core.notes import DoubtError, noted
 from ckptio._core.options import Options
 from ckptio._core.progress import Meter
 from ckptio._core.workers import Cancelled, Workers, gather
+from ckptio._formats.diagnose import NoCheckpoint
 from ckptio._records import plan_json
 from ckptio._records.lease import Refusal
 from ckptio._records.ledger import Ledger
@@ -112,9 +113,9 @@ class Begin(JobStep):
                     planned = plan_carrying(job.source, job.dest, options, job.spared)
                 else:
                     planned = plan([job.source], job.dest, options, nested=job.nested, spared=job.spared)
-        except EmptyArchive as error:
-            # Only its name made it a job. One that had weights when it was converted has got worse.
-            if job.path is None or Ledger(target_of(job.dest, options).folder).claims():
+        except (EmptyArchive, NoCheckpoint) as error:
+            # One that had weights when it was converted has got worse.
+            if not job.is_guess or Ledger(target_of(job.dest, options).folder).claims():
                 raise
             return failure(str(error), type_name(error), [noted("passed-over", str(error))])
         for note in planned.spec.notes if "keep" in job.options else ():

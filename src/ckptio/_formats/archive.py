@@ -11,8 +11,9 @@ from ckptio._formats.base import Contents
 from ckptio._formats.foreign import ForeignFormat, IsArchive
 from ckptio._formats.torch.format import is_exported
 
-GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"
 _TAR_BLOCK = 512
+_MEMBERS = ("model_weights.ckpt", "model.weights.h5")  # NeMo's and Keras'
 # PyTorch's own files are tars and zips too.
 _IN_TORCH_TAR, _IN_TORCH_ZIP = {"sys_info", "storages", "tensors", "pickle"}, "data.pkl"
 
@@ -26,12 +27,10 @@ class ArchiveFormat(ForeignFormat):
     extensions = (".nemo", ".keras")
     checkpoint_pattern = r"(model)\.tar\.gz"
     is_archive = True
-    members = ("model_weights.ckpt", "model.weights.h5")
-    """NeMo and Keras keep the weights under these names, beside whatever else the model needs."""
 
     def sniff(self, source: Source) -> bool:
         head = source.head()
-        if head.startswith(GZIP_MAGIC):
+        if head.startswith(_GZIP_MAGIC):
             with suppress(zlib.error):
                 return _is_tar(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK))
         elif head.startswith(LOCAL_MAGIC):
@@ -51,7 +50,7 @@ class ArchiveFormat(ForeignFormat):
 
     def read(self, source: Source, limits: Limits) -> Contents:
         error = IsArchive("this is an archive of other files, and not a file of weights: open it by itself")
-        error.source, error.format = source, self.name
+        error.source, error.format, error.members = source, self.name, _MEMBERS
         error.kind = "zip" if source.head().startswith(LOCAL_MAGIC) else "tar"
         raise error
 

@@ -25,6 +25,10 @@ UNREAD_WEIGHTS = re.compile(
 """Matches the names of the copies of the weights that no file opens as, which a converted repo leaves out."""
 
 
+class NoCheckpoint(FormatError):
+    """The file shows no sign of damage, and is something else."""
+
+
 def is_html(head: bytes) -> bool:
     return _HTML.match(head) is not None
 
@@ -67,4 +71,4 @@ def explain(source: Source, expected: str | None = None) -> Error:
             return UnsupportedError(f"the file is compressed with {codec}. Decompress it first")
     if expected:
         return FormatError(f"this is not a {expected} file. Leave out the format to have it detected")
-    return FormatError(f"not a checkpoint in any format that ckptio reads; it starts with {head[:16]!r}")
+    return NoCheckpoint(f"not a checkpoint in any format that ckptio reads; it starts with {head[:16]!r}")

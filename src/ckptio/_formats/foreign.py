@@ -15,6 +15,8 @@ class IsArchive(UnsupportedError):
     format: str
     kind: str
     """Either tar or zip."""
+    members: tuple[str, ...]
+    """The names under which frameworks keep the weights, beside whatever else the model needs."""
 
 
 class ForeignName(NamedTuple):

@@ -1,13 +1,13 @@
 """Where in an archive the model is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ckptio._core.errors import FormatError, quote_list
 from ckptio._core.notes import Note, noted
-from ckptio._formats.archive import FORMAT
 from ckptio._repo.classify import EmptyArchive, Kind
 from ckptio._repo.folder import StoredFolder
-from ckptio._storage.archives import mounted
+from ckptio._repo.inputs import WeightFiles
+from ckptio._storage.archives import ArchivedFile, mounted
 from ckptio._storage.store import File, Location
 
 
@@ -20,8 +20,8 @@ def _has_model(folder: StoredFolder) -> bool:
     return found.kind not in (Kind.NONE, Kind.UNSUPPORTED) or bool(found.entry or found.foreign_entries)
 
 
-def model_in(archive: File, kind: str) -> tuple[StoredFolder, str | None]:
-    """The outermost folder that has a model, and the file of its weights if the archive's kind names that."""
+def model_in(archive: File, kind: str, members: Sequence[str]) -> tuple[StoredFolder, str | None]:
+    """The outermost folder that has a model, and the first of the usual `members` that is in it."""
     root = mounted(archive, kind)
     level = [StoredFolder(root)]
     while level:
@@ -34,7 +34,7 @@ def model_in(archive: File, kind: str) -> tuple[StoredFolder, str | None]:
                 f"{found[0].location.url}"
             )
         if found:
-            return found[0], next((name for name in FORMAT.members if name in (found[0].names or ())), None)
+            return found[0], next((name for name in members if name in (found[0].names or ())), None)
         below = ((each, name) for each in level for name in (each.listing.folders if each.listing else ()))
         level = [each / name for each, name in below if not name.startswith(".")]
     held = quote_list(_paths(root)) or "nothing"
@@ -51,6 +51,15 @@ def home_of(folder: Location) -> Location:
         if (listing := top.list()) and any(not name.startswith(".") for name in listing.files):
             return top
     return folder
+
+
+def add_checksums(weights: WeightFiles) -> None:
+    """Have a deep check use a zip's CRCs, for files that have none of their own."""
+    own, members = (
+        weights.contents.checksums,
+        [file for file in weights.files if isinstance(file, ArchivedFile)],
+    )
+    weights.contents.checksums = lambda: own() or [each for file in members for each in file.checksums()]
 
 
 def outside(home: Location, member: Location) -> Iterator[Note]:

@@ -63,7 +63,7 @@ def _open_archive(named: StoredFolder, found: IsArchive, format: str | None) -> 
 
     archive = found.source
     assert isinstance(archive, File)
-    folder, member = archives.model_in(archive, found.kind)
+    folder, member = archives.model_in(archive, found.kind, found.members)
     format = None if format == found.format else format
     try:
         inner = _open_folder(folder, format, member)
@@ -74,6 +74,8 @@ def _open_archive(named: StoredFolder, found: IsArchive, format: str | None) -> 
         home = archives.home_of(folder.location)
         if home != inner.folder:
             inner.folder, inner.listing, weights.folder, weights.listing = home, None, home, None
+    for each in inner.weights.values():
+        archives.add_checksums(each)
     left = [*archives.outside(inner.folder, folder.location), *archives.beside(archive, named)]
     return replace(
         inner, location=named.location, notes=[*inner.notes, *left], archives=[archive, *inner.archives]

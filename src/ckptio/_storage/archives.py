@@ -175,12 +175,14 @@ class ArchivedFile(File):
     _read: _Read | None = None
 
     def _read_head(self) -> bytes:
-        entry = self.store.entry(self.path)
-        self._pin = self._pin or entry.version
-        if entry.crc32 and not self.checksums_of:
-            whole = Checksum(f"zip member {quote(self.path)}", byte_range(self, 0, self.size), entry.crc32)
-            self.checksums_of = lambda tensors: [whole]
+        self._pin = self._pin or self.store.entry(self.path).version
+        self.checksums_of = self.checksums_of or (lambda tensors: self.checksums())
         return self.read(0, min(HEAD_BYTES, self.size))
+
+    def checksums(self) -> list[Checksum]:
+        """The CRC that a zip has for it. A reader that finds CRCs in the file itself uses those."""
+        crc32, label = self.store.entry(self.path).crc32, f"zip member {quote(self.path)}"
+        return [Checksum(label, byte_range(self, 0, self.size), crc32)] if crc32 else []
 
     def _fill(self, offset: int, buffers: Sequence[memoryview], length: int) -> None:
         with _explained(self.url, self.store.damage):
