@@ -16,6 +16,8 @@ from ckptio._formats.foreign import ForeignFormat
 # In order of detection. Each module has a `FORMAT`.
 _BUILT_IN = {
     "safetensors": "safetensors",
+    # Its data files start with anything, and its other files as those of other formats do.
+    "tensorflow": "tensorflow.format",
     "mila": "mila",
     "npz": "npz",
     "archive": "archive",

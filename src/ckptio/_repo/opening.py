@@ -99,8 +99,6 @@ def _open_place(folder: StoredFolder, format: str | None) -> Input:
     if failure is None:
         if location.name == PIPELINE_INDEX:
             return _open_folder(StoredFolder(location.parent), format)
-        if not named_as_file and (foreign := filenames.foreign_name(location.name)):
-            file = file.sibling(foreign.entry)
         return Input(location, location.parent, {"": shards.open_file(file, format)}, shards.is_json(file))
     if folder.is_listed():
         return _open_folder(folder, format)
@@ -170,6 +168,7 @@ def _open_weights(
     usual = name if name and name.is_conventional else None
     entry = _named_by_config(folder, usual, format)
     if not (entry or usual) and (spread := _open_spread(folder, found, format)):
+        notes += [note for note in spread.contents.notes if note.code == "stale-index"]
         return spread
     if (entry := entry or found.entry or found.mark) is None:
         if folder.listing is None:
@@ -237,7 +236,8 @@ def _read_folder(format: Format, folder: StoredFolder) -> WeightFiles | None:
         contents = format.read_folder(folder, folder.location.store.limits)
     if contents is None:
         return None
-    data = [file for file in sources(list(contents.tensors.values())) if isinstance(file, File)]
+    named = [*contents.data_files, *sources(list(contents.tensors.values()))]
+    data = [file for file in named if isinstance(file, File)]
     files = list(dict.fromkeys([*folder.found, *data]))
     return WeightFiles(folder.location, files, None, format.name, contents)
 
