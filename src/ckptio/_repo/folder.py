@@ -65,6 +65,10 @@ class StoredFolder:
     def names(self) -> list[str] | None:
         return None if self.listing is None else names_in(self.listing, self._below)
 
+    @property
+    def folders(self) -> list[str]:
+        return sorted(self.listing.folders) if self.listing else []
+
     def _ask_for(self, name: str) -> File | None:
         if name not in self._probed:
             file = (self.location / name).file()
@@ -81,7 +85,9 @@ class StoredFolder:
         if self.listing is None:
             file = self._ask_for(name)
         else:
-            is_there = name in (self.names or () if "/" in name else self.listing.files)
+            below, _, base = name.rpartition("/")
+            has_folder = below.partition("/")[0] in self.listing.folders
+            is_there = base in self._below(below).files if has_folder else name in self.listing.files
             file = (self.location / name).file() if is_there else None
         self.found += [file] if file else []
         return file
