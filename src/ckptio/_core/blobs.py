@@ -35,8 +35,15 @@ class Source(Blob, ABC):
     """Those that it was opened with."""
     checksums_of: Callable[[Sequence[Any]], Sequence[Any]] | None = None
     """Set by a reader whose file has CRCs. From `Stored` nodes, it gives the `Checksum`s that cover them."""
+    pickles: Any = None
+    """Set by a reader whose file has pickles: what they import."""
     kept: Any = None
     """What a loop of reads keeps from one call to the next. Closing the file drops it."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Its own name in its folder, as `sibling` takes one."""
 
     @property
     @abstractmethod

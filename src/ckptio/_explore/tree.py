@@ -3,13 +3,13 @@
 import re
 from collections import deque
 from collections.abc import Container, Mapping
-from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptio._core.dtypes import DType, Shape
+from ckptio._core.globs import as_ranges
 from ckptio._core.nodes import Node
 from ckptio._quant.values import ListedWeight
 
@@ -46,14 +46,6 @@ class TreeRow(Struct, gc=False):
     tied: bool
     children: "list[TreeRow]"
     coding: str = ""
-
-
-def _ranges(numbers: list[str]) -> str:
-    """Numbers as runs, such as "0-2,5"."""
-    ordered = sorted(numbers, key=int)
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda at: int(at[1]) - at[0])]
-    parts = [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    return ",".join(parts if len(parts) <= 6 else [*parts[:3], "…", parts[-1]])
 
 
 class _Folding:
@@ -103,7 +95,9 @@ class _Folding:
             entry = self.entries[number]
             # Pairs such as ln_1 and ln_2 are different parts that happen to look alike.
             if len(found) > (2 if before or after else 1):
-                folded.append(replace(entry, label=f"{before}[{_ranges(found)}]{after}", repeats=len(found)))
+                folded.append(
+                    replace(entry, label=f"{before}[{as_ranges(found)}]{after}", repeats=len(found))
+                )
             else:
                 folded += (replace(entry, label=f"{before}{digits}{after or ''}") for digits in found)
         return folded

@@ -235,6 +235,10 @@ class Format(ABC):
         """List a checkpoint that spans this folder with no index, if it holds one."""
         return None
 
+    def indexed_names(self, listed: set[str], contents: Contents) -> set[str]:
+        """The names in a shard's `contents` that an index means by the keys that it has `listed` for it."""
+        return listed
+
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
         """Resolve `Deferred` nodes of one source, each to a node of the same dtype and shape."""
         raise NotImplementedError

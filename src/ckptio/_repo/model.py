@@ -186,7 +186,9 @@ class Model:
         if own := opened.get(""):
             pairs = [(self.stored, own.tensors), (self.metadata, own.metadata)]
             return any(now is not before and now != before for now, before in pairs)
-        return self.stored != {p + name: node for p, each in opened.items() for name, node in each.tensors.items()}
+        return self.stored != {
+            p + name: node for p, each in opened.items() for name, node in each.tensors.items()
+        }
 
     def computes(self, node: Node) -> bool:
         """Whether an edit gave this tensor its values, so that its name alone would mislead."""

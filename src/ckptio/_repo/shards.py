@@ -72,10 +72,13 @@ def _weight_map(index: File) -> dict[str, set[str]]:
         raise FormatError("this JSON file is not an index of shards: it has no weight_map with entries")
     index.limits.check("max_tensors", len(weight_map), "the number of tensors")
     names = defaultdict(set)
-    for name, shard in weight_map.items():
-        if not isinstance(shard, str):
-            raise FormatError(f"the weight_map gives no file name for {quote_list([name])}")
-        names[shard.removeprefix("./")].add(name)
+    for name, given in weight_map.items():
+        for shard in (
+            given if isinstance(given, list) and given else [given]
+        ):  # Keras lists several for a group.
+            if not isinstance(shard, str):
+                raise FormatError(f"the weight_map gives no file name for {quote_list([name])}")
+            names[shard.removeprefix("./")].add(name)
     return dict(sorted(names.items()))
 
 
@@ -93,13 +96,14 @@ def _open_set(index: File, format: str | None, limits: Limits) -> tuple[list[Fil
                 "too"
             ) from None
         found, contents = registry.read(files[shard], format, limits)
+        listed = found.indexed_names(expected[shard], contents)
         held = contents.tensors.keys() | contents.skipped.keys()
-        if absent := sorted(expected[shard] - held):
+        if absent := sorted(listed - held):
             raise FormatError(
                 f"{index.url} puts {quote_list(absent)} in the shard {quote_list([shard])}, which lacks them"
             )
         contents.notes = []  # a shard may say that it is only a part, but here is the whole
-        for name in sorted(held - expected[shard]):
+        for name in sorted(held - listed):
             contents.tensors.pop(name, None)
             contents.skipped.pop(name, None)
             if not any(name in names for names in expected.values()):
