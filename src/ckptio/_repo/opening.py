@@ -253,7 +253,10 @@ def _open_spread(folder: StoredFolder, found: FolderMap, format: str | None) -> 
     """The checkpoint that has no one file to open: a folder format's, or a trainer's ranks."""
     weights = _offer_to_formats(folder, format, foreign=False)
     weights = weights or (_open_ranks(folder, found.ranks, format) if found.ranks else None)
-    if weights is None and (found.mark or not found.entry):
+    # A file that names the last save has its say even beside only one.
+    is_marked = found.foreign_entries and any(map(filenames.format_marked_by, found.listing.files))
+    is_foreign = found.mark or not found.entry or (is_marked and found.entry in found.foreign_entries)
+    if weights is None and is_foreign and found.entry not in filenames.usual_foreign_names():
         return _offer_to_formats(folder, format, foreign=True)
     return weights
 
