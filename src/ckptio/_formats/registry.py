@@ -30,6 +30,7 @@ _BUILT_IN = {
     "pt2": "pt2",
     "onnx": "onnx",
     "hdf5": "hdf5.format",
+    "orbax": "orbax.format",
     "flax": "flax.format",
     "zero": "zero",
     "fsdp": "fsdp",
