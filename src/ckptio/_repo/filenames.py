@@ -349,6 +349,12 @@ def conventional_names() -> list[str]:
     return [name for file in files for name in (f"{file}.index.json", file)]
 
 
+def rarer_names() -> list[str]:
+    """What to try there when none of those is found."""
+    native = NATIVE_STEM + registry.named(registry.DEFAULT).extensions[0]
+    return [native, f"{native}.index.json", *usual_foreign_names()]
+
+
 def shard_names(stem: str, variant: str, extension: str, count: int) -> list[str]:
     numbers = [f"-{number:05d}-of-{count:05d}" for number in range(1, count + 1)] if count > 1 else [""]
     return [f"{stem}{variant}{number}{extension}" for number in numbers]
