@@ -99,8 +99,12 @@ class Folder(Protocol):
     def names(self) -> Sequence[str] | None:
         """The files in it, sorted, as relative paths; None where there is no listing (HTTP)."""
 
+    @property
+    def folders(self) -> Sequence[str]:
+        """The names of the folders in it, sorted; none where there is no listing."""
+
     def find(self, name: str) -> Source | None:
-        """That file, if it exists. It costs a request only where there is no listing."""
+        """That file, if it exists. It costs a request only in a subfolder, or where there is no listing."""
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply `function`, which waits on this folder's files, to each item in parallel."""

@@ -13,6 +13,8 @@ from ckptio._core.errors import Error, printable
 from ckptio._core.nodes import first_names
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore import tree
+from ckptio._formats.pickle.imports import what_was_not_read
+from ckptio._repo import pickles
 from ckptio._repo.model import Model
 
 _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
@@ -53,6 +55,18 @@ def listing(kind: str, items: Mapping[str, Any], most: int | None = _MOST_LISTED
         yield f"{kind} {brief(key)}: {brief(value)}"
     if most is not None and len(items) > most:
         yield f"{kind}: and {len(items) - most:,} more"
+
+
+def refusals(names: list[str]) -> Iterator[str]:
+    """What to say of the result of `pickles.refused`."""
+    unread = [what for name in names if (what := what_was_not_read(name))]
+    for words, items in [
+        ("pickle imports that weights_only=True refuses", [n for n in names if not what_was_not_read(n)]),
+        ("pickles that were not read", unread),
+    ]:
+        if items:
+            rest = f" and {len(items) - _MOST_LISTED:,} more" * (len(items) > _MOST_LISTED)
+            yield f"{words}: {', '.join(map(brief, items[:_MOST_LISTED]))}{rest}"
 
 
 def detail(row: tree.TreeRow) -> str:
@@ -96,6 +110,7 @@ class Overview:
     def __init__(self, model: Model) -> None:
         self.title = short_url(model.url or "Checkpoint") + " (edited)" * model.is_edited
         self.metadata, self.skipped = model.metadata.values, model.skipped
+        self.refused = pickles.refused(model)
         listed = model.values.listed if model.values.is_coded else None
         self.ties = first_names(
             {name: each.codes for name, each in listed.items()} if listed else model.stored
@@ -157,6 +172,7 @@ class Overview:
         yield printable(", ".join(f"{key} {value}" for key, value in self.facts.items()))
         if self.dtypes:
             yield ", ".join(f"{dtype} {text}" for dtype, _, text in self.shares())
+        yield from map(printable, refusals(self.refused))
         if cells := list(self._cells(tree.rows(self.root, most_rows), None)):
             yield ""
             widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]

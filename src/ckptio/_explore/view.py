@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptio._core import html
 from ckptio._explore import tree
-from ckptio._explore.overview import Overview, brief, detail, size
+from ckptio._explore.overview import Overview, brief, detail, refusals, size
 
 _MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 20, 100, 120
 # Mid tones, which stand out from both a white and a black page.
@@ -93,6 +93,7 @@ def checkpoint_html(overview: Overview) -> str:
     )
     body = (
         _shares(overview),
+        *map(html.note, refusals(overview.refused)),
         _section("Modules", modules, unfolded=True) if top else "",
         _listed("Config", overview.config),
         _listed("Tied", {name: f"= {first}" for name, first in overview.ties.items()}),

@@ -1,9 +1,10 @@
 """numpy's .npy file: a dict literal that describes one array, then the array."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
-from ckptio._core.blobs import Blob, Source
+from ckptio._core.blobs import Blob, Encoded, Source
 from ckptio._core.dtypes import DType, Shape
 from ckptio._core.errors import FormatError, UnsupportedError, quote
 from ckptio._core.limits import Limits
@@ -17,6 +18,8 @@ LONGEST_HEADER = 65_536 + 12
 _DESCR = re.compile(rb"""["']descr["']\s*+:\s*+(?:["']([<>|=]?)([^"']{1,64})["']|[\[(])""")
 _ORDER = re.compile(rb"""["']fortran_order["']\s*+:\s*+(True|False)""")
 _SHAPE = re.compile(rb"""["']shape["']\s*+:\s*+\(((?:\s*+\d{1,20}+L?\s*+(?:,|(?=\))))*+)\s*+\)""")
+# The type of Python objects, also as a record's field. An escape could spell it too.
+_OBJECTS = re.compile(rb"O(?<![A-Za-z_]O)\d*(?![A-Za-z_])|object_?['\",]|\\")
 
 
 class NpyHeader(NamedTuple):
@@ -26,11 +29,20 @@ class NpyHeader(NamedTuple):
     shape: Shape
     fortran: bool
     big_endian: bool
+    is_pickled: bool
 
     def list_in(
         self, contents: Contents, name: str, blob: Blob, start: int, size: int, limits: Limits
     ) -> None:
         """Add the array, whose whole file is the `size` bytes at `start` in `blob`."""
+        if self.is_pickled:
+            from ckptio._formats.pickle.imports import cost_of, defer
+            from ckptio._formats.torch.inner import read_inner
+
+            file = blob.source if isinstance(blob, Encoded) else blob
+            assert isinstance(file, Source)
+            read = partial(read_inner, blob, start + self.length, size - self.length, is_bare=True)
+            defer(file, f"the array {quote(name)}", cost_of(size), read)
         if self.dtype is None:
             contents.skipped[name] = _reason(self.code)
             return
@@ -78,7 +90,10 @@ def parse_header(start: bytes) -> NpyHeader:
         raise FormatError("the npy header is damaged: it does not give descr, fortran_order and shape")
     code = (descr[2] or b"").decode("latin-1")
     extents = tuple(map(int, re.findall(rb"\d+", shape[1])))
-    return NpyHeader(length, BY_CODE.get(code), code, extents, order[1] == b"True", descr[1] == b">")
+    is_pickled = _OBJECTS.search(start, 12, length) is not None
+    return NpyHeader(
+        length, BY_CODE.get(code), code, extents, order[1] == b"True", descr[1] == b">", is_pickled
+    )
 
 
 def encode_header(dtype: DType, shape: Shape) -> bytes:

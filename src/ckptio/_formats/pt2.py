@@ -14,12 +14,15 @@ from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._formats.base import UNREAD, Contents, Format, Metadata, checked_size
 from ckptio._formats.torch.archive import is_big_endian, places_of
 from ckptio._formats.torch.format import is_exported
+from ckptio._formats.torch.inner import defer_member
 from ckptio._formats.torch.storages import Place, is_count
 from ckptio._ops import layout
 
 _CONFIG = re.compile(r"[^/]+/data/(weights|constants)/(?P<model>[^/]+)_\1_config\.json")
 _STORAGE = re.compile(r"[^/]+/data/(weights/weight|constants/tensor)_\d+")
 _COMPILED_CONFIG = re.compile(r"[^/]+/data/aotinductor/[^/]+/weights_config\.json")
+# Sample inputs, objects, and the weights of a compiled model.
+_PICKLED = re.compile(r"\.(pt|pkl)$|/((custom|opaque)_obj|weight)_[^/.]*$", re.IGNORECASE)
 # ScalarType and Layout in torch._export.serde.schema.
 _DTYPES = {
     1: "uint8",
@@ -158,6 +161,13 @@ class Pt2(Format):
                 node = _view(name, payload.tensor_meta, places[member.name], limits)
                 swaps = big_endian and node.dtype.unit_bytes > 1
                 contents.tensors[name] = layout.mapped(node, "byteswap") if swaps else node
+        raw = {member.name for each, member in entries.values() if each.tensor_meta and not each.use_pickle}
+        pickled = {
+            member.name for each, member in entries.values() if each.use_pickle or not each.tensor_meta
+        }
+        for name, member in archive.members.items():
+            if name in pickled or (name not in raw and _PICKLED.search(name)):
+                defer_member(source, member)
         return contents
 
 

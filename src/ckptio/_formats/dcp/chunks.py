@@ -14,8 +14,11 @@ from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quo
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node, Stored, byte_range, leaves
 from ckptio._core.sizes import KIB, MIB
+from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats.base import check_data_file
+from ckptio._formats.pickle.imports import pickles_of
 from ckptio._formats.pickle.machine import Machine, Truncated
+from ckptio._formats.torch.inner import read_inner
 from ckptio._formats.torch.storages import Saved, sizes_by_key
 from ckptio._formats.torch.walk import contents_of
 from ckptio._stream.codecs.arrow_io import decompress_stream
@@ -26,6 +29,9 @@ _CHUNKS_AT_ONCE = 256
 _DESCRIPTOR = struct.Struct("<4sII")
 _ZSTD_BLOCK = 129 * KIB  # it is decoded only once all of it is there
 _ZSTD_CEILING = 32 * KIB + 1  # four bytes can repeat one byte 128 Ki times
+
+Range = tuple[Source, int, int, str]
+"""A file, an offset, a length, and the codec if any."""
 
 
 class Located(NamedTuple):
@@ -70,7 +76,7 @@ def _parse(node: Deferred, front: bytes, limits: Limits) -> Located | None:
     start, first = records.data_start(front), records.local_name(front)
     if start is None or not first.endswith(b"data.pkl"):
         raise FormatError("it is not what torch.save writes: the file is damaged, or is from another save")
-    machine = Machine(limits)
+    machine = Machine(limits, node.source)
     try:
         loaded = machine.load(front, start)
     except Truncated:
@@ -117,15 +123,50 @@ def _locate_one(node: Deferred, front: bytes, limits: Limits) -> Located:
         return found
 
 
-def checksums(tensors: Mapping[str, Node], limits: Limits) -> list[Checksum]:
-    """The CRC of each chunk, from the descriptor that follows its data."""
+def _by_file(tensors: Mapping[str, Node]) -> dict[Source, dict[Deferred, str]]:
+    """Each file's chunks, with the names of their tensors."""
     by_file: dict[Source, dict[Deferred, str]] = {}
     for name, tensor in tensors.items():
         for leaf in leaves(tensor):
             if isinstance(leaf, Deferred):
                 by_file.setdefault(leaf.source, {})[leaf] = name
+    return by_file
+
+
+def read_pickles(tensors: Mapping[str, Node], metadata: Source) -> None:
+    """Add what the chunks import to the record of the `metadata` file. Locating a chunk reads its pickle."""
+
+    def read(file: Source) -> None:
+        try:
+            located = getattr(file, "located", ())
+            list(locate([chunk for chunk in by_file[file] if chunk not in located], file.limits))
+        finally:
+            pickles_of(metadata).imports.update(pickles_of(file).imports)
+
+    by_file = _by_file(tensors)
+    parallel_map(read, by_file, HEADER_THREADS if metadata.remote else 1)
+
+
+def read_values(ranges: Sequence[Range], metadata: Source) -> None:
+    """The same for the values that are not tensors. Each is a file of `torch.save` too."""
+    limits = metadata.limits
+
+    def read(where: Range) -> None:
+        file, offset, length, codec = where
+        check_data_file(file, offset + length, "metadata")
+        if not codec:
+            return read_inner(file, offset, length, metadata)
+        limits.check("max_pickle_bytes", length, "the size of the pickle")
+        data = _decompressed(file.read(offset, length), min(length * _ZSTD_CEILING, limits.max_pickle_bytes))
+        return read_inner(data, 0, len(data), metadata)
+
+    parallel_map(read, ranges, HEADER_THREADS if metadata.remote and not ranges[0][3] else 1)
+
+
+def checksums(tensors: Mapping[str, Node], limits: Limits) -> list[Checksum]:
+    """The CRC of each chunk, from the descriptor that follows its data."""
     found = []
-    for source, names in by_file.items():
+    for source, names in _by_file(tensors).items():
         for name, (_, storage) in zip(names.values(), locate(list(names), limits)):
             descriptor = _after(source, storage)
             if descriptor.startswith(records.DESCRIPTOR_MAGIC) and any(descriptor[4:]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from ckptio._core.blobs import Source
@@ -11,6 +12,8 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Tile
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.dcp import chunks
+from ckptio._formats.dcp.chunks import Range
+from ckptio._formats.pickle.imports import cost_of, defer
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Pairs
@@ -25,16 +28,18 @@ _MOST_FIELDS = 32
 _LEAST_CHUNK_BYTES = 8
 _CODECS = {"stream.zstd/1": "zstd"}
 
-Range = tuple[Source, int, int, str]
-"""A file, an offset, a length, and the codec if any."""
-
 
 def read(sources: Sequence[Source], limits: Limits) -> Contents:
-    listing = _ChunkList(limits)
+    listing = _ChunkList(Machine(limits, sources[0]))
     for source in sources:
         with error_prefix(source.url):
             listing.add(source)
     tensors = {name: assemble(name, *found) for name, found in listing.tensors.items()}
+    if tensors:
+        defer(sources[0], "the chunks listed", inf, partial(chunks.read_pickles, tensors))
+    if values := listing.pickled:
+        cost = sum(cost_of(length) for _, _, length, _ in values)
+        defer(sources[0], "the values listed", cost, partial(chunks.read_values, values))
     checksums = partial(chunks.checksums, tensors, limits)
     metadata, containers = Metadata(listing.values, "dcp"), frozenset(listing.containers)
     return Contents(tensors, metadata, listing.skipped, checksums, containers)
@@ -60,12 +65,14 @@ def _dtype_name(properties: Any) -> Global:
 class _ChunkList:
     """Gathers each tensor's chunks from one or more metadata files."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
         self.values: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
         self.containers: set[str] = set()
-        self._limits, self._machine = limits, Machine(limits)
+        self.pickled: list[Range] = []
+        """Where the loader would find what is not listed as a tensor."""
+        self._limits, self._machine = machine.limits, machine
         self._files: dict[str, Source] = {}
         self._names: dict[str, str] = {}
         self._unspent = 0
@@ -87,6 +94,9 @@ class _ChunkList:
             else:
                 self._add_tensor(name, _fields(entry), ranges)
             self._limits.check("max_file_tensors", len(self.tensors), "the number of tensors in the file")
+        self.pickled += (
+            at for (name, _), at in ranges.items() if name in self.values or name in self.skipped
+        )
         for key, path in mapping_entries(fields.get("planner_data")):
             match path:
                 case (str(top), _, *_) if self._name(key) in self.tensors:

@@ -4,19 +4,26 @@ import re
 import struct
 from typing import Any, NamedTuple
 
+from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._formats.pickle import shortcut
-from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
+from ckptio._formats.pickle.imports import not_read, pickles_of
+from ckptio._formats.pickle.strings import ByteStrings
+from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent, malformed
 
 # The most memory that each can leave behind. One wide character makes a whole text four bytes a letter.
 _OPCODE_BYTES, _SHORTCUT_BYTES, _BYTES_PER_BYTE = 72, 640, 4
 _OPCODES_BETWEEN_CHECKS = 4096
 _LONGEST_GLOBAL = 1024
 _RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# The functions that unpickle their first argument, and how many pickles in a row each reads.
+_PICKLERS = ("pickle", "_pickle", "cPickle", "dill", "dill._dill", "cloudpickle")
+_LOADERS = {"torch.storage._load_from_bytes": 5} | {f"{module}.loads": 1 for module in _PICKLERS}
+_DEEPEST_NESTING = 8
 
 _U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<I", "<i", ">d"))
-_ESCAPE = re.compile(rb"\\(x[0-9a-f]{2}|.)", re.DOTALL)
+_ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|[0-7]{1,3}|.)", re.DOTALL)
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
@@ -35,6 +42,8 @@ def _integer(data: bytes) -> int:
 
 def _unescape(match: re.Match[bytes]) -> bytes:
     code = match[1]
+    if code[0] in b"01234567":
+        return bytes([int(code, 8) & 0xFF])
     return bytes([int(code[1:], 16)]) if len(code) == 3 else _ESCAPES.get(code, code)
 
 
@@ -75,11 +84,59 @@ class Loaded(NamedTuple):
 
 
 class Machine:
-    """Reads the pickles of one file, which share one budget."""
+    """Reads the pickles of one file, which share one budget. The `source` records what they import."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, source: Source | None = None) -> None:
         self.limits = limits
-        self._opcodes = 0
+        self.bytes_of = ByteStrings().bytes_of
+        self._imports = pickles_of(source).imports if source else set()
+        self._opcodes = self._depth = 0
+        self._unpickling: dict[str, list[Call]] = {}
+        """For each of `_LOADERS` that the present pickle imports, the calls of it."""
+        self._nested: dict[tuple[int, str], tuple[bytes, list[Loaded]]] = {}
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if type(module) is not str or type(name) is not str or len(module) + len(name) > _LONGEST_GLOBAL:
+            raise ValueError
+        self._imports.add(dotted := f"{_RENAMED_MODULES.get(module, module)}.{name}")
+        if dotted in _LOADERS:
+            self._unpickling.setdefault(dotted, [])
+        return Global(dotted)
+
+    def _call(self, function: Any, args: Any) -> Call:
+        if type(args) is not tuple:
+            raise ValueError
+        if type(function) is not Global:
+            return Call("", (function, args))  # It is kept with its arguments, since it may hold tensors.
+        call = Call(function, args)
+        if function in self._unpickling:
+            self._unpickling[function].append(call)
+        return call
+
+    def nested(self, call: Call) -> tuple[bytes, list[Loaded]]:
+        """The bytes that a call of one of `_LOADERS` would unpickle, and the pickles that they start with."""
+        data = self.bytes_of(call.args[0]) if call.args else None
+        if data is None or self._depth >= _DEEPEST_NESTING:
+            raise malformed("pickle")
+        if (key := (id(data), call.name)) not in self._nested:
+            pickles: list[Loaded] = []
+            self._depth += 1
+            try:
+                for _ in range(_LOADERS[call.name]):
+                    pickles.append(self.load(data, sum(each.length for each in pickles)))
+            finally:
+                self._depth -= 1
+            self._nested[key] = data, pickles
+        return self._nested[key]
+
+    def _read_nested(self) -> None:
+        """Read the pickles inside the one that just ended, whatever became of the calls' results."""
+        for loader, calls in self._unpickling.items():
+            try:
+                for call in calls or [Call(loader, ())]:  # With no call in sight, other code makes it.
+                    self.nested(call)
+            except (FormatError, UnsupportedError):
+                self._imports.add(not_read(f"what {loader} is given"))
 
     def _check(self, opcodes: int, shortcuts: int, length: int) -> int:
         """Hold the pickle so far to the limits, and return the count of opcodes in all the file's pickles."""
@@ -98,6 +155,7 @@ class Machine:
         references: list[Persistent] = []
         operands, take_tensor = shortcut.Operands(), shortcut.take_tensor
         at, size, opcodes, shortcuts = start, len(data), 0, 0
+        self._unpickling, call, has_gaps = {}, self._call, False
         try:
             while True:
                 for step in range(_OPCODES_BETWEEN_CHECKS):
@@ -109,7 +167,7 @@ class Machine:
                         if index == len(memo):
                             memo.append(stack[-1])
                         else:
-                            _remember(memo, index, stack[-1], at - start)
+                            has_gaps |= _remember(memo, index, stack[-1], at - start)
                     elif op == 0x68:  # BINGET
                         at += 1
                         stack.append(memo[data[at - 1]])
@@ -133,13 +191,13 @@ class Machine:
                             stack = []
                     elif op == 0x71:  # BINPUT
                         at += 1
-                        _remember(memo, data[at - 1], stack[-1], at - start)
+                        has_gaps |= _remember(memo, data[at - 1], stack[-1], at - start)
                     elif op == 0x74:  # TUPLE
                         marked, stack = stack, below_marks.pop()
                         stack.append(tuple(marked))
                     elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                         args = stack.pop()
-                        stack[-1] = _call(stack[-1], args)
+                        stack[-1] = call(stack[-1], args)
                     elif op == 0x6A:  # LONG_BINGET
                         at += 4
                         stack.append(memo[_U32(data, at - 4)[0]])
@@ -200,7 +258,14 @@ class Machine:
                         stack[-1] = (stack[-1], middle, last)
                     elif op == 0x2E:  # STOP
                         self._opcodes = self._check(opcodes + step, shortcuts, at - start)
+                        self._read_nested()
                         return Loaded(stack.pop(), at - start, references)
+                    elif op == 0x93:  # STACK_GLOBAL
+                        # After a gap Python numbers the memo otherwise, and might import another name.
+                        if has_gaps:
+                            raise ValueError
+                        last = stack.pop()
+                        stack[-1] = self._global(stack[-1], last)
                     elif op == 0x80:  # PROTO
                         at += 1
                         if data[at - 1] > 5:
@@ -217,11 +282,16 @@ class Machine:
                             raise IndexError
                         line = data[first : at - 1]
                         if op == 0x70:  # PUT
-                            _remember(memo, int(line), stack[-1], at - start)
+                            has_gaps |= _remember(memo, int(line), stack[-1], at - start)
                         else:
-                            stack = _line_opcode(op, line, stack, below_marks, memo, references)
+                            stack = self._line_opcode(op, line, stack, below_marks, memo, references)
+                    elif op in b"\x82\x83\x84":  # EXT1, EXT2, EXT4: only the writer knows what a code names
+                        first, at = at, at + (1 << op - 0x82)
+                        stack.append(Global(f"<extension code {int.from_bytes(data[first:at], 'little')}>"))
+                        if at < size:
+                            self._imports.add(str(stack[-1]))
                     else:
-                        stack = _rare_opcode(op, stack, below_marks)
+                        stack = self._rare_opcode(op, stack, below_marks)
                 opcodes += _OPCODES_BETWEEN_CHECKS
                 self._check(opcodes, shortcuts, min(at, size) - start)
         except (IndexError, ValueError, struct.error):
@@ -233,26 +303,66 @@ class Machine:
             error.needed = at - start + 1
             raise error from None
 
+    def _line_opcode(
+        self,
+        op: int,
+        line: bytes,
+        stack: list[Any],
+        below_marks: list[list[Any]],
+        memo: list[Any],
+        references: list[Persistent],
+    ) -> list[Any]:
+        """Perform an opcode whose operand is text, and return the stack that is then in use."""
+        if op == 0x63:  # GLOBAL
+            stack.append(self._global(*_text(line).split("\n")))
+        elif op == 0x69:  # INST
+            marked, stack = stack, below_marks.pop()
+            stack.append(self._call(self._global(*_text(line).split("\n")), tuple(marked)))
+        elif op == 0x67:  # GET
+            stack.append(memo[int(line)])
+        elif op == 0x50:  # PERSID
+            references.append(Persistent(_text(line)))
+            stack.append(references[-1])
+        else:
+            stack.append(_LINES[op](line))
+        return stack
 
-def _remember(memo: list[Any], index: int, value: Any, length: int) -> None:
+    def _rare_opcode(self, op: int, stack: list[Any], below_marks: list[list[Any]]) -> list[Any]:
+        """Perform an opcode that has no operand, and return the stack that is then in use."""
+        if op == 0x92:  # NEWOBJ_EX
+            keywords, args = stack.pop(), stack.pop()
+            stack[-1] = self._call(stack[-1], (args, keywords) if keywords else args)
+        elif op == 0x32:  # DUP
+            stack.append(stack[-1])
+        elif op == 0x30 and stack:  # POP
+            stack.pop()
+        elif op in b"01":  # POP of a mark, POP_MARK
+            stack = below_marks.pop()
+        elif op in b"l\x91do":
+            marked, stack = stack, below_marks.pop()
+            if op == 0x64:  # DICT
+                stack.append(Pairs())
+                _set_items(stack[-1], marked)
+            elif op == 0x6F:  # OBJ
+                stack.append(self._call(marked[0], tuple(marked[1:])))
+            else:  # LIST, FROZENSET
+                stack.append(marked)
+        elif op == 0x97:  # NEXT_BUFFER
+            raise UnsupportedError("the pickle's data was saved out of band, and is not in this file")
+        elif op != 0x98:  # READONLY_BUFFER
+            raise ValueError
+        return stack
+
+
+def _remember(memo: list[Any], index: int, value: Any, length: int) -> bool:
+    """Put a value in the memo, and return whether that leaves a gap before it."""
     # Picklers number objects as they meet them, so a true index is never past the bytes so far.
     if not 0 <= index <= length:
         raise ValueError
-    memo += [None] * (index + 1 - len(memo))
+    added = index + 1 - len(memo)
+    memo += [None] * added
     memo[index] = value
-
-
-def _global(module: Any, name: Any) -> Global:
-    if type(module) is not str or type(name) is not str or len(module) + len(name) > _LONGEST_GLOBAL:
-        raise ValueError
-    return Global(f"{_RENAMED_MODULES.get(module, module)}.{name}")
-
-
-def _call(function: Any, args: Any) -> Call:
-    if type(args) is not tuple:
-        raise ValueError
-    # A computed function is kept with its arguments, since it may hold tensors.
-    return Call(function, args) if type(function) is Global else Call("", (function, args))
+    return added > 1
 
 
 def _set_items(target: Any, items: list[Any]) -> None:
@@ -273,59 +383,3 @@ def _append(target: Any, items: list[Any]) -> None:
     if type(target) is not list:
         raise ValueError
     target += items
-
-
-def _line_opcode(
-    op: int,
-    line: bytes,
-    stack: list[Any],
-    below_marks: list[list[Any]],
-    memo: list[Any],
-    references: list[Persistent],
-) -> list[Any]:
-    """Perform an opcode whose operand is text, and return the stack that is then in use."""
-    if op == 0x63:  # GLOBAL
-        stack.append(_global(*_text(line).split("\n")))
-    elif op == 0x69:  # INST
-        marked, stack = stack, below_marks.pop()
-        stack.append(Call(_global(*_text(line).split("\n")), tuple(marked)))
-    elif op == 0x67:  # GET
-        stack.append(memo[int(line)])
-    elif op == 0x50:  # PERSID
-        references.append(Persistent(_text(line)))
-        stack.append(references[-1])
-    else:
-        stack.append(_LINES[op](line))
-    return stack
-
-
-def _rare_opcode(op: int, stack: list[Any], below_marks: list[list[Any]]) -> list[Any]:
-    """Perform an opcode that has no operand, and return the stack that is then in use."""
-    if op == 0x93:  # STACK_GLOBAL
-        name = stack.pop()
-        stack[-1] = _global(stack[-1], name)
-    elif op == 0x92:  # NEWOBJ_EX
-        keywords, args = stack.pop(), stack.pop()
-        stack[-1] = _call(stack[-1], (args, keywords) if keywords else args)
-    elif op == 0x32:  # DUP
-        stack.append(stack[-1])
-    elif op == 0x30 and stack:  # POP
-        stack.pop()
-    elif op in b"01":  # POP of a mark, POP_MARK
-        stack = below_marks.pop()
-    elif op in b"l\x91do":
-        marked, stack = stack, below_marks.pop()
-        if op == 0x64:  # DICT
-            stack.append(Pairs())
-            _set_items(stack[-1], marked)
-        elif op == 0x6F:  # OBJ
-            stack.append(_call(marked[0], tuple(marked[1:])))
-        else:  # LIST, FROZENSET
-            stack.append(marked)
-    elif op in b"\x82\x83\x84":  # EXT1, EXT2, EXT4
-        raise UnsupportedError("the pickle names a class by an extension code, which only its writer knows")
-    elif op == 0x97:  # NEXT_BUFFER
-        raise UnsupportedError("the pickle's data was saved out of band, and is not in this file")
-    elif op != 0x98:  # READONLY_BUFFER
-        raise ValueError
-    return stack

@@ -8,6 +8,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from ckptio._core.errors import FormatError
+
+
+def malformed(what: str) -> FormatError:
+    return FormatError(f"the pickle is damaged: it holds a malformed {what}. Download or copy the file again")
+
 
 class Global(str):
     """The dotted name of a class, function or constant."""

@@ -13,6 +13,7 @@ from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._core.sizes import KIB
 from ckptio._formats.pickle.machine import Loaded, Machine
 from ckptio._formats.pickle.stream import PickleStream
+from ckptio._formats.torch.inner import defer_member
 from ckptio._formats.torch.storages import Place, Saved, is_storage, sizes_by_key
 
 _PICKLE = "data.pkl"
@@ -20,7 +21,7 @@ _SMALL_RECORDS_BYTES = 16 * KIB
 
 
 def load(source: Source, limits: Limits) -> Saved:
-    machine = Machine(limits)
+    machine = Machine(limits, source)
     try:
         archive = Archive(source, limits)
     except NoDirectory as error:
@@ -31,16 +32,22 @@ def load(source: Source, limits: Limits) -> Saved:
     places = places_of(archive, prefix, members)
     is_script = prefix + "constants.pkl" in archive.members
     constants = _load_constants(archive, prefix, machine) if is_script else None
-    refuse_unclaimed(_unclaimed(archive, prefix, loaded, is_script))
+    keys = (each.id[2] for each in loaded.references if is_storage(each.id))
+    claimed = {f"{prefix}data/{key}" for key in keys if type(key) is str}
+    claimed.update([prefix + _PICKLE, prefix + "constants.pkl"])
+    others = sorted(archive.members.keys() - claimed)
+    refuse_unclaimed(_unclaimed(archive, prefix, others, is_script))
+    # A loader may take another for the main pickle: PyTorch's ignores case, and goes by the first member.
+    for name in others:
+        if name.lower().endswith(".pkl"):
+            defer_member(source, archive.members[name])
     return Saved(loaded.value, machine, places, members, big_endian, constants, archive.checksums)
 
 
-def _unclaimed(archive: Archive, prefix: str, loaded: Loaded, is_script: bool) -> Iterator[Member]:
+def _unclaimed(archive: Archive, prefix: str, others: list[str], is_script: bool) -> Iterator[Member]:
     """The storages that the pickle does not use, and constants whose own pickle is gone."""
-    keys = (each.id[2] for each in loaded.references if is_storage(each.id))
-    claimed = {f"{prefix}data/{key}" for key in keys if type(key) is str}
     folders = (f"{prefix}data",) if is_script else (f"{prefix}data", f"{prefix}constants")
-    for name in sorted(archive.members.keys() - claimed):
+    for name in others:
         folder, _, key = name.rpartition("/")
         if folder in folders and key.isdigit():
             yield archive.members[name]

@@ -19,7 +19,6 @@ from ckptio._ops.layout import transpose
 _CORES = ("numpy.core", "numpy._core")
 ARRAYS = {f"{core}.{name}" for core in _CORES for name in ("multiarray._reconstruct", "numeric._frombuffer")}
 SCALARS = {f"{core}.multiarray.scalar" for core in _CORES}
-BYTES = {"_codecs.encode", "builtins.bytes", "builtins.bytearray"}
 PICKLED_STORAGE = "torch.storage._load_from_bytes"
 
 _STRUCT_CODES = dict(zip("b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split(), [*"?bhiqBHIQefd", "2f", "2d"]))  # noqa: SIM905
@@ -60,31 +59,9 @@ class Embedded:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._bytes: dict[int, bytes] = {}
+        self.bytes_of = machine.bytes_of
         self._blobs: dict[int, Memory] = {}
         self._storages: dict[int, tuple[DType, Blob, int, int]] = {}
-
-    def bytes_of(self, value: Any) -> bytes | None:
-        """The content of bytes or a bytearray, however the protocol spelled it."""
-        if type(value) is Call and value.name == "builtins.bytearray" and len(value.args) == 1:
-            value = value.args[0]
-        match value:
-            case bytes():
-                return value
-            case Call(args=()) if value.name in BYTES:
-                return b""
-            case Call(args=(str(text), "latin1" | "latin-1")) if value.name in BYTES:
-                codec = "latin-1"
-            case str(text):  # Python 2
-                codec = "utf-8"
-            case _:
-                return None
-        if id(text) not in self._bytes:
-            try:
-                self._bytes[id(text)] = text.encode(codec, "surrogateescape")
-            except UnicodeEncodeError:
-                raise malformed("string of bytes") from None
-        return self._bytes[id(text)]
 
     def array(self, name: str, call: Call) -> Node:
         limits = self._machine.limits
@@ -127,15 +104,10 @@ class Embedded:
 
     def storage(self, call: Call) -> tuple[DType, Blob, int, int]:
         """Locate a storage that plain `pickle` saved, as a whole legacy file that holds nothing else."""
-        data = self.bytes_of(call.args[0]) if call.args else None
-        if data is None:
-            raise malformed("storage")
+        data, pickles = self._machine.nested(call)
         if id(data) not in self._storages:
-            at, identities = 0, []
-            for _ in range(5):
-                loaded = self._machine.load(data, at)
-                at += loaded.length
-                identities += [reference.id for reference in loaded.references]
+            at = sum(each.length for each in pickles)
+            identities = [reference.id for each in pickles for reference in each.references]
             if len(identities) != 1:
                 raise malformed("storage")
             blob, start = Memory(data), at + 8

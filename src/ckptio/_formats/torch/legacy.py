@@ -13,7 +13,7 @@ _COUNT_BYTES = 8
 
 
 def load(source: Source, limits: Limits) -> Saved:
-    machine = Machine(limits)
+    machine = Machine(limits, source)
     stream = PickleStream(source, machine)
     _magic, version, _system = (stream.pickle().value for _ in range(3))
     if version != _VERSION:

@@ -10,7 +10,7 @@ from ckptio._formats.torch.storages import Saved
 
 def load(source: Source, limits: Limits) -> Saved:
     limits.check("max_pickle_bytes", source.size, "the size of the pickle")
-    machine = Machine(limits)
+    machine = Machine(limits, source)
     stream = PickleStream(source, machine)
     root = stream.pickle().value
     if rest := source.size - stream.position:

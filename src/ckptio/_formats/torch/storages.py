@@ -10,7 +10,7 @@ from ckptio._core.dtypes import DType
 from ckptio._core.errors import FormatError, UnsupportedError, quote
 from ckptio._core.nodes import Checksum, Deferred
 from ckptio._formats.pickle.machine import Machine
-from ckptio._formats.pickle.values import Global
+from ckptio._formats.pickle.values import Global, malformed as malformed
 from ckptio._formats.torch.dtypes import BY_STORAGE_CLASS
 
 Place = tuple[Blob | Deferred, int, int]
@@ -36,10 +36,6 @@ class Saved(NamedTuple):
 
 class Unreadable(UnsupportedError):
     """A tensor cannot be read. It goes to `skipped`, with this as the reason."""
-
-
-def malformed(what: str) -> FormatError:
-    return FormatError(f"the pickle is damaged: it holds a malformed {what}. Download or copy the file again")
 
 
 def is_count(value: Any) -> bool:

@@ -20,7 +20,7 @@ Identity = tuple[Any, ...]
 
 
 def load(source: Source, limits: Limits) -> Saved:
-    machine = Machine(limits)
+    machine = Machine(limits, source)
     streams = {
         name: PickleStream(source, machine, *bounds) for name, bounds in _members(source, limits).items()
     }
@@ -37,12 +37,11 @@ def load(source: Source, limits: Limits) -> Saved:
 
 
 def _members(source: Source, limits: Limits) -> dict[str, tuple[int, int]]:
-    found = {}
-    for member in islice(tar_reader.members(Prefetched(source).read_on, limits), _MOST_MEMBERS):
-        if member.name in _MEMBERS:
-            found[member.name] = member.offset_data, member.offset_data + member.size
-        if len(found) == len(_MEMBERS):
-            return found
+    """Of two members with one name, PyTorch takes the last."""
+    members = list(islice(tar_reader.members(Prefetched(source).read_on, limits), _MOST_MEMBERS + 1))
+    found = {m.name: (m.offset_data, m.offset_data + m.size) for m in members if m.name in _MEMBERS}
+    if len(found) == len(_MEMBERS) and len(members) <= _MOST_MEMBERS:
+        return found
     raise UnsupportedError("this tar is not a PyTorch checkpoint. If it holds one, extract it first")
 
 

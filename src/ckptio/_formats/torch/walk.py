@@ -7,6 +7,7 @@ from ckptio._core.errors import LimitError
 from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, Metadata
 from ckptio._formats.pickle.machine import Machine
+from ckptio._formats.pickle.strings import BYTES
 from ckptio._formats.pickle.values import Call, Global, Pairs, Persistent
 from ckptio._formats.tally import Tally
 from ckptio._formats.torch import embedded, objects, text
@@ -196,7 +197,7 @@ class _PickleWalk:
         if call.name == embedded.PICKLED_STORAGE:
             self.skipped[self._claim(path)] = _BARE_STORAGE
             return _NOTHING
-        if call.name in embedded.BYTES:
+        if call.name in BYTES:
             simple: Any = self._builder.embedded.bytes_of(call)
         elif call.name in embedded.SCALARS:
             simple = self._builder.embedded.scalar(call)
