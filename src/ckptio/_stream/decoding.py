@@ -32,6 +32,16 @@ def _encoded_pieces(blob: Encoded) -> Iterator[bytes]:
             yield blob.source.read(blob.offset + start, min(step, blob.length - start))
 
 
+def _watched(blob: Encoded, watching: list[Crcs | None]) -> Iterator[bytes]:
+    """The encoded pieces, shown to the `Crcs` of the moment. A file's CRC may cover these very bytes."""
+    at = blob.offset
+    for piece in _encoded_pieces(blob):
+        if crcs := watching[0]:
+            crcs.see(blob.source, at, memoryview(piece))
+        at += len(piece)
+        yield piece
+
+
 class Decoder:
     """Goes on from where it was, and starts again only for bytes that it has let go of."""
 
@@ -40,10 +50,11 @@ class Decoder:
         self.blob, self._encoded = blob, encoded
         self.memory = 0
         """How many decoded bytes to keep behind the current piece, for a reader that steps back."""
+        self._watching: list[Crcs | None] = [None]  # Shared in place of `self`, which would make a cycle.
         self._restart()
 
     def _restart(self) -> None:
-        encoded = _encoded_pieces(self.blob) if self._encoded is None else iter([self._encoded])
+        encoded = _watched(self.blob, self._watching) if self._encoded is None else iter([self._encoded])
         self._coming = decode(self.blob, encoded)
         self._pieces: list[memoryview] = []
         self._edges = [0]
@@ -51,7 +62,7 @@ class Decoder:
 
     def _advance(self, crcs: Crcs | None) -> None:
         check_cancelled()
-        edges = self._edges
+        edges, self._watching[0] = self._edges, crcs
         if (old := bisect_right(edges, edges[-1] - self.memory) - 1) > 0:
             del self._pieces[:old], edges[:old]
         self._pieces.append(piece := next(self._coming))
