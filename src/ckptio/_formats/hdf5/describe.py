@@ -1,14 +1,17 @@
 """What h5py says of one group or dataset, as plain values. This runs in the lister's process."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from io import IOBase
 from math import prod
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from msgspec.structs import replace
 
-from ckptio._core.dtypes import DTYPES
+from ckptio._core.dtypes import DTYPES, Shape
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.limits import Limits
 from ckptio._formats.hdf5.messages import Chunk, Dataset, Group, Object, Other, Unreadable, damaged, text_of
@@ -73,8 +76,9 @@ def _plain(value: Any) -> Any:
 
 
 class Describer:
-    def __init__(self, limits: Limits, progress: Callable[[], None]) -> None:
-        self._limits, self._progress = limits, progress
+    def __init__(self, file: IOBase, limits: Limits, progress: Callable[[], None]) -> None:
+        """`file` is the one that h5py reads. `progress` is called as long as there is any."""
+        self._file, self._limits, self._progress = file, limits, progress
         self._parts = Tally(limits, "max_file_tensors", "the number of links and chunks in the file")
         self._text = Tally(limits, "max_header_bytes", "the size of the file's attributes")
 
@@ -154,7 +158,7 @@ class Describer:
             self._limits.check("max_header_bytes", size := prod(shape) * kind.get_size(), "its compact size")
             if size != dataset.get_storage_size():
                 raise damaged("it does not have the size that its shape calls for")
-            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(size, "u1"), kind)
+            dataset.read(h5s.ALL, h5s.ALL, values := np.empty(size, "u1"), kind)
             found.inline = values.tobytes()
             return found
         if layout == h5d.CHUNKED:
@@ -165,7 +169,8 @@ class Describer:
                         "does not undo. Save it with gzip, or with no compression"
                     )
                 found.filters.append((_FILTERS[code], arguments[0] if code == h5z.FILTER_SHUFFLE else 0))
-            found.chunk_shape, found.chunks = settings.get_chunk(), self._chunks(dataset)
+            found.chunk_shape = settings.get_chunk()
+            found.chunks = self._chunks(dataset, found.chunk_shape)
         elif length := dataset.get_storage_size():
             found.chunks = [Chunk((0,) * len(shape), 0, dataset.get_offset(), length)]
         has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
@@ -176,10 +181,33 @@ class Describer:
             found.fill = fill.tobytes()
         return found
 
-    def _chunks(self, dataset: Any) -> list[Chunk]:
+    def _chunks(self, dataset: Any, step: Shape) -> list[Chunk]:
         chunks: dict[tuple[int, ...], Chunk] = {}
         dataset.chunk_iter(lambda chunk: self._add(chunks, chunk[0], Chunk(*chunk)))
+        most = dataset.get_space().get_simple_extent_dims(maxdims=True)
+        if most.count(h5s.UNLIMITED) != 1 or not (axis := most.index(h5s.UNLIMITED)):
+            return list(chunks.values())
+        # In the newer layout, libhdf5 (2.0, at least) reports wrong origins for these, though it reads them
+        # rightly. Where it looks for one chunk shows whether it has done so.
+        mended = {origin: _unfolded(origin, step, most[:axis]) for origin in chunks}
+        if moved := next((origin for origin in chunks if mended[origin] != origin), None):
+            self._file.seek(0)
+            with suppress(Exception):
+                dataset.read_direct_chunk(mended[moved])
+            if self._file.tell() == chunks[moved].offset:
+                return [replace(chunk, origin=mended[origin]) for origin, chunk in chunks.items()]
         return list(chunks.values())
+
+
+def _unfolded(origin: Shape, step: Shape, leading: Shape) -> Shape:
+    """Undo the folding of the `leading` axes, which have these greatest extents, into the unlimited one."""
+    axis, found = len(leading), list(origin)
+    rest = origin[axis] // step[axis]
+    for each in reversed(range(axis)):
+        rest, cell = divmod(rest, -(-leading[each] // step[each]))
+        found[each] += cell * step[each]
+    found[axis] = rest * step[axis]
+    return tuple(found)
 
 
 def _why_no_number(kind: Any) -> str:

@@ -58,7 +58,7 @@ def _walk(pages: Pages, request: Request) -> dict[int, Object]:
     objects: dict[int, Object] = {}
     with h5py.File(pages, "r") as file:
         root = sum(half << at for half, at in zip(h5py.h5g.get_objinfo(file.id).objno, (0, 32)))
-    describer, seen = Describer(request.limits, _allow), {root}
+    describer, seen = Describer(pages, request.limits, _allow), {root}
     waiting: list[tuple[int, tuple[bytes, ...], int]] = [(root, (), 0)]
     while waiting:
         due, waiting = waiting, []
