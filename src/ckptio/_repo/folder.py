@@ -118,7 +118,7 @@ class StoredFolder:
                 return classify(listing, self._below, format)
         trainers = [] if format else registry.of_ranks()
         signs = (sign for each in trainers for sign in each.signs)
-        listing = self.probe([filenames.PIPELINE_INDEX, *signs, *filenames.usual_foreign_names()])
+        listing = self.probe([filenames.PIPELINE_INDEX, *signs, *filenames.rarer_names()])
         found = classify(listing, self._below, format)
         # A rank's name may hold the number of ranks, which cannot be guessed.
         signed = (each for each in trainers if not listing.files.keys().isdisjoint(each.signs))

@@ -11,8 +11,8 @@ from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError, LimitError, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored
-from ckptio._core.prefetch import Prefetched
 from ckptio._core.sizes import KIB
+from ckptio._core.skimming import Skimmer
 from ckptio._formats.base import checked_size, cut_short
 from ckptio._formats.flax.format import SAVED_APART
 from ckptio._formats.flax.tree import Skipped, array_dtype, unknown_dtype
@@ -61,7 +61,7 @@ class _Parser:
     def __init__(self, source: Source, limits: Limits) -> None:
         self.position, self._key = 0, ""
         self._source, self._size, self._limits = source, source.size, limits
-        self._read = Prefetched(source).read_on
+        self._read = Skimmer(source).read_on
         self._items = Tally(limits, "max_array_items", "the number of values in the msgpack")
         self._text = Tally(limits, "max_header_bytes", "the size of the keys and text in the msgpack")
         self._arrays = Tally(limits, "max_file_tensors", "the number of tensors in the file")
