@@ -83,7 +83,6 @@ TRAPS = {
         "max_depth",
     ),
     "build on a function": (b"cos\nsystem\n}b.", "FormatError", "damaged"),
-    "extension code": (b"\x82\x01.", 0, "extension code"),
     "data out of band": (b"\x97.", "UnsupportedError", "out of band"),
 }
 

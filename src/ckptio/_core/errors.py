@@ -78,7 +78,12 @@ class SourceChangedError(StorageError):
 
 
 class ArgumentError(PlanError, ValueError):
-    """An argument has an unusable value."""
+    """An argument has an unusable value. A report gives its `error_type` as "PlanError".
+
+    >>> ckptio.open("model").select("decoder.*")
+    Traceback (most recent call last):
+    ArgumentError: no tensor matches 'decoder.*'...
+    """
 
 
 class NotFoundError(StorageError):
@@ -99,8 +104,8 @@ class AccessDeniedError(StorageError):
 
 
 def type_name(error: BaseException) -> str:
-    """The name of the error's class. For one of ours, that is the nearest class that `ckptio` exports."""
-    exported = vars(sys.modules["ckptio"])
+    """The `error_type` of a report. For an error of ours, that is the nearest class that `ckptio` exports."""
+    exported = vars(sys.modules["ckptio"]).keys() - {"ArgumentError"}  # Reports have it as a PlanError.
     return next((kind for kind in type(error).__mro__ if kind.__name__ in exported), type(error)).__name__
 
 
