@@ -23,9 +23,14 @@ def assert_matches(row, a, b):
     assert row["differing"] == (~((a == b) | (np.isnan(a) & np.isnan(b)))).sum()
     finite = np.isfinite(a) & np.isfinite(b)
     a, b = a[finite], b[finite]
+    assert row["not_finite"] == row["differing"] - (a != b).sum()
+    if finite.size and not finite.any():
+        assert [row[key] for key in ("max_abs", "rel_l2", "cosine", "l2", "l2_a")] == [None] * 5
+        return
     gap, a_norm, b_norm = (np.sqrt((abs(x) ** 2).sum()) for x in (a - b, a, b))
     assert row["max_abs"] == pytest.approx(abs(a - b).max(initial=0), rel=1e-12, abs=0)
     assert row["rel_l2"] == pytest.approx(gap and (gap / a_norm if a_norm else np.inf), rel=1e-10, abs=0)
+    assert (row["l2"], row["l2_a"]) == pytest.approx((gap, a_norm), rel=1e-10, abs=0)
     cosine = (a.conj() * b).sum().real / a_norm / b_norm if a_norm and b_norm else None
     assert row["cosine"] == pytest.approx(cosine, abs=1e-11)
 
@@ -127,7 +132,7 @@ def test_across_formats_stores_and_orders(tmp_path, web, s3, bucket):
 def test_headers_alone_read_no_data(tmp_path, web):
     ones = np.ones((400, 400), np.float32)
     save_file({"same": ones, "shape": ones, "dtype": ones, "left": ones}, tmp_path / "a.safetensors")
-    other = {"same": ones * 2, "shape": ones[1:], "dtype": ones.astype("f2"), "right": ones}
+    other = {"same": ones * 2, "shape": ones[:, 1:].copy(), "dtype": ones.astype("f2"), "right": ones}
     save_file(other, tmp_path / "b.safetensors")
     a, b = (ckptio.open(web.url(f"{side}.safetensors")) for side in "ab")
     web.log.clear()

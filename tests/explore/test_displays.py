@@ -156,7 +156,7 @@ def test_a_nan_is_shown_among_many_rows(show):
     (row,) = (row for row in cells(forms["text/html"]) if row[0] == "layers.50.w")
     assert row[1] == "[2, 3]"
     assert forms["text/html"].count("#c62828") == 2
-    assert re.search(r"… 38 more rows\nlayers.50.w .* 1 ! .*\n… 45 more rows", forms["text/plain"])
+    assert re.search(r"hash\nlayers.50.w .* 1 ! .*\nlayers.0.w (?s:.*)\n… 83 more rows", forms["text/plain"])
 
 
 def test_the_summary_follows_the_rows(show):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
+    from ckptio._api.tokens import Tokens
     from ckptio._core.progress import Progress
     from ckptio._explore.overview import Overview
     from ckptio._integrations.torch_modules import Unmatched
@@ -63,6 +64,16 @@ def _copy_json(value: Any) -> Any:
 def _check_names(names: Iterable[object]) -> None:
     if not all(isinstance(name, str) for name in names):
         raise TypeError("the names of tensors must be strings")
+
+
+def _in_file_order(tensors: Mapping[str, T], *orders: Order) -> Mapping[str, T]:
+    """What a loop over a checkpoint collected, in the order of that checkpoint's files."""
+    given = [each._order for each in tensors.values() if isinstance(each, Tensor)]
+    for order in dict.fromkeys([*orders, *given]):
+        if order is not None and order.differs:
+            origins = {n: t._name for n, t in tensors.items() if isinstance(t, Tensor) and t._order is order}
+            tensors = order.restored(tensors, origins)
+    return tensors
 
 
 def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
@@ -137,7 +148,7 @@ class Checkpoint(Mapping[str, Tensor]):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self._cache = cache.Cache()
-        model = _model_from(tensors)
+        model = _model_from(_in_file_order(tensors))
         model = model if metadata is None else model.with_metadata(strict(metadata))
         given = Config() if config is None else Config().replaced(strict(config, is_config=True))
         self._hold(replacing.without_false_scheme(model.with_config(given)))
@@ -148,12 +159,15 @@ class Checkpoint(Mapping[str, Tensor]):
         self._order = Order()
         self._seen: Overview | None = None
         self._stored: tuple[Model, Self] | None = None
+        self._optimizer: Checkpoint | None = None
+        self._tokens: Tokens | None = None
         # The user gets copies, made on first use, so that changing them reaches no other checkpoint.
         self._metadata_copy: dict[str, Any] | None = None
         self._config_copy: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tensors": {}, "_order": Order(), "_seen": None, "_stored": None}
+        made = dict.fromkeys(["_seen", "_stored", "_optimizer", "_tokens"])
+        return vars(self) | made | {"_tensors": {}, "_order": Order()}
 
     def _configured(self) -> Model:
         """The model, with the changes that the user has made to `config` so far, on which values depend."""
@@ -204,7 +218,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if metadata is not None:
             model = model.with_metadata(strict(metadata))
         if tensors is not None:
-            _check_names(tensors)
+            _check_names(tensors := _in_file_order(tensors, self._order))
             own = {
                 n: t._name if type(t) is Weight and t._values is values else None for n, t in tensors.items()
             }
@@ -292,15 +306,17 @@ class Checkpoint(Mapping[str, Tensor]):
             return tensor
         model = self._model
         if (node := model.values.plain(name)) is not None:
-            tensor = self._tensors[name] = Tensor(node, name, model.limits, self._cache)
-            return tensor
+            return self._kept(Tensor(node, name, model.limits, self._cache))
         if name not in model.values.names:
             raise model.key_error(name)
         if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
             model = self._configured()
-        if name not in self._tensors:
-            self._tensors[name] = self._tensor(model, name)
-        return self._tensors[name]
+        return self._tensors[name] if name in self._tensors else self._kept(self._tensor(model, name))
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        tensor._order = self._order
+        self._tensors[tensor._name] = tensor
+        return tensor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._order.of(self._model.values.names))
@@ -409,6 +425,27 @@ class Checkpoint(Mapping[str, Tensor]):
         from ckptio._convert.companions import OtherFiles
 
         return OtherFiles(self._snapshot())
+
+    @property
+    def optimizer(self) -> "Checkpoint":
+        """The optimizer's state that was saved in or beside it, as `PARAMETER.exp_avg` and so on.
+
+        Its names are those that were saved, whatever the edits since. If they are unsure, this raises.
+        """
+        from ckptio._edits.optimizer import optimizer_of
+
+        if self._optimizer is None:
+            self._optimizer = from_model(optimizer_of(self._model))
+        return self._optimizer
+
+    @property
+    def tokens(self) -> "Tokens":
+        """The tokenizer's tokens by id, read on first use. A list or an array of ids gives a list."""
+        from ckptio._api.tokens import Tokens
+
+        if self._tokens is None:
+            self._tokens = Tokens(self._snapshot())
+        return self._tokens
 
     def _sizes(self) -> Iterator[int]:
         model = self._configured()
@@ -744,6 +781,16 @@ class Checkpoint(Mapping[str, Tensor]):
 def model_of(value: Checkpoint | Tensor) -> Model:
     """The model that a checkpoint wraps. A tensor counts as a checkpoint of one."""
     return value._alone() if isinstance(value, Tensor) else value._snapshot()
+
+
+def result_of(function: Callable[[Checkpoint], Any], model: Model) -> Any:
+    """What a recipe returns, with the files' order even if it made an array of each tensor in turn."""
+    result = function(given := from_model(model))
+    if not isinstance(result, Checkpoint) or result._model.source:
+        return result
+    made = result._snapshot()
+    stored = dict(given._order.restored(made.stored, {}))
+    return result if list(stored) == list(made.stored) else result._with(made.with_tensors(stored))
 
 
 def from_model(model: Model) -> Checkpoint:

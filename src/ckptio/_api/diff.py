@@ -35,6 +35,19 @@ def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
     return [model_of(side).with_tensors({label_of(a): side._node}) for side in (a, b)]
 
 
+def _lined_up(models: list[Model]) -> list[Model]:
+    """A GGUF takes transformers' names and order of rows, where that gives it more of the other's names."""
+    from ckptio._edits.llama_cpp.families import as_transformers
+
+    def shared(pair: list[Model]) -> int:
+        return len(pair[0].values.names.keys() & pair[1].values.names.keys())
+
+    a, b = models
+    if shared(models) == min(len(a.values), len(b.values)):
+        return models
+    return max([models, [as_transformers(a) or a, b], [a, as_transformers(b) or b]], key=shared)
+
+
 def diff(
     a: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
     b: "Readable | Mapping[str, Any] | Tensor | Array | torch.Tensor",
@@ -48,7 +61,7 @@ def diff(
 
     `status` is equal, changed, only_a, only_b, shape, dtype or unread. `max_abs`, `rel_l2` (relative to a)
     and `cosine` are over the positions where both sides are finite. They are null if there are none, or if
-    the only changes are at the others, which `not_finite` counts.
+    the only changes are at the others, which `not_finite` counts. A GGUF is lined up with its source.
 
     Args:
         a, b: Checkpoints, URLs, open files or state dicts; or lazy tensors, numpy arrays or torch tensors.
@@ -65,6 +78,6 @@ def diff(
         with blaming("atol"):
             raise ArgumentError(f"atol must be zero or more, not {atol}")
     with ExitStack() as stack:
-        models = _models(a, b, stack)
+        models = _lined_up(_models(a, b, stack))
         models = naming.selected_in_each(models, globs) if globs else models
         return comparing.diff(*models, data=data, atol=atol, memory=memory, progress=progress)

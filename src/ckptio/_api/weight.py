@@ -17,7 +17,8 @@ class Weight(Tensor):
 
     def __init__(self, values: Values, name: str, limits: Limits, pieces: Cache) -> None:
         self._values, self._limits, self._cache, self._codes = values, limits, pieces, values.codes(name)
-        self._name = self._label = name
+        self._name, self._label, self._order = name, name, None
+        self._is_edited = False
         # This may read the config, which cannot wait: the checkpoint may be closed by then.
         self._described = values.described(name, may_guess=False)
 

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._cli import options, output
+from ckptio._cli import options, output, tables
 from ckptio._cli.flags import Flags
 from ckptio._cli.ls import Stored
 from ckptio._core.errors import ArgumentError, blaming, quote
-from ckptio._explore import summaries
+from ckptio._explore import notable, summaries
 
 
 def _as_converted(checkpoint: ckptio.Checkpoint, dtype: str, dequantize: bool) -> ckptio.Checkpoint:
@@ -26,6 +26,7 @@ def diff(
     flags: Flags,
     a: Annotated[str, typer.Argument(metavar="A", help="A file, a folder, an index or hf://owner/repo.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format and any store.")],
+    globs: options.GlobArguments = None,
     atol: Annotated[
         float,
         typer.Option(metavar="X", help="Count values this close as equal."),
@@ -34,6 +35,8 @@ def diff(
         bool, typer.Option("--header-only", help="Compare names, shapes and dtypes, and read no data.")
     ] = False,
     everything: Annotated[bool, typer.Option("--all", help="List the equal tensors too.")] = False,
+    sort: tables.Sort = None,
+    top: tables.Top = None,
     cast: Annotated[str | None, typer.Option(metavar="DTYPE", help="Cast A first, as convert does.")] = None,
     memory: options.MemoryFlag = "512MiB",
     dequantize: options.Dequantize = False,
@@ -42,21 +45,29 @@ def diff(
     b_option: options.BPairs = None,
 ) -> None:
     """Compare two checkpoints, streaming. Exits with 1 if they differ, or if a tensor cannot be read."""
+    from ckptio._explore.diff import SCHEMA
+    from ckptio._explore.marking import mark_of
+
+    choose = tables.chooser(sort, top, SCHEMA, "rel_l2")
     left = flags.open(a, dequantize and not cast, flags.storage_with(a_option, [b]))
     left = _as_converted(left, cast, dequantize) if cast else left
     right = flags.open(b, dequantize, flags.storage_with(b_option, [a]))
     left, right = (left.stored, right.stored) if stored or (cast and not dequantize) else (left, right)
-    rows = ckptio.diff(left, right, data=not header_only, atol=atol, memory=memory).to_pylist()
+    table = ckptio.diff(left, right, *globs or (), data=not header_only, atol=atol, memory=memory)
+    rows = table.to_pylist()
     equal = all(row["status"] == "equal" for row in rows)
     if flags.as_json:
-        output.as_json({"equal": equal, "header_only": header_only, "tensors": rows})
+        output.as_json({"equal": equal, "header_only": header_only, "tensors": choose(rows)})
         raise typer.Exit(0 if equal else 1)
     # Four digits would show nearly every cosine as 1.
     digits = {} if header_only else {"max_abs": 4, "rel_l2": 4, "cosine": 7, "differing": 0}
-    shown = [row for row in rows if everything or row["status"] != "equal"]
+    digits |= {sort: 4} if sort in ("l2", "l2_a") else {}
+    shown = choose([row for row in rows if everything or row["status"] != "equal"])
     figures = ([output.number(row[key], count) for key, count in digits.items()] for row in shown)
     if cells := [[row["name"], row["status"], *own, row["note"] or ""] for row, own in zip(shown, figures)]:
-        output.table(["name", "status", *digits, "note"], cells, right=digits)
+        tables.table(["name", "status", *digits, "note"], cells, right=digits)
         output.line()
-    output.line(summaries.of_diff(rows, header_only))
+    for line in summaries.of_diff(rows, found := notable.findings(rows), mark_of(table)):
+        tables.sentence(line)
+    tables.name_findings(rows, found)
     raise typer.Exit(0 if equal else 1)

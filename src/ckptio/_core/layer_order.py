@@ -1,14 +1,17 @@
 """Names in the order of their layers. Most files have the alphabet's order, with layer 10 before layer 2."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
+from ckptio._core.caching import cached_attribute
 from ckptio._core.collector import collector_paused
 
 # A layer's number ends a word, as in `layers.3.mlp` and `block3/kernel`, and unlike the first of `conv3x3`.
 _UP_TO_LAST_NUMBER = re.compile(r"(?:[^0-9]*+(?:[0-9]++[^0-9./_]++[^0-9]*+)*+[0-9]{1,18}+){0,8}+")
 _DIGITS = "0123456789"
 
+T = TypeVar("T")
 _Key = tuple[int, ...]
 
 
@@ -61,25 +64,34 @@ class Order:
     """
 
     def __init__(self) -> None:
-        self._given: list[str] | None = None
+        self._given: list[str] = []
         self._stored: list[str] = []
-        """Empty until the names have been given in another order."""
+        self.differs = False
+        """Whether the names have been given, and in another order than the files'."""
 
     def of(self, names: Iterable[str]) -> list[str]:
         """`names` are the checkpoint's, in the files' order, and the same in every call."""
-        if self._given is None:
-            given = in_layer_order(stored := list(names))
-            self._stored, self._given = [] if given == stored else stored, given
+        if not self._given:
+            self._stored = list(names)
+            self._given = in_layer_order(self._stored)
+            self.differs = self._given != self._stored
         return self._given
 
-    def restored(self, names: Sequence[str], origins: Sequence[str]) -> Sequence[str]:
-        """`names` in the files' order, if they or their `origins` come as given. Others stay put."""
-        if not (self._stored and self._given):
-            return names
-        turns, places = ({name: at for at, name in enumerate(each)} for each in (self._given, self._stored))
-        for old in (origins, names):
+    @cached_attribute
+    def _positions(self) -> list[dict[str, int]]:
+        return [{name: at for at, name in enumerate(each)} for each in (self._given, self._stored)]
+
+    def restored(self, values: Mapping[str, T], origins: Mapping[str, str]) -> Mapping[str, T]:
+        """`values` in the files' order, if they come in the order given. Those of unknown names stay put.
+
+        `origins` has the name of the tensor from which a value was made, which tells through a renaming.
+        """
+        if not self.differs:
+            return values
+        names, (turns, places) = list(values), self._positions
+        for old in ([origins.get(name, name) for name in names], names):
             slots = [at for at, name in enumerate(old) if name in turns]
             if (taken := [turns[old[at]] for at in slots]) == sorted(taken):
                 moved = dict(zip(slots, sorted(slots, key=lambda at: places[old[at]])))
-                return [names[moved.get(at, at)] for at in range(len(names))]
-        return names
+                return {(name := names[moved.get(at, at)]): values[name] for at in range(len(names))}
+        return values

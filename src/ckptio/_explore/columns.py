@@ -23,10 +23,17 @@ def position(flat: int, shape: Sequence[int]) -> list[int]:
     return indices[::-1]
 
 
-def aligned(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> Iterator[str]:
-    """Lay rows out in columns under a header. Those named in `right` are aligned to the right."""
+def padded(
+    header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]
+) -> Iterator[list[str]]:
+    """The header and the rows, with each column's cells equally wide. Those in `right` end at the right."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
     pads = [str.rjust if name in right else str.ljust for name in header]
     for row in cells:
-        yield "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip()
+        yield [pad(cell, width) for pad, cell, width in zip(pads, row, widths)]
+
+
+def aligned(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> Iterator[str]:
+    """Lay rows out in columns under a header."""
+    return ("  ".join(row).rstrip() for row in padded(header, rows, right))

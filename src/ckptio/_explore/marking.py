@@ -6,7 +6,7 @@ formatters that leave every table without the mark as it was.
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -24,10 +24,29 @@ def marked(table: pa.Table, kind: Literal["catalog", "stats", "diff", "scan"], *
     return table.replace_schema_metadata({**(table.schema.metadata or {}), _KEY: mark})
 
 
+def mark_of(table: pa.Table) -> dict[str, Any]:
+    """The kind and the details with which the table was marked."""
+    return dict(json.loads((table.schema.metadata or {})[_KEY]))
+
+
+def by_step(tables: Mapping[int, pa.Table]) -> pa.Table:
+    """One or more results of `stats`, or of `diff`, as one table with the column `step` in front."""
+    marks = list(map(mark_of, tables.values()))
+    details = marks[0] | {
+        "shapes": {name: shape for mark in marks for name, shape in mark.get("shapes", {}).items()},
+        "uncounted": sorted({name for mark in marks for name in mark.get("uncounted", ())}),
+    }
+    stepped = (
+        table.add_column(0, "step", pa.array([step] * len(table), pa.int64()))
+        for step, table in tables.items()
+    )
+    return marked(pa.concat_tables(stepped, promote_options="permissive"), **details)
+
+
 def _shown(table: pa.Table) -> table_view.DisplayTable | None:
     """What to display, or None if the mark is missing or unusable, as after an edit or from a stranger."""
     try:
-        return table_view.shown(table, json.loads((table.schema.metadata or {})[_KEY]))
+        return table_view.shown(table, mark_of(table))
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError):
         return None
 

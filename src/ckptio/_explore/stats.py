@@ -152,4 +152,5 @@ def stats(
         table = table.append_column("note", pa.array(list(map(notes.get, nodes)), pa.string()))
     # With its shape, a display can spell out where a tensor's first NaN is.
     spoiled = (name for name in nodes if totals[first.get(name, name)].nans)
-    return marked(table, "stats", shapes={name: nodes[name].shape for name in islice(spoiled, _MOST_SHAPES)})
+    shapes = {name: nodes[name].shape for name in islice(spoiled, _MOST_SHAPES)}
+    return marked(table, "stats", shapes=shapes, own=list(columns))

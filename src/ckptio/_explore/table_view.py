@@ -1,8 +1,9 @@
 """The results of `table`, `stats`, `diff` and `scan` as IPython shows them."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -10,19 +11,25 @@ import pyarrow as pa
 
 from ckptio._core import html
 from ckptio._core.errors import printable
+from ckptio._core.layer_order import in_layer_order
 from ckptio._core.sizes import counted, format_size
-from ckptio._explore import summaries
+from ckptio._explore import notable, summaries
 from ckptio._explore.columns import aligned, number, position
+from ckptio._explore.notable import Finding, Row
 from ckptio._explore.overview import brief, short_url
 
-_MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_NOTABLE = 30, 12, 4, 14
-_SUMMARISED = ("nans", "infs", "sampled", "status", "nbytes", "note")
+_MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_UNUSUAL, _MOST_OF_A_KIND = 30, 12, 4, 14, 100
+_JUDGED = {"step", "name", "dtype", "count", "std", "absmax", "zeros", "nans", "infs", "sampled", "nbytes"}
+_JUDGED |= {"status", "rel_l2", "cosine", "differing", "not_finite", "l2", "l2_a"}
 # These say nothing while they are empty, and would push the rest out of sight.
 _OPTIONAL = {"first_nan", "sampled", "note", "alias_of", "error", "pickles", "quantization", "architecture"}
-_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing"}
+_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing", "not_finite"}
+# These follow from the others, so they show only in a table that has been cut down to a few columns.
+_IMPLIED = {"catalog": ("layer", "part"), "stats": ("layer", "part"), "diff": ("l2", "l2_a", "layer", "part")}
+_FEW_COLUMNS = 7
 _WRAPPED = ("note", "error")
-
-Row = Mapping[str, Any]
+_FINDING = "stands out"
+_WARNING = "background-color:#f5b942;color:#000"
 
 
 class Cell(NamedTuple):
@@ -34,18 +41,19 @@ class DisplayTable(NamedTuple):
     summary: list[str]
     header: list[str]
     numeric: set[str]
-    rows: list[list[Cell] | int]
-    """A number stands for that many rows that are left out."""
+    rows: list[list[Cell] | str]
+    """A string says which rows are left out there."""
+    implied: list[str]
 
 
-def _summary(rows: list[Row], mark: Row) -> list[str]:
+def _summary(rows: list[Row], found: Mapping[int, Finding], mark: Row) -> list[str]:
     """Sum up the rows that are there now, so that it stays true after a filter or without some columns."""
     with suppress(KeyError, TypeError):
         match mark["kind"]:
             case "stats":
-                return summaries.of_stats(rows)
+                return summaries.of_stats(rows, found)
             case "diff":
-                return [summaries.of_diff(rows, mark["header_only"])]
+                return summaries.of_diff(rows, found, mark)
             case "catalog":
                 return [summaries.of_catalog(rows)]
             case "scan" if rows:
@@ -54,30 +62,58 @@ def _summary(rows: list[Row], mark: Row) -> list[str]:
 
 
 def _is_alarming(column: str, value: Any) -> bool:
-    if column in ("nans", "infs"):
+    if column in ("nans", "infs", "not_finite"):
         return bool(value)
-    if column in ("status", "note"):
-        return value == "broken" or "NaN or infinity at" in str(value)
+    if column == "status":
+        return bool(value == "broken")
     return value is not None and (column == "first_nan" or (isinstance(value, float) and not isfinite(value)))
 
 
-def _positions(rows: list[Row]) -> list[int]:
-    """The first and last rows, and between them those that the reader is most likely looking for."""
-    if len(rows) <= _MOST_ROWS:
-        return list(range(len(rows)))
-    middle = range(_FIRST_ROWS, len(rows) - _LAST_ROWS)
-    notable = [at for at in middle if any(map(_is_alarming, rows[at], rows[at].values()))]
+def _is_sorted_by_user(rows: list[Row]) -> bool:
+    steps = [[row["name"] for row in own] for _, own in groupby(rows, lambda row: row.get("step"))]
+    is_scattered = len(steps) > len({row.get("step") for row in rows})
+    return is_scattered or any(names != in_layer_order(names) for names in steps)
+
+
+def _folded(rows: list[Row], order: list[int], kept: set[int]) -> Iterator[int | str]:
+    """The first and last of `order`, and between them the `kept` and those of a status worth a look."""
+    middle = order[_FIRST_ROWS:-_LAST_ROWS] if len(rows) > _MOST_ROWS else []
     unusual = [at for at in middle if rows[at].get("status") not in (None, "equal", "ok")]
-    notable += unusual if len(unusual) < len(middle) else []
-    return sorted({*range(_FIRST_ROWS), *islice(notable, _MOST_NOTABLE), *range(middle.stop, len(rows))})
+    broken = (at for at in unusual if rows[at]["status"] == "broken")
+    counts = Counter(row.get("status") for row in rows)
+    rare = sorted(
+        (at for at in unusual if counts[rows[at]["status"]] <= len(rows) / 2),
+        key=lambda at: counts[rows[at]["status"]],
+    )
+    hidden = set(middle).difference(kept, islice(broken, _MOST_UNUSUAL), islice(rare, _MOST_UNUSUAL))
+    for is_hidden, run in groupby(order, hidden.__contains__):
+        own = list(run)
+        yield from [f"… {counted(len(own), 'more row')}"] if is_hidden else own
+
+
+def _layout(rows: list[Row], found: Mapping[int, Finding]) -> list[int | str]:
+    """The positions of the rows to show, and words for the others. What stands out is at least named."""
+    first: list[int | str] = []
+    lines: list[int | str] = []
+    for kind, group in groupby(found, lambda at: found[at].kind):
+        own = list(group)
+        cut = _FIRST_ROWS if len(own) > _MOST_OF_A_KIND and "name" in rows[0] else len(own)
+        names = [f"… also {kind}: {each}" for each in notable.named(rows[at] for at in own[cut:])]
+        first, lines = [*first, *own[:cut], *names], lines + names
+    movers = set(summaries.movers(rows))
+    if found and "name" in rows[0] and _is_sorted_by_user(rows):
+        return [*_folded(rows, list(range(len(rows))), movers.union(filter(found.get, first))), *lines]
+    return [*first, *_folded(rows, [at for at in range(len(rows)) if at not in found], movers)]
 
 
 def _text(column: str, row: Row, mark: Row) -> str:
     value = row[column]
     if value is None or isinstance(value, bool):
-        return "yes" if value else ""
+        return "yes" if value else "no" if value is False and column != "sampled" else ""
     if column == "first_nan" and (shape := mark.get("shapes", {}).get(row.get("name"))):
         return str(position(value, shape))
+    if column == "step":
+        return str(value)
     if isinstance(value, int | float):
         # Four digits would show nearly every cosine as 1.
         digits = 7 if column == "cosine" else 4
@@ -89,55 +125,72 @@ def _text(column: str, row: Row, mark: Row) -> str:
     return brief(str(value))
 
 
+def _header(columns: list[str], rows: list[Row], mark: Row) -> list[str]:
+    """The columns that have something to say. What the reader came for goes where it is not out of sight."""
+
+    def is_empty(name: str) -> bool:
+        nothing = (None, "", [], 0) if name in ("sampled", "not_finite") else (None, "", [])
+        return name in _OPTIONAL and all(row[name] in nothing for row in rows)
+
+    leading = [
+        name for name in ("step", "name", "first_nan", _FINDING, *mark.get("own", ())) if name in columns
+    ]
+    places = {name: float(at) for at, name in enumerate(columns)}
+    places |= {"absmax": places.get("max", len(columns)) + 0.5, "note": len(columns)}
+    rest = sorted((name for name in columns if name not in leading), key=places.__getitem__)
+    return [name for name in (*leading, *rest) if not is_empty(name)]
+
+
 def shown(table: pa.Table, mark: Row) -> DisplayTable:
     """Choose the rows and columns to display, and turn their values into text."""
-    brief_rows = table.select([name for name in table.column_names if name in _SUMMARISED]).to_pylist()
-    brief_rows = brief_rows or [{}] * len(table)
-    positions = _positions(brief_rows)
-    full = table.take(pa.array(positions, pa.int64())).to_pylist()
-    header = [
-        name
-        for name in table.column_names
-        if name not in _OPTIONAL or any(row[name] is not None and row[name] not in ("", []) for row in full)
+    kind, columns = mark["kind"], table.column_names
+    judged = table.select([name for name in columns if name in _JUDGED]).to_pylist() or [{}] * len(table)
+    found = notable.findings(judged) if kind in ("stats", "diff") else {}
+    layout = _layout(judged, found)
+    positions = [each for each in layout if isinstance(each, int)]
+    full = dict(zip(positions, table.take(pa.array(positions, pa.int64())).to_pylist()))
+    for at, row in full.items():
+        row[_FINDING] = found[at].text if at in found else None
+    is_wide = "name" in columns and len(columns) > _FEW_COLUMNS
+    implied = [name for name in _IMPLIED.get(kind, ()) if is_wide and name in columns]
+    columns = [name for name in columns if name not in implied] + [_FINDING] * bool(found)
+    header = _header(columns, list(full.values()), mark)
+    rows = [
+        [Cell(_text(name, full[each], mark), _is_alarming(name, full[each][name])) for name in header]
+        if isinstance(each, int)
+        else each
+        for each in layout
     ]
-    header = [name for name in header if name != "sampled" or any(row[name] for row in full)]
-    has_nan = "first_nan" in header
-    # As the last of many columns, it would be out of sight.
-    header.sort(key=lambda name: has_nan and name not in ("name", "first_nan"))
-    rows: list[list[Cell] | int] = []
-    for before, at, row in zip([-1, *positions], positions, full):
-        rows += [at - before - 1] if at > before + 1 else []
-        rows.append([Cell(_text(name, row, mark), _is_alarming(name, row[name])) for name in header])
     numeric = {f.name for f in table.schema if pa.types.is_floating(f.type) or pa.types.is_integer(f.type)}
-    return DisplayTable(_summary(brief_rows, mark), header, numeric, rows)
+    return DisplayTable(_summary(judged, found, mark), header, numeric, rows, implied)
 
 
 def as_html(table: DisplayTable) -> str:
-    def cells(row: list[Cell] | int) -> list[str]:
-        if isinstance(row, int):
-            return [html.cell(f"… {counted(row, 'more row')}", html.DIM)]
+    def style(name: str, cell: Cell) -> str:
+        colour = html.ALARM if cell.alarming else _WARNING if name == _FINDING and cell.text else ""
+        return ";".join(filter(None, [colour, "" if name in _WRAPPED else "white-space:nowrap"]))
+
+    def cells(row: list[Cell] | str) -> list[str]:
+        if isinstance(row, str):
+            words, across = html.text(row, len(row)), len(table.header)
+            return [f'<td colspan="{across}" style="padding:1px 5px;text-align:left;{html.DIM}">{words}</td>']
         return [
-            html.cell(
-                cell.text,
-                html.ALARM if cell.alarming else "" if name in _WRAPPED else "white-space:nowrap",
-                right=name in table.numeric,
-            )
+            html.cell(cell.text, style(name, cell), right=name in table.numeric)
             for name, cell in zip(table.header, row)
         ]
 
-    body = "".join(map(html.remark, table.summary[1:]))
+    body = "".join(f"<div>{html.text(line)}</div>" for line in table.summary[1:])
     body += html.grid([html.heading(table.header, table.numeric), *map(cells, table.rows)])
-    if any(isinstance(row, int) for row in table.rows):
-        body += html.remark("A pyarrow.Table: see other rows with .slice(), .sort_by() or .to_pandas().")
+    hints = [f"It also has the columns {', '.join(table.implied)}."] if table.implied else []
+    if any(isinstance(row, str) for row in table.rows):
+        hints.append("See other rows with .slice(), .sort_by() or .to_pandas().")
+    body += html.remark(" ".join(["A pyarrow.Table.", *hints])) if hints else ""
     return html.frame(table.summary[0], {}, body)
 
 
 def as_lines(table: DisplayTable) -> Iterator[str]:
     yield from map(printable, table.summary)
-    rows = (
-        [f"… {counted(row, 'more row')}", *[""] * len(table.header)]
-        if isinstance(row, int)
-        else [cell.text + " !" * cell.alarming for cell in row]
-        for row in table.rows
-    )
-    yield from aligned(table.header, rows, table.numeric)
+    rows = ([cell.text + " !" * cell.alarming for cell in row] for row in table.rows if isinstance(row, list))
+    lines = aligned(table.header, rows, table.numeric)
+    yield next(lines)
+    yield from (printable(row) if isinstance(row, str) else next(lines) for row in table.rows)
