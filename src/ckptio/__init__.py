@@ -12,6 +12,7 @@ from ckptio._api.opening import average as average, open as open
 from ckptio._api.tensor import Tensor as Tensor
 from ckptio._core.errors import (
     AccessDeniedError as AccessDeniedError,
+    ArgumentError as ArgumentError,
     Error as Error,
     FormatError as FormatError,
     LimitError as LimitError,
