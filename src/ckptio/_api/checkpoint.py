@@ -306,7 +306,9 @@ class Checkpoint(Mapping[str, Tensor]):
             return tensor
         model = self._model
         if (node := model.values.plain(name)) is not None:
-            return self._kept(Tensor(node, name, model.limits, self._cache))
+            tensor = Tensor(node, name, model.limits, self._cache)
+            tensor._is_edited = model.computes(node)
+            return self._kept(tensor)
         if name not in model.values.names:
             raise model.key_error(name)
         if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
@@ -355,7 +357,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return list(self)
 
     def __repr__(self) -> str:
-        where = f" {self.format} {quote(self.url)}" if self.url else ""
+        where = f" {self.format} {quote(self.url)}{' (edited)' * self._model.is_edited}" if self.url else ""
         size = format_size(sum(node.nbytes for node in self._model.stored.values()))
         return f"<Checkpoint{where}: {counted(len(self), 'tensor')}, {size}>"
 
@@ -400,6 +402,17 @@ class Checkpoint(Mapping[str, Tensor]):
     def skipped(self) -> dict[str, str]:
         """Why each thing that looks like a tensor, but cannot be read, is left out."""
         return dict(self._model.skipped)
+
+    @property
+    def pickle_imports(self) -> list[str]:
+        """Every global that the pickles in its files name, sorted, as `module.name`. Edits drop none.
+
+        Pickles among the data, such as numpy's arrays of objects, are read on first use. One that cannot be
+        read appears as `<not read: …>`.
+        """
+        from ckptio._repo.pickles import imports
+
+        return imports(self._model)
 
     @property
     def stored(self) -> Self:

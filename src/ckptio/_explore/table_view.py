@@ -23,7 +23,7 @@ _JUDGED = {"step", "name", "dtype", "count", "std", "absmax", "zeros", "nans", "
 _JUDGED |= {"status", "rel_l2", "cosine", "differing", "not_finite", "l2", "l2_a"}
 # These say nothing while they are empty, and would push the rest out of sight.
 _OPTIONAL = {"first_nan", "sampled", "note", "alias_of", "error", "pickles", "quantization", "architecture"}
-_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing", "not_finite"}
+_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing", "not_finite", "refused_imports"}
 # These follow from the others, so they show only in a table that has been cut down to a few columns.
 _IMPLIED = {"catalog": ("layer", "part"), "stats": ("layer", "part"), "diff": ("l2", "l2_a", "layer", "part")}
 _FEW_COLUMNS = 7
@@ -64,6 +64,8 @@ def _summary(rows: list[Row], found: Mapping[int, Finding], mark: Row) -> list[s
 def _is_alarming(column: str, value: Any) -> bool:
     if column in ("nans", "infs", "not_finite"):
         return bool(value)
+    if column == "refused_imports":
+        return any(not name.startswith("<not read") for name in value or ())
     if column == "status":
         return bool(value == "broken")
     return value is not None and (column == "first_nan" or (isinstance(value, float) and not isfinite(value)))
