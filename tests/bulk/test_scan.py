@@ -85,6 +85,7 @@ def test_each_repo_has_a_row(prefix, store, request):
         "status": "ok",
         "error": None,
         "structure": rows["twin.safetensors"]["structure"],
+        "refused_imports": ["<not read: extras/labels.pkl>", "<not read: training_args.bin>"],
     }
     assert rows["int4"]["structure"] != rows["plain"]["structure"]
     assert (rows["int4"]["parameters"], rows["int4"]["quantization"]) == (count, "compressed-tensors")

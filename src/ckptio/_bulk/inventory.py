@@ -26,7 +26,7 @@ from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
 from ckptio._formats.diagnose import UNREAD_EXTENSIONS, NoCheckpoint
 from ckptio._records import rows
-from ckptio._repo import filenames, hazards
+from ckptio._repo import filenames, hazards, pickles
 from ckptio._repo.classify import EmptyArchive, NoWeights
 from ckptio._repo.config import json_if_present
 from ckptio._repo.filenames import ADAPTER_CONFIG, PIPELINE_INDEX
@@ -51,6 +51,7 @@ COLUMNS: rows.Columns = {
     "status": "string",
     "error": "string",
     "structure": "string",
+    "refused_imports": "strings",
 }
 
 Row = dict[str, Any]
@@ -121,6 +122,7 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
     """The row of a folder, which comes with the paths of its `files`, or of a loose file."""
     row: Row = dict.fromkeys(COLUMNS) | {"source": location.url, "status": "ok"}
     models: list[WeightFiles] = []
+    model: Model | None = None
     location.store.unpacks = False
     try:
         model = open_model(location)
@@ -136,7 +138,7 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
         for problem in (*split_inputs(model), *empty_parameters(model), *unfit):
             raise FormatError(str(problem))
     except NotUnpacked as error:  # It may hold pickles, as most such archives do.
-        return row | {"status": "unread", "error": f"{error}: ckptio ls does", "pickles": [location.name]}
+        row |= {"status": "unread", "error": f"{error}: ckptio ls does", "pickles": [location.name]}
     except Error as error:
         if isinstance(error, EmptyArchive):
             location, files = error.top, [path for path, _ in error.top.store.walk("")]
@@ -147,10 +149,11 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
         is_sound |= is_unread and isinstance(error, FormatError)
         is_sound |= isinstance(error, NoCheckpoint) and is_guess
         row |= {"status": "unsupported" if is_sound else "broken", "error": str(error)}
-    if files is not None:
-        return row | {"pickles": _pickles(location, files, models)}
-    own = [file.location.name for model in models for file in model.files] or [location.name]
-    return row | {"pickles": _pickles(location.parent, own, models)}
+    if files is None:
+        files = [file.name for each in models for file in each.files] or [location.name]
+        location = location.parent
+    paths = row["pickles"] or _pickles(location, files, models)
+    return row | {"pickles": paths, "refused_imports": pickles.refused_in_repo(model, paths)}
 
 
 def _files_by_repo(listings: Mapping[str, Listing], paths: set[str]) -> dict[str, list[str]]:
@@ -177,7 +180,7 @@ def inventory(
         if path in found.odd:
             source = f"{survey.root.url.rstrip('/')}/{path}"
             cause = {"status": "unsupported", "error": "its path is not a plain one: rename it"}
-            return dict.fromkeys(COLUMNS) | {"source": source, "pickles": []} | cause
+            return dict.fromkeys(COLUMNS) | {"source": source, "pickles": [], "refused_imports": []} | cause
         return _describe(root / path, files.get(path, []) if path in folders else None, found.is_guess(path))
 
     if not paths:

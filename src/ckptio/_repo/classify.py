@@ -218,6 +218,19 @@ def _kind_by_checkpoints(found: FolderMap) -> Kind:
     )
 
 
+def _foreign_model(found: FolderMap) -> str | None:
+    """Another framework's weights under a loader's name, if any others are too small to be the model."""
+    files = found.listing.files
+    entry = next(filter(files.__contains__, filenames.usual_foreign_names()), None)
+    if entry is None:
+        return None
+    size = sum(files[n].size for n in files if (each := filenames.foreign_name(n)) and each.entry == entry)
+    others = (
+        files[name].size for name, each in filenames.weights_among(files).items() if not each.may_be_data
+    )
+    return entry if 4 * sum(others) <= size else None
+
+
 def _with_foreign(found: FolderMap, format: str | None) -> FolderMap:
     """What other frameworks' files make of a folder that has no model without them."""
     files, taken = found.listing.files, set(found.checkpoints.values())
@@ -250,6 +263,8 @@ def _with_foreign(found: FolderMap, format: str | None) -> FolderMap:
 def classify(listing: Listing, below: Below, format: str | None = None) -> FolderMap:
     """What the folder with this `listing` holds. With a `format`, only that one's weights count."""
     found = _without_foreign(listing, below, format)
+    if not (found.is_standard or format) and CONFIG in listing.files and (entry := _foreign_model(found)):
+        return FolderMap(Kind.MODEL, listing, entry, foreign_entries={entry: entry})
     return _with_foreign(found, format) if found.kind in (Kind.LOOSE, Kind.NONE, Kind.UNSUPPORTED) else found
 
 

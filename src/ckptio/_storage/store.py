@@ -406,7 +406,7 @@ class File(Source):
         return self._head or b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.store.file, (self.path, self._pin)
+        return self.store.file, (self.path, self._pin), {"pickles": self.pickles} if self.pickles else None
 
     def __repr__(self) -> str:
         return f"File({self.url!r})"
