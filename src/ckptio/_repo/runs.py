@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ckptio._core.errors import AccessDeniedError, quote_list
+from ckptio._core.errors import AccessDeniedError, FormatError, LimitError, quote_list
 from ckptio._core.notes import Note, noted
 from ckptio._formats.base import RankFormat
 from ckptio._repo import filenames
+from ckptio._repo.config import json_if_present
 from ckptio._repo.filenames import CONFIG, format_of_rank
 from ckptio._repo.inputs import WeightFiles
 from ckptio._storage.store import File, Listing, Location, is_relative
@@ -37,6 +38,18 @@ def home_of(step: Location, run: Location | None, format: RankFormat) -> Locatio
         return step / format.companions
     is_in_run = format.pointer and (filenames.is_step_folder(step.name) or _has(step.parent, format.pointer))
     return step.parent if is_in_run and _has(step.parent, CONFIG) else step
+
+
+def format_of_share(weights: WeightFiles) -> RankFormat | None:
+    """The format in which this one file is only a rank's share, if the settings beside it show that."""
+    # Ruling out the usual files spares the import of every format.
+    may_be_rank = weights.name and not weights.name.is_conventional and weights.name.format.is_pickled
+    format = format_of_rank(weights.files[0].location.name) if may_be_rank else None
+    if format and format.settings:
+        with suppress(AccessDeniedError, FormatError, LimitError):
+            settings = json_if_present(weights.folder / format.settings) or {}
+            return format if format.is_share(weights.contents.tensors, settings) else None
+    return None
 
 
 def _has_weights(listing: Listing | None) -> bool:
