@@ -11,6 +11,7 @@ from ckptio._convert.planner import check_options
 from ckptio._core.errors import ArgumentError, blaming
 from ckptio._core.options import OPTIONS, Options
 from ckptio._edits.apply import MILA
+from ckptio._edits.translate import TRANSFORMERS
 from ckptio._storage.urls import or_filesystem
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,7 +37,7 @@ def parsed(
     if isinstance(options.adapter, Checkpoint):
         options = replace(options, adapter=model_of(options.adapter))
     with blaming("recipe"):
-        if options.recipe not in (None, MILA):
+        if options.recipe not in (None, MILA, TRANSFORMERS):
             options = replace(options, recipe=Recipe(options.recipe))
     with blaming("allow"):
         if not in_bulk and any(":" in each for each in options.allow):

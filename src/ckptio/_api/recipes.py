@@ -15,7 +15,9 @@ Function = Callable[[Checkpoint], Checkpoint]
 def _load(name: str) -> Function:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
-        raise ArgumentError(f"{name!r} is not a recipe: give 'mila', or your own as package.module:function")
+        raise ArgumentError(
+            f"{name!r} is not a recipe: give 'transformers', 'mila', or your own as package.module:function"
+        )
     # The ckptio script, unlike python -m, does not look in the current folder.
     folder = os.getcwd()
     is_added = folder not in sys.path

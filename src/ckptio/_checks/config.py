@@ -16,7 +16,7 @@ from ckptio._quant.weights import Paired
 from ckptio._repo import filenames
 from ckptio._repo.architectures import Architecture, Fit, Shape, architecture_of
 from ckptio._repo.config import Config, Json
-from ckptio._repo.loaders import loader_of
+from ckptio._repo.loaders import has_foreign_names, loader_of
 from ckptio._repo.model import Component, Model
 from ckptio._repo.training import NOT_LEARNT
 
@@ -34,11 +34,11 @@ def _has_width(section: Json) -> bool:
     )
 
 
-def _described(component: Component) -> Json | None:
+def _described(component: Component, nodes: Mapping[str, Node]) -> Json | None:
     """The config, if it describes a model of transformers and these weights are the ones that go with it."""
     config = component.config.readable or {}
     is_model = isinstance(config.get("model_type"), str) and _has_width(config)
-    return config if is_model and loader_of(component) is None else None
+    return config if is_model and loader_of(component, nodes.keys()) is None else None
 
 
 def _dense(model: Model) -> dict[str, Node] | None:
@@ -122,7 +122,11 @@ def _notes(fit: Fit, nodes: Mapping[str, Node], table: Architecture | None, pref
 
 def _compared(model: Model, is_dequantized: bool) -> dict[str, list[Note]]:
     """The notes on each component that has a config to compare it with."""
-    configs = {prefix: config for prefix, each, _ in model.parts() if (config := _described(each))}
+    configs = {
+        prefix: config
+        for prefix, each, nodes in model.parts()
+        if (config := _described(each, nodes)) and not has_foreign_names(each, nodes.keys())
+    }
     dense = _dense(model) if configs else None
     listing = model.source and model.source.listing
     # An embedding model often keeps the class name of the language model that it was made from.
@@ -180,6 +184,8 @@ def config_notes(model: Model, format: str | None = None, *, is_dequantized: boo
     """
     own = model.format or registry.DEFAULT
     if registry.named(format or own).has_own_config or not registry.named(own).keeps_module_names:
+        return []
+    if any(note.code == "untranslated" for note in model.notes):  # A cause needs leave only once.
         return []
     compared = _compared(model, is_dequantized)
     return [] if _has_doubts(compared) and _fitted_before_edits(model) else list(chain(*compared.values()))

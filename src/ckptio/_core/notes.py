@@ -57,6 +57,7 @@ CODES = {
     "unindexed-shard": Code("doubt", "list them in the index"),
     "unlike-models": Code("doubt", "average only models that have the same base"),
     "unreadable-file": Code("doubt", "mend or delete them"),
+    "untranslated": Code("doubt", "translate the weights with a recipe of your own"),
     "variant-misnamed": Code("doubt", "rename them, or cast to the variant's type"),
     "weights-left-out": Code("doubt", "convert them too"),
     "wrapper-prefix": Code("doubt", "strip it with --subtree auto"),

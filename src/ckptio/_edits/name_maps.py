@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,8 +16,16 @@ from ckptio._ops import layout
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
+class Rule(Struct, array_like=True):
+    """A regex and its replacement, and how the tensors that it matches are laid out."""
+
+    pattern: str
+    replacement: str
+    layout: Literal["", "kernel", "squeezed"] = ""
+
+
 class NameMap(Struct, forbid_unknown_fields=True):
-    """How one format names the weights of transformers' models."""
+    """How one format names transformers' weights: by `modules`, or by `rules`, which go only one way."""
 
     modules: dict[str, str] = {}
     """transformers' name for each of the format's modules, with # for a layer's number."""
@@ -25,6 +33,18 @@ class NameMap(Struct, forbid_unknown_fields=True):
     """Its modules whose rows rotate in neighbouring pairs, where transformers pairs the halves of a head."""
     dropped: str = ""
     """A regex for the tensors, of either side, that the other side computes for itself."""
+    rules: list[Rule] = []
+    """They are applied in turn."""
+    model_types: dict[str, list[Rule]] = {}
+    """Those on which the rules have been tried, each with the further rules that it needs."""
+    classes: dict[str, str] = {}
+    """transformers' names for the classes that a config may call otherwise."""
+    sign: str = ""
+    """A regex that finds something only in names to which the rules have not been applied."""
+    group: str = ""
+    """A regex for the part of a name in which the copies of one tensor differ."""
+    scope: str = ""
+    """A regex whose group spells the class that saved a tensor."""
 
 
 class Translation(NamedTuple):
@@ -58,24 +78,44 @@ def _permuted(name: str, node: Node, head_dim: int, *, to_halves: bool) -> Node:
     return layout.reshape(layout.transpose(heads, (0, 2, 1, *range(3, len(heads.shape)))), node.shape)
 
 
+def _by_rules(name: str, node: Node, rules: list[Rule]) -> tuple[str, Node]:
+    for rule in rules:
+        name, count = re.subn(rule.pattern, rule.replacement, name)
+        if count and rule.layout == "kernel":  # A convolution's height and width keep their order.
+            rank = len(node.shape)
+            node = layout.transpose(node, (3, 2, 0, 1) if rank == 4 else tuple(reversed(range(rank))))
+        elif count and rule.layout == "squeezed" and node.shape[:1] == (1,):
+            node = layout.reshape(node, node.shape[1:])
+    return name, node
+
+
 def translated(
-    nodes: Mapping[str, Node], names: NameMap, *, to_transformers: bool, head_dim: int | None = None
+    nodes: Mapping[str, Node],
+    names: NameMap,
+    *,
+    to_transformers: bool,
+    head_dim: int | None = None,
+    model_type: str = "",
 ) -> Translation:
     """The tensors under the other side's names. With a `head_dim`, the rotary ones are permuted too."""
     modules = names.modules if to_transformers else {ours: theirs for theirs, ours in names.modules.items()}
+    rules = [*names.rules, *names.model_types.get(model_type, ())] if to_transformers else []
     result = Translation({}, {}, [])
     for old, node in nodes.items():
         if names.dropped and re.fullmatch(names.dropped, old):
             continue
         module, _, parameter = old.rpartition(".")
         outline = _LAYER.sub("#", module, 1)
-        if "#" in module or outline not in modules or parameter not in ("weight", "bias"):
+        if rules:
+            new, node = _by_rules(old, node, rules)
+        elif "#" in module or outline not in modules or parameter not in ("weight", "bias"):
             result.unknown.append(new := old)
         else:
             new = f"{modules[outline].replace('#', ''.join(_LAYER.findall(module)))}.{parameter}"
             if head_dim is not None and (outline if to_transformers else modules[outline]) in names.rotary:
                 node = _permuted(old, node, head_dim, to_halves=to_transformers)
-        if (other := result.old_names.setdefault(new, old)) != old:
-            raise PlanError(f"both {quote(other)} and {quote(old)} would be named {quote(new)}")
-        result.nodes[new] = node
+        first = result.old_names.setdefault(new, old)
+        is_copy = first == old or re.sub(names.group, "", first) == re.sub(names.group, "", old)
+        if result.nodes.setdefault(new, node).shape != node.shape or not is_copy:
+            raise PlanError(f"both {quote(first)} and {quote(old)} would be named {quote(new)}")
     return result

@@ -17,11 +17,13 @@ from ckptio._core.notes import warn_of
 from ckptio._core.options import Options
 from ckptio._core.workers import parallel_map
 from ckptio._edits.dequantize import dequantized
+from ckptio._edits.translate import for_transformers
 from ckptio._integrations.libraries import library
 from ckptio._integrations.torch_modules import doubts_about
 from ckptio._ops import casting
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG
 from ckptio._repo.model import Model
+from ckptio._repo.training import NOT_LEARNT
 
 _GENERATION_CONFIG, _CUSTOM_GENERATE = "generation_config.json", "custom_generate/generate.py"
 # No tokenizer or processor reads these, and they may be large.
@@ -115,7 +117,7 @@ def _refuse_gaps(model: Model, kind: Any, info: Mapping[str, Any]) -> None:
         f"{quote(name)} is {list(found)} in the checkpoint and {list(wanted)} in the model"
         for name, found, wanted in sorted(info["mismatched_keys"])[:3]
     ]
-    if missing := sorted(info["missing_keys"]):
+    if missing := sorted(name for name in info["missing_keys"] if not NOT_LEARNT.search(name)):
         problems.append(f"the checkpoint lacks {quote_list(missing)}")
         problems += [f"{quote(n)} was skipped: {model.skipped[n]}" for n in missing if n in model.skipped][:1]
     if problems and (unused := sorted(info["unexpected_keys"])):
@@ -209,7 +211,7 @@ def from_pretrained(
             if not isinstance(given, transformers.PreTrainedConfig):
                 raise TypeError(f"config takes one of transformers' configs, not a {type(given).__name__}")
             model = model.with_config(model.config.replaced(json.loads(given.to_json_string())))
-        _check_source(model, files_of(model))
+        _check_source(model := for_transformers(model), files_of(model))
         kind = kind or _named_class(transformers, model.config.value or {}, is_trusted)
         if not issubclass(kind, transformers.PreTrainedModel) and hasattr(kind, "state_dict"):
             raise UnsupportedError(f"{kind.__name__} is not a model of transformers: use ckpt.load_into")

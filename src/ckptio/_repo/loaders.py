@@ -1,8 +1,11 @@
 """The loaders, other than transformers, that look for a repo's weights under a name of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
+from ckptio._formats import registry
+from ckptio._formats.foreign import ForeignFormat
+from ckptio._repo import filenames
 from ckptio._repo.config import Json
 from ckptio._repo.filenames import (
     ADAPTER_CONFIG,
@@ -12,6 +15,7 @@ from ckptio._repo.filenames import (
     NATIVE_STEM,
     TRANSFORMERS_STEMS,
 )
+from ckptio._repo.inputs import WeightFiles
 from ckptio._repo.model import Component
 
 
@@ -52,10 +56,22 @@ _LOADERS = (
 )
 
 
-def loader_of(component: Component) -> Loader | None:
-    """Who loads this model, by the name that its weights had, or else by its config."""
+def _stem_of(stored: WeightFiles) -> str:
+    """That of its file, or of the first of the ranks that were joined."""
+    names = (file.location.name for file in stored.files)
+    name = stored.name or filenames.parse(next(filter(filenames.format_of_rank, names), ""))
+    return name.stem.partition(".")[0] if name else ""
+
+
+def loader_of(component: Component, names: Set[str] = frozenset()) -> Loader | None:
+    """Who loads this model, by the name that its weights had, or else by its config.
+
+    `names` are its tensors' present ones. Mistral's and Meta's code reads no others than it wrote.
+    """
     stored = component.stored
-    stem = stored.name.stem.partition(".")[0] if stored and stored.name else ""
+    stem = _stem_of(stored) if stored else ""
+    if stored and stem == NATIVE_STEM and not names <= stored.contents.tensors.keys():
+        return None
     files = set(stored.listing.files) if stored and stored.listing else set()
     # mlx-lm puts a step's number first.
     stem = stem.lstrip("0123456789_") if ADAPTER_CONFIG in files else stem
@@ -65,3 +81,11 @@ def loader_of(component: Component) -> Loader | None:
     if "model_type" in config and "peft_type" not in config:
         return None
     return next((each for each in _LOADERS if each.is_described_by(config, files)), None)
+
+
+def has_foreign_names(component: Component, names: Set[str] = frozenset()) -> bool:
+    """Whether another framework saved the component, and these `names` are still among those that it gave."""
+    stored = component.stored
+    if stored is None or not isinstance(registry.named(stored.format), ForeignFormat):
+        return False
+    return names <= stored.contents.tensors.keys()

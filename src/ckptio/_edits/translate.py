@@ -1,0 +1,150 @@
+"""A model that TensorFlow or Flax saved, as transformers loads it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ckptio._core.errors import PlanError, quote, quote_list
+from ckptio._core.nodes import Node
+from ckptio._core.notes import noted
+from ckptio._edits.name_maps import NameMap, name_map, translated
+from ckptio._repo.architectures import Architecture, ModelType, model_type
+from ckptio._repo.config import Json, names_a_model, with_dtype
+from ckptio._repo.loaders import has_foreign_names
+from ckptio._repo.model import NO_METADATA, Model
+from ckptio._repo.training import NOT_LEARNT
+
+TRANSFORMERS = "transformers"
+"""The recipe that asks for a translation, where none would be made by itself."""
+_NUMBER = re.compile(r"\$?\b\d+\b")
+
+
+def _doubted(model: Model, text: str, subjects: list[str], remedy: str | None = None) -> Model:
+    return model.with_notes(noted("untranslated", text, subjects, remedy))
+
+
+def _saving_classes(model: Model, names: NameMap, kind: ModelType) -> Iterator[str]:
+    """The classes that the tensors' own names spell."""
+    found = (re.search(names.scope, name) for name in model.stored if names.scope)
+    scopes = {match[1].replace("_", "") for match in found if match}
+    return (name for name in kind.classes if name.lower() in scopes)
+
+
+def _class_of(model: Model, nodes: Mapping[str, Node], names: NameMap, kind: ModelType, config: Json) -> str:
+    """The class that has these weights. TensorFlow's models long kept that of the model they began as."""
+
+    def fits(name: str) -> bool:
+        lacks = Architecture(kind, name, config, needs_head=True).fit(nodes).missing
+        return not lacks and all(each in nodes for each in kind.labellers.get(name, ()))
+
+    listed = config.get("architectures")
+    stated = re.sub("^(TF|Flax)", "", str(listed[0])) if listed and isinstance(listed, list) else ""
+    stated = names.classes.get(stated, stated)
+    for saved in _saving_classes(model, names, kind):
+        # The heads for tasks have alike names, so only for the others can the weights bear the config out.
+        is_for_task = saved != kind.base and saved not in kind.heads
+        if stated != saved and (is_for_task or stated not in kind.classes or not fits(stated)):
+            return saved
+    return stated
+
+
+def _true_of(config: Json, name: str, nodes: Mapping[str, Node]) -> Json:
+    """The config with this class. transformers casts to its dtype, which may be that of a PyTorch copy."""
+    config = config | {"architectures": [name]} if name else config
+    floats = [node for node in nodes.values() if node.dtype.kind == "float"]
+    dtype = str(max(floats, key=lambda node: node.count).dtype) if floats else ""
+    is_stale = any(config.get(key) not in (None, dtype) for key in ("dtype", "torch_dtype"))
+    return with_dtype(config, dtype) if is_stale else config
+
+
+def _misplaced(nodes: Mapping[str, Node], table: Architecture) -> Iterator[str]:
+    """The names that the class cannot have. For some configs, the table knows only a layer's outline."""
+
+    def outline(name: str) -> str:
+        return table.stripped(_NUMBER.sub("#", name))
+
+    found = table.fit(nodes).found
+    outlines = {outline(f"{g.layers}.{name}".lstrip(".")) for g in table.body.groups for name in g.tensors}
+    for name in nodes:
+        if name not in found and not NOT_LEARNT.search(name):
+            is_in_layer = "#" in outline(name).rsplit(".", 2)[0]
+            if not table.may_use(name) or (is_in_layer and outline(name) not in outlines):
+                yield name
+
+
+def _by_map(model: Model, names: NameMap, config: Json) -> Model:
+    kind = model_type(config["model_type"])
+    assert kind
+    translate = partial(translated, names=names, to_transformers=True, model_type=config["model_type"])
+    whole = translate(model.unedited).nodes if model.unedited else None
+    nodes, old_names, _ = translate(model.stored)
+    name = _class_of(model, whole or nodes, names, kind, config)
+    table = Architecture(kind, name if name in kind.classes else kind.base, config, needs_head=True)
+    odd = [old_names[each] for each in _misplaced(nodes, table)]
+    # TensorFlow's bare models have the trunk's name before their weights', as those with heads do.
+    start = f"{table.body.prefix}."
+    if name == kind.base and all(each.startswith(start) for each in whole or nodes):
+        nodes = {each.removeprefix(start): node for each, node in nodes.items()}
+    edit = partial(_true_of, name=name, nodes=nodes)
+    model = replace(model, stored=nodes, unedited=whole, metadata=NO_METADATA).with_configs_edited(edit)
+    if odd:
+        text = f"transformers' {table.name} has no place for {quote_list(odd, 3)}"
+        return _doubted(model, text, odd, "if the model does not need them, --exclude them")
+    if name and name not in kind.classes:
+        return _doubted(model, f"the config names {quote(name)}, a class that transformers lacks", [name])
+    return model
+
+
+def _is_untouched(model: Model, names: NameMap | None) -> bool:
+    """Whether the tensors still have another framework's names. The user may have translated them."""
+    if not any(has_foreign_names(each) for each in model.components.values()):
+        return False
+    if names and names.sign and any(re.search(names.sign, name) for name in model.stored):
+        return True
+    return not model.unedited or any(has_foreign_names(c, nodes.keys()) for _, c, nodes in model.parts())
+
+
+def _from_framework(model: Model, names: NameMap | None) -> Model:
+    framework = next(c.stored for c in model.components.values() if c.stored and has_foreign_names(c))
+    config, kind = model.config.readable or {}, (model.config.readable or {}).get("model_type")
+    if model.is_pipeline:
+        what = "a pipeline"
+    elif not names or not any(re.search(names.sign, name) for name in framework.contents.tensors):
+        what = "a file that transformers did not save"
+    elif "auto_map" in config:
+        what = "a model with code of its own"
+    elif isinstance(kind, str) and kind in names.model_types:
+        return _by_map(model, names, config)
+    else:
+        what = f"the model type {quote(str(kind))}" if kind else "a config with no model_type"
+    file = framework.files[0].location.name
+    text = (
+        f"{quote(file)} has another framework's names and layouts, which ckptio does not translate for "
+        f"{what}, so the result would load with random weights"
+    )
+    return _doubted(model, text, [file])
+
+
+def for_transformers(model: Model, *, is_asked: bool = False) -> Model:
+    """The model with transformers' names and layouts, or with a doubt if it needs them and cannot get them.
+
+    Unless that `is_asked`, a file that was named alone keeps its own, and so do Meta's and Mistral's models.
+    """
+    names = name_map(model.format) if model.format and has_foreign_names(model.components[""]) else None
+    is_foreign = _is_untouched(model, names)
+    if is_asked:
+        from ckptio._edits.originals import from_original, is_original
+
+        if is_original(model):
+            return from_original(model)
+        if not (model.is_pipeline or names_a_model(model.config.value)):
+            raise PlanError(
+                "the transformers recipe needs Meta's or Mistral's weights, or a config.json of transformers "
+                "beside the weights or in --files-from"
+            )
+        if is_foreign and model.source and not model.source.is_repo:
+            model = model.with_config(replace(model.config, is_required=True))
+    has_config = is_foreign and (model.config.is_required or (model.source and model.source.is_repo))
+    is_wanted = has_config and (model.is_pipeline or names_a_model(model.config.readable))
+    return _from_framework(model, names) if is_wanted else model
