@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from ckptio._api.checkpoint import Checkpoint, from_model, model_of
+from ckptio._api.checkpoint import Checkpoint, model_of, result_of
 from ckptio._core.errors import ArgumentError, Error, PlanError
 from ckptio._repo.model import Model
 
@@ -45,7 +45,7 @@ class Recipe:
         recipe = self._recipe
         name = recipe if isinstance(recipe, str) else getattr(recipe, "__name__", "function")
         try:
-            result: object = (_load(recipe) if isinstance(recipe, str) else recipe)(from_model(model))
+            result: object = result_of(_load(recipe) if isinstance(recipe, str) else recipe, model)
         except Error:
             raise
         except Exception as error:
