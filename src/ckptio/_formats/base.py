@@ -263,6 +263,12 @@ class RankFormat(Format):
     """The folder, beside the ranks, that has the config and the tokenizer."""
     adapter: str | None = None
     """The folder, beside the ranks, in which a LoRA that they hold is saved again for PEFT."""
+    settings: str | None = None
+    """The JSON file, beside the ranks, that describes the whole model. A conversion carries it over."""
+
+    def is_share(self, tensors: dict[str, Node], settings: dict[str, Any]) -> bool:
+        """Whether the `settings` show that these, the tensors of one rank's file, are not a whole model."""
+        return False
 
     def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
         """List the ranks with the `read` of this format's module `reader`, which is slow to import."""
