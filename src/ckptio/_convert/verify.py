@@ -19,6 +19,7 @@ from ckptio._records import checksums
 from ckptio._records.ledger import Ledger
 from ckptio._records.records import Claim, Receipt
 from ckptio._records.spec import CARRIED_CLAIM
+from ckptio._repo import pickles
 from ckptio._repo.inputs import Input
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
@@ -39,6 +40,8 @@ class Verification:
         doubts: Why the files, though undamaged, may not be a model that loads.
         repos: For a prefix, the result of each repo. The other lists then hold those of them all.
         errors: For a prefix, why some repos could not be checked.
+        refused_imports: What its pickles import that `torch.load(weights_only=True)` refuses. It is no
+            problem.
 
     >>> result = ckptio.verify("model", deep=True)
     >>> result.ok, result.problems, len(result.unchecked)
@@ -51,6 +54,7 @@ class Verification:
     doubts: list[str] = field(default_factory=list)
     repos: "list[Verification]" = field(default_factory=list, repr=False)
     errors: list[str] = field(default_factory=list)
+    refused_imports: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -170,7 +174,10 @@ def verify_one(location: Location, deep: bool) -> Verification:
     try:
         model = open_model(location)
         assert model.source is not None
-        located(model.stored, model.limits)
+        try:
+            located(model.stored, model.limits)
+        finally:  # Locating has read the pickles of a distributed checkpoint's chunks.
+            result.refused_imports = pickles.refused(model, whole=True)
         _check_model(model, model.source, result)
         receipts = _receipts(model.source, result)
         _check_receipts(receipts, deep, result)
