@@ -14,7 +14,8 @@ from ckptio._core.errors import ArgumentError
 from ckptio._core.sizes import format_size, parse_size
 from ckptio._explore import binning, drawing, theme
 from ckptio._explore.columns import position
-from ckptio._explore.scan import sampled
+from ckptio._explore.sampling import sampled
+from ckptio._explore.scan import Scan
 from ckptio._ops.units import Array
 
 _RINGS_A_SIDE = 12
@@ -55,7 +56,7 @@ def histogram(
         bins: The most bins to use.
         log: Put the counts on a logarithmic scale, which shows rare values.
         label: What a legend calls the tensor, to tell it from others on the same axes.
-        sample: Read only this many bytes, such as "1MiB".
+        sample: Read only about this many bytes, such as "1MiB".
         memory: The most tensor data to hold at a time.
         ax: The matplotlib axes to draw on. By default, those of a new figure.
 
@@ -67,10 +68,9 @@ def histogram(
         raise ArgumentError(f"a histogram needs at least 2 bins, not {bins}")
     title, facts = _heading(tensor := as_tensor(tensor, "array"), label)
     read = tensor
-    if sample is not None and tensor.nbytes > parse_size(sample):
-        read = _sample(tensor, parse_size(sample))
+    if sample is not None and (read := _sample(tensor, parse_size(sample))).size < tensor.size:
         facts.append(f"a sample of {format_size(read.nbytes)}")
-    found = binning.histogram(model_of(read), bins, memory)
+    found = binning.histogram(model_of(read), bins, Scan(memory, is_sample=sample is not None))
     if found.not_finite:
         facts.append(f"{found.not_finite:,} NaN or infinite, not shown")
     heading = [title, "; ".join(facts)]
@@ -138,7 +138,7 @@ def heatmap(
     if reduce not in _REDUCTIONS:
         raise ArgumentError(f"reduce is 'rms' or 'absmax', not {reduce!r}")
     title, facts = _heading(tensor := as_tensor(tensor, "array"), label)
-    grid = binning.grid(model_of(tensor), size, memory, absmax=reduce == "absmax")
+    grid = binning.grid(model_of(tensor), size, Scan(memory), absmax=reduce == "absmax")
     (rows, columns), (down, across) = grid.shape, grid.step
     finite = grid.cells[np.isfinite(grid.cells)]
     if grid.first:

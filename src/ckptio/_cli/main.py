@@ -41,6 +41,8 @@ class _AsGiven:
 def _unvalidated(parameters: list[Any]) -> list[Any]:
     """Leave text, flags and counts as parsed. For those too, typer imports pydantic: half of an `ls`."""
     for each in parameters:
+        if getattr(each, "is_flag", False):
+            each.metavar = ""  # The help would have "<bool>", as though the flag took a value.
         kind = getattr(getattr(each, "type_descriptor", None), "annotation", None)
         if kind in (str, list[str], bool) or getattr(each, "count", False):
             each.get_runtime_param = _AsGiven

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 
 class Error(Exception):
@@ -16,8 +17,30 @@ class Error(Exception):
     cannot read ...nowhere: No such file or directory
     """
 
+    __module__ = "ckptio"
+
     option: str | None = None
     """The option whose value is the cause, by its keyword, if there is one."""
+
+    def __init_subclass__(cls) -> None:
+        """Show each of our errors under the name by which users can catch it.
+
+        The classes in `_core` are public. The others let one part of ckptio catch another's error, and to
+        users they are the public class that they derive from.
+        """
+        module, name = cls.__module__, cls.__name__
+        if not module.startswith("ckptio._"):
+            return
+        cls.__module__ = "ckptio"
+        if not module.startswith("ckptio._core."):
+            cls.__name__ = cls.__qualname__ = cls.__mro__[1].__name__
+            # pickle would look the class up by its new name.
+            cls.__reduce__ = lambda self: (_unpickled, (module, name, self.args), vars(self))  # type: ignore[method-assign]
+
+
+def _unpickled(module: str, name: str, args: tuple[object, ...]) -> Error:
+    error: Error = getattr(import_module(module), name)(*args)
+    return error
 
 
 class FormatError(Error):

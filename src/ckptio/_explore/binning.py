@@ -16,9 +16,9 @@ from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 
 
-def _strips(model: Model, memory: int | str) -> Iterator[Array]:
+def _strips(model: Model, scan: Scan) -> Iterator[Array]:
     """The one tensor's values as flat float64, in row-major order and a strip at a time."""
-    scan, ((name, tensor),) = Scan(memory), model.stored.items()
+    ((name, tensor),) = model.stored.items()
     require_values(name, tensor.dtype)
     if 0 in tensor.shape:
         raise ArgumentError(f"tensor {quote(name)} is empty, so there is nothing to plot")
@@ -69,10 +69,10 @@ class Histogram:
         return np.floor(values / self.width).astype(np.int64) - self.first
 
 
-def histogram(model: Model, most_bins: int, memory: int | str) -> Histogram:
+def histogram(model: Model, most_bins: int, scan: Scan) -> Histogram:
     (tensor,) = model.stored.values()
     result = Histogram(most_bins, 1.0 if tensor.dtype.kind in ("bool", "int", "uint") else ulp(0))
-    for strip in _strips(model, memory):
+    for strip in _strips(model, scan):
         result.add(strip)
     return result
 
@@ -94,7 +94,7 @@ def _cuts(start: int, length: int, step: int) -> Array:
     return np.maximum(0, np.arange(-(start % step), length, step))
 
 
-def grid(model: Model, most_cells: int, memory: int | str, *, absmax: bool) -> Grid:
+def grid(model: Model, most_cells: int, scan: Scan, *, absmax: bool) -> Grid:
     """The tensor as a matrix of cells: its values if they fit, or else each cell's RMS or `absmax`."""
     (shape,) = (node.shape for node in model.stored.values())
     rows, columns = (shape[0], prod(shape[1:])) if len(shape) > 1 else (1, prod(shape))
@@ -104,7 +104,7 @@ def grid(model: Model, most_cells: int, memory: int | str, *, absmax: bool) -> G
     each, together = (np.abs, np.maximum) if reduced and absmax else (np.square, np.add)
     firsts: dict[bool, tuple[int, float]] = {}
     with np.errstate(all="ignore"):
-        for strip in _strips(model, memory):
+        for strip in _strips(model, scan):
             for box, block in in_boxes(each(strip) if reduced else strip, (rows, columns), offset):
                 row, column = box[0].start, box[1].start
                 block = together.reduceat(block, _cuts(column, block.shape[1], across), axis=1)

@@ -1,6 +1,5 @@
 """One column of a table, as a plot needs it: by tensor, in order, and with what must be marked."""
 
-import re
 from math import isfinite, nan
 from typing import Any, NamedTuple
 
@@ -8,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from ckptio._core.errors import ArgumentError, quote
+from ckptio._core.layer_order import in_layer_order
+from ckptio._explore.notable import not_finite
 from ckptio._ops.units import Array
 
-_SPOILS = ("nans", "infs")
+_SPOILS = ("nans", "infs", "not_finite")
 
 
 class Measure(NamedTuple):
@@ -20,10 +21,6 @@ class Measure(NamedTuple):
     is_spoiled: bool
     """Whether it has no value, or one that leaves out some NaNs or infinities."""
     step: Any
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(each) if at % 2 else each for at, each in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
 def check_column(column: str, schema: pa.Schema) -> None:
@@ -38,16 +35,15 @@ def check_column(column: str, schema: pa.Schema) -> None:
 def measures(table: pa.Table, column: str) -> list[Measure]:
     """The rows, with layer 2 before layer 10."""
     check_column(column, table.schema)
-    wanted = [name for name in table.schema.names if name in ("name", "step", "note", column, *_SPOILS)]
+    wanted = [name for name in table.schema.names if name in ("name", "step", column, *_SPOILS)]
     found = []
     for row in table.select(wanted).to_pylist():
         has_value = row[column] is not None and isfinite(row[column])
-        leaves_out = any(map(row.get, _SPOILS)) or "NaN or infinity" in str(row.get("note"))
-        is_spoiled = not has_value or (leaves_out and column not in _SPOILS)
+        is_spoiled = not has_value or (not_finite(row) > 0 and column not in _SPOILS)
         found.append(
             Measure(str(row["name"]), row[column] if has_value else nan, is_spoiled, row.get("step"))
         )
-    order = {name: _natural(name) for name in {each.name for each in found}}
+    order = {name: at for at, name in enumerate(in_layer_order(dict.fromkeys(each.name for each in found)))}
     return sorted(found, key=lambda each: order[each.name])
 
 

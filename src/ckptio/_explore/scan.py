@@ -12,17 +12,15 @@ from ckptio._core.dtypes import DType, unit_dtype
 from ckptio._core.nodes import Node, Stored, nodes_in
 from ckptio._core.sizes import parse_size
 from ckptio._core.workers import Workers
-from ckptio._ops import layout
+from ckptio._explore.sampling import sampled as sampled
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 from ckptio._stream.budget import MeasuringBudget
 from ckptio._stream.loading import read_into
-from ckptio._stream.strides import storage_order
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_SAMPLE_RANGES = 8
 _MOST_SMALL = 1 << 20
 # Several times what the temporaries of a complex number take.
 _BYTES_A_SMALL_ELEMENT = 256
@@ -55,14 +53,15 @@ def read_whole(name: str, node: Node) -> Array:
 
 
 class Scan:
-    def __init__(self, memory: int | str, streams: int = 1) -> None:
+    def __init__(self, memory: int | str, streams: int = 1, *, is_sample: bool = False) -> None:
+        self._is_sample = is_sample
         self._reading, self.window, self.strip, self._threads = MeasuringBudget.of(
             parse_size(memory), streams
         )
 
     def read(self, model: Model) -> Generator[list[Units], None, None]:
         """Stream the model's tensors in order, a window at a time."""
-        with closing(model.stream(self._reading, self.window, 64)) as filled:
+        with closing(model.stream(self._reading, self.window, 64, is_sample=self._is_sample)) as filled:
             for parts, buffer in filled:
                 yield [
                     Units(p.name, p.node.dtype, np.frombuffer(buffer[p.at : p.end], unit_dtype(p.node.dtype)))
@@ -104,21 +103,3 @@ class Scan:
                     running.append(workers.submit(quietly, job))
                 else:
                     yield running.popleft().result()
-
-
-def sampled(node: Node, nbytes: int) -> Node:
-    """At most `nbytes` of a prepared node, from the middles of a few equal stretches of it."""
-    if node.nbytes <= nbytes:
-        return node
-    if isinstance(node, Stored) and node.strides and node.dtype.block == 1:
-        # A few rows of a transpose lie scattered over all of its storage.
-        node = layout.transpose(node, tuple(storage_order(node.shape, node.strides)))
-    total, wanted = node.count // node.dtype.block, max(1, nbytes // node.dtype.unit_bytes)
-    ranges = min(_SAMPLE_RANGES, wanted)
-    length = wanted // ranges
-    slack = total // ranges - length
-    # Staggered, or ranges shorter than a row would all fall on the same columns.
-    stagger = min(length, slack // ranges)
-    first = (slack - (ranges - 1) * stagger) // 2
-    starts = (first + total * each // ranges + each * stagger for each in range(ranges))
-    return layout.concat([layout.restride(node, (length * node.dtype.block,), at, None) for at in starts], 0)

@@ -320,10 +320,12 @@ class Model:
     def prepared(self) -> Mapping[str, Node]:
         return prepare(self.stored, self.limits)
 
-    def stream(self, memory: int, size: int, align: int) -> "Generator[Filled, None, None]":
+    def stream(
+        self, memory: int, size: int, align: int, *, is_sample: bool = False
+    ) -> "Generator[Filled, None, None]":
         from ckptio._stream.pipeline import stream
 
-        with closing(stream(self.prepared(), memory, size, align=align)) as filled:
+        with closing(stream(self.prepared(), memory, size, align=align, is_sample=is_sample)) as filled:
             for each in filled:
                 for store in self.stores:
                     store.check_open()

@@ -169,11 +169,12 @@ def stream(
     allocator: Allocator = allocate,
     effects: Effects | None = None,
     crcs: Crcs | None = None,
+    is_sample: bool = False,
 ) -> Generator[Filled, None, None]:
     """Stream the tensors in windows of about `size` bytes. `effects` gets those of the kernels."""
     budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
     session = _session(tensors, memory)
-    session.effects, session.crcs = effects or session.effects, crcs
+    session.effects, session.crcs, session.is_sample = effects or session.effects, crcs, is_sample
     session.resumes, windows = crcs is None, _windows(tensors, budget, align)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
@@ -185,10 +186,10 @@ def pieces_of(tensors: Mapping[str, Node], memory: int) -> Iterator[tuple[str, m
         yield from ((part.name, buffer[part.at : part.end]) for parts, buffer in filled for part in parts)
 
 
-def cost(tensors: Mapping[str, Node], memory: int, size: int) -> tuple[int, int]:
+def cost(tensors: Mapping[str, Node], memory: int, size: int, *, is_sample: bool = False) -> tuple[int, int]:
     """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
     budget, session = StreamingBudget.of(memory, size, tuning.LOCAL), _session(tensors, memory)
-    session.resumes = False
+    session.resumes, session.is_sample = False, is_sample
     fetched = reads = 0
     for window in _windows(tensors, budget):
         for task in tasks_to_fill([(window, scratch(window.nbytes))], session):

@@ -78,10 +78,22 @@ def _overlap(run: list[Read]) -> bool:
     return any(one[0] + one[1] > following[0] for one, following in pairwise(run))
 
 
-def _runs(reads: list[Read], blob: Blob, long_read: int) -> Iterator[tuple[int, int, list[Read]]]:
+def _gap_for_samples(reads: list[Read], gap: int) -> int:
+    """The widest gap to read through, if all the gaps together may add only a third to the reads."""
+    spare = sum(length for _, length, _ in reads) // 3
+    for each in sorted(max(0, after[0] - before[0] - before[1]) for before, after in pairwise(reads)):
+        if (spare := spare - each) < 0:
+            return min(gap, each - 1)
+    return gap
+
+
+def _runs(
+    reads: list[Read], blob: Blob, long_read: int, is_sample: bool
+) -> Iterator[tuple[int, int, list[Read]]]:
     """Group sorted reads into runs that take one request each, and split those that are too long."""
     tuned = tuning.for_blob(blob)
     part, gap = max(tuned.part, long_read), tuned.gap(len(reads))
+    gap = _gap_for_samples(reads, gap) if is_sample else gap
     for start, stop, run in merged(reads, gap, part):
         if stop - start > tuned.scratch:
             is_direct = all(type(read[2]) is memoryview for read in run) and not _overlap(run)
@@ -150,6 +162,8 @@ class Fetcher:
     crcs: Crcs | None = None
     resumes: bool = True
     """Whether decoders go on from where an earlier call left them. Checksums need every byte to pass by."""
+    is_sample: bool = False
+    """Whether the user has asked for few bytes, which then count for more than few requests do."""
     _decoders: dict[Encoded, _SharedDecoder] = field(default_factory=dict)
     _unconfirmed: list[Callable[[], None]] = field(default_factory=list)
 
@@ -198,7 +212,7 @@ class Fetcher:
         reads.sort(key=itemgetter(0))
         single = [read for read in reads if type(read[2]) is not Ranges]
         request = tuning.for_blob(blob).request
-        for start, stop, run in _runs(single, blob, self.long_read):
+        for start, stop, run in _runs(single, blob, self.long_read, self.is_sample):
             if isinstance(blob, Memory):
                 yield ReadTask(partial(_hand_out, blob.data, 0, run), 0, work=stop - start)
                 continue
