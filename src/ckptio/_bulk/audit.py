@@ -52,7 +52,8 @@ def _together(url: str, repos: list[Verification]) -> Verification:
         return [text if own in text else f"{own}: {text}" for own, text in texts]
 
     lists = {field: gathered(field) for field in ("problems", "unchecked", "doubts", "errors")}
-    return Verification(url, repos=repos, **lists)
+    refused = sorted({name for repo in repos for name in repo.refused_imports})
+    return Verification(url, repos=repos, refused_imports=refused, **lists)
 
 
 def audit(typed: str, root: Location, again: Callable[[], Location], deep: bool) -> Verification | None:

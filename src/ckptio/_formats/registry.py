@@ -34,6 +34,7 @@ _BUILT_IN = {
     "flax": "flax.format",
     "zero": "zero",
     "fsdp": "fsdp",
+    "meta": "meta",
 }
 WRITTEN = ("safetensors", "mila", "npz", "torch", "gguf", "parquet", "arrow")
 """The built-in formats that have a writer. No plugin replaces these, so they need no search for plugins."""

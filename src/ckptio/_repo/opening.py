@@ -176,6 +176,8 @@ def _open_weights(
             raise NoWeights(f"{folder.location.url} has none of the usual names, such as {example}")
         raise found.error(folder.location.url, format)
     weights = open_whole_or_set((folder.location / entry).file(), found.listing, format)
+    if (trainer := runs.format_of_share(weights)) and (joined := _open_ranks(folder, trainer, format)):
+        return joined
     weights.folder, weights.listing = folder.location, folder.listing
     if folder.listing is not None and weights.name and (strays := _strays(weights, found.listing, format)):
         text = f"{weights.files[0].url} does not cover these weight files beside it: {quote_list(strays)}"
@@ -238,7 +240,8 @@ def _read_folder(format: Format, folder: StoredFolder) -> WeightFiles | None:
         return None
     named = [*contents.data_files, *sources(list(contents.tensors.values()))]
     data = [file for file in named if isinstance(file, File)]
-    files = list(dict.fromkeys([*folder.found, *data]))
+    carried = format.settings if isinstance(format, RankFormat) else None
+    files = [file for file in dict.fromkeys([*folder.found, *data]) if file.location.name != carried]
     return WeightFiles(folder.location, files, None, format.name, contents)
 
 
