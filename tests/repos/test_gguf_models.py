@@ -64,7 +64,7 @@ def test_the_first_part_alone_is_a_doubt(llama, tmp_path):
 
 def test_no_architecture_is_a_doubt_for_a_model_and_not_for_plain_tensors(tmp_path):
     plain = ckptio.Checkpoint({"w": np.ones(2)})
-    with pytest.raises(ckptio.DoubtError, match=r"general\.architecture.*--allow no-architecture"):
+    with pytest.raises(ckptio.DoubtError, match=r"plain container.*--allow no-architecture"):
         ckptio.convert(plain.replace(config={"model_type": "llama"}), tmp_path / "m.gguf")
     report = ckptio.convert(plain, tmp_path / "m.gguf")
     assert (report.codes, report.doubts) == (["plain-container"], [])

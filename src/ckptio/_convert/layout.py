@@ -89,7 +89,8 @@ class Sharder:
         self.notes += [noted("metadata-left-out", text, lost)] if lost else []
         if any(type(node) is Map for node in nodes.values()):
             metadata = self._writer.describe(metadata, list(nodes.values()))
-        if problem := self._writer.unloadable(metadata):
+        is_explained = any(note.code == "no-architecture" for note in self.notes)
+        if not is_explained and (problem := self._writer.unloadable(metadata)):
             # Tensors with no config are no model that anybody expects to run.
             is_model = "model_type" in (self.component.config.readable or ())
             self.notes.append(noted("no-architecture" if is_model else "plain-container", problem))

@@ -21,8 +21,9 @@ from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, in_order, noted
 from ckptio._core.options import MODES, STORED, Options
 from ckptio._core.sizes import KIB
-from ckptio._edits.apply import check_edits, edited
+from ckptio._edits.apply import check_edits, check_format, edited, for_format
 from ckptio._edits.dequantize import refuse_cast_codes
+from ckptio._edits.llama_cpp import FORMAT as LLAMA_CPP
 from ckptio._formats import registry
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import Family, Spec, Task
@@ -84,15 +85,22 @@ def plan(
     paths from its destination's folder that they read.
     """
     target = target_of(dest, options)
+    with blaming("quantize"):
+        check_format(target.format, options)
     models = [_opened(source, target, options) for source in sources]
     with error_prefix(models[0].url) if models[0].url else nullcontext():
-        model = edited(models, weights, options, is_job=nested is not None)
+        model = for_format(edited(models, weights, options, is_job=nested is not None), target.format)
         log.info("planning %s -> %s", model.url or "tensors", target.location.url)
         # An edit may narrow a source to one of its folders.
         whole = [] if target.is_file else [source for each in (*models, model) for source in each.inputs]
         whole += [model.files.lender.repo] if model.files.lender and not target.is_file else []
         spared = {*spared, *inputs_in(target.folder, whole)}
         return lay_out(model, target, options, nested=nested or (), spared=spared)
+
+
+def _holds_its_config(model: Model, target: Target) -> bool:
+    """Whether the config and the tokenizer have become metadata, and the tensors are now tied to that."""
+    return LLAMA_CPP == target.format == model.metadata.format != model.format
 
 
 def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator[Note]:
@@ -117,7 +125,8 @@ def _notes_on_target(model: Model, target: Target, options: Options) -> Iterator
     if side := side + list(filter(is_weights, model.files.replacing)):
         text = f"one file leaves out {quote_list(side)}, which the model may need"
         yield noted("weights-left-out", text, side, "end the destination with '/'")
-    if model.files.lender or model.files.replacing or model.config.is_required:
+    has_config = model.files.lender or model.files.replacing or model.config.is_required
+    if has_config and not _holds_its_config(model, target):
         is_borrowed = model.files.lender or (model.files.replacing and model.config.is_required)
         code = "config-not-written" if is_borrowed or model.schemes else "config-left-out"
         yield noted(code, "the destination is one file, so the config is not written", (), as_folder)
@@ -173,7 +182,9 @@ def lay_out(
         notes += unreadable_configs(model)
         notes += config_notes(model, target.format, is_dequantized=options.dequantize)
     wanted = Wanted.by(options, target.folder, target.format, nested)
-    variants = Variants() if target.is_file or fed else variants_of(model, wanted)
+    if is_translated := _holds_its_config(model, target):
+        options = replace(options, ties="copy")  # Its one tie is dropped, and its loader knows no other.
+    variants = Variants() if target.is_file or fed or is_translated else variants_of(model, wanted)
     model = model.with_tensors(fed or dict(model.prepared()))
     # Each input is protected whole, even where the edits use only a part of it.
     read = safety.source_locations(list(model.stored.values()))

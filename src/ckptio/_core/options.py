@@ -116,7 +116,7 @@ class Options:
     adapter: Any = _option(None, _PLACE, "URL", "Merge the LoRA adapter that a run saved here.")
     recipe: Any = _option(None, _OF_RUN, "NAME", "mila, or your own package.module:function.")
     cast: DType | None = _option(None, ValueType(float_dtype), "DTYPE", "Cast the floating-point tensors.")
-    quantize: str | None = _option(None, _TEXT, "SCHEME", "fp8, fp8-block, int8 or int4.")
+    quantize: str | None = _option(None, _TEXT, "SCHEME", "fp8, fp8-block, int8 or int4; for GGUF, q8_0.")
     group_size: int | None = _option(
         None,
         _GROUP_SIZE,

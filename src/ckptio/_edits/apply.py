@@ -10,6 +10,7 @@ from ckptio._core.options import Options
 from ckptio._edits import borrowing, naming, recipes
 from ckptio._edits.cast import cast
 from ckptio._edits.dequantize import dequantized, restacked
+from ckptio._edits.llama_cpp import FORMAT as LLAMA_CPP
 from ckptio._edits.subtree import subtree
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
@@ -114,3 +115,25 @@ def edited(sources: Sequence[Model], weights: Sequence[float], options: Options,
 
             model = quantized(model, options.quantize, keep, options.group_size)
     return model
+
+
+def check_format(format: str, options: Options) -> None:
+    """Refuse a scheme that the loaders of this format do not read."""
+    if options.quantize is not None:
+        from ckptio._edits.quantize import IN_BLOCKS
+
+        if (options.quantize.lower() == IN_BLOCKS) != (format == LLAMA_CPP):
+            raise ArgumentError(
+                f"--quantize {options.quantize} does not suit a {format} file: {IN_BLOCKS} is the one scheme "
+                f"of {LLAMA_CPP} files, and is for no others"
+            )
+
+
+def for_format(model: Model, format: str) -> Model:
+    """The edited model as this format's own loader wants it, where that is not as transformers does."""
+    if format != LLAMA_CPP or model.is_pipeline or not registry.writer_for(format).unloadable(model.metadata):
+        return model
+    from ckptio._edits.llama_cpp.model import for_llama_cpp
+
+    config = model.config.readable or {}
+    return for_llama_cpp(model, config) if "model_type" in config else model

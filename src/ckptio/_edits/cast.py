@@ -8,6 +8,7 @@ from ckptio._core.dtypes import DType
 from ckptio._core.names import matching
 from ckptio._core.nodes import Map, Node, leaves
 from ckptio._ops import casting
+from ckptio._ops.model_ops import QUANTIZING
 from ckptio._repo.config import with_dtype
 from ckptio._repo.float32 import float32_names
 from ckptio._repo.model import Model
@@ -42,7 +43,7 @@ def cast(model: Model, dtype: DType, keep: str | Iterable[str] = (), *, may_read
 def implied_cast(before: Mapping[str, Node], after: Model) -> DType | None:
     """The type that a recipe gave the whole model, if it did what `cast` would have done."""
     floats, earlier = _floats(after.stored), {node.dtype for node in _floats(before).values()}
-    if any(type(node) is Map and node.op == "quantize" for node in after.stored.values()):
+    if any(type(node) is Map and node.op in QUANTIZING for node in after.stored.values()):
         return None
     for dtype in {node.dtype for node in floats.values() if not earlier <= {node.dtype}}:
         spared = float32_names(after, dtype)

@@ -17,6 +17,7 @@ from ckptio._core.sizes import counted
 from ckptio._edits import experts, linear_layers
 from ckptio._edits.dequantize import refuse_quantized
 from ckptio._edits.family import ModelFamily
+from ckptio._edits.llama_cpp.blocks import in_blocks
 from ckptio._edits.sparing import BESIDE_DENSE, STACKED, Candidates, Chosen, Roles
 from ckptio._ops import casting
 from ckptio._ops.model_ops import ROUNDED, groups, quantized_share
@@ -40,12 +41,16 @@ SCHEMES = {
     "int8": _Quantizer(8, (1, 0), 127.5, "pack-quantized"),
     "int4": _Quantizer(4, (1, 128), 7.5, "pack-quantized"),
 }
+IN_BLOCKS = "q8_0"
+"""The scheme of llama.cpp, whose scales are inside its tensors."""
 
 
-def scheme_named(name: str) -> _Quantizer:
-    if name not in SCHEMES:
-        raise ArgumentError(f"{name!r} is not a scheme that ckptio writes: choose from {', '.join(SCHEMES)}")
-    return SCHEMES[name]
+def scheme_named(name: str) -> _Quantizer | None:
+    """None for `IN_BLOCKS`, which llama.cpp spells in either case."""
+    if name not in SCHEMES and str(name).lower() != IN_BLOCKS:
+        choices = ", ".join([*SCHEMES, IN_BLOCKS])
+        raise ArgumentError(f"{name!r} is not a scheme that ckptio writes: choose from {choices}")
+    return SCHEMES.get(name)
 
 
 def _fits(node: Node, scheme: _Quantizer) -> bool:
@@ -152,7 +157,11 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
     if model.is_pipeline:
         raise PlanError("a pipeline cannot be quantised whole: choose one component with --subtree")
     refuse_quantized(model, "the model", "quantise it anew")
-    family, kept = ModelFamily(model.config.readable or {}), matching(keep, model.stored)
+    kept, notes = matching(keep, model.stored), tuple(n for n in model.notes if n.code != "made-dense")
+    model = replace(model, notes=notes)
+    if scheme is None:
+        return in_blocks(model, kept)
+    family = ModelFamily(model.config.readable or {})
     candidates = Candidates(model, family, kept, is_compressed_tensors=bool(scheme.format))
     if name not in family.schemes:
         text = f"transformers fails to load or run this type of model in {name}"
@@ -168,6 +177,5 @@ def quantized(model: Model, name: str, keep: str | Iterable[str], group_size: in
         result.update(_tensors(each.removesuffix(".weight"), node, scheme) if is_chosen else [(each, node)])
     settings = _settings(scheme, choice, family)
     config = model.config.edited(partial(_with_scheme, settings=settings), required=True)
-    notes = tuple(note for note in model.notes if note.code != "made-dense")
-    model = replace(model, stored=result, dtype=None, scales=(), notes=notes).with_config(config)
+    model = replace(model, stored=result, dtype=None, scales=()).with_config(config)
     return model.with_notes(*_notes(name, choice.roles, result))

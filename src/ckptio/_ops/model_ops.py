@@ -5,11 +5,12 @@ from functools import partial
 from math import lcm
 
 from ckptio._core.dtypes import FLOAT32, UINT8, DType
-from ckptio._core.nodes import Map, Node
+from ckptio._core.nodes import Map, Node, View
 from ckptio._ops.operation import Box, Needs, Operation, broadcast_boxes, hull
 
 ROUNDED = ("float32", "bfloat16", "float16")
 WORDS = ("uint8", "int8", "uint32", "int32")
+QUANTIZING = ("quantize", "quantize_blocks")
 _INDICES = (*WORDS, "int64")
 
 
@@ -18,12 +19,20 @@ def groups(extent: int, size: int) -> int:
     return -(-extent // size) if size else 1
 
 
+def _unviewed(node: Node) -> Node:
+    """What a node only puts in another order, as a rotary permutation does."""
+    while type(node) is View and node.count == node.node.count:
+        node = node.node
+    return node
+
+
 def quantized_share(nodes: Collection[Node]) -> float | None:
     """The part of the dense tensors' bytes that these nodes quantise, or None if they quantise nothing."""
-    codes = [node for node in nodes if type(node) is Map and node.op == "quantize"]
+    nodes = list(map(_unviewed, nodes))
+    codes = [node for node in nodes if type(node) is Map and node.op in QUANTIZING]
     if not codes:
         return None
-    dense = (node for node in nodes if type(node) is not Map or node.op not in ("quantize", "block_scale"))
+    dense = (node for node in nodes if type(node) is not Map or node.op not in (*QUANTIZING, "block_scale"))
     quantized = sum(node.inputs[0].nbytes for node in codes)
     return quantized / (quantized + sum(node.nbytes for node in dense))
 
@@ -157,6 +166,18 @@ def _whole_block_rows(node: Map, box: Box) -> Needs:
     )
 
 
+def _accepts_quantize_blocks(node: Map) -> bool:
+    match node.inputs, node.args:
+        case (values,), () if values.dtype in ROUNDED and node.dtype == "Q8_0" and node.shape:
+            return values.shape == node.shape and not node.shape[-1] % node.dtype.block
+    return False
+
+
+def _same_blocks(node: Map, box: Box) -> Needs | None:
+    last, block = box[-1], node.dtype.block
+    return None if last.step != 1 or last.start % block or len(last) % block else Needs([box], box)
+
+
 def _accepts_low_rank(node: Map) -> bool:
     match node.inputs, node.args:
         case (weight, b, a), (str(scale), 0 | 1) if all(map(_is_matrix, node.inputs)):
@@ -193,6 +214,7 @@ OPERATIONS = {
     "quantize": _Batching(
         _accepts_quantize, _whole_block_rows, "quantizing.quantize", row_step=_block_rows, has_by_product=True
     ),
+    "quantize_blocks": Operation(_accepts_quantize_blocks, _same_blocks, "quantizing.quantize_blocks"),
     "low_rank": _Batching(
         _accepts_low_rank, _rows_and_factors, "low_rank.update", rounds=True, revision=lambda node: 2
     ),

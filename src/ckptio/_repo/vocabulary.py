@@ -61,7 +61,12 @@ def listed_tokens(tokenizer: Json) -> dict[int, str]:
     """The tokens in the contents of a tokenizer.json, by their ids."""
     ids = tokenizer["model"]["vocab"]
     ids = ids if isinstance(ids, dict) else {token: number for number, (token, *_) in enumerate(ids)}
-    return _by_id(ids) | _by_id({each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()})
+    tokens = _by_id(ids) | _by_id(
+        {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
+    )
+    if not set(map(type, tokens.values())) <= {str}:
+        raise TypeError("a token is not text")
+    return tokens
 
 
 def tokens_in(files: Mapping[str, File]) -> dict[int, str]:

@@ -2,14 +2,18 @@
 
 from typing import Any, NamedTuple
 
+from ckptio._edits.llama_cpp import FORMAT
 from ckptio._edits.name_maps import NameMap, name_map, translated
 from ckptio._repo.model import Model
 
-FORMAT = "gguf"
 ARCHITECTURE = "general.architecture"
 ROPE_FREQS = "rope_freqs.weight"
 PAIRS_NEIGHBOURS = "llama"
 """The one architecture of these in which llama.cpp rotates neighbouring rows, and not a head's halves."""
+
+
+class Lost(Exception):
+    """What a GGUF file would lose of the model, and optionally what to do about it."""
 
 
 class Family(NamedTuple):

@@ -16,6 +16,7 @@ from ckptio._core.sizes import MIB, round_up
 from ckptio._formats.base import Entry, LayoutWriter, Metadata, Segment, Shard, header_of, unwritable_dtype
 from ckptio._formats.gguf import spec
 from ckptio._formats.gguf.values import choose_type, fits, pack_string, pack_value
+from ckptio._ops.model_ops import quantized_share
 
 # What ggml accepts.
 _MAX_RANK = 4
@@ -24,6 +25,7 @@ _MAX_PARTS = 0xFFFF
 # A huge page. Without a bound, one key in a stranger's file could ask for gigabytes of padding.
 _MAX_ALIGNMENT = 2 * MIB
 _FILE_TYPE, _FILE_TYPES = "general.file_type", {"float32": 0, "float16": 1, "bfloat16": 32}
+_OF_Q8_0 = {_FILE_TYPE: 7, "general.quantization_version": 2}
 # llama.cpp uses these in operations that take only float32, as it does every vector.
 _FLOAT32_MATRICES = re.compile(
     r"norm(_\w+)?\.(weight|bias)$|(^|\.)(ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d\w*|ssm_[ad]"
@@ -68,17 +70,17 @@ class GgufWriter(LayoutWriter):
         for node in nodes:
             counts[node.dtype] += node.count if len(node.shape) > 1 else 0
         commonest = counts.most_common(1)[0][0]
-        if _FILE_TYPE not in metadata.values or commonest not in _FILE_TYPES:
+        keys = {_FILE_TYPE: _FILE_TYPES[commonest]} if commonest in _FILE_TYPES else {}
+        keys = _OF_Q8_0 if commonest == "Q8_0" and quantized_share(nodes) else keys
+        if _FILE_TYPE not in metadata.values:
             return metadata
-        return replace(metadata, values=metadata.values | {_FILE_TYPE: _FILE_TYPES[commonest]})
+        types = metadata.types | {key: "uint32" for key in keys if key not in metadata.types}
+        return replace(metadata, values=metadata.values | keys, types=types)
 
     def unloadable(self, metadata: Metadata) -> str | None:
         if metadata.values.get("general.architecture"):
             return None
-        return (
-            "the GGUF metadata has no general.architecture, so llama.cpp cannot load it. ckptio writes the "
-            "container and maps no architecture, which llama.cpp's convert_hf_to_gguf.py does"
-        )
+        return "the GGUF metadata has no general.architecture, so llama.cpp cannot load it"
 
     def carry(self, metadata: Metadata) -> tuple[Metadata, list[str]]:
         known = metadata.types if metadata.format == "gguf" else {}

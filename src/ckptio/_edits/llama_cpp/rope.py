@@ -1,0 +1,65 @@
+"""The rotary embedding's settings as llama.cpp's keys, and for Llama 3's scaling as a tensor."""
+
+import math
+import struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ckptio._core.blobs import Memory
+from ckptio._core.dtypes import FLOAT32
+from ckptio._core.errors import quote
+from ckptio._core.nodes import Node, Stored
+from ckptio._edits.llama_cpp.families import ROPE_FREQS, Family, Lost
+from ckptio._edits.llama_cpp.settings import Count, Number, Settings, checked
+from ckptio._repo.config import Json, rope_of
+
+
+class _Plain(Struct, forbid_unknown_fields=True, kw_only=True):
+    rope_theta: Number = 10000.0
+    original_max_position_embeddings: Count | None = None
+
+
+class _Linear(_Plain, kw_only=True):
+    factor: Number
+
+
+class _Yarn(_Plain, kw_only=True):
+    factor: Annotated[float, Meta(ge=1, lt=1e30)]
+    finetuned: bool = False
+
+
+class _Llama3(_Linear, kw_only=True):
+    low_freq_factor: Number
+    high_freq_factor: Number
+
+
+_KINDS = {"default": _Plain, "linear": _Linear, "yarn": _Yarn, "llama3": _Llama3}
+# llama.cpp has no keys for these, and always takes these values.
+_FIXED = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def _divisors(rope: _Llama3, head: int, context: int) -> Node:
+    """What each frequency is divided by: 1 for short waves, the factor for long ones, and a blend between."""
+    low, high, divisors = rope.low_freq_factor, rope.high_freq_factor, []
+    for pair in range(head // 2):
+        turns = context / (2 * math.pi * rope.rope_theta ** (2 * pair / head))
+        kept = 0 if turns <= low else 1 if turns >= high else (turns - low) / (high - low)
+        divisors.append(1 / ((1 - kept) / rope.factor + kept))
+    return Stored(FLOAT32, (len(divisors),), Memory(struct.pack(f"<{len(divisors)}f", *divisors)), 0)
+
+
+def rope_for(config: Json, settings: Settings, family: Family) -> tuple[Json, dict[str, Node]]:
+    """The keys, without the architecture's name, and the tensors to add."""
+    given = {key: value for key, value in rope_of(config).items() if _FIXED.get(key) != value}
+    kind = str(given.pop("rope_type"))
+    if kind not in _KINDS or (kind == "llama3" and family.architecture != "llama"):
+        raise Lost(f"llama.cpp's {family.architecture} has no rope scaling of the type {quote(kind)}")
+    rope = checked(given, _KINDS[kind], f"the settings of {kind} rope")
+    context = rope.original_max_position_embeddings or settings.max_position_embeddings
+    keys: Json = {"rope.freq_base": rope.rope_theta}
+    if isinstance(rope, _Llama3):
+        return keys, {ROPE_FREQS: _divisors(rope, settings.head, context)}
+    if isinstance(rope, _Linear | _Yarn):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.factor}
+    return keys | ({"rope.scaling.original_context_length": context} if kind == "yarn" else {}), {}
