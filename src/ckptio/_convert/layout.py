@@ -20,7 +20,7 @@ from ckptio._ops import casting
 from ckptio._ops.table import by_product
 from ckptio._records.spec import Family, Task
 from ckptio._repo import filenames
-from ckptio._repo.loaders import NATIVE, Loader, loader_of
+from ckptio._repo.loaders import Loader, loader_of
 from ckptio._repo.metadata import has_hashes, without_hashes
 from ckptio._repo.model import Component, Model
 from ckptio._repo.training import is_training_state
@@ -98,9 +98,7 @@ class Sharder:
 
     @cached_attribute
     def _loader(self) -> Loader | None:
-        loader, stored = loader_of(self.component), self.component.stored
-        keeps_names = stored and self.nodes.keys() <= stored.contents.tensors.keys()
-        return None if loader is NATIVE and not keeps_names else loader
+        return loader_of(self.component, self.nodes.keys())
 
     def _stem(self) -> str:
         """The output's name, as the repo's own loader looks for it."""

@@ -114,7 +114,7 @@ class Options:
     files_from: str | None = _option(None, _PLACE, "URL", "Take the config and the tokenizer from this repo.")
     dequantize: bool = _option(False, _SWITCH, "", "Turn quantised weights into floats.")
     adapter: Any = _option(None, _PLACE, "URL", "Merge the LoRA adapter that a run saved here.")
-    recipe: Any = _option(None, _OF_RUN, "NAME", "mila, or your own package.module:function.")
+    recipe: Any = _option(None, _OF_RUN, "NAME", "transformers, mila, or your own package.module:function.")
     cast: DType | None = _option(None, ValueType(float_dtype), "DTYPE", "Cast the floating-point tensors.")
     quantize: str | None = _option(None, _TEXT, "SCHEME", "fp8, fp8-block, int8 or int4; for GGUF, q8_0.")
     group_size: int | None = _option(

@@ -12,6 +12,7 @@ from ckptio._edits.cast import cast
 from ckptio._edits.dequantize import dequantized, restacked
 from ckptio._edits.llama_cpp import FORMAT as LLAMA_CPP
 from ckptio._edits.subtree import subtree
+from ckptio._edits.translate import TRANSFORMERS, for_transformers
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
 from ckptio._ops.model_ops import ROUNDED
@@ -20,7 +21,7 @@ from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
 
 MILA = "mila"
-"""The one recipe that is built in."""
+"""A recipe that is built in, as `TRANSFORMERS` is."""
 
 
 def check_edits(options: Options) -> None:
@@ -77,7 +78,11 @@ def _before_cast(model: Model, options: Options, lender: Location | None) -> Mod
         model = borrowing.with_files_from(model, lender)
     if options.dequantize:  # A cast then rounds only once, and so does a merge.
         model = dequantized(model, FLOAT32 if options.cast else None, may_unround=options.adapter is not None)
-    if (adapter := options.adapter) is not None or (_is_lora_run(model) and not options.recipe):
+    # The user's own recipe gets the names that `ckptio.open` gives, unless an adapter needs transformers'.
+    if options.adapter is not None or not callable(options.recipe):
+        model = for_transformers(model, is_asked=options.recipe == TRANSFORMERS)
+    is_plain = options.recipe in (None, TRANSFORMERS)
+    if (adapter := options.adapter) is not None or (is_plain and _is_lora_run(model)):
         from ckptio._edits.adapter.merge import merged
 
         is_open = adapter is None or isinstance(adapter, Model)
@@ -86,7 +91,7 @@ def _before_cast(model: Model, options: Options, lender: Location | None) -> Mod
         from ckptio._edits.mila import to_mila
 
         return to_mila(model.for_user(), options.cast)
-    return recipes.applied(options.recipe, model) if options.recipe else model
+    return model if is_plain else for_transformers(recipes.applied(options.recipe, model))
 
 
 def edited(sources: Sequence[Model], weights: Sequence[float], options: Options, *, is_job: bool) -> Model:
