@@ -14,9 +14,12 @@ from ckptio._repo.inputs import WeightFiles
 from ckptio._repo.loaders import loader_of
 from ckptio._repo.model import Component, Model
 from ckptio._repo.roles import roles_beside
+from ckptio._repo.runs import format_of_share
 from ckptio._storage.store import File, is_relative
 
 _RANK_FOLDER = re.compile(r"([mtpde]p_?)?rank|[mt]p_?\d")
+_MEGATRON_FOLDER, _MEGATRON_FILE = re.compile(r"mp_rank(_\d+)+"), re.compile(r"model_(optim_)?rng\.pt")
+_SPLIT = re.compile(r"((tensor|pipeline|expert)_)?model_parallel_size")
 _ONLY_SHARD = re.compile(r"-0*1-of-0*1\.")
 
 
@@ -35,17 +38,40 @@ def _another_rank(file: File) -> str | None:
     return None
 
 
-def _named_alone(weights: WeightFiles, model: Model) -> Iterator[Note]:
-    """A doubt if the user named one file of a set, and has not joined it with other files."""
+def share_of_megatron(weights: WeightFiles) -> str | None:
+    """Why this is only one rank of a Megatron run, if its neighbours or its own arguments show that."""
+    location = weights.files[0].location
+    if not (_MEGATRON_FOLDER.fullmatch(location.parent.name) or _MEGATRON_FILE.fullmatch(location.name)):
+        return None
+    arguments = weights.contents.metadata.values.get("args")
+    settings = arguments.items() if isinstance(arguments, dict) else ()
+    split = (
+        f"with {key} {size}" for key, size in settings if _SPLIT.fullmatch(key) and size not in (1, None)
+    )
+    other = _another_rank(weights.files[0])
+    if sign := f"beside {quote(other)}" if other else next(split, None):
+        return f"{location.url} is one of Megatron's ranks, {sign}, and ckptio does not join those"
+    return None
+
+
+def _named_alone(weights: WeightFiles, model: Model, is_repo: bool) -> Iterator[Note]:
+    """A doubt if the user named one file of a set or one rank's folder, and has joined it with no others."""
     file, name = weights.files[0], weights.name
     if name is None or name.role == "index" or weights.contents.notes:
         return
-    if name.role == "shard" and not _ONLY_SHARD.search(file.location.name):
+    if text := share_of_megatron(weights):
+        remedy = "export the model with Megatron's own tools, or join them with ckptio.Checkpoint"
+    elif is_repo:
+        return
+    elif name.role == "shard" and not _ONLY_SHARD.search(file.location.name):
         text = f"{file.url} is one shard of a set, and not a whole model"
         remedy = "name its folder or its index"
     elif other := _another_rank(file):
         text = f"{file.url} is one of several ranks or parts, beside {quote(other)}, and may not be whole"
         remedy = "name their folder, or join them with ckptio.Checkpoint"
+    elif format := format_of_share(weights):
+        text = f"{file.url} is one of several ranks, as {format.settings} shows, and not a whole model"
+        remedy = "copy the others beside it, and name their folder"
     else:
         return
     if set(sources(list(model.stored.values()))) <= {file for each in model.inputs for file in each.files}:
@@ -71,7 +97,7 @@ def input_notes(model: Model) -> Iterator[Note]:
             if strays := with_role(weights, Role.UNINDEXED):
                 text = f"no index names {quote_list(strays)}, with tensors that the model lacks"
                 yield noted("unindexed-shard", text, strays)
-            yield from () if source.is_repo else _named_alone(weights, model)
+            yield from _named_alone(weights, model, source.is_repo)
 
 
 def split_inputs(model: Model) -> Iterator[str]:
