@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import ckptio
 from ckptio._core.crc32c import crc32c, crc32c_combine
-from seeds.tensorflow import entry, field, header, save_bundle, save_single, slice_of, table
+from seeds.tensorflow import entry, field, header, save_bundle, save_single, shape_of, slice_of, table
 from support.values import assert_same, files_in, random_arrays
 from support.web import serving
 
@@ -91,6 +91,8 @@ def test_plans_with_no_crc32c_keep_their_version(tmp_path):
     [
         ("saved_model", "saved_model.pb"),
         ("saved_model", "variables/variables.index"),
+        ("objects", "checkpoint"),
+        ("first_sliced", "checkpoint"),
         ("by_size", "ckpt-1.data-00001-of-00003"),
         ("first_sliced", "modèle-5-00001-of-00002"),
     ],
@@ -175,6 +177,21 @@ def test_a_pointer_to_a_save_that_is_gone(tmp_path, web):
     for source in tmp_path / "run", web.url("run"):
         with pytest.raises(ckptio.FormatError, match=r"Name the one that you mean: 'a.index', 'b.index'"):
             ckptio.open(source)
+
+
+@pytest.mark.parametrize("name", ["gone", "checkpoint", ".."])
+def test_a_pointer_with_no_save_at_all(tmp_path, name):
+    (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{name}"\n')
+    with pytest.raises(ckptio.FormatError, match=f"'{name}', which does, is missing"):
+        ckptio.open(tmp_path)
+
+
+def test_a_shape_larger_than_the_file_is_refused_at_listing(tmp_path):
+    key, whole = slice_of(b"w", (0, -1))
+    listed = field(1, b"w") + field(2, shape_of([2**40])) + field(3, 1) + field(4, whole)
+    (tmp_path / "m").write_bytes(table({b"": field(1, field(1, listed)), key: b""}))
+    with pytest.raises(ckptio.FormatError, match="the values of tensor 'w' are missing"):
+        ckptio.open(tmp_path / "m")
 
 
 def test_leftovers_do_not_hide_another_model(saved, tmp_path):

@@ -1,6 +1,7 @@
 """TensorFlow's checkpoints, written by hand so that they may have what TensorFlow no longer writes."""
 
 import struct
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ MAGIC = bytes.fromhex("57fb808b247547db")
 CODES = {"float32": 1, "int32": 3, "complex64": 8, "int64": 9, "float16": 19}
 
 
+@lru_cache
 def varint(number):
     number %= 1 << 64
     return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
@@ -118,7 +120,9 @@ def write(folder):
         b"text": entry(7, ()),
         b"i4": entry(29, ()),
     }
+    (folder / "checkpoint").write_text('model_checkpoint_path: "/r\\303\\251/plain"\n')
     return [
+        folder / "checkpoint",
         save_bundle(folder / "plain", arrays | halves, more=more),
         save_bundle(folder / "snappy", arrays, snappy=True, big_endian=True),
         save_single(folder / "packed", arrays, per_block=2),

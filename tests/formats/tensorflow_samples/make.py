@@ -59,9 +59,7 @@ def plain():
     record("dtypes/m.index", "dtypes/m", saved)
     saved = tensors(f"{COMMON} {' '.join(QUANTISED)}")
     # These fill several blocks, and compress to little.
-    saved |= {
-        f"long{n}": tf.fill([70_000], tf.constant(n + 1, kind)) for n, kind in enumerate(["float32"] * 2)
-    }
+    saved |= {f"long{n}": tf.fill([70_000], n + 1.0) for n in range(2)}
     saved |= {"long_ids": tf.fill([140_000], 300), "zeros": tf.zeros([80_000])}
     os.mkdir("first")
     tf.raw_ops.Save(filename="first/m.ckpt", tensor_names=list(saved), data=[*saved.values()])

@@ -1,32 +1,38 @@
 """From the file or the folder that was named to the table that lists the tensors."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from ckptio._core.blobs import Folder, Source
-from ckptio._core.errors import FormatError, NotFoundError, error_prefix, quote, quote_list
+from ckptio._core.errors import FormatError, error_prefix, quote, quote_list
 from ckptio._core.limits import Limits
 from ckptio._core.notes import noted
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain
 from ckptio._formats.tensorflow import bundle, single_file
-from ckptio._formats.tensorflow.format import BUNDLE, DATA_FILE, INDEX, SAVED_INDEX, SINGLE_FILE, index_beside
+from ckptio._formats.tensorflow.format import (
+    BUNDLE,
+    DATA_FILE,
+    INDEX,
+    SAVED_INDEX,
+    SINGLE_FILE,
+    index_beside,
+    latest_path,
+)
+from ckptio._formats.tensorflow.table import beside
 
-_PATH = rb"""^(?:\xef\xbb\xbf)?[ \t]*%b[ \t]*:[ \t]*["'](.+)["']"""
-_LATEST = re.compile(_PATH % b"model_checkpoint_path", re.MULTILINE)
-_EARLIER = re.compile(_PATH % b"all_model_checkpoint_paths", re.MULTILINE)
+_EARLIER = re.compile(rb"""^all_model_checkpoint_paths[ \t]*:[ \t]*["'](.+)["']""", re.MULTILINE)
 _ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 # Where there is no listing, each earlier save costs a request to look for.
 _MOST_PROBES = 16
 
 
-class _NoIndex(FormatError):
+class _NoTable(FormatError):
     pass
 
 
-def read_file(source: Source, limits: Limits) -> Contents:
-    """The whole checkpoint that this file is a part of."""
-    if name := index_beside(source):
-        return _read_beside(source, name, limits)
+def _read_table(source: Source, limits: Limits) -> Contents:
     with error_prefix(source.url):
         if SINGLE_FILE.match(source.head()):
             return single_file.read(source, limits)
@@ -35,18 +41,38 @@ def read_file(source: Source, limits: Limits) -> Contents:
         raise explain(source)
 
 
-def _read_beside(source: Source, name: str, limits: Limits) -> Contents:
-    index = source.sibling(name)
-    try:
-        index.head()
-    except NotFoundError:
-        frozen = ", unless its weights are constants in the graph, which ckptio does not read"
-        raise _NoIndex(
+def _base_name(written: bytes) -> str:
+    """The last part of a path in protobuf's text format. The rest is where some other machine kept it."""
+    path = _ESCAPE.sub(lambda match: match[2] or bytes([int(match[1], 8)]), written)
+    return re.split(r"[/\\]", path.decode(errors="replace"))[-1]
+
+
+def _table_of(find: Callable[[str], Source | None], prefix: str) -> Source | None:
+    if prefix in ("", ".", ".."):
+        return None
+    if index := find(prefix + INDEX):
+        return index
+    # The first format's shards are named by a pattern.
+    single = find(prefix.replace("?????", "00000"))
+    return single if single and SINGLE_FILE.match(single.head()) else None
+
+
+def read_file(source: Source, limits: Limits) -> Contents:
+    """The whole checkpoint that this file is a part of."""
+    if name := index_beside(source):
+        table = beside(source, name)
+    elif path := latest_path(source):
+        table = _table_of(partial(beside, source), name := _base_name(path))
+    else:
+        return _read_table(source, limits)
+    if table is None:
+        frozen = ", unless the weights are constants in the graph, which ckptio does not read"
+        raise _NoTable(
             f"this TensorFlow file lists no tensors, and {quote(name)}, which does, is missing. "
             f"Download or copy that too{frozen if name == SAVED_INDEX else ''}"
-        ) from None
-    contents = read_file(index, limits)
-    contents.data_files = [index, *(file for file in contents.data_files if file is not source)]
+        )
+    contents = _read_table(table, limits)
+    contents.data_files = [file for file in (table, *contents.data_files) if file is not source]
     return contents
 
 
@@ -54,37 +80,22 @@ def read_saved_model(folder: Folder, found: Source, limits: Limits) -> Contents 
     """`found` is its graph or its index. A graph with no variables may lie beside some other model."""
     try:
         return read_file(found, limits)
-    except _NoIndex:
+    except _NoTable:
         if all(name.endswith((".pb", ".pbtxt")) for name in folder.names or ()):
             raise
         return None
 
 
-def _base_name(written: bytes) -> str:
-    """The last part of a path in protobuf's text format. The rest is where some other machine kept it."""
-    path = _ESCAPE.sub(lambda match: match[2] or bytes([int(match[1], 8)]), written)
-    return re.split(r"[/\\]", path.decode(errors="replace"))[-1]
-
-
-def _table_of(folder: Folder, prefix: str) -> Source | None:
-    if prefix in ("", ".", ".."):
-        return None
-    # The first format's shards are named by a pattern.
-    found = folder.find(prefix + INDEX) if "?????" not in prefix else None
-    return found or folder.find(prefix.replace("?????", "00000"))
-
-
 def read_latest(folder: Folder, pointer: Source, limits: Limits) -> Contents | None:
     """The save that the text file `checkpoint` names, or else the only one that is left."""
-    if b"\0" in pointer.head() or not (named := _LATEST.search(pointer.head())):
+    if not (path := latest_path(pointer)):
         return None
-    if table := _table_of(folder, latest := _base_name(named[1])):
-        return read_file(table, limits)
+    if table := _table_of(folder.find, latest := _base_name(path)):
+        return _read_table(table, limits)
     if folder.names is None:
         limits.check("max_header_bytes", pointer.size, f"the size of {pointer.url}")
-        history = list(map(_base_name, _EARLIER.findall(pointer.read(0, pointer.size))[-_MOST_PROBES:]))
-        found = folder.map(lambda prefix: _table_of(folder, prefix), set(history))
-        left = sorted(each.name for each in found if each)
+        history = set(map(_base_name, _EARLIER.findall(pointer.read(0, pointer.size))[-_MOST_PROBES:]))
+        left = sorted(each.name for each in folder.map(partial(_table_of, folder.find), history) if each)
     else:
         indexes = {data[1] + INDEX for name in folder.names if (data := DATA_FILE.fullmatch(name))}
         left = sorted(name for name in indexes.intersection(folder.names) if "/" not in name)
@@ -93,6 +104,6 @@ def read_latest(folder: Folder, pointer: Source, limits: Limits) -> Contents | N
         raise FormatError(f"{gone}. Name the one that you mean: {quote_list(left)}")
     if not left or not (table := folder.find(left[0])):
         return None
-    contents = read_file(table, limits)
+    contents = _read_table(table, limits)
     contents.notes = [noted("stale-index", f"{gone}, so {quote(left[0])} was taken", left)]
     return contents

@@ -20,6 +20,13 @@ _SNAPPY_LITERAL = _VARINT + rb"([\x00-\xec]|\xf0.|\xf4..)"
 BUNDLE = re.compile(rb"(%b)?\0\0[\x04-\x20]\x08%b(\x10.)?\x1a.\x08" % (_SNAPPY_LITERAL, _VARINT), re.DOTALL)
 SINGLE_FILE = re.compile(rb"\0\0%b\x0a%b(\x0a%b\x0a|\x12.\x08)" % (_VARINT, _VARINT, _VARINT), re.DOTALL)
 _GRAPHS = {"saved_model.pb": b"\x08\x01\x12", "saved_model.pbtxt": b"saved_model_schema_version"}
+_LATEST = re.compile(rb"""(?m)^(?:\xef\xbb\xbf)?[ \t]*model_checkpoint_path[ \t]*:[ \t]*["'](.+)["']""")
+
+
+def latest_path(source: Source) -> bytes | None:
+    """The save that this file names, if it is TensorFlow's `checkpoint`. Orbax has a file of that name."""
+    match = _LATEST.search(source.head()) if source.name == POINTER else None
+    return match[1] if match else None
 
 
 def index_beside(source: Source) -> str | None:
@@ -37,7 +44,8 @@ class TensorFlow(ForeignFormat):
     part_pattern = r"checkpoint|.+\.(meta|index)|.+\.pbtxt|variables/"
 
     def sniff(self, source: Source) -> bool:
-        return bool(BUNDLE.match(head := source.head()) or SINGLE_FILE.match(head) or index_beside(source))
+        is_table = BUNDLE.match(head := source.head()) or SINGLE_FILE.match(head)
+        return bool(is_table or index_beside(source) or latest_path(source))
 
     def read(self, source: Source, limits: Limits) -> Contents:
         from ckptio._formats.tensorflow.finding import read_file

@@ -5,10 +5,11 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
 from operator import attrgetter
 
 from ckptio._core.blobs import Encoded, Source
-from ckptio._core.errors import FormatError, NotFoundError, error_prefix, quote
+from ckptio._core.errors import FormatError, error_prefix, quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Checksum, Deferred, Node, Stored, Tile, byte_range, source_of
 from ckptio._core.sizes import KIB
@@ -16,7 +17,7 @@ from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats.base import Contents
 from ckptio._formats.protobuf import BYTES, Field, Walker, parse
 from ckptio._formats.tally import Tally
-from ckptio._formats.tensorflow.table import Block, Table, damaged, entries, key_tally, unmasked
+from ckptio._formats.tensorflow.table import Block, Table, beside, damaged, entries, key_tally, unmasked
 from ckptio._formats.tensorflow.tensors import Catalog, Described, slice_of
 from ckptio._ops.tiling import assemble
 
@@ -38,11 +39,8 @@ def _shards(source: Source) -> Iterator[Source]:
         yield source
         return
     for number in range(int(match[2])):
-        shard = source.sibling(f"{match[1]}-{number:05}-of-{match[2]}")
-        try:
-            shard.head()
-        except NotFoundError:
-            raise FormatError(f"the shard {quote(shard.name)} is missing. Download or copy it too") from None
+        if (shard := beside(source, name := f"{match[1]}-{number:05}-of-{match[2]}")) is None:
+            raise FormatError(f"the shard {quote(name)} is missing. Download or copy it too")
         yield shard
 
 
@@ -95,7 +93,9 @@ def read(source: Source, limits: Limits) -> Contents:
             raise damaged(f"tensor {quote(tensor.name)} has two dtypes or shapes")
         for part in map(partial(slice_of, key, tensor), parts.get(_SLICES, ())):
             keys.add(len(part.key))
-            if (number := bisect_left(table.last_keys, part.key)) == len(table.blocks):
+            number = bisect_left(table.last_keys, part.key)
+            # Each value takes at least a byte.
+            if number == len(table.blocks) or prod(part.shape) > table.blocks[number].size:
                 raise damaged(f"the values of tensor {quote(tensor.name)} are missing")
             args = (*table.blocks[number], part.key.hex(), tensor.name)
             found.append(Tile(part.origin, Deferred(tensor.dtype, part.shape, "tensorflow", shard, args)))

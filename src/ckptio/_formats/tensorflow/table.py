@@ -1,11 +1,12 @@
 """LevelDB's sorted table, which holds a bundle's index and all of a checkpoint in the first format."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptio._core.blobs import Source
 from ckptio._core.crc32c import crc32c
-from ckptio._core.errors import FormatError, UnsupportedError, crc_failure
+from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, crc_failure
 from ckptio._core.limits import Limits
 from ckptio._core.prefetch import Prefetched
 from ckptio._formats.protobuf import varint
@@ -33,6 +34,14 @@ class Block(NamedTuple):
 
 def damaged(how: str) -> FormatError:
     return FormatError(f"the TensorFlow checkpoint is damaged: {how}. Download or copy the file again")
+
+
+def beside(source: Source, name: str) -> Source | None:
+    """The file of that name in the same folder, if there is one."""
+    with suppress(NotFoundError):
+        (file := source.sibling(name)).head()
+        return file
+    return None
 
 
 def unmasked(crc: int) -> int:

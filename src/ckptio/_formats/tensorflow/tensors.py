@@ -80,7 +80,7 @@ class Catalog:
 def _ordered(number: int) -> bytes:
     """A signed number in OrderedCode: as many ones as it has bytes, added to its two's complement."""
     size = max(number, ~number).bit_length() // 7 + 1
-    return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size)
+    return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)
 
 
 def slice_of(key: bytes, whole: Described, message: bytes) -> Slice:
