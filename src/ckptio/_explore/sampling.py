@@ -13,17 +13,17 @@ from ckptio._stream.strides import storage_order
 _FEWEST_RANGES, _MOST_RANGES, _RANGE_BYTES = 4, 8, 32 * KIB
 # A stream of samples reads a third more, between them, which makes twice what was asked.
 _MOST_FETCHED = 1.5
-_MEMORY, _MOST_SHRINKS = 512 * MIB, 3
+_MEMORY, _MOST_SHRINKS = 512 * MIB, 5
 
 
-def _spread(node: Node, nbytes: int) -> Node:
-    """At most `nbytes` of the node, from the middles of a few equal stretches of it."""
+def _spread(node: Node, nbytes: int, ranges: int) -> Node:
+    """At most `nbytes` of the node, from the middles of this many equal stretches of it."""
     if node.nbytes <= nbytes:
         return node
     total, wanted = node.count // node.dtype.block, max(1, nbytes // node.dtype.unit_bytes)
     if any(map(_is_deflated, leaves(node))):
         return _start_of(node, wanted)
-    ranges = min(max(_FEWEST_RANGES, nbytes // _RANGE_BYTES), _MOST_RANGES, wanted)
+    ranges = min(ranges, wanted)
     length = wanted // ranges
     slack = total // ranges - length
     # Staggered, or ranges shorter than a row would all fall on the same columns.
@@ -65,20 +65,23 @@ def sampled(node: Node, nbytes: int) -> Node:
     if isinstance(node, Stored) and node.strides and node.dtype.block == 1 and node.nbytes > nbytes:
         # A few rows of a transpose lie scattered over all of its storage.
         node = layout.transpose(node, tuple(storage_order(node.shape, node.strides)))
-    sample, most = _spread(node, nbytes), nbytes * _MOST_FETCHED
+    ranges = min(max(_FEWEST_RANGES, nbytes // _RANGE_BYTES), _MOST_RANGES)
+    sample, most = _spread(node, nbytes, ranges), nbytes * _MOST_FETCHED
     if (isinstance(node, Stored) and node.strides is None) or not sources([node]):
         return sample
     if (fetched := _fetched(sample)) > most and len(node.shape) > 1 and node.dtype.block == 1:
         # So may those of a tensor that is computed from a transpose, as GPTQ's weights are.
         turned = layout.transpose(node, tuple(reversed(range(len(node.shape)))))
-        if (less := _fetched(other := _spread(turned, nbytes))) < fetched:
+        if (less := _fetched(other := _spread(turned, nbytes, ranges))) < fetched:
             node, sample, fetched = turned, other, less
     for _ in range(_MOST_SHRINKS):
         if fetched <= most:
             break
-        smaller = _spread(node, sample.nbytes * nbytes // fetched)
-        # Some bytes are needed for any value, such as a compressed chunk or one factor of a product.
-        if (less := _fetched(smaller)) > 0.8 * fetched:
+        # Fewer values may not help, where each range needs a whole compressed chunk or group of codes.
+        for size, count in (sample.nbytes * nbytes // fetched, ranges), (sample.nbytes // 2, ranges // 2 or 1):
+            if (less := _fetched(smaller := _spread(node, size, count))) < 0.8 * fetched:
+                sample, fetched, ranges = smaller, less, count
+                break
+        else:
             break
-        sample, fetched = smaller, less
     return sample

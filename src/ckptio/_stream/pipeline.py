@@ -155,9 +155,12 @@ def _windows(tensors: Mapping[str, Node], budget: StreamingBudget, align: int = 
     return map(joined, together(packed, tensors, budget.read, budget.wide_window))
 
 
-def _session(tensors: Mapping[str, Node], memory: int) -> Session:
+def _session(tensors: Mapping[str, Node], memory: int, is_sample: bool) -> Session:
     budget = ComputingBudget.of(memory)
-    return Session(budget=budget, followed_by_scales=followed_by_scales(tensors.values(), budget.shared))
+    if is_sample:  # It needs only a few of a weight's scales, which would be read whole to be shared.
+        budget = budget._replace(shared=0)
+    scaled = followed_by_scales(tensors.values(), budget.shared)
+    return Session(is_sample=is_sample, budget=budget, followed_by_scales=scaled)
 
 
 def stream(
@@ -173,8 +176,8 @@ def stream(
 ) -> Generator[Filled, None, None]:
     """Stream the tensors in windows of about `size` bytes. `effects` gets those of the kernels."""
     budget = StreamingBudget.of(memory, size, tuning.for_nodes(list(tensors.values())))
-    session = _session(tensors, memory)
-    session.effects, session.crcs, session.is_sample = effects or session.effects, crcs, is_sample
+    session = _session(tensors, memory, is_sample)
+    session.effects, session.crcs = effects or session.effects, crcs
     session.resumes, windows = crcs is None, _windows(tensors, budget, align)
     place = partial(window_buffer, allocator=allocator)
     return fill(windows, budget.threads, ahead=budget.ahead, place=place, session=session)
@@ -188,8 +191,8 @@ def pieces_of(tensors: Mapping[str, Node], memory: int) -> Iterator[tuple[str, m
 
 def cost(tensors: Mapping[str, Node], memory: int, size: int, *, is_sample: bool = False) -> tuple[int, int]:
     """The bytes that `stream` would fetch, and in how many reads. Untouched buffers cost nothing."""
-    budget, session = StreamingBudget.of(memory, size, tuning.LOCAL), _session(tensors, memory)
-    session.resumes, session.is_sample = False, is_sample
+    budget, session = StreamingBudget.of(memory, size, tuning.LOCAL), _session(tensors, memory, is_sample)
+    session.resumes = False
     fetched = reads = 0
     for window in _windows(tensors, budget):
         for task in tasks_to_fill([(window, scratch(window.nbytes))], session):
