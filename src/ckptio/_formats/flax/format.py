@@ -33,5 +33,8 @@ class FlaxFormat(ForeignFormat):
 
         return contents_of(parse(source, limits), self.name, limits)
 
+    def indexed_names(self, listed: set[str], contents: Contents) -> set[str]:
+        return {name if name in contents.tensors else name.replace("/", ".") for name in listed}
+
 
 FORMAT = FlaxFormat()

@@ -12,19 +12,17 @@ from math import prod
 import msgspec
 
 from ckptio._core.blobs import Blob, Encoded, Memory
-from ckptio._core.crc32c import crc32c
 from ckptio._core.dtypes import DType, Shape
-from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, crc_failure
+from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Tile, Tiled
 from ckptio._formats.base import check_data_file
-from ckptio._formats.orbax.ocdbt import Value
+from ckptio._formats.orbax.ocdbt import CRC_BYTES, Value, check_crc
 from ckptio._formats.orbax.zarr import Array, Layout
 from ckptio._ops.layout import mapped, row_major, span, strided
 
 _ENTRY = struct.Struct("<QQ")
 _NO_CHUNK = (2**64 - 1, 2**64 - 1)
-_CRC = 4
 _ZERO = Memory(bytes(16))
 
 
@@ -88,13 +86,13 @@ def _index_of(value: Value, layout: Layout, limits: Limits) -> Value:
     """The part of a shard that says where its chunks are."""
     count = prod(grid(layout.shard or (), layout.chunk))
     limits.check("max_file_tensors", count, "the number of chunks in a shard")
-    length = count * _ENTRY.size + _CRC * layout.index_has_crc
+    length = count * _ENTRY.size + CRC_BYTES * layout.index_has_crc
     return _part(value, 0 if layout.index_is_first else value.length - length, length)
 
 
 def _shard(dtype: DType, shape: Shape, layout: Layout, value: Value, index: bytes) -> Node:
-    if layout.index_has_crc and crc32c(index[:-_CRC]) != int.from_bytes(index[-_CRC:], "little"):
-        raise crc_failure(value.source.url, "the index of a shard")
+    if layout.index_has_crc:
+        check_crc(value.source, index, "the index of a shard")
     steps = row_major(grid(layout.shard or (), layout.chunk))
 
     def part(position: Shape, inside: Shape) -> Node:

@@ -19,7 +19,7 @@ _STEP = "_CHECKPOINT_METADATA"
 _USUAL_ITEMS = frozenset(("default", "params", "state", "items"))
 # T5X has TensorStore's description of an array where Orbax has a placeholder.
 _POINTER = re.compile(re.escape(PLACEHOLDER.encode()) + rb"|\xa6driver\xa4zarr")
-_UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp[^/\\]*([/\\][^/\\]+){1,2}$")
+_UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp[^/\\]*([/\\][^/\\]+){1,2}(::|$)")
 
 
 def _points_to_arrays(head: bytes) -> bool:
@@ -34,12 +34,12 @@ def _check_finished(source: Source) -> None:
         )
 
 
-def _tree_file(folder: Folder, prefix: str = "") -> Source | None:
-    """The file that lists the arrays. TensorFlow has a text file with the name of the older one."""
+def _tree_file(folder: Folder, prefix: str = "") -> tuple[str, Source] | None:
+    """The file that lists the arrays, after its name. TensorFlow has a text file named as the older one."""
     if tree := folder.find(prefix + TREE):
-        return tree
+        return TREE, tree
     old = folder.find(prefix + AGGREGATE)
-    return old if old and (_points_to_arrays(old.head()) or FLAX.sniff(old)) else None
+    return (AGGREGATE, old) if old and (_points_to_arrays(old.head()) or FLAX.sniff(old)) else None
 
 
 def _items(folder: Folder, limits: Limits) -> Sequence[str]:
@@ -80,10 +80,10 @@ class OrbaxFormat(ForeignFormat):
                 return None
             name, tree = items.popitem()
             prefix = f"{name}/"
-        _check_finished(tree)
+        _check_finished(tree[1])
         from ckptio._formats.orbax.reader import read
 
-        return read(folder, prefix, tree, limits)
+        return read(folder, prefix, *tree, limits)
 
     def locate(self, nodes: Sequence[Deferred], limits: Limits) -> list[Node]:
         from ckptio._formats.orbax.chunks import locate

@@ -18,7 +18,7 @@ from ckptio._formats.tally import Tally
 from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
 
 _NO_ROOT = 2**64 - 1
-_HEADER, _CRC, _UUID, _ZSTD_LEVEL = 12, 4, 16, 4
+_HEADER, _UUID, _ZSTD_LEVEL, CRC_BYTES = 12, 16, 4, 4
 
 
 class Value(NamedTuple):
@@ -44,6 +44,12 @@ class _Child(NamedTuple):
 
 def _damaged(cause: str) -> Error:
     return damaged("OCDBT index", cause)
+
+
+def check_crc(source: Source, data: bytes, label: str) -> None:
+    """Raise unless `data` ends with the CRC-32C of the rest of it."""
+    if crc32c(data[:-CRC_BYTES]) != int.from_bytes(data[-CRC_BYTES:], "little"):
+        raise crc_failure(source.url, label)
 
 
 class _Columns:
@@ -112,11 +118,10 @@ class Database:
             level = below
 
     def _body(self, source: Source, data: bytes, magic: bytes) -> _Columns:
-        if len(data) < _HEADER + 2 + _CRC or data[:_HEADER] != magic + len(data).to_bytes(8, "little"):
+        if len(data) < _HEADER + 2 + CRC_BYTES or data[:_HEADER] != magic + len(data).to_bytes(8, "little"):
             raise _damaged("a node has the wrong start or length")
-        if crc32c(data[:-_CRC]) != int.from_bytes(data[-_CRC:], "little"):
-            raise crc_failure(source.url, "the OCDBT index")
-        version, compression, body = data[_HEADER], data[_HEADER + 1], data[_HEADER + 2 : -_CRC]
+        check_crc(source, data, "the OCDBT index")
+        version, compression, body = data[_HEADER], data[_HEADER + 1], data[_HEADER + 2 : -CRC_BYTES]
         if version or compression > 1:
             raise UnsupportedError(f"ckptio does not read OCDBT version {version}, compression {compression}")
         pieces = []

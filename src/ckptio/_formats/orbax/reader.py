@@ -24,19 +24,24 @@ from ckptio._stream.arrays import read_array
 _STRINGS = "_strings.json"
 
 
-def read(folder: Folder, prefix: str, tree_file: Source, limits: Limits) -> Contents:
+def read(folder: Folder, prefix: str, tree_name: str, tree_file: Source, limits: Limits) -> Contents:
     """List the item whose paths in `folder` start with `prefix`, from its `_METADATA` or its msgpack."""
     try:
-        return _Item(folder, prefix, tree_file, limits).contents()
+        return _Item(folder, prefix, tree_name, tree_file, limits).contents()
     except RecursionError:
         raise LimitError("the tree is nested more deeply than Python's recursion limit") from None
 
 
 class _Item:
-    def __init__(self, folder: Folder, prefix: str, tree_file: Source, limits: Limits) -> None:
+    def __init__(
+        self, folder: Folder, prefix: str, tree_name: str, tree_file: Source, limits: Limits
+    ) -> None:
         self._folder, self._prefix, self._tree_file, self._limits = folder, prefix, tree_file, limits
         self._chunks = Tally(limits, "max_file_tensors", "the number of chunks")
-        if tree_file.url.endswith(TREE):
+        self._padding = Tally(
+            limits, "max_expanded_bytes", "the size of what chunks hold outside their arrays"
+        )
+        if tree_name == TREE:
             self._metadata = convert(read_object(tree_file, limits), TreeMetadata, TREE)
             self._tree = trees.from_metadata(self._metadata, cache(self._aggregate), limits)
         else:
@@ -91,7 +96,9 @@ class _Item:
             return unknown_dtype(array.dtype)
         for shape in (array.shape, array.layout.chunk):
             checked_size(pointer.name, dtype, shape, self._limits)
-        self._chunks.add(prod(chunks.grid(array.shape, array.layout.chunk)))
+        self._chunks.add(count := prod(chunks.grid(array.shape, array.layout.chunk)))
+        # What lies past the edge is decoded too, to reach each chunk's checksum.
+        self._padding.add(count * dtype.nbytes(array.layout.chunk) - dtype.nbytes(array.shape))
         return chunks.array_node(dtype, array, partial(self._get, pointer.name), self._limits)
 
     def _number(self, name: str, node: Node) -> Any:
