@@ -122,6 +122,17 @@ def chains_of(built: Built) -> set[tuple[str, tuple[str, ...]]]:
     return {(outline(m), tuple(key for key, _ in groupby(map(outline, c)))) for m, c in children.items()}
 
 
+def switched(key: str, value: Any) -> Any:
+    """The setting's other value, if it is of a kind that adds or removes modules."""
+    if type(value) is bool:
+        return not value
+    if type(value) is int and key.endswith("lora_rank"):
+        return None
+    if key == "layer_types" and value and "full_attention" not in value:
+        return ["full_attention", *value[1:]]
+    return 1 if type(value) is int and value == 0 and "token" not in key else value
+
+
 def builds_of(model_type: str) -> dict[str, list[Built]]:
     """Each class of the table, with the default settings, and with each switch that changes a module."""
     config = transformers.CONFIG_MAPPING[model_type]()
@@ -143,8 +154,8 @@ def builds_of(model_type: str) -> dict[str, list[Built]]:
     common = vars(transformers.PretrainedConfig()).keys() - {"tie_word_embeddings", "add_cross_attention"}
     variants = [base]
     for path, value in own.items():
-        if type(value) is bool and path[1] not in {*common, "use_cache"}:
-            other = build(first, config, settings := base | {path: not value})
+        if (changed := switched(path[1], value)) is not value and path[1] not in {*common, "use_cache"}:
+            other = build(first, config, settings := base | {path: changed})
             variants += [settings] if other and other[:2] != usual[:2] else []
     found = {each.__name__: [build(each, config, settings) for settings in variants] for each in every}
     return {name: list(filter(None, builds)) for name, builds in found.items() if builds[0]}

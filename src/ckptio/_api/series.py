@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Integral
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, overload
 
 from ckptio._addresses.owners import assign
@@ -80,25 +81,30 @@ class Series(Mapping[int, Checkpoint]):
         return f"<Series{self._title}: {self._steps()}>"
 
     def _derived(self, step: int, function: Callable[[Checkpoint], Checkpoint]) -> Checkpoint:
-        return function(self[step])
+        if not isinstance(result := function(self[step]), Checkpoint):
+            raise TypeError(
+                f"the function of a series' map gives a Checkpoint, not a {type(result).__name__}"
+            )
+        return result
 
-    def _each(self, function: Callable[[Checkpoint], Checkpoint], what: str) -> "Series":
+    def map(self, function: Callable[[Checkpoint], Checkpoint]) -> "Series":
+        """The series of what `function` makes of each step, when that is used.
+
+        >>> run = ckptio.series(["model", "tuned"])
+        >>> run.map(lambda ckpt: ckpt - run[0]).stats("embed.*")["max"].to_pylist()
+        [0.0, 1.0]
+        """
         return Series(
-            {step: partial(self._derived, step, function) for step in self}, f"{self._title}, {what}"
+            {step: partial(self._derived, step, function) for step in self}, f"{self._title}, edited"
         )
+
+    def _each(self, function: Callable[[Checkpoint], Checkpoint], _: str) -> "Series":
+        return self.map(function)
 
     @property
     def optimizer(self) -> "Series":
         """The series of each step's `optimizer`."""
-        return self._each(_optimizer, "optimizer state")
-
-    def subtree(self, prefix: str) -> "Series":
-        """The series of each step's `subtree(prefix)`. "auto" finds the model in a training checkpoint.
-
-        >>> list(ckptio.series(["model", "tuned"]).subtree("embed")[1])
-        ['weight']
-        """
-        return self._each(partial(Checkpoint.subtree, prefix=prefix), f"under {quote(prefix)}")
+        return Series(self.map(attrgetter("optimizer"))._openers, f"{self._title}, optimizer state")
 
     def _table(
         self, steps: list[int], measure: "Callable[[int, Callback], pa.Table]", label: str, progress: Progress
@@ -179,10 +185,6 @@ class Series(Mapping[int, Checkpoint]):
             return diff(self[before[step]], self[step], *globs, atol=atol, memory=memory, progress=advance)
 
         return self._table(list(before), measure, "diff", progress)
-
-
-def _optimizer(ckpt: Checkpoint) -> Checkpoint:
-    return ckpt.optimizer
 
 
 def _by_cause(failures: Mapping[int, Error]) -> Iterable[tuple[Error, list[int]]]:

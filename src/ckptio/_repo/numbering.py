@@ -41,15 +41,19 @@ def by_table(nodes: Mapping[str, Node], config: Json | None) -> list[list[Parame
     known = {key: each for key, each in orders.items() if architecture.name in each.classes}
     if major.isdecimal() and major not in known:
         return []
-    same = first_names(nodes).keys()
+    shapes, same = {name: node.shape for name, node in nodes.items()}, first_names(nodes)
     # Some writers store a copy of a tied weight.
-    copies = {name for names in architecture.ties for name in [n for n in nodes if n in names][1:]}
-    found = (
-        parameters(order, {name: node.shape for name, node in nodes.items() if name not in left_out})
-        for order in known.values()
-        for left_out in ([same, same | copies] if copies - same else [same])
-    )
-    return list(filter(None, found))
+    copies = {name: names[0] for names in architecture.ties for name in names[1:]}
+    found = filter(None, (parameters(order, shapes) for order in known.values()))
+    return [_untied(order, ties) for order in found for ties in (same, copies)]
+
+
+def _untied(order: list[Parameter], ties: Mapping[str, str]) -> list[Parameter]:
+    """Each parameter once, where it first comes."""
+    first: dict[str, Parameter] = {}
+    for each in order:
+        first.setdefault(ties.get(each.name, each.name), each)
+    return list(first.values())
 
 
 def _is_buffer(name: str, node: Node) -> bool:
@@ -59,12 +63,12 @@ def _is_buffer(name: str, node: Node) -> bool:
 
 def as_saved(nodes: Mapping[str, Node]) -> list[Parameter]:
     """The parameters of a state dict whose file has kept its order, if it has only well-known buffers."""
-    same = first_names(nodes)
-    return [
+    order = [
         Parameter(name, node.shape, is_decayed=len(node.shape) > 1)
         for name, node in nodes.items()
-        if node.dtype.kind in ("float", "complex") and name not in same and not _is_buffer(name, node)
+        if node.dtype.kind in ("float", "complex") and not _is_buffer(name, node)
     ]
+    return _untied(order, first_names(nodes))
 
 
 def _groupings(order: list[Parameter], count: int) -> Iterator[Groups]:
