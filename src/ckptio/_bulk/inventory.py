@@ -13,7 +13,7 @@ from ckptio._bulk import search
 from ckptio._bulk.choice import Choice
 from ckptio._bulk.survey import ancestors, join, surveyed
 from ckptio._checks.config import config_notes
-from ckptio._checks.source import split_inputs
+from ckptio._checks.source import share_of_megatron, split_inputs
 from ckptio._checks.tensors import empty_parameters
 from ckptio._core.errors import Error, FormatError, LimitError, UnsupportedError
 from ckptio._core.limits import Limits
@@ -135,6 +135,8 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
         row |= {"architecture": _architecture(model), "quantization": model.quantization}
         is_repo = model.source and model.source.is_repo
         unfit = doubts_of(config_notes(model if model.is_pipeline else pick_model(model)) if is_repo else ())
+        for share in filter(None, map(share_of_megatron, models)):
+            raise UnsupportedError(share)
         for problem in (*split_inputs(model), *empty_parameters(model), *unfit):
             raise FormatError(str(problem))
     except NotUnpacked as error:  # It may hold pickles, as most such archives do.

@@ -37,6 +37,10 @@ def folder_hint(files: Collection[str], folders: Collection[str]) -> str:
     """A sentence to add to the error for a folder with no weights, or nothing."""
     if "data.pkl" in files and "data" in folders:
         return ". It is a PyTorch file that was unzipped: zip the folder again, and open the zip"
+    if any(re.fullmatch(r"mp_rank(_\d+)+", name) for name in folders):
+        return ". Those are Megatron's ranks, which ckptio does not join: export the model with its own tools"
+    if "latest_checkpointed_iteration.txt" in files:
+        return ". It is a run of Megatron's, whose mp_rank folders ckptio does not join"
     return ""
 
 
