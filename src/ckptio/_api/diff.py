@@ -37,12 +37,14 @@ def _models(a: Any, b: Any, stack: ExitStack) -> list[Model]:
 
 def _lined_up(models: list[Model]) -> list[Model]:
     """A GGUF takes transformers' names and order of rows, where that gives it more of the other's names."""
+    a, b = models
+    if a.stored.keys() == b.stored.keys():
+        return models
     from ckptio._edits.llama_cpp.families import as_transformers
 
     def shared(pair: list[Model]) -> int:
         return len(pair[0].values.names.keys() & pair[1].values.names.keys())
 
-    a, b = models
     if shared(models) == min(len(a.values), len(b.values)):
         return models
     return max([models, [as_transformers(a) or a, b], [a, as_transformers(b) or b]], key=shared)

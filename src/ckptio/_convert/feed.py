@@ -156,7 +156,7 @@ class _Feed:
             if (got, offset) != (name, done):
                 raise PlanError(
                     f"expected the chunk of {quote(name)} at offset {done:,}, and got that of {quote(got)} "
-                    f"at {offset:,}: chunks must come once each, in the order of the catalog"
+                    f"at {offset:,}: chunks must come once each, in the order of the catalog (`ckpt.table()`)"
                 )
             # Beside numbers, the dtype tells only what they were read from.
             if tuple(shape) != node.shape or (isinstance(data, memoryview) and dtype != node.dtype):

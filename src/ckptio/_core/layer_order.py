@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import compress, count, repeat
+from operator import ne
+from string import ascii_letters, digits
 from typing import TypeVar
 
 from ckptio._core.caching import cached_attribute
@@ -9,7 +12,7 @@ from ckptio._core.collector import collector_paused
 
 # A layer's number ends a word, as in `layers.3.mlp` and `block3/kernel`, and unlike the first of `conv3x3`.
 _UP_TO_LAST_NUMBER = re.compile(r"(?:[^0-9]*+(?:[0-9]++[^0-9./_]++[^0-9]*+)*+[0-9]{1,18}+){0,8}+")
-_DIGITS = "0123456789"
+_AFTER_NUMBERS = f"{ascii_letters}._/"
 
 T = TypeVar("T")
 _Key = tuple[int, ...]
@@ -23,37 +26,37 @@ def in_layer_order(names: Iterable[str]) -> list[str]:
     and all else keeps its order.
     """
     names = list(names)
-    head_of = _UP_TO_LAST_NUMBER.match
     keys: dict[str, _Key] = {"": ()}
     families: dict[str, _Key] = {}
 
-    def key_of(head: str, at: int) -> _Key:
-        """For a start of a name that ends in a number: each family's first place, and the number in it."""
-        family = head.rstrip(_DIGITS)
-        if (start := families.get(family)) is None:
-            outer = head_of(family)[0]  # type: ignore[index]
-            start = families[family] = (*(keys[outer] if outer in keys else key_of(outer, at)), at)
-        key = keys[head] = (*start, int(head[len(family) :]))
+    def key_of(start: str, at: int) -> _Key:
+        """For each number in the start of a name: the place where its family began, and the number."""
+        head = _UP_TO_LAST_NUMBER.match(start)[0]  # type: ignore[index]
+        if (key := keys.get(head)) is None:
+            family = head.rstrip(digits)
+            if (outer := families.get(family)) is None:
+                outer = families[family] = (*key_of(family, at), at)
+            key = keys[head] = (*outer, int(head[len(family) :]))
         return key
 
-    heads: list[str] = [head_of(name)[0] for name in names]  # type: ignore[index]
-    found = [keys.get(head) or (key_of(head, at) if head else ()) for at, head in enumerate(heads)]
+    # Neighbours that differ only after their last number move as one, which saves most of the work.
+    starts = list(map(str.rstrip, names, repeat(_AFTER_NUMBERS)))
+    cuts = [*compress(count(), map(ne, starts, [None, *starts])), len(names)]
+    found = [key_of(starts[at], at) for at in cuts[:-1]]
     if _ascend(found):
         return names
-    places = [(*key, at) for at, key in enumerate(found)]
-    return [names[place[-1]] for place in sorted(places)]
+    runs = sorted([(*key, start, stop) for key, start, stop in zip(found, cuts, cuts[1:])])
+    return [name for run in runs for name in names[run[-2] : run[-1]]]
 
 
 def _ascend(keys: Iterable[_Key]) -> bool:
     """Whether no family's numbers ever go down."""
     highest: dict[_Key, int] = {}
-    before: _Key = ()
     for key in keys:
-        for at in range(1, len(key), 2) if key is not before else ():
+        for at in range(1, len(key), 2):
             if highest.get(family := key[:at], 0) > key[at]:
                 return False
             highest[family] = key[at]
-        before = key
     return True
 
 

@@ -70,14 +70,15 @@ def _prefixes(longer: Iterable[str], shorter: Collection[str]) -> Counter[str]:
 
 def alignment(a: Collection[str], b: Collection[str], a_name: str, b_name: str | None) -> str:
     """Advice if most names differ only by a prefix, or else nothing. A side with no name is not edited."""
-    only_a, only_b = set(a).difference(b), set(b).difference(a)
+    if not (only_a := set(a).difference(b)) or not (only_b := set(b).difference(a)):
+        return ""
     options = []
     for prefix, count in _prefixes(sorted(only_a), only_b).most_common(1):
         options.append((count, f"{a_name}.subtree({quote(prefix)})"))
     for prefix, count in _prefixes(sorted(only_b), only_a).most_common(1):
         added = f"{a_name}.rename(lambda name: {quote(prefix + '.')} + name)"
         options.append((count, f"{b_name}.subtree({quote(prefix)})" if b_name else added))
-    if only_a and only_b and len(tops := {name.partition(".")[0] for name in only_a}) == 1:
+    if len(tops := {name.partition(".")[0] for name in only_a}) == 1:
         (old,) = tops
         bare = {name.partition(".")[2] for name in only_a}
         for prefix, count in _prefixes(sorted(only_b), bare).most_common(1):

@@ -1,16 +1,17 @@
 """Comparing two models, tensor by tensor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from math import sqrt
 from typing import Any
 
 import pyarrow as pa
 
+from ckptio._core.collector import collector_paused
 from ckptio._core.errors import quote, warn
 from ckptio._core.layer_order import in_layer_order
 from ckptio._core.names import alignment
-from ckptio._core.nodes import Node, first_names
+from ckptio._core.nodes import Node
 from ckptio._core.progress import Progress
 from ckptio._core.sizes import counted
 from ckptio._explore.catalog import as_table
@@ -40,14 +41,15 @@ _MOST_UNCOUNTED = 10_000
 Row = tuple[Any, ...]
 
 
-def _row(name: str, status: str, notes: Iterable[str | None], found: Difference | None = None) -> Row:
-    note = "; ".join(filter(None, notes)) or None
+def _row(name: str, status: str, notes: list[str], found: Difference | None = None) -> Row:
+    note = "; ".join(notes) or None
     if found is None:
         return name, status, None, None, None, None, note, None, None, None
     if not found.is_measured:
         return name, status, None, None, None, found.differing, note, found.not_finite, None, None
-    measures, norms = (found.largest, found.relative, found.cosine), (found.gap_squares, found.a_squares)
-    return name, status, *measures, found.differing, note, found.not_finite, *map(sqrt, norms)
+    gap, norm = sqrt(found.gap_squares), sqrt(found.a_squares)
+    largest, relative, cosine = found.largest, found.relative, found.cosine
+    return name, status, largest, relative, cosine, found.differing, note, found.not_finite, gap, norm
 
 
 def _only_in(side: Model, other: Model, here: str, there: str, notes: dict[str, str]) -> Iterator[Row]:
@@ -62,7 +64,10 @@ def _only_in(side: Model, other: Model, here: str, there: str, notes: dict[str, 
             return f"skipped in {there}: {other.skipped[name]}"
         return f"tied to {quote(shared[node])} in {here}, which {there} has" if node in shared else None
 
-    return (_row(name, f"only_{here}", [note(name, node), notes.get(name)]) for name, node in missing.items())
+    return (
+        _row(name, f"only_{here}", [*filter(None, [note(name, node), notes.get(name)])])
+        for name, node in missing.items()
+    )
 
 
 def _unread(a: Model, b: Model) -> Iterator[Row]:
@@ -70,7 +75,7 @@ def _unread(a: Model, b: Model) -> Iterator[Row]:
     for name in a.skipped | b.skipped:
         if name not in a.stored and name not in b.stored:
             reasons = {"a": a.skipped.get(name), "b": b.skipped.get(name)}
-            yield _row(name, "unread", (f"skipped in {side}: {why}" for side, why in reasons.items() if why))
+            yield _row(name, "unread", [f"skipped in {side}: {why}" for side, why in reasons.items() if why])
 
 
 def _compared(name: str, a: Node, b: Node, difference: Difference | None, remark: str | None) -> Row:
@@ -78,7 +83,7 @@ def _compared(name: str, a: Node, b: Node, difference: Difference | None, remark
     if a.shape != b.shape:
         status, notes = "shape", [f"{list(a.shape)} in a, {list(b.shape)} in b"]
         if difference is None:
-            return _row(name, status, [*notes, remark])
+            return _row(name, status, [*notes, remark] if remark else notes)
         notes.append(f"measured over the first {counted(min(a.shape[0], b.shape[0]), 'row')}")
     elif a.dtype is not b.dtype:
         status, notes = "dtype", [f"{a.dtype} in a, {b.dtype} in b"]
@@ -89,7 +94,7 @@ def _compared(name: str, a: Node, b: Node, difference: Difference | None, remark
         difference = None
     elif difference.not_finite:
         notes.append(f"NaN or infinity at {counted(difference.not_finite, 'differing position')}")
-    return _row(name, status, [*notes, remark], difference)
+    return _row(name, status, [*notes, remark] if remark else notes, difference)
 
 
 def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]]:
@@ -97,8 +102,8 @@ def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]
 
     That is what added tokens do. A vector counts only if a matrix grew alike, as a head's bias does.
     """
-    shapes = ((name, node.shape, b[name].shape) for name, node in a.items() if name in b)
-    grown = {n: (x[0], y[0]) for n, x, y in shapes if x != y and x and y and x[1:] == y[1:]}
+    shapes = [(n, node.shape, b[n].shape) for n, node in a.items() if node.shape != b.get(n, node).shape]
+    grown = {name: (x[0], y[0]) for name, x, y in shapes if x and y and x[1:] == y[1:]}
     of_matrices = {counts for name, counts in grown.items() if len(a[name].shape) > 1 and min(counts)}
     kept = {name: range(min(counts)) for name, counts in grown.items() if counts in of_matrices}
     return [
@@ -106,13 +111,11 @@ def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]
     ]
 
 
-def _uncounted(a: dict[str, Node], b: dict[str, Node]) -> Iterator[str]:
-    """What a total leaves out: counters, indices, and the second name of what is tied on both sides."""
-    ours, theirs = first_names(a), first_names(b)
-    for name, node in a.items():
-        if node.dtype.kind in ("bool", "int", "uint") or (
-            name in ours and (name in theirs or ours[name] in theirs)
-        ):
+def _uncounted(nodes: dict[str, Node], measured: dict[str, Difference]) -> Iterator[str]:
+    """What a total leaves out: counters, indices, and a name that shares another's measures, being tied."""
+    seen: dict[int, str] = {}
+    for name, difference in measured.items():
+        if nodes[name].dtype.kind in ("bool", "int", "uint") or seen.setdefault(id(difference), name) != name:
             yield name
 
 
@@ -133,9 +136,10 @@ def diff(
         _only_in(right, left, "b", "a", notes),
         _unread(left, right),
     )
-    rows = dict.fromkeys(a, ()) | {row[0]: row for row in found}
+    with collector_paused():
+        rows = dict.fromkeys(a, ()) | {row[0]: row for row in found}
     if advice := alignment(a, b, "a", "b"):
         warn(advice)
-    uncounted = list(islice(_uncounted(a, b), _MOST_UNCOUNTED)) if data else []
+    uncounted = list(islice(_uncounted(a, measured), _MOST_UNCOUNTED))
     table = as_table(map(rows.__getitem__, in_layer_order(rows)), SCHEMA)
     return marked(table, "diff", header_only=not data, uncounted=uncounted)

@@ -135,7 +135,7 @@ def measure(values: Array) -> Moments:
     """The moments of flat float32 or float64 values."""
     if not (count := len(values)):
         return Moments()
-    low, high = float(values.min()), float(values.max())
+    low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
     if not (isfinite(low) and isfinite(high)):
         moments = measure(values[np.isfinite(values)])
         moments.nans = int(np.count_nonzero(nans := np.isnan(values)))

@@ -33,6 +33,8 @@ def not_finite(row: Row) -> int:
 def _damage(row: Row) -> Finding | None:
     if count := not_finite(row):
         return Finding(NOT_FINITE, "none finite" if count == row.get("count") else f"{count:,} not finite")
+    if row.get("differing") == 0 and row.get("rel_l2", 0) is None:
+        return Finding(NOT_FINITE, "none finite")
     if row.get("count", 1) and (row.get("absmax") == 0 or row.get("zeros", -1) == row.get("count")):
         return Finding(ALL_ZERO, ALL_ZERO)
     # A diff has no cosine where a side is all zero, and it is b if that lies exactly ‖a‖ away.

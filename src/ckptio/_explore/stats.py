@@ -1,5 +1,6 @@
 """`Checkpoint.stats`: one row a tensor, from one pass."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -58,8 +59,9 @@ def _hashing(windows: Iterable[list[Units]], hashes: dict[str, str]) -> Iterator
 
 def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tuple[Any, ...]:
     """One tensor's row. `read` is the part that was measured, and a sample's totals are scaled up."""
-    partial = read.count < node.count
-    scale = node.count / read.count if partial else 1
+    size = node.count
+    partial = read is not node and read.count < size
+    scale = size / read.count if partial else 1
     spread: tuple[float | None, ...] = (None,) * 4
     totals: tuple[float | None, ...] = (None,) * 4
     absmax = None
@@ -67,11 +69,10 @@ def _row(name: str, node: Node, read: Node, moments: Moments, digest: str) -> tu
         spread = moments.low, moments.high, moments.mean, moments.std
         absmax = max(abs(moments.low), abs(moments.high))
     if has_values(node.dtype):
-        counts = moments.zeros, moments.nans, moments.infs
-        norm = moments.norm * sqrt(scale) if moments.finite or not node.count else None
-        totals = norm, *(round(count * scale) for count in counts)
+        norm = moments.norm * sqrt(scale) if moments.finite or not size else None
+        totals = norm, round(moments.zeros * scale), round(moments.nans * scale), round(moments.infs * scale)
     of_all = (None, True, None) if partial else (digest, False, moments.first_nan)
-    return name, node.dtype, node.count, *spread, *totals, *of_all, absmax
+    return name, node.dtype, size, *spread, *totals, *of_all, absmax
 
 
 def stats_of_one(model: Model, memory: int) -> dict[str, Any]:
@@ -116,7 +117,7 @@ def stats(
             for strip in scan.strips(piece)
         ]
 
-    totals = {name: Moments() for name in wanted}
+    totals: defaultdict[str, Moments] = defaultdict(Moments)
     hashes: dict[str, str] = {}
     asked = {n: node for n, node in nodes.items() if values.get(n) is node} if columns else {}
     nbytes = sum(node.nbytes for each in (asked, wanted) for node in each.values())
@@ -129,7 +130,8 @@ def stats(
         cells = own_columns.measured(asked, columns, parse_size(memory), meter) if asked else {}
         for nbytes, strips in results:
             for name, moments in strips:
-                totals[name].add(moments)
+                if (total := totals.setdefault(name, moments)) is not moments:
+                    total.add(moments)
             meter.add(nbytes)
     # The hash is of the stored bytes, which takes a pass of its own over weights that were scaled.
     scaled = (name for name in coded if name in wanted and name not in blocks)

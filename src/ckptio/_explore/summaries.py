@@ -6,7 +6,7 @@ from math import hypot, inf
 
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore.columns import number
-from ckptio._explore.notable import ALL_ZERO, OUTLYING, Finding, Row, not_finite
+from ckptio._explore.notable import ALL_ZERO, NOT_FINITE, OUTLYING, Finding, Row, not_finite
 
 Rows = Sequence[Row]
 
@@ -86,7 +86,9 @@ def _changes(rows: Rows, uncounted: Container[str]) -> Iterator[str]:
 
 def of_diff(rows: Rows, found: Mapping[int, Finding], mark: Row) -> list[str]:
     statuses = (of_statuses(rows) or "no tensors") + _over_steps(rows)
-    head = "; ".join([statuses, *_kinds(found)]) + (" (headers only)" if mark["header_only"] else "")
+    lost = sum(each.kind == NOT_FINITE and not not_finite(rows[at]) for at, each in found.items())
+    kinds = [f"{lost:,} with nothing finite on either side"] * bool(lost) + _kinds(found)
+    head = "; ".join([statuses, *kinds]) + (" (headers only)" if mark["header_only"] else "")
     has_changed = any(row.get("differing") for row in rows)
     return [head, *(_changes(rows, set(mark.get("uncounted", ()))) if has_changed else ())]
 

@@ -23,9 +23,13 @@ _JUDGED = {"step", "name", "dtype", "count", "std", "absmax", "zeros", "nans", "
 _JUDGED |= {"status", "rel_l2", "cosine", "differing", "not_finite", "l2", "l2_a"}
 # These say nothing while they are empty, and would push the rest out of sight.
 _OPTIONAL = {"first_nan", "sampled", "note", "alias_of", "error", "pickles", "quantization", "architecture"}
-_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing", "not_finite", "refused_imports"}
+_OPTIONAL |= {"file", "max_abs", "rel_l2", "cosine", "differing", "refused_imports"}
 # These follow from the others, so they show only in a table that has been cut down to a few columns.
-_IMPLIED = {"catalog": ("layer", "part"), "stats": ("layer", "part"), "diff": ("l2", "l2_a", "layer", "part")}
+_IMPLIED = {
+    "catalog": ("layer", "part"),
+    "stats": ("layer", "part"),
+    "diff": ("not_finite", "l2", "l2_a", "layer", "part"),
+}
 _FEW_COLUMNS = 7
 _WRAPPED = ("note", "error")
 _FINDING = "stands out"
@@ -66,8 +70,8 @@ def _is_alarming(column: str, value: Any) -> bool:
         return bool(value)
     if column == "refused_imports":
         return any(not name.startswith("<not read") for name in value or ())
-    if column == "status":
-        return bool(value == "broken")
+    if column in ("status", "note"):
+        return value == "broken" or "NaN or infinity at" in str(value)
     return value is not None and (column == "first_nan" or (isinstance(value, float) and not isfinite(value)))
 
 
@@ -84,7 +88,7 @@ def _folded(rows: list[Row], order: list[int], kept: set[int]) -> Iterator[int |
     broken = (at for at in unusual if rows[at]["status"] == "broken")
     counts = Counter(row.get("status") for row in rows)
     rare = sorted(
-        (at for at in unusual if counts[rows[at]["status"]] <= len(rows) / 2),
+        (at for at in unusual if counts[rows[at]["status"]] < len(rows) / 2),
         key=lambda at: counts[rows[at]["status"]],
     )
     hidden = set(middle).difference(kept, islice(broken, _MOST_UNUSUAL), islice(rare, _MOST_UNUSUAL))
@@ -131,7 +135,7 @@ def _header(columns: list[str], rows: list[Row], mark: Row) -> list[str]:
     """The columns that have something to say. What the reader came for goes where it is not out of sight."""
 
     def is_empty(name: str) -> bool:
-        nothing = (None, "", [], 0) if name in ("sampled", "not_finite") else (None, "", [])
+        nothing = (None, "", [], False) if name == "sampled" else (None, "", [])
         return name in _OPTIONAL and all(row[name] in nothing for row in rows)
 
     leading = [
@@ -170,7 +174,9 @@ def shown(table: pa.Table, mark: Row) -> DisplayTable:
 def as_html(table: DisplayTable) -> str:
     def style(name: str, cell: Cell) -> str:
         colour = html.ALARM if cell.alarming else _WARNING if name == _FINDING and cell.text else ""
-        return ";".join(filter(None, [colour, "" if name in _WRAPPED else "white-space:nowrap"]))
+        return ";".join(
+            filter(None, [colour, "min-width:28em" if name in _WRAPPED else "white-space:nowrap"])
+        )
 
     def cells(row: list[Cell] | str) -> list[str]:
         if isinstance(row, str):
