@@ -5,6 +5,7 @@ import re
 import threading
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pyarrow.compute as pc
 import pytest
@@ -94,7 +95,7 @@ def test_own_columns():
     assert table["name"].to_pylist() == list(map(UP, range(12)))
     for name, row in rows(table).items():
         assert row["sum"] == pytest.approx(tensors[name].sum(dtype=np.float64))
-        assert row["corner"] == tensors[name][0, 0].astype("bfloat16").item()
+        assert row["corner"] == tensors[name][0, 0].astype(ml_dtypes.bfloat16).item()
         assert row["rows"] == tensors[name].max(1).tolist()
     assert seen == sorted(seen)
     assert seen[-1] == (2 * 12 * 256,) * 2

@@ -543,7 +543,7 @@ class Checkpoint(Mapping[str, Tensor]):
             globs: Measure only the tensors that match any of these.
             columns: More columns, each from a function that is given the whole lazy tensor. Several threads
                 call them, for as many tensors at a time as fit in `memory`.
-            sample: Estimate a larger tensor from this many of its bytes. Its row then says `sampled`.
+            sample: Estimate a larger tensor from about this many bytes of its file. Its row says `sampled`.
             memory: The most tensor data to hold at a time.
             progress: Whether to show a bar, or a function of `(bytes_done, bytes_total)`.
 

@@ -78,7 +78,7 @@ def stats(
         table = (source := prepared(source)).stats(sample=sample, memory=memory)
         skipped, read = source.skipped, f"; read {format_size(source.traffic.bytes)}"
     else:
-        table, skipped, read = source._each(prepared, "").stats(sample=sample, memory=memory), {}, ""  # noqa: SLF001
+        table, skipped, read = source.map(prepared).stats(sample=sample, memory=memory), {}, ""
     listed = choose(rows := table.to_pylist())
     if flags.as_json:
         output.as_json({"tensors": listed, "skipped": skipped})

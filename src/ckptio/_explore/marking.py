@@ -32,7 +32,7 @@ def mark_of(table: pa.Table) -> dict[str, Any]:
 def by_step(tables: Mapping[int, pa.Table]) -> pa.Table:
     """One or more results of `stats`, or of `diff`, as one table with the column `step` in front."""
     marks = list(map(mark_of, tables.values()))
-    details = marks[0] | {
+    details: dict[str, Any] = marks[0] | {
         "shapes": {name: shape for mark in marks for name, shape in mark.get("shapes", {}).items()},
         "uncounted": sorted({name for mark in marks for name in mark.get("uncounted", ())}),
     }

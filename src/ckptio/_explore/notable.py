@@ -109,7 +109,8 @@ def _globs(names: Iterable[str]) -> Iterator[str]:
 
 def named(rows: Iterable[Row]) -> Iterator[str]:
     """Every one of these tensors, in few words."""
-    names, steps = defaultdict(list), defaultdict(list)
+    names: defaultdict[object, list[str]] = defaultdict(list)
+    steps: defaultdict[str, list[str]] = defaultdict(list)
     for row in rows:
         names[row.get("step")].append(row["name"])
     for step, own in names.items():

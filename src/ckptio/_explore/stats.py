@@ -21,7 +21,8 @@ from ckptio._explore.catalog import as_table
 from ckptio._explore.layers import layers_and_parts
 from ckptio._explore.marking import marked
 from ckptio._explore.moments import Moments, measure
-from ckptio._explore.scan import Scan, Units, is_small, read_whole, sampled
+from ckptio._explore.sampling import sampled
+from ckptio._explore.scan import Scan, Units, is_small, read_whole
 from ckptio._explore.values import has_values, reals
 from ckptio._repo.model import Model
 from ckptio._stream.schema import LAYER_AND_PART
@@ -98,7 +99,7 @@ def stats(
 ) -> pa.Table:
     """Tensors are read in the files' order, and listed in the layers'."""
     own_columns.check_names(columns, [*_COLUMNS, "note", "step"])
-    scan, values = Scan(memory), model.values
+    scan, values = Scan(memory, is_sample=sample is not None), model.values
     nodes, notes = values.readable()
     most = None if sample is None else parse_size(sample)
     first = first_names(nodes)

@@ -108,7 +108,7 @@ def _layout(rows: list[Row], found: Mapping[int, Finding]) -> list[int | str]:
         first, lines = [*first, *own[:cut], *names], lines + names
     movers = set(summaries.movers(rows))
     if found and "name" in rows[0] and _is_sorted_by_user(rows):
-        return [*_folded(rows, list(range(len(rows))), movers.union(filter(found.get, first))), *lines]
+        return [*_folded(rows, list(range(len(rows))), movers | (found.keys() & first)), *lines]
     return [*first, *_folded(rows, [at for at in range(len(rows)) if at not in found], movers)]
 
 
@@ -135,7 +135,7 @@ def _header(columns: list[str], rows: list[Row], mark: Row) -> list[str]:
     """The columns that have something to say. What the reader came for goes where it is not out of sight."""
 
     def is_empty(name: str) -> bool:
-        nothing = (None, "", [], False) if name == "sampled" else (None, "", [])
+        nothing: tuple[object, ...] = (None, "", [], False) if name == "sampled" else (None, "", [])
         return name in _OPTIONAL and all(row[name] in nothing for row in rows)
 
     leading = [
