@@ -74,6 +74,10 @@ def _through(effects: Effects, name: str, kernels: Kernels, units: Array, out: A
     return units
 
 
+def _place(node: Stored, out: Array, finish: Finish, data: memoryview) -> None:
+    finish(np.ndarray(out.shape, unit_dtype(node.dtype), data), out)
+
+
 def _compute(session: Session, name: str, shared: SharedInputs, node: Node, out: Array) -> None:
     """Compute a node whose inputs are all in memory, a strip at a time."""
     wait_until_set(shared.ready)
@@ -285,6 +289,10 @@ class ReadPlanner:
                 self._reads[stored.blob].append((node.offset, node.nbytes, data))
                 return iter(())
             node, out = replace(node, shape=(node.count,)), out.reshape(-1)
+        elif type(node) is Stored and node.strides is None and is_small_view(node):
+            # As each of an array's thousands of chunks is, for which a plan would cost more than the read.
+            place = partial(_place, node, out, self._finish(name, kernels))
+            return self._add_reads(node.blob, iter([((node.offset, node.nbytes, place), 1)]))
         spans = Spans(node, is_one_of_passes=is_part and self._session.is_shuffled)
         return self._add_reads(stored.blob, spans.reads(out, self._finish(name, kernels)))
 
