@@ -14,7 +14,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from msgspec import MsgspecError
+from msgspec import MsgspecError, ValidationError
 
 from ckptio._core import errors
 from ckptio._core.blobs import Source
@@ -58,6 +58,8 @@ class _Child:
         try:
             send(self.process.stdin, message)
             reply: Wanted | Listing | Refusal = receive(self.process.stdout, Wanted | Listing | Refusal)
+        except ValidationError as error:
+            raise damaged(f"a part of it has no place or no size ({error})") from None
         except (OSError, EOFError, MsgspecError, MemoryError, OverflowError):
             raise _Ended from None
         self.has_started = True
@@ -99,7 +101,9 @@ def end_idle() -> None:
 
 def _take_idle() -> _Child | None:
     with suppress(IndexError):
-        return _pool().idle.pop()
+        while (child := _pool().idle.pop()).process.poll() is not None:
+            child.end()  # To write to it would kill a program that does not ignore SIGPIPE.
+        return child
     return None
 
 
@@ -118,7 +122,7 @@ def _list(kept: _Child | None, source: Source, base: int, limits: Limits) -> Lis
         status = child.end()
         if -status == getattr(signal, "SIGPROF", None):
             raise damaged("libhdf5 does not get to the end of its structure") from None
-        if kept:  # It may have been idle too long, or harmed by an earlier file.
+        if kept:  # An earlier file may have harmed it.
             return _list(None, source, base, limits)
         if not child.has_started:
             raise _cannot_start(f"exit status {status}") from None

@@ -1,5 +1,6 @@
 """What h5py says of one group or dataset, as plain values. This runs in the lister's process."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from io import IOBase
@@ -8,7 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 from msgspec.structs import replace
 
 from ckptio._core.dtypes import DTYPES, Shape
@@ -26,6 +27,8 @@ _FLOATS = {
     (8, 63, 52, 11, 0, 52, 1023): "float64",
 }
 _COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
+# By size, the only types of Keras 3's variables that h5py saves as opaque. Keras labels only the second.
+_KERAS_OPAQUE, _KERAS_VARIABLE = {1: "float8_e4m3fn", 2: "bfloat16"}, re.compile(rb"/vars/\d+$")
 _NATIVE_COMPLEX = 11  # a class of types since HDF5 2.0
 
 
@@ -41,7 +44,7 @@ def _number_type(kind: Any, label: object = None) -> tuple[str, bool] | None:
     group, size = kind.get_class(), kind.get_size()
     if group == h5t.ENUM:
         return ("bool", False) if kind.dtype == bool and size == 1 else _number_type(kind.get_super())
-    if group == h5t.OPAQUE:  # Keras names the type in an attribute.
+    if group == h5t.OPAQUE:
         dtype = DTYPES.get(label) if isinstance(label, str) else None
         return (str(dtype), False) if dtype and (dtype.block, dtype.unit_bytes) == (1, size) else None
     if group == h5t.COMPOUND and kind.get_nmembers() == 2 and kind.dtype.kind == "c":
@@ -87,7 +90,7 @@ class Describer:
         found = h5o.open(file, path)
         if isinstance(found, h5g.GroupID):
             return Group(self._attributes(found), self._links(found))
-        return self._dataset(found) if isinstance(found, h5d.DatasetID) else Other({}, None)
+        return self._dataset(found, path) if isinstance(found, h5d.DatasetID) else Other({}, None)
 
     def counted(self, found: Object) -> Object:
         """Hold a finished description to the limits."""
@@ -109,7 +112,7 @@ class Describer:
         names: dict[bytes, None] = {}
         if h5a.get_num_attrs(owner):
             h5a.iterate(owner, lambda name: self._add(names, name, None))
-        values = {}
+        values: dict[str, Any] = {}
         for name in names:
             self._progress()
             attribute = h5a.open(owner, name)
@@ -126,9 +129,11 @@ class Describer:
 
     def _links(self, group: Any) -> dict[bytes, int | bytes]:
         found: dict[bytes, tuple[int, int]] = {}
-        group.links.iterate(lambda name, link: self._add(found, name, (link.type, link.u)), info=True)
+        group.links.iterate(
+            lambda name, link: self._add(found, name, (link.type, link.u)), info=True, order=h5.ITER_NATIVE
+        )
         links: dict[bytes, int | bytes] = {}
-        for name, (kind, address) in found.items():
+        for name, (kind, address) in sorted(found.items()):
             self._progress()
             if name in (b"", b".") or b"/" in name:
                 raise damaged(f"it has a link named {quote(text_of(name))}")
@@ -137,7 +142,7 @@ class Describer:
             links[name] = address if kind == h5l.TYPE_HARD else group.links.get_val(name)
         return links
 
-    def _dataset(self, dataset: Any) -> Object:
+    def _dataset(self, dataset: Any, path: bytes) -> Object:
         settings = dataset.get_create_plist()
         layout = settings.get_layout()
         if layout == h5d.VIRTUAL:
@@ -149,7 +154,8 @@ class Describer:
             return Other(attributes, None)
         if kind.get_class() == h5t.STRING:
             return Other(attributes, f"<text of shape {shape}>")
-        if not (number := _number_type(kind, attributes.get("dtype"))):
+        implied = _KERAS_OPAQUE.get(kind.get_size()) if _KERAS_VARIABLE.search(path) else None
+        if not (number := _number_type(kind, attributes.get("dtype", implied))):
             return Unreadable(_why_no_number(kind))
         found = Dataset(attributes, *number, shape, shape)
         if 0 in shape:
@@ -169,6 +175,8 @@ class Describer:
                         "does not undo. Save it with gzip, or with no compression"
                     )
                 found.filters.append((_FILTERS[code], arguments[0] if code == h5z.FILTER_SHUFFLE else 0))
+            if len(dict(found.filters)) < len(found.filters):  # Layers of gzip would expand without bound.
+                return Unreadable("it went through one HDF5 filter twice")
             found.chunk_shape = settings.get_chunk()
             found.chunks = self._chunks(dataset, found.chunk_shape)
         elif length := dataset.get_storage_size():

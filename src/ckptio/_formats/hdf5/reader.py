@@ -11,7 +11,7 @@ from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, Metadata, check_name_and_rank
 from ckptio._formats.hdf5.child import list_objects
 from ckptio._formats.hdf5.datasets import node_of
-from ckptio._formats.hdf5.messages import Dataset, Group, Object, Other, Unreadable, text_of
+from ckptio._formats.hdf5.messages import Dataset, Group, Object, Other, Unreadable, damaged, text_of
 from ckptio._formats.hdf5.shards import notes_on_shard
 from ckptio._formats.tally import Tally
 
@@ -87,6 +87,9 @@ def read(source: Source, base: int, limits: Limits) -> Contents:
                 nodes[address] = node_of(path, found, source, base, limits)
         if isinstance(found, Dataset):
             places[path] = found.chunks[0].offset if found.chunks else address, address
+    # Chunks that shared their bytes would let a small file take any time to decode.
+    if sum(chunk.length for each in objects.values() for chunk in getattr(each, "chunks", ())) > source.size:
+        raise damaged("its datasets overlap")
     tensors = {path: nodes[places[path][1]] for path in sorted(places, key=places.__getitem__)}
     return Contents(
         tensors, Metadata(strict(values), "hdf5"), skipped, notes=notes_on_shard(source.url, objects)
