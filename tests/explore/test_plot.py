@@ -1,9 +1,12 @@
 """What the plots draw, against numpy."""
 
 import io
+import re
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, strategies as st
 
@@ -183,3 +186,124 @@ def test_zero_is_dark_in_a_dark_style():
     with plt.style.context("dark_background"):
         (image,) = ckptio.plot.heatmap(np.array([[-1.0, 0, 1]])).images
     assert max(image.to_rgba(0.0)[:3]) < 0.2
+
+
+def greens(ax):
+    """The places of the green cells, and of the green dots."""
+    whole = [at for image in ax.images[1:] for at in np.argwhere(~image.get_array().mask).tolist()]
+    dots = [each for each in ax.collections if len(each.get_facecolors())]
+    return whole, [[y, x] for each in dots for x, y in each.get_offsets().tolist()]
+
+
+def spoiled_model():
+    tensors = {f"h.{n}.w": np.arange(4.0) + n for n in range(12)}
+    destroyed = {"h.2.w": np.full(4, np.nan), "h.10.w": np.array([np.inf, 1, 2, 3]), "h.11.w": np.zeros(4)}
+    return ckptio.Checkpoint(tensors), ckptio.Checkpoint(tensors | destroyed)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_a_destroyed_tensor_is_marked_and_never_drawn_as_zero(log):
+    sound, spoiled = spoiled_model()
+    for table in (changes := ckptio.diff(sound, spoiled), changes.to_pandas()):
+        ax = drawn(plot.diff(table, log=log))
+        assert np.isnan(cells(ax)[0]).nonzero()[0].tolist() == [2]
+        assert greens(ax) == ([[0, 2]], [[0, 10]])
+        assert ax.get_title().endswith("in h.2.w and 1 more")
+        assert ax.images[0].to_rgba(0.0)[3] == 1  # An unchanged tensor has a colour, though no logarithm.
+    ax = drawn(plot.layers(spoiled, log=log))
+    assert np.isnan(ax.lines[0].get_ydata()).nonzero()[0].tolist() == [2]
+    assert sorted(band.get_center()[0] for band in ax.patches) == [2, 10]
+    assert ax.get_yscale() == ("symlog" if log else "linear")
+
+
+def test_a_model_that_is_all_nan_is_all_green():
+    sound, _ = spoiled_model()
+    destroyed = ckptio.Checkpoint({name: np.full(4, np.nan) for name in sound})
+    for log in (False, True):
+        assert len(greens(drawn(plot.diff(ckptio.diff(sound, destroyed), log=log)))[0]) == 12
+        assert len(drawn(plot.layers(destroyed.stats().to_pandas(), log=log)).patches) == 12
+
+
+def test_a_spoiled_part_is_never_among_those_left_out():
+    names = [f"h.{layer}.{'ab'[part % 2] * (part + 1)}" for part in range(60) for layer in range(2)]
+    table = {"name": names, "std": [None, *range(119)]}
+    assert drawn(plot.diff(table, "std")).get_yticklabels()[0].get_text() == "a"
+    assert plot.layers(table).get_legend().get_texts()[0].get_text() == "a"
+
+
+def diverged_run(layers, parts):
+    names = sorted(
+        f"model.layers.{layer}.part{part}.w" for layer in range(layers) for part in "abcdefghij"[:parts]
+    )
+    random, rows = np.random.default_rng(0), []
+    for name in names:
+        values = 10 ** random.uniform(-9, -6) * random.uniform(0.8, 1.2, 50)
+        values[30:] *= 100 if name == "model.layers.17.partb.w" else 1
+        values[40:] *= 1e4 if name == "model.layers.3.parta.w" else 20
+        values[47 - ("layers.21." in name) :] = np.nan
+        rows += [{"step": 20 * at, "name": name, "max": value} for at, value in enumerate(values)]
+    return pa.Table.from_pylist(rows[::-1])
+
+
+@pytest.mark.parametrize(("layers", "parts", "fold"), [(25, 2, 1), (30, 10, 1), (100, 10, 3)])
+def test_a_series_shows_where_a_run_diverged(layers, parts, fold):
+    ax = drawn(plot.series(diverged_run(layers, parts), "max", log=True))
+    first, largest, green = ax.get_title().splitlines()[-3:]
+    assert re.fullmatch(r"first tenfold rise: .* at step 600 in model.layers.17.partb.w", first)
+    assert re.fullmatch(r"largest rise: .* at step 800 in model.layers.3.parta.w", largest)
+    assert "first at step 920 in model.layers.21." in green
+    assert cells(ax).shape == (-(-layers * parts // fold), 50)
+    rings = {tuple(each.get_offsets()[0]) for each in ax.collections}
+    assert {(x, int(y * fold + fold - 1) // parts) for x, y in rings} >= {(30, 17), (40, 3), (46, 21)}
+    boxes = [text.get_window_extent() for text in ax.get_yticklabels()]
+    assert not any(one.padded(-1).overlaps(other.padded(-1)) for one, other in pairwise(boxes))
+    numbers = [int(text.get_text().split(".")[0]) for text in ax.get_yticklabels()]
+    assert numbers == sorted(numbers)
+    assert len(set(numbers)) >= 25
+
+
+def test_odd_series():
+    table = {"step": [1, 2, 1], "name": ["a", "a", "b"], "min": [-2.0, 0.0, None]}
+    ax = drawn(plot.series(table, "min", log=True, label="$run"))
+    np.testing.assert_array_equal(cells(ax), [[-2, 0], [np.nan, np.nan]])
+    assert greens(ax)[0] == [[1, 0]]
+    assert ax.get_title().startswith("$run: min by step")
+    drawn(plot.series({"step": [1], "name": ["a"], "max": [0]}, log=True))
+    with pytest.raises(ValueError, match="twice at step 1"):
+        plot.series(table | {"name": ["a"] * 3}, "min")
+    with pytest.raises(ValueError, match="'step'"):
+        plot.series(model().stats())
+    with pytest.raises(ValueError, match="several steps"):
+        plot.layers(table, "min")
+
+
+def test_a_heat_map_of_largest_magnitudes():
+    array = np.random.default_rng(0).standard_normal((100, 60))
+    array[37, 11], array[0, 0] = -90, np.nan
+    ax = drawn(plot.heatmap(array, size=10, reduce="absmax", log=True, label="mine", memory="32KiB"))
+    np.testing.assert_array_equal(cells(ax), abs(array).reshape(10, 10, 10, 6).max(axis=(1, 3)))
+    assert (type(ax.images[0].norm).__name__, ax.images[0].norm.vmax) == ("LogNorm", 90)
+    assert ax.get_title().startswith("mine\n")
+    with pytest.raises(ValueError, match="'rms' or 'absmax'"):
+        plot.heatmap(array, reduce="max")
+
+
+@pytest.mark.parametrize("values", [[0, 0], [0, 1], [-1, 1], [-2, -1], [3, 3], [1e-320, 0], [np.nan] * 2])
+def test_any_values_have_a_logarithmic_scale(values):
+    table = {"name": ["h.0.w", "h.1.w"], "std": values, "step": [1, 1], "differing": [1, 1]}
+    for ax in plot.heatmap(np.array(values), log=True), plot.diff(table, "std", log=True):
+        finite = np.array(values, float)[np.isfinite(values)]
+        assert not np.ma.is_masked(drawn(ax).images[0].norm(finite))
+    drawn(plot.layers(table, log=True))
+
+
+def test_labels_tell_apart_what_shares_the_axes():
+    ax = plot.histogram(np.arange(9.0), label="_base")
+    plot.histogram(np.array([1, np.nan]), label="tuned", ax=ax)
+    assert [text.get_text() for text in drawn(ax).get_legend().get_texts()] == [
+        "_base",
+        "tuned (1 NaN or infinite, not shown)",
+    ]
+    ax = plot.layers(model(2.0), label="tuned", ax=plot.layers(model(), label="base"))
+    assert [text.get_text() for text in ax.get_legend().get_texts()][1:3] == ["base: up", "tuned: q"]
+    assert len({line.get_color() for line in ax.lines}) == 4

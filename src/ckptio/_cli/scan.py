@@ -10,7 +10,7 @@ from ckptio._cli import options, output
 from ckptio._cli.flags import Flags
 from ckptio._core.errors import quote_list
 from ckptio._core.sizes import counted, format_size
-from ckptio._explore.overview import short_count
+from ckptio._explore.overview import refusals, short_count
 
 Row = dict[str, Any]
 
@@ -59,6 +59,8 @@ def _print(rows: list[Row]) -> None:
     for row in rows:
         if row["pickles"]:
             output.line(f"pickles: {row['source']}: {quote_list(row['pickles'])}")
+        for line in refusals(row["refused_imports"] or []):
+            output.line(f"  {line}" if row["pickles"] else f"{row['source']}: {line}")
     totals = _totals(rows)
     for name in ("format", "dtype", "status"):
         parts = [

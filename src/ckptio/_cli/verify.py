@@ -8,10 +8,12 @@ import ckptio
 from ckptio._cli import output
 from ckptio._cli.flags import Flags
 from ckptio._core.sizes import counted
+from ckptio._explore.overview import refusals
 
 
 def _fields(result: "ckptio.Verification", *more: str) -> dict[str, object]:
-    return {name: getattr(result, name) for name in ("ok", "url", "problems", "unchecked", "doubts", *more)}
+    names = ("ok", "url", "problems", "unchecked", "doubts", "refused_imports", *more)
+    return {name: getattr(result, name) for name in names}
 
 
 def _print(result: "ckptio.Verification", deep: bool) -> None:
@@ -22,6 +24,9 @@ def _print(result: "ckptio.Verification", deep: bool) -> None:
     ):
         for text in texts:
             output.line(f"{label}: {text}")
+    for repo in result.repos or [result]:
+        for line in refusals(repo.refused_imports):
+            output.line(f"{repo.url}: {line}")
     failed = [repo.url for repo in result.repos if not repo.ok]
     for url in failed:
         output.line(f"failed: {url}")

@@ -18,6 +18,7 @@ from ckptio._repo import pickles
 from ckptio._repo.model import Model
 
 _MOST_LISTED, _LONGEST_VALUE, _WIDEST_COLUMN, _BAR_WIDTH = 50, 100, 70, 12
+LONGEST_RANGES = 1000
 _COMMIT = re.compile(r"^(hf://[^@]+@[0-9a-f]{7})[0-9a-f]{33}")
 
 
@@ -67,6 +68,11 @@ def refusals(names: list[str]) -> Iterator[str]:
         if items:
             rest = f" and {len(items) - _MOST_LISTED:,} more" * (len(items) > _MOST_LISTED)
             yield f"{words}: {', '.join(map(brief, items[:_MOST_LISTED]))}{rest}"
+
+
+def label(row: tree.TreeRow) -> str:
+    """A list of layers is kept whole where it can be, since it is a glob too."""
+    return row.label if row.copies > 1 and len(row.label) <= LONGEST_RANGES else brief(row.label)
 
 
 def detail(row: tree.TreeRow) -> str:
@@ -164,7 +170,7 @@ class Overview:
                 branch = below = ""
             whole, eighths = divmod(round(self.share(row) * _BAR_WIDTH * 8), 8)
             bar = "█" * whole + " ▏▎▍▌▋▊▉"[eighths]
-            yield (indent or "") + branch + printable(brief(row.label)), detail(row), size(row), bar
+            yield (indent or "") + branch + printable(label(row)), detail(row), size(row), bar
             yield from self._cells(row.children, (indent or "") + below)
 
     def lines(self, most_rows: int | None = None) -> Iterator[str]:
@@ -176,8 +182,8 @@ class Overview:
         if cells := list(self._cells(tree.rows(self.root, most_rows), None)):
             yield ""
             widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
-            for label, what, nbytes, bar in cells:
-                yield f"{label:{widths[0]}}  {what:{widths[1]}}  {nbytes:>{widths[2]}}  {bar}".rstrip()
+            for name, what, nbytes, bar in cells:
+                yield f"{name:{widths[0]}}  {what:{widths[1]}}  {nbytes:>{widths[2]}}  {bar}".rstrip()
         if self.ties or self.metadata or self.skipped:
             yield ""
         for kind, items in [("tied", self.ties), ("metadata", self.metadata), ("skipped", self.skipped)]:

@@ -78,7 +78,10 @@ def sampled(node: Node, nbytes: int) -> Node:
         if fetched <= most:
             break
         # Fewer values may not help, where each range needs a whole compressed chunk or group of codes.
-        for size, count in (sample.nbytes * nbytes // fetched, ranges), (sample.nbytes // 2, ranges // 2 or 1):
+        for size, count in (
+            (sample.nbytes * nbytes // fetched, ranges),
+            (sample.nbytes // 2, ranges // 2 or 1),
+        ):
             if (less := _fetched(smaller := _spread(node, size, count))) < 0.8 * fetched:
                 sample, fetched, ranges = smaller, less, count
                 break

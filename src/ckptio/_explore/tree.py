@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ckptio._core.dtypes import DType, Shape
 from ckptio._core.globs import as_ranges
+from ckptio._core.layer_order import in_layer_order
 from ckptio._core.nodes import Node
 from ckptio._quant.values import ListedWeight
 
@@ -69,7 +70,7 @@ class _Folding:
         key = frozenset(listed)
         number = self.numbers.get(key)
         if number is None:
-            children = tuple(lifted for entry in self._folded(listed) for lifted in _lifted(entry))
+            children = tuple(lifted for entry in self._folded(dict(listed)) for lifted in _lifted(entry))
             tensors = sum(child.tensors * child.repeats for child in children)
             nbytes = sum(child.nbytes * child.repeats for child in children)
             number = self._add(key, TreeEntry("", 1, tensors, nbytes, children))
@@ -80,18 +81,16 @@ class _Folding:
         self.entries.append(entry)
         return len(self.entries) - 1
 
-    def _folded(self, members: list[tuple[str, int]]) -> list[TreeEntry]:
+    def _folded(self, members: dict[str, int]) -> list[TreeEntry]:
         """The members as entries, with those that differ only in a number folded into one."""
         alike: dict[tuple[str, str | None, int], list[str]] = {}
-        for name, number in members:
+        for name in in_layer_order(members):
+            number = members[name]
             label = name if self.entries[number].dtype else name[:-1]
             before, digits, after = m.groups() if (m := _NUMBERED.fullmatch(label)) else (label, "", None)
             alike.setdefault((before, after, number), []).append(digits)
-        groups = list(alike.items())
-        if all(not before and after == "" for before, after, _ in alike):
-            groups.sort(key=lambda group: min(map(int, group[1])))
         folded = []
-        for (before, after, number), found in groups:
+        for (before, after, number), found in alike.items():
             entry = self.entries[number]
             # Pairs such as ln_1 and ln_2 are different parts that happen to look alike.
             if len(found) > (2 if before or after else 1):

@@ -7,9 +7,9 @@ from typing import Any
 
 from ckptio._core import html
 from ckptio._explore import tree
-from ckptio._explore.overview import Overview, brief, detail, refusals, size
+from ckptio._explore.overview import LONGEST_RANGES, Overview, brief, detail, label, refusals, size
 
-_MOST_ROWS, _OPEN_ROWS, _MOST_LISTED, _LONGEST_LABEL = 300, 20, 100, 120
+_MOST_ROWS, _OPEN_ROWS, _MOST_LISTED = 300, 20, 100
 # Mid tones, which stand out from both a white and a black page.
 _COLOURS = ("#3d8bd9", "#e0952b", "#3aa675", "#c964a8", "#8a7be0", "#d9604c", "#39aebd", "#8f9499")
 
@@ -60,7 +60,7 @@ def _tree(overview: Overview, rows: list[tree.TreeRow], opened: set[int]) -> str
             f'<span class="ck-bar" style="{_BAR}"><i style="{_FILL};width:{overview.share(row):.1%}"></i>'
             f'</span><span style="{_SIZE}">{size(row)}</span> '
             f'<span style="{_DETAIL}">{html.text(detail(row))}</span> '
-            f"<span>{html.text(row.label, _LONGEST_LABEL)}</span>"
+            f"<span>{html.text(label(row), LONGEST_RANGES)}</span>"
         )
         if not row.children:
             return f'<div class="ck-row" style="{_LEAF}">{cells}</div>'

@@ -156,9 +156,15 @@ class Machine:
         operands, take_tensor = shortcut.Operands(), shortcut.take_tensor
         at, size, opcodes, shortcuts = start, len(data), 0, 0
         self._unpickling, call, has_gaps = {}, self._call, False
+        frame_end = no_frame = size + 1
         try:
             while True:
                 for step in range(_OPCODES_BETWEEN_CHECKS):
+                    # Python skips the rest of a frame that an opcode overruns, and so may meet other opcodes.
+                    if at >= frame_end:
+                        if at > frame_end:
+                            raise ValueError
+                        frame_end = no_frame
                     op = data[at]
                     at += 1
                     if op == 0x72:  # LONG_BINPUT
@@ -257,6 +263,8 @@ class Machine:
                         last, middle = stack.pop(), stack.pop()
                         stack[-1] = (stack[-1], middle, last)
                     elif op == 0x2E:  # STOP
+                        if frame_end not in (at, no_frame):
+                            raise ValueError
                         self._opcodes = self._check(opcodes + step, shortcuts, at - start)
                         self._read_nested()
                         return Loaded(stack.pop(), at - start, references)
@@ -273,7 +281,12 @@ class Machine:
                                 f"pickle protocol {data[at - 1]} is newer than ckptio reads"
                             )
                     elif op == 0x95:  # FRAME
+                        if frame_end != no_frame:
+                            raise ValueError
                         at += 8
+                        if (frame_end := at + int.from_bytes(data[at - 8 : at], "little")) > size:
+                            at = frame_end - 1
+                            raise IndexError
                     elif op in b"cipgP" or op in _LINES:
                         first = at
                         for _ in range(2 if op in b"ci" else 1):
