@@ -31,6 +31,7 @@ EXCEPTIONS = {
         {"gguf"},
         "the one format that llama.cpp loads",
     ),
+    "_edits/optimizer.py": ({"torch"}, "the format that keeps the order in which a module lists its tensors"),
     "_edits/originals.py": ({"meta"}, "the recipe for that format's models"),
     "_edits/adapter/folder.py": ({"meta"}, "a word in the names of the files that trainers leave"),
     "_repo/training.py": ({"meta"}, "a key under which trainers keep their state"),

@@ -41,6 +41,8 @@ LOADED_NAMES = VOCABULARY_NAMES | {
 """The files beside the weights that loaders look for."""
 SIDE_WEIGHTS = ("non_lora_trainables.bin", "trainable_params.bin", "value_head.safetensors", "value_head.bin")
 """What LLaVA, LongLoRA and LlamaFactory save beside an adapter. These are found even with no listing."""
+OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
+"""What the Trainer and Accelerate save beside a model. These are found even with no listing."""
 SCALES_SUFFIX = "_map.pt"
 """Ends the name of a file of scales that is looked for where a folder cannot be listed."""
 STATE_FOLDER, SWITCH_SUFFIX = ".ckptio", ".switch.json"
