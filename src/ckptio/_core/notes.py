@@ -37,7 +37,7 @@ CODES = {
     "glob-unmatched": Code("doubt", "correct the glob"),
     "head-incomplete": Code("doubt", "save them with the adapter, by naming them in modules_to_save"),
     "missing-file": Code("doubt", "put them on the server, or leave them out with --exclude-files"),
-    "no-architecture": Code("doubt", "for llama.cpp, use that"),
+    "no-architecture": Code("doubt", "llama.cpp's own converter may support it"),
     "no-weights": Code("doubt", "add its weights, or leave it out with --skip"),
     "non-finite": Code(
         "doubt", "check the adapter, the weights of the average, the expression or the recipe"

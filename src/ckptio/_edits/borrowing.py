@@ -13,6 +13,7 @@ from ckptio._repo.config import Config, ConfigFile, names_a_model
 from ckptio._repo.filenames import CONFIG, LOADED_NAMES, is_companion
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input
+from ckptio._repo.loaders import NATIVE, has_foreign_names, loader_of
 from ckptio._repo.model import Files, Lender, Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.training import NOT_LEARNT
@@ -45,6 +46,8 @@ def differences(model: Model, folder: Location) -> Iterator[Note]:
         other = open_model(folder)
     except (FormatError, UnsupportedError):
         return
+    if any(map(has_foreign_names, other.components.values())):
+        return
     with suppress(PlanError, UnsupportedError):
         other = other if model.quantized else dequantized(other, FLOAT32)
     ours, theirs = (
@@ -63,4 +66,6 @@ def differences(model: Model, folder: Location) -> Iterator[Note]:
         text = f"the files are from {quote(folder.url)}, beside whose weights this model "
         text += ", and ".join(listed)
         remedy = "take the files from the repo that the model was made from"
+        if loader_of(model.components[""], model.stored.keys()) is NATIVE:
+            remedy = "for transformers' names, add --recipe transformers"
         yield noted("config-mismatch", text, (name for names in problems.values() for name in names), remedy)

@@ -12,6 +12,7 @@ from ckptio import _tables
 from ckptio._core.errors import PlanError, quote
 from ckptio._core.nodes import Node
 from ckptio._ops import layout
+from ckptio._repo.model import Model
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -63,6 +64,12 @@ def name_map(format: str) -> NameMap | None:
         return msgspec.convert(_tables.load(f"names/{format}"), NameMap)
     except FileNotFoundError:
         return None
+
+
+def main_dtype(model: Model) -> str:
+    """The type for a translated model's config: that of a cast, or else that of its largest tensor."""
+    largest = max(model.stored.values(), key=lambda node: node.count, default=None)
+    return str(model.dtype or (largest.dtype if largest else ""))
 
 
 def _permuted(name: str, node: Node, head_dim: int, *, to_halves: bool) -> Node:

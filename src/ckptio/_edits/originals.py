@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ckptio._core.errors import PlanError, quote, quote_list
-from ckptio._edits.name_maps import name_map, translated
+from ckptio._edits.name_maps import main_dtype, name_map, translated
 from ckptio._formats.meta import FORMAT
 from ckptio._formats.meta.params import EMBEDDING, Params, params_in
 from ckptio._ops.model_ops import ROUNDED
@@ -22,6 +22,7 @@ _TOKENIZER = "tokenizer.model"
 # These size the original code's caches and processes. Whether a model is quantised, its tensors show.
 _IGNORED = ("max_batch_size", "max_seq_len", "model_parallel_size", "quantization")
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "auto_map": {}}
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _REMEDY = "name the same model's transformers repo with --files-from (files_from=)"
 
 
@@ -93,8 +94,8 @@ def _config(params: Params, lent: Json, vocabulary: int | None) -> Json:
     config = lent | {key: None for key in unset if key not in lent} | _agreed(ours, lent)
     needed = ("max_position_embeddings", "eos_token_id", "rms_norm_eps")
     lacking = [key for key in needed if config.get(key) is None]
-    if params.use_scaled_rope and not lent:
-        lacking.append("rope_scaling")
+    if params.use_scaled_rope:
+        lacking += [f"rope_scaling.{key}" for key in _SCALING if key not in rope_of(lent)]
     if lacking:
         where = f"neither {NATIVE_CONFIG} nor config.json has" if lent else f"{NATIVE_CONFIG} lacks"
         raise PlanError(f"{where} {quote_list(lacking)}, which ckptio does not guess: {_REMEDY}")
@@ -132,12 +133,10 @@ def from_original(model: Model) -> Model:
         # Only the data could show that a head of its own equals the embedding, so it is kept and used.
         config["tie_word_embeddings"] = is_tied = nodes[_HEAD] == nodes.get(_EMBEDDING)
         nodes = {name: node for name, node in nodes.items() if not (is_tied and name == _HEAD)}
-    for largest in sorted(nodes.values(), key=lambda node: node.count)[-1:]:
-        config = with_dtype(config, str(largest.dtype))
     return replace(
         model,
         stored=nodes,
         unedited=model.unedited and translate(model.unedited).nodes,
         metadata=NO_METADATA,
         files=replace(model.files, dropped=model.files.dropped | _outdated(model)),
-    ).with_config(model.config.replaced(config))
+    ).with_config(model.config.replaced(with_dtype(config, main_dtype(model))))

@@ -8,9 +8,10 @@ from functools import partial
 from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
-from ckptio._edits.name_maps import NameMap, name_map, translated
+from ckptio._edits.name_maps import NameMap, main_dtype, name_map, translated
 from ckptio._repo.architectures import Architecture, ModelType, model_type
 from ckptio._repo.config import Json, names_a_model, with_dtype
+from ckptio._repo.filenames import usual_foreign_names
 from ckptio._repo.loaders import has_foreign_names
 from ckptio._repo.model import NO_METADATA, Model
 from ckptio._repo.training import NOT_LEARNT
@@ -24,53 +25,36 @@ def _doubted(model: Model, text: str, subjects: list[str], remedy: str | None = 
     return model.with_notes(noted("untranslated", text, subjects, remedy))
 
 
-def _saving_classes(model: Model, names: NameMap, kind: ModelType) -> Iterator[str]:
-    """The classes that the tensors' own names spell."""
+def _class_of(model: Model, names: NameMap, kind: ModelType, config: Json) -> str:
+    """The class that saved the weights. TensorFlow's long left in a config the class that it began with."""
     found = (re.search(names.scope, name) for name in model.stored if names.scope)
     scopes = {match[1].replace("_", "") for match in found if match}
-    return (name for name in kind.classes if name.lower() in scopes)
-
-
-def _class_of(model: Model, nodes: Mapping[str, Node], names: NameMap, kind: ModelType, config: Json) -> str:
-    """The class that has these weights. TensorFlow's models long kept that of the model they began as."""
-
-    def fits(name: str) -> bool:
-        lacks = Architecture(kind, name, config, needs_head=True).fit(nodes).missing
-        return not lacks and all(each in nodes for each in kind.labellers.get(name, ()))
-
+    if saved := [name for name in kind.classes if name.lower() in scopes]:
+        return max(saved, key=lambda name: name != kind.base)  # A trunk may have been built on its own.
     listed = config.get("architectures")
     stated = re.sub("^(TF|Flax)", "", str(listed[0])) if listed and isinstance(listed, list) else ""
-    stated = names.classes.get(stated, stated)
-    for saved in _saving_classes(model, names, kind):
-        # The heads for tasks have alike names, so only for the others can the weights bear the config out.
-        is_for_task = saved != kind.base and saved not in kind.heads
-        if stated != saved and (is_for_task or stated not in kind.classes or not fits(stated)):
-            return saved
-    return stated
+    return names.classes.get(stated, stated)
 
 
-def _true_of(config: Json, name: str, nodes: Mapping[str, Node]) -> Json:
+def _true_of(config: Json, name: str, dtype: str) -> Json:
     """The config with this class. transformers casts to its dtype, which may be that of a PyTorch copy."""
     config = config | {"architectures": [name]} if name else config
-    floats = [node for node in nodes.values() if node.dtype.kind == "float"]
-    dtype = str(max(floats, key=lambda node: node.count).dtype) if floats else ""
     is_stale = any(config.get(key) not in (None, dtype) for key in ("dtype", "torch_dtype"))
     return with_dtype(config, dtype) if is_stale else config
 
 
 def _misplaced(nodes: Mapping[str, Node], table: Architecture) -> Iterator[str]:
-    """The names that the class cannot have. For some configs, the table knows only a layer's outline."""
+    """The names that the class cannot have. The table lists no head, and for some configs no layer."""
 
-    def outline(name: str) -> str:
-        return table.stripped(_NUMBER.sub("#", name))
+    def holder(name: str) -> str:
+        """What comes before the last two words, which `may_use` judges."""
+        return ".".join(table.stripped(_NUMBER.sub("#", name)).split(".")[:-2])
 
     found = table.fit(nodes).found
-    outlines = {outline(f"{g.layers}.{name}".lstrip(".")) for g in table.body.groups for name in g.tensors}
-    for name in nodes:
-        if name not in found and not NOT_LEARNT.search(name):
-            is_in_layer = "#" in outline(name).rsplit(".", 2)[0]
-            if not table.may_use(name) or (is_in_layer and outline(name) not in outlines):
-                yield name
+    holders = {holder(f"{g.layers}.{name}".lstrip(".")) for g in table.body.groups for name in g.tensors}
+    for name in (name for name in nodes if name not in found and not NOT_LEARNT.search(name)):
+        if not table.may_use(name) or ("#" in holder(name) and holder(name) not in holders):
+            yield name
 
 
 def _by_map(model: Model, names: NameMap, config: Json) -> Model:
@@ -79,14 +63,14 @@ def _by_map(model: Model, names: NameMap, config: Json) -> Model:
     translate = partial(translated, names=names, to_transformers=True, model_type=config["model_type"])
     whole = translate(model.unedited).nodes if model.unedited else None
     nodes, old_names, _ = translate(model.stored)
-    name = _class_of(model, whole or nodes, names, kind, config)
+    name = _class_of(model, names, kind, config)
     table = Architecture(kind, name if name in kind.classes else kind.base, config, needs_head=True)
     odd = [old_names[each] for each in _misplaced(nodes, table)]
     # TensorFlow's bare models have the trunk's name before their weights', as those with heads do.
     start = f"{table.body.prefix}."
     if name == kind.base and all(each.startswith(start) for each in whole or nodes):
         nodes = {each.removeprefix(start): node for each, node in nodes.items()}
-    edit = partial(_true_of, name=name, nodes=nodes)
+    edit = partial(_true_of, name=name, dtype=main_dtype(model))
     model = replace(model, stored=nodes, unedited=whole, metadata=NO_METADATA).with_configs_edited(edit)
     if odd:
         text = f"transformers' {table.name} has no place for {quote_list(odd, 3)}"
@@ -103,6 +87,16 @@ def _is_untouched(model: Model, names: NameMap | None) -> bool:
     if names and names.sign and any(re.search(names.sign, name) for name in model.stored):
         return True
     return not model.unedited or any(has_foreign_names(c, nodes.keys()) for _, c, nodes in model.parts())
+
+
+def _has_loader(model: Model) -> bool:
+    """Whether the output has a config of transformers or diffusers. Keras has configs of its own."""
+    if not (model.source and (model.source.is_repo or model.config.is_required)):
+        return False
+    if model.is_pipeline:
+        return True
+    has_usual_name = model.source.files[0].location.name in usual_foreign_names()
+    return model.config.value is not None if has_usual_name else names_a_model(model.config.readable)
 
 
 def _from_framework(model: Model, names: NameMap | None) -> Model:
@@ -145,6 +139,4 @@ def for_transformers(model: Model, *, is_asked: bool = False) -> Model:
             )
         if is_foreign and model.source and not model.source.is_repo:
             model = model.with_config(replace(model.config, is_required=True))
-    has_config = is_foreign and (model.config.is_required or (model.source and model.source.is_repo))
-    is_wanted = has_config and (model.is_pipeline or names_a_model(model.config.readable))
-    return _from_framework(model, names) if is_wanted else model
+    return _from_framework(model, names) if is_foreign and _has_loader(model) else model

@@ -212,10 +212,10 @@ def from_pretrained(
                 raise TypeError(f"config takes one of transformers' configs, not a {type(given).__name__}")
             model = model.with_config(model.config.replaced(json.loads(given.to_json_string())))
         _check_source(model := for_transformers(model), files_of(model))
+        options.refuse_doubts(doubts := doubts_about(model))
         kind = kind or _named_class(transformers, model.config.value or {}, is_trusted)
         if not issubclass(kind, transformers.PreTrainedModel) and hasattr(kind, "state_dict"):
             raise UnsupportedError(f"{kind.__name__} is not a model of transformers: use ckpt.load_into")
-        options.refuse_doubts(doubts := doubts_about(model))
         warn_of(doubts)
         model = _as_transformers_reads_it(transformers, model)
 
