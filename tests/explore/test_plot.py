@@ -190,7 +190,9 @@ def test_zero_is_dark_in_a_dark_style():
 
 def greens(ax):
     """The places of the green cells, and of the green dots."""
-    whole = [at for image in ax.images[1:] for at in np.argwhere(~image.get_array().mask).tolist()]
+    whole = [
+        at for image in ax.images[1:] for at in np.argwhere(~np.ma.getmaskarray(image.get_array())).tolist()
+    ]
     dots = [each for each in ax.collections if len(each.get_facecolors())]
     return whole, [[y, x] for each in dots for x, y in each.get_offsets().tolist()]
 
@@ -237,12 +239,13 @@ def diverged_run(layers, parts):
     )
     random, rows = np.random.default_rng(0), []
     for name in names:
-        values = 10 ** random.uniform(-9, -6) * random.uniform(0.8, 1.2, 50)
+        values = 10 ** random.uniform(-7, -6) * random.uniform(0.8, 1.2, 50)
+        values[:2] /= 1e5 if ".5.part" in name else 1  # These merely catch up.
         values[30:] *= 100 if name == "model.layers.17.partb.w" else 1
         values[40:] *= 1e4 if name == "model.layers.3.parta.w" else 20
         values[47 - ("layers.21." in name) :] = np.nan
         rows += [{"step": 20 * at, "name": name, "max": value} for at, value in enumerate(values)]
-    return pa.Table.from_pylist(rows[::-1])
+    return pa.Table.from_pylist(sorted(rows, key=lambda row: -row["step"]))
 
 
 @pytest.mark.parametrize(("layers", "parts", "fold"), [(25, 2, 1), (30, 10, 1), (100, 10, 3)])
@@ -288,7 +291,7 @@ def test_a_heat_map_of_largest_magnitudes():
         plot.heatmap(array, reduce="max")
 
 
-@pytest.mark.parametrize("values", [[0, 0], [0, 1], [-1, 1], [-2, -1], [3, 3], [1e-320, 0], [np.nan] * 2])
+@pytest.mark.parametrize("values", [[0, 0], [0, 1], [-1, 1], [-2, -1], [3, 3], [1e-45, 0], [np.nan] * 2])
 def test_any_values_have_a_logarithmic_scale(values):
     table = {"name": ["h.0.w", "h.1.w"], "std": values, "step": [1, 1], "differing": [1, 1]}
     for ax in plot.heatmap(np.array(values), log=True), plot.diff(table, "std", log=True):

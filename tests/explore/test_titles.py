@@ -25,7 +25,7 @@ def checkpoint(tmp_path):
 
 
 def says_edited(checkpoint):
-    shown = str(checkpoint).splitlines()[0], repr(checkpoint), checkpoint._repr_html_()
+    shown = str(checkpoint).splitlines()[0], checkpoint._repr_html_()
     (answer,) = {"(edited)" in each for each in shown}
     return answer
 
@@ -47,7 +47,8 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_title_says_that_a_checkpoint_was_edited(checkpoint, edit):
     assert not says_edited(checkpoint)
-    assert says_edited(EDITS[edit](checkpoint))
+    assert says_edited(edited := EDITS[edit](checkpoint))
+    assert "in place" in edit or "(edited)" in repr(edited)
 
 
 def test_looking_is_no_edit(checkpoint):

@@ -220,7 +220,7 @@ def series(
     """Draw a run as a grid: a column for each step, and a row for each tensor.
 
     The title names the step and the tensor of the first tenfold rise, of the largest rise, and of the first
-    NaN or infinity. Each of those is circled.
+    NaN or infinity. Each of those is circled. Rising to the median of the other tensors counts for nothing.
 
     Args:
         table: A table or a data frame with the columns `step` and `name`, as a run's `stats` and `diff` give.
@@ -232,7 +232,7 @@ def series(
     >>> table = {"step": [10, 20, 30], "name": ["layers.7.w"] * 3, "max": [0.5, 0.4, 80.0]}
     >>> print(ckptio.plot.series(table, "max", log=True).get_title())
     max by step
-    largest rise: 200 times at step 30 in layers.7.w
+    largest rise: 0.4 to 80 at step 30 in layers.7.w
     """
     found = measures(table := pa.table(table), column)
     if not found or any(each.step is None for each in found):
@@ -250,11 +250,10 @@ def series(
     facts += [f"a row shows the largest of {fold} tensors"] if fold > 1 else []
     title = [_titled(label, f"{_MEASURES.get(column, column)} by step"), "; ".join(facts)]
     rings = []
-    for kind, rise in zip(["largest", "first tenfold"], rises(cells, _SUDDEN_RISE)[::-1]):
-        factor = f"{rise.factor:,.0f}" if 100 <= rise.factor < 1e6 else f"{rise.factor:.3g}"
-        place = f"at step {steps[rise.column]} in {drawing.short(names[rise.row])}"
-        title.insert(2, f"{kind} rise: {factor} times {place}")
-        rings.append((rise.column, rise.row // fold, "white"))
+    for kind, (row, at) in zip(["largest", "first tenfold"], rises(cells, _SUDDEN_RISE)[::-1]):
+        place = f"at step {steps[at]} in {drawing.short(names[row])}"
+        title.insert(2, f"{kind} rise: {cells[row, at - 1]:.2g} to {cells[row, at]:.2g} {place}")
+        rings.append((at, row // fold, "white"))
     if marks.any():
         first = int(marks.any(axis=0).argmax())
         spoiled = [each for each in found if each.is_spoiled and each.step == steps[first]]

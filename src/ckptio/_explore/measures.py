@@ -47,22 +47,19 @@ def measures(table: pa.Table, column: str) -> list[Measure]:
     return sorted(found, key=lambda each: order[each.name])
 
 
-class Rise(NamedTuple):
-    factor: float
-    row: int
-    column: int
+def rises(cells: Array, least: float) -> list[tuple[int, int]]:
+    """The row and column of the first rise in magnitude by a factor of `least`, and those of the largest.
 
-
-def rises(cells: Array, least: float) -> list[Rise]:
-    """The first rise of a magnitude from one column to the next by a factor of `least`, and the largest."""
-    with np.errstate(all="ignore"):
-        factors = abs(cells[:, 1:] / cells[:, :-1])
-    factors[~np.isfinite(factors)] = 0
+    A rise counts from the median of the column before, where that is higher. Early in every run, tensors
+    that started far below the others catch up with them.
+    """
+    sizes = np.ma.masked_invalid(abs(cells))
+    factors = (sizes[:, 1:] / np.ma.maximum(sizes, np.ma.median(sizes, axis=0))[:, :-1]).filled(0)
     greatest = factors.max(axis=0)
     if not (greatest > 1).any():
         return []
     columns = dict.fromkeys([*np.flatnonzero(greatest >= least)[:1], greatest.argmax()])
-    return [Rise(greatest[at], int(factors[:, at].argmax()), int(at) + 1) for at in columns]
+    return [(int(factors[:, at].argmax()), int(at) + 1) for at in columns]
 
 
 def folded(cells: Array, rows: int) -> Array:

@@ -12,7 +12,6 @@ from ckptio._core.dtypes import DType, unit_dtype
 from ckptio._core.nodes import Node, Stored, nodes_in
 from ckptio._core.sizes import parse_size
 from ckptio._core.workers import Workers
-from ckptio._explore.sampling import sampled as sampled
 from ckptio._ops.units import Array
 from ckptio._repo.model import Model
 from ckptio._stream.budget import MeasuringBudget
