@@ -230,6 +230,13 @@ def test_old_trees(folder_of):
     assert read(step) == read(step / "default") == expected
 
 
+@pytest.mark.parametrize("name", ["ocdbt3", "options2", "run/1"])
+def test_a_folder_in_a_bucket(name, sample, s3, bucket):
+    path = sample(name)
+    bucket.upload(path, "ckpt")
+    assert read(bucket.url("ckpt"), storage_options=s3.options) == saved(path)
+
+
 def test_a_folder_in_an_archive(sample, tmp_path):
     for name in ("deep", "folders3"):
         path = sample(name)
@@ -297,6 +304,17 @@ def test_bad_arrays(changes, chunk, problem, folder_of):
     )
     with pytest.raises(ckptio.Error, match=problem):
         read(folder_of(files))
+
+
+@pytest.mark.parametrize(
+    ("entries", "problem"),
+    [((0, 6, 46, 6), "shorter than its index"), ((0, 40, 0, 40), "longer than the shard")],
+)
+def test_bad_shards(entries, problem, folder_of):
+    shard = BYTES + orbax.with_crc(struct.pack("<4Q", *entries))
+    tree = orbax.tree({("w",): "jax.Array"}, use_zarr3=True)
+    with pytest.raises(ckptio.FormatError, match=problem):
+        read(folder_of({"_METADATA": tree, "w/zarr.json": orbax.zarr_json(), "w/c.0.0": shard}))
 
 
 @pytest.mark.parametrize("path", ["../secret", "/secret", "a/../../secret"])

@@ -93,10 +93,13 @@ def _index_of(value: Value, layout: Layout, limits: Limits) -> Value:
 def _shard(dtype: DType, shape: Shape, layout: Layout, value: Value, index: bytes) -> Node:
     if layout.index_has_crc:
         check_crc(value.source, index, "the index of a shard")
+    entries = list(_ENTRY.iter_unpack(index[:-CRC_BYTES] if layout.index_has_crc else index))
+    if sum(entry[1] for entry in entries if entry != _NO_CHUNK) > value.length:
+        raise FormatError("a shard's chunks are longer than the shard. Download or copy the folder again")
     steps = row_major(grid(layout.shard or (), layout.chunk))
 
     def part(position: Shape, inside: Shape) -> Node:
-        entry = _ENTRY.unpack_from(index, _ENTRY.size * sum(map(int.__mul__, position, steps)))
+        entry = entries[sum(at * step for at, step in zip(position, steps))]
         if entry == _NO_CHUNK:
             return _absent(dtype, inside, layout)
         return _chunk(dtype, inside, layout, _part(value, *entry))

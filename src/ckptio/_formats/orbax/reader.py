@@ -9,17 +9,17 @@ from ckptio._core.blobs import Folder, Source
 from ckptio._core.errors import FormatError, LimitError, NotFoundError, error_prefix, quote
 from ckptio._core.json import parse_object
 from ckptio._core.limits import Limits
-from ckptio._core.nodes import Deferred, Node
+from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, check_data_file, checked_size
 from ckptio._formats.flax import msgpack
 from ckptio._formats.flax.tree import Skipped, array_dtype, contents_of, unknown_dtype
 from ckptio._formats.orbax import chunks, trees, zarr
 from ckptio._formats.orbax.format import AGGREGATE, MANIFEST, TREE
 from ckptio._formats.orbax.metadata import TreeMetadata, convert, read_object
+from ckptio._formats.orbax.numbers import as_number
 from ckptio._formats.orbax.ocdbt import Database, Value
 from ckptio._formats.orbax.trees import Pointer
 from ckptio._formats.tally import Tally
-from ckptio._stream.arrays import read_array
 
 _STRINGS = "_strings.json"
 
@@ -101,11 +101,6 @@ class _Item:
         self._padding.add(count * dtype.nbytes(array.layout.chunk) - dtype.nbytes(array.shape))
         return chunks.array_node(dtype, array, partial(self._get, pointer.name), self._limits)
 
-    def _number(self, name: str, node: Node) -> Any:
-        """A Python number, which Orbax stores as an array of no axes."""
-        located = chunks.locate([node], self._limits)[0] if isinstance(node, Deferred) else node
-        return read_array(name, located).item()
-
     def contents(self) -> Contents:
         top = [self._tree]
         slots = list(trees.pointers_in(top))
@@ -120,8 +115,8 @@ class _Item:
             with error_prefix(f"the array {quote(pointer.name)}"):
                 values[pointer] = self._array(pointer, found and found[1])
             files |= {found[0]: None} if found else {}
-        numbers = [p for p in pointers if p.type == "scalar" and getattr(values[p], "shape", None) == ()]
-        values.update(zip(numbers, self._folder.map(lambda p: self._number(p.name, values[p]), numbers)))
+        numbers = [each for each in pointers if each.type == "scalar"]
+        values.update(zip(numbers, self._folder.map(lambda p: as_number(values[p], self._limits), numbers)))
         has_text = any(each.type == "string" for *_, each in slots)
         strings = read_object(self._needed(_STRINGS), self._limits) if has_text else {}
         for branch, key, pointer in slots:
