@@ -25,6 +25,7 @@ TITLES = {
     "casting": "Casting 256 MB of float32, on one thread",
     "stats": "Statistics",
     "gguf_speed": "GGUF, with blocks of a 4096 × 4096 matrix",
+    "gguf_writing": "Writing a GGUF for llama.cpp",
     "scaling": "Many tensors",
     "dry_run": "A dry run of a large model",
     "bulk": "Bulk conversion",

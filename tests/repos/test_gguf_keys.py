@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from random import Random
 
 import gguf
 import numpy as np
@@ -140,13 +141,35 @@ def test_files_that_fall_short_are_a_doubt(tmp_path, files, cause):
     assert_is_lost(repo(tmp_path / "in", files), cause)
 
 
+def spoiled(value, random):
+    """The JSON with one of its values, at any depth, replaced."""
+    if not (value and isinstance(value, dict | list)) or random.random() < 0.15:
+        return random.choice([None, True, -1, 0, 1.5, 10**30, "", "x", [], [[1]], {}, {"a": {}}])
+    key = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    (changed := value.copy())[key] = spoiled(value[key], random)
+    return changed
+
+
+def test_damaged_json_gives_a_model_or_a_doubt(tmp_path):
+    settings = NAMED | {"added_tokens_decoder": {"260": added(260, "<x>")}, "chat_template": LISTED}
+    files = {
+        "config.json": CONFIG | {"rope_scaling": YARN, "sliding_window": None, "eos_token_id": [EOS]},
+        "tokenizer.json": tokenizer(post_processor=template(("<s>", BOS), None), normalizer={"type": "NFC"}),
+        "tokenizer_config.json": settings | {"extra_special_tokens": ["<x>"], "tokenizer_class": "A"},
+        "generation_config.json": {"eos_token_id": [EOS, 260], "top_k": 5, "temperature": 0.5},
+    }
+    source, random, seen = repo(tmp_path / "in"), Random(0), set()
+    for name in list(files) * 50:
+        write(source, files | {name: json.dumps(spoiled(files[name], random))})
+        seen.update(ckptio.plan(source, tmp_path / "out.gguf").codes or ["none"])
+    assert seen - {"plain-container", "config-unreadable"} == {"none", "no-architecture"}
+
+
 def test_harmless_settings_and_buffers_change_nothing(tmp_path):
     extra = {"transformers.js_config": {"a": 1}, "unsloth_fixed": True, "use_mrope": False, "unknown": None}
     extra |= {"sliding_window": 128, "attention_dropout": 0.1, "rope_scaling": None, "pad_token_id": -1}
     buffers = weights() | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, "f4")}
-    with_mark = "\ufeff" + json.dumps(
-        tokenizer(normalizer={"type": "NFC"}, model={"merges": ["Ġ t", "Ġt h"]})
-    )
+    with_mark = "\ufeff" + json.dumps(tokenizer(model={"merges": ["Ġ t", "Ġt h"]}))
     files = {"model.safetensors": buffers, "tokenizer.json": with_mark}
     assert keys(repo(tmp_path / "other", files, **extra)) == keys(repo(tmp_path / "in"))
 
@@ -244,7 +267,8 @@ def test_a_cast_leaves_vectors_unrounded(tmp_path):
 
 
 def test_every_route_gives_the_same_file(tmp_path):
-    source, options = repo(tmp_path / "models" / "in"), {"quantize": "q8_0"}
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    source, options = repo(tmp_path / "models" / "in", rope_scaling=rope), {"quantize": "q8_0"}
     ckptio.convert(source, first := tmp_path / "first.gguf", **options)
     ckptio.Plan.from_json(ckptio.plan(source, tmp_path / "json.gguf", **options).to_json()).run()
     pickle.loads(pickle.dumps(ckptio.plan(source, tmp_path / "pickle.gguf", **options))).run()

@@ -93,7 +93,8 @@ class Sharder:
         if not is_explained and (problem := self._writer.unloadable(metadata)):
             # Tensors with no config are no model that anybody expects to run.
             is_model = "model_type" in (self.component.config.readable or ())
-            self.notes.append(noted("no-architecture" if is_model else "plain-container", problem))
+            doubt = noted("no-architecture", problem, remedy="only `convert` maps a model, and one at a time")
+            self.notes.append(doubt if is_model else noted("plain-container", problem))
         return metadata
 
     @cached_attribute

@@ -49,7 +49,7 @@ def as_tokenizer(url: str) -> Iterator[None]:
     """For code that takes a stranger's JSON to have the structure of a tokenizer."""
     try:
         yield
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise FormatError(f"{url} does not have the structure of a tokenizer ({error!r})") from None
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import FLOAT32, Shape
 from ckptio._core.errors import FormatError, LimitError, quote, quote_list
 from ckptio._core.nodes import Node
@@ -80,6 +81,7 @@ def _mapped(model: Model, config: Json) -> Model:
     return replace(model, stored=nodes, metadata=_metadata(model, keys, list(nodes.values())))
 
 
+@collector_paused()
 def for_llama_cpp(model: Model, config: Json) -> Model:
     """The model as llama.cpp runs it. Where that would lose something, the same model with a doubt."""
     try:

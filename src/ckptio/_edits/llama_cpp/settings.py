@@ -147,16 +147,18 @@ def shapes_of(settings: Settings, family: Family) -> Iterator[tuple[str, Shape]]
     """Each tensor that llama.cpp must find, but for the head, by transformers' name for it."""
     width, inner, head = settings.hidden_size, settings.intermediate_size, settings.head
     queries, keys = settings.num_attention_heads * head, settings.key_heads * head
-    has_bias = bool(settings.attention_bias) and family.architecture == "llama"
+    # Of the others, transformers builds none with these biases, or llama.cpp does not.
+    is_llama = family is FAMILIES["llama"]
+    has_bias, has_mlp_bias = is_llama and settings.attention_bias, is_llama and settings.mlp_bias
     has_input_bias = has_bias or family.architecture == "qwen2"
     linear = {
         "self_attn.q_proj": (queries, width, has_input_bias),
         "self_attn.k_proj": (keys, width, has_input_bias),
         "self_attn.v_proj": (keys, width, has_input_bias),
         "self_attn.o_proj": (width, queries, has_bias),
-        "mlp.gate_proj": (inner, width, bool(settings.mlp_bias)),
-        "mlp.up_proj": (inner, width, bool(settings.mlp_bias)),
-        "mlp.down_proj": (width, inner, bool(settings.mlp_bias)),
+        "mlp.gate_proj": (inner, width, has_mlp_bias),
+        "mlp.up_proj": (inner, width, has_mlp_bias),
+        "mlp.down_proj": (width, inner, has_mlp_bias),
     }
     norms = {"input_layernorm": width, "post_attention_layernorm": width}
     norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head} if family.architecture == "qwen3" else {}

@@ -36,7 +36,7 @@ NAMES = {
     _Rules((_TEKKEN,), True): "tekken",
     _Rules((_GPT4O,)): "gpt-4o",
 }
-# llama.cpp normalises nothing. These names stand for tokenizers with NFC, which most text is in already.
+# llama.cpp does not normalise for BPE. These stand for tokenizers with NFC, which most text is in already.
 _WITH_NFC = ("qwen2", "qwen35")
 
 

@@ -162,6 +162,7 @@ def tokenizer_keys(model: Model, config: Json, size: int) -> Json:
             "merges": [
                 each if type(each) is str else " ".join(each) for each in tokenizer["model"]["merges"]
             ],
+            "normalizer.nfc": bool(steps_of(tokenizer.get("normalizer"), "normalizers")),
             "clean_spaces": bool(settings.get("clean_up_tokenization_spaces")),
             **_special_keys(tokenizer, tokens, named, ids),
         }

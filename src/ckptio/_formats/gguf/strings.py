@@ -5,6 +5,7 @@ as its four bytes in the same way, so that each text stands for exactly one stri
 """
 
 import re
+import struct
 
 _BASE = 0x10FF00
 _NEEDS_STAND_INS = re.compile("[\udc80-\udcff\U0010ff80-\U0010ffff]")
@@ -24,5 +25,13 @@ def to_text(data: bytes) -> str:
     return text if text.isprintable() else _NEEDS_STAND_INS.sub(_stand_ins, text)
 
 
-def to_bytes(text: str) -> bytes:
-    return _STAND_IN.sub(_surrogate, text).encode("utf-8", "surrogateescape")
+def pack_texts(texts: list[str]) -> bytes:
+    """Each as its length and its bytes. Hardly any vocabulary has a stand-in, and one search shows that."""
+    if _STAND_IN.search("".join(texts)):
+        texts = [_STAND_IN.sub(_surrogate, text) for text in texts]
+    packed, length = bytearray(), struct.Struct("<Q").pack
+    for text in texts:
+        data = text.encode("utf-8", "surrogateescape")
+        packed += length(len(data))
+        packed += data
+    return bytes(packed)

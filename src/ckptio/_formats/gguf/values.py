@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptio._formats.gguf.floats import SAME_WIDTH, pack_float
 from ckptio._formats.gguf.spec import STRUCT_CODES, TAG_SEPARATOR, VALUE_TYPES
-from ckptio._formats.gguf.strings import to_bytes
+from ckptio._formats.gguf.strings import pack_texts
 
 # For each Python type, the first of these that holds the value exactly. llama.cpp expects the first.
 _CHOICES: dict[type, tuple[str, ...]] = {
@@ -35,7 +35,7 @@ def _pack_items(kind: str, items: list[Any], tags: Iterator[str]) -> bytes:
     if not set(map(type, items)) <= {expected}:
         raise TypeError(f"not {kind}")
     if kind == "string":
-        return b"".join([pack_string(to_bytes(item)) for item in items])
+        return pack_texts(items)
     if kind == "array":
         return b"".join([_pack_array(item, tags) for item in items])
     return struct.pack(f"<{len(items)}{STRUCT_CODES[kind]}", *items)
