@@ -110,6 +110,7 @@ def with_key_heads_twice():
         (changed(None, extra=torch.ones(2)), {}, "has 'extra', which a dense Llama"),
         (shares(WHOLE, 2), {"n_layers": 1}, "has 'layers.1.attention.wq.weight'"),
         (shares(WHOLE, 2), {"multiple_of": 64}, r"\[16, 8\] in each of 2 ranks, and \[64, 8\] by params"),
+        (changed(None, **{NORM: torch.tensor(1.0)}), {}, r"is \[\] in each of 2 ranks, and \[8\]"),
         (shares(WHOLE, 2), {"dim": 12}, "heads in 'consolidated.00.pth' are not those"),
         (shares(WHOLE, 2), {"n_layers": "two"}, "n_layers"),
         (shares(WHOLE, 2) * 2, {}, "mixes the ranks of different runs: 'consolidated.02.pth'"),

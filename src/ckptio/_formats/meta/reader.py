@@ -99,7 +99,7 @@ def _whole(name: str, shape: Shape, ranks: Sequence[_Rank]) -> Node:
         if (*held[:axis], length * len(ranks), *held[axis + 1 :]) == shape:
             return layout.concat(pieces, axis)
     sizes = f"{quote(name)} is {list(held)} in each of {len(ranks)} ranks, and {list(shape)} by params.json"
-    is_repeated = held[1:] == shape[1:] and held[:1] < shape[:1] and held[0] * len(ranks) > shape[0]
+    is_repeated = len(held) == 2 and held[1:] == shape[1:] and held[0] < shape[0] < held[0] * len(ranks)
     if is_repeated and name.endswith(("wk.weight", "wv.weight")):
         raise UnsupportedError(
             f"{sizes}: the ranks hold duplicated key heads, as where they outnumber those. Use the release "
