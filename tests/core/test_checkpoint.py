@@ -46,6 +46,8 @@ def test_the_catalog_has_a_row_for_each_tensor(checkpoint, web):
         "nbytes": 96,
         "file": web.url("model.pt"),
         "alias_of": "model.embed",
+        "layer": None,
+        "part": "head",
     }
     assert checkpoint.table()["name"].to_pylist() == list(checkpoint)
 

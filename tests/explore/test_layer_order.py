@@ -71,7 +71,7 @@ def test_an_order_of_the_users_own_is_kept(path):
 @pytest.mark.parametrize("each", [lambda t: t, lambda t: t.to_numpy()])
 def test_a_recipe_that_loops_writes_in_the_order_of_the_files(path, tmp_path, each):
     def recipe(ckpt):
-        return ckptio.Checkpoint({name: each(tensor) for name, tensor in ckpt.items()})
+        return ckptio.Checkpoint({name: each(tensor) for name, tensor in ckpt.select("*").items()})
 
     ckptio.convert(path, tmp_path / "out.safetensors", recipe=recipe)
     assert stored_order(ckptio.open(tmp_path / "out.safetensors")) == sorted(NAMES)

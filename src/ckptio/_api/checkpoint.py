@@ -140,6 +140,9 @@ class Checkpoint(Mapping[str, Tensor]):
     In the examples of its methods, `ckpt` is `ckptio.open("model")`.
     """
 
+    _iterated: dict[Order, None] | None = None
+    """In a recipe, the orders that its checkpoint and those derived from it have given."""
+
     def __init__(
         self,
         tensors: "Mapping[str, Tensor | Array | torch.Tensor]",
@@ -166,7 +169,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._config_copy: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        made = dict.fromkeys(["_seen", "_stored", "_optimizer", "_tokens"])
+        made = dict.fromkeys(["_seen", "_stored", "_optimizer", "_tokens", "_iterated"])
         return vars(self) | made | {"_tensors": {}, "_order": Order()}
 
     def _configured(self) -> Model:
@@ -321,6 +324,8 @@ class Checkpoint(Mapping[str, Tensor]):
         return tensor
 
     def __iter__(self) -> Iterator[str]:
+        if self._iterated is not None:
+            self._iterated[self._order] = None
         return iter(self._order.of(self._model.values.names))
 
     def __len__(self) -> int:
@@ -629,7 +634,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """The linear layers as codes and scales, lazily. A doubt warns here, and stops a conversion.
 
         Args:
-            scheme: "fp8", "fp8-block", "int8" or "int4".
+            scheme: "fp8", "fp8-block", "int8" or "int4"; or for a GGUF file "q8_0", which takes every matrix.
             keep: Globs of the weights to leave as they are, with those that loaders join them with.
             group_size: For int4, the weights to a scale: 128, 64 or 32. By default, the most that fit.
 
@@ -798,11 +803,13 @@ def model_of(value: Checkpoint | Tensor) -> Model:
 
 def result_of(function: Callable[[Checkpoint], Any], model: Model) -> Any:
     """What a recipe returns, with the files' order even if it made an array of each tensor in turn."""
-    result = function(given := from_model(model))
+    given = from_model(model)
+    given._iterated = orders = dict[Order, None]()
+    result = function(given)
     if not isinstance(result, Checkpoint) or result._model.source:
         return result
     made = result._snapshot()
-    stored = dict(given._order.restored(made.stored, {}))
+    stored = dict(_in_file_order(made.stored, *orders))
     return result if list(stored) == list(made.stored) else result._with(made.with_tensors(stored))
 
 

@@ -28,7 +28,7 @@ Sort = Annotated[
 # Text, since typer imports pydantic to check a number, which takes longer than a small checkpoint does.
 Top = Annotated[str | None, typer.Option(metavar="N", help="List only the first N, once sorted.")]
 
-_ASCENDING = ("min", "cosine", "layer", "step")
+_ASCENDING = ("min", "cosine", "layer")
 _GAP, _INDENT, _MOST_EXPLAINED = "  ", "    ", 20
 
 

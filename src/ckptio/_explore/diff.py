@@ -138,8 +138,8 @@ def diff(
     )
     with collector_paused():
         rows = dict.fromkeys(a, ()) | {row[0]: row for row in found}
+        table = as_table(map(rows.__getitem__, in_layer_order(rows)), SCHEMA)
     if advice := alignment(a, b, "a", "b"):
         warn(advice)
     uncounted = list(islice(_uncounted(a, measured), _MOST_UNCOUNTED))
-    table = as_table(map(rows.__getitem__, in_layer_order(rows)), SCHEMA)
     return marked(table, "diff", header_only=not data, uncounted=uncounted)

@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import FLOAT32, DType, unit_dtype
 from ckptio._core.nodes import Map, Node
 from ckptio._core.progress import Progress, metered
@@ -73,6 +74,7 @@ def _stacked(rows: list[Array], dtype: DType, kernels: Kernels) -> tuple[Array, 
     return units, dtype
 
 
+@collector_paused()
 def _compared(
     scan: Scan, atol: float, kernels: Mapping[str, tuple[Kernels, Kernels]], job: Job
 ) -> tuple[int, list[tuple[str, Difference]]]:
@@ -102,20 +104,21 @@ def differences(a: Model, b: Model, scan: Scan, atol: float, progress: Progress)
 
     Names that are tied on both sides are read once, and so is a tensor from which both sides are computed.
     """
-    first: dict[tuple[Node, Node], str] = {}
-    twins = {
-        name: first.setdefault((node, other), name)
-        for name, node in a.stored.items()
-        if (other := b.stored.get(name)) is not None and _comparable(node, other)
-    }
-    a_nodes, b_nodes, shared, kernels = {}, {}, {}, {}
-    for (left, right), name in first.items():
-        left, right = _elementwise(name, left), _elementwise(name, right)
-        (origin, ours), (other, theirs) = _origin(left), _origin(right)
-        if origin == other:
-            shared[name], kernels[name] = origin, (ours, theirs)
-        else:
-            a_nodes[name], b_nodes[name] = left, right
+    with collector_paused():
+        first: dict[tuple[Node, Node], str] = {}
+        twins = {
+            name: first.setdefault((node, other), name)
+            for name, node in a.stored.items()
+            if (other := b.stored.get(name)) is not None and _comparable(node, other)
+        }
+        a_nodes, b_nodes, shared, kernels = {}, {}, {}, {}
+        for (left, right), name in first.items():
+            left, right = _elementwise(name, left), _elementwise(name, right)
+            (origin, ours), (other, theirs) = _origin(left), _origin(right)
+            if origin == other:
+                shared[name], kernels[name] = origin, (ours, theirs)
+            else:
+                a_nodes[name], b_nodes[name] = left, right
     nbytes = sum(node.nbytes for each in (a_nodes, b_nodes, shared, shared) for node in each.values())
     totals: dict[str, Difference] = {}
     with (
