@@ -1,11 +1,15 @@
 """The notebooks, and how ckptio behaves in a real kernel."""
 
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+
+import ckptio
+from support.servers import Bucket
 
 pytestmark = pytest.mark.heavy
 
@@ -23,9 +27,10 @@ STORIES = {
         3,
     ),
     "5-plug-into-your-tools": (
-        ["France is Paris", "lacks 'model.norm.weight'", "fetched 0 bytes", "fetched 2.5%", "' London'"],
+        ["France is Paris", "lacks 'model.norm.weight'", "fetched 0 bytes", "fetched 2.5%", "'ĠLondon'"],
         0,
     ),
+    "6-when-and-where-a-run-went-wrong": (["steps 160 and 180, in layer 2", "at step 176 found it"], 2),
 }
 
 
@@ -57,12 +62,39 @@ def test_a_notebook_runs_top_to_bottom(hub, tmp_path, path):
     assert not any("needs_background" in each.get("metadata", {}) for each in outputs)
 
 
+def outputs_of_page(name, folder):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"), re.DOTALL)
+    return outputs_of(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, blocks))), folder)
+
+
 def test_the_manual_runs(hub, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/exploring.md").read_text("utf-8"), re.DOTALL)
-    outputs = outputs_of(
-        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, blocks))), tmp_path
-    )
-    assert sum("image/png" in each.get("data", {}) for each in outputs) == 4
+    assert sum("image/png" in each.get("data", {}) for each in outputs_of_page("measuring.md", tmp_path)) == 4
+
+
+def test_the_recipes_run(s3, tmp_path, monkeypatch):
+    import torch
+
+    from support.models import lay_out, tiny
+    from support.training import save_step, trainers_optimizer
+
+    model = tiny(num_hidden_layers=8, vocab_size=600, width=64, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "models/base")
+    torch.save({"w": torch.ones(2), "args": Namespace()}, tmp_path / "models/found.pt")
+    for step in (100, 120):
+        save_step(model, trainers_optimizer(model, tmp_path), tmp_path / f"runs/7/checkpoint-{step}")
+    model.save_pretrained(tmp_path / "models/tuned")
+    lay_out(tmp_path, {"models/tuned/vocab.txt": "\n".join(["ĠParis", *map("t{}".format, range(1, 600))])})
+    ckptio.convert(tmp_path / "models/tuned", tmp_path / "models/tuned.gguf", allow="no-architecture")
+    for name in ("models", "runs"):
+        s3.client.create_bucket(Bucket=name)
+        for path in (tmp_path / name).iterdir():
+            Bucket(s3, name).upload(path, path.name)
+    for key, value in s3.env.items():
+        monkeypatch.setenv(key, value)
+    outputs = outputs_of_page("exploring.md", tmp_path)
+    assert sum("image/png" in each.get("data", {}) for each in outputs) == 5
+    for phrase in ("['ĠParis', 't", "2 steps (100, 120)", "'argparse.Namespace'"):
+        assert phrase in text_of(outputs)
 
 
 def test_reprs_completion_and_progress_in_a_kernel(tmp_path):

@@ -104,7 +104,7 @@ def test_a_tied_weight_that_is_stored_twice(tmp_path):
 
 @pytest.mark.parametrize("kind", ["trainer's adafactor", "torch's adafactor", "sgd"])
 def test_other_optimizers(tmp_path, kind):
-    model = tiny()
+    model = tiny("qwen3_moe", num_experts=3, moe_intermediate_size=8) if "trainer" in kind else tiny()
     optimizer = {
         "trainer's adafactor": lambda: trainers_optimizer(model, tmp_path, optim="adafactor"),
         "torch's adafactor": lambda: torch.optim.Adafactor(model.parameters()),

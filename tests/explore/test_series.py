@@ -127,6 +127,14 @@ def test_a_step_that_is_being_written_is_left_out(trained, files):
         assert list(ckptio.series(lay_out(trained, files))) == [5, 20, 100, 120]
 
 
+def test_a_step_of_several_items(tmp_path):
+    files = {f"{n}/{item}/model.safetensors": n for n in (1, 2) for item in ("params", "opt_state", "ema")}
+    run = ckptio.series(lay_out(tmp_path, files | {"3/ema/model.safetensors": 3}))
+    assert (run[2].url, run[2].optimizer.url) == (f"{tmp_path}/2/params", f"{tmp_path}/2/opt_state")
+    with pytest.raises(ckptio.FormatError, match="no weights"):
+        run[3]
+
+
 def test_optimizers_are_no_steps_and_go_with_their_own(tmp_path):
     state = {n: save({"state.layers.2.mlp.exp_avg": np.full(4, n, "float32")}) for n in (10, 20)}
     files = {f"model_{n:06d}.safetensors": n for n in (10, 20, 30)}

@@ -98,9 +98,6 @@ class Series(Mapping[int, Checkpoint]):
             {step: partial(self._derived, step, function) for step in self}, f"{self._title}, edited"
         )
 
-    def _each(self, function: Callable[[Checkpoint], Checkpoint], _: str) -> "Series":
-        return self.map(function)
-
     @property
     def optimizer(self) -> "Series":
         """The series of each step's `optimizer`."""

@@ -11,7 +11,7 @@ from ckptio._core.nodes import Node
 from ckptio._edits.subtree import pick_model
 from ckptio._formats import registry
 from ckptio._formats.base import Metadata
-from ckptio._repo import numbering
+from ckptio._repo import filenames, numbering
 from ckptio._repo.config import Config, Json
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input, WeightFiles
@@ -21,11 +21,14 @@ from ckptio._repo.series import ITEMS
 from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER_KEY
 from ckptio._storage.store import Location
 
-_USUAL_FILES = ("optimizer.pt", "optimizer.bin")
 _INSIDE = re.compile(rf"((?:\w+\.){{0,2}}?(?:{OPTIMIZER_KEY})(?:\.\d+(?=\.state\.))?\.)")
-_BESIDE = re.compile(rf"(?:{OPTIMIZER_KEY})(?:\.(?:pt|pth|bin|safetensors))?")
 _NUMBERED = re.compile(r"([0-9]{1,18})\.(.+)", re.S)
 _FIRST_WORD = re.compile(r"^[a-zA-Z]*")
+
+
+def _is_optimizer(name: str) -> bool:
+    """Whether the file or folder is named as one."""
+    return bool(re.fullmatch(OPTIMIZER_KEY, parsed.stem if (parsed := filenames.parse(name)) else name))
 
 
 def _beside(source: Input, weights: WeightFiles) -> list[Location]:
@@ -37,8 +40,8 @@ def _beside(source: Input, weights: WeightFiles) -> list[Location]:
     home = weights.files[0].location.parent if weights.name else weights.folder
     for place in (home, home.parent) if home.name in ITEMS else (home,):
         folder = StoredFolder(place)
-        listing = (folder.listing if folder.is_listed() else None) or folder.probe(_USUAL_FILES)
-        if names := sorted(filter(_BESIDE.fullmatch, [*listing.files, *listing.folders])):
+        listing = (folder.listing if folder.is_listed() else None) or folder.probe(filenames.OPTIMIZER_FILES)
+        if names := sorted(filter(_is_optimizer, [*listing.files, *listing.folders])):
             return [place / name for name in names]
     return []
 
@@ -129,7 +132,7 @@ def _holders(source: Input, weights: WeightFiles) -> Iterator[tuple[Input, str, 
     """Each optimizer's file, its prefix there, and its tensors."""
     if inside := _optimizers_in(weights.contents.tensors):
         yield from ((source, prefix, state) for prefix, state in inside.items())
-    elif _BESIDE.fullmatch(source.location.name):
+    elif _is_optimizer(source.location.name):
         yield source, "", weights.contents.tensors
     else:
         for opened in map(open_model, _beside(source, weights)):
@@ -149,7 +152,7 @@ def optimizer_of(model: Model) -> Model:
             raise UnsupportedError(
                 f"{model.url}: ckptio does not join the optimizer state of ZeRO's or FSDP's ranks"
             )
-        raise NotFoundError(f"{model.url} has no optimizer state, inside it or in an optimizer.pt beside it")
+        raise NotFoundError(f"{model.url} has no optimizer state, inside it or in a file beside it")
     nodes, states, listed = _weights_of(source, weights, model), {}, []
     for holder, prefix, state in holders:
         groups = _groups_at(holder.weights[""].contents.metadata.values, prefix)

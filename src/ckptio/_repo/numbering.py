@@ -86,7 +86,8 @@ def _fits(parameter: Parameter, state: Shapes) -> bool:
         return True
     if parameter.is_joined:
         # Adafactor keeps only the means of rows and of columns.
-        sizes = {math.prod(rows) * columns[-1] for rows in state for columns in state - {rows} or state}
+        ends = min(state), max(state)
+        sizes = {math.prod(rows) * columns[-1] for rows, columns in (ends, ends[::-1])}
         return shape[0] in {*map(math.prod, state), *sizes}
     factored = [{shape[:-1], shape[:-2] + shape[-1:]}, {(*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}]
     return shape in state or (len(shape) > 1 and any(each <= state for each in factored))

@@ -13,6 +13,7 @@ from ckptio import _tables
 
 LAYER = ["weight", "bias"]
 """What a module holds if the table does not say."""
+_DEEPEST = 40
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
@@ -69,6 +70,8 @@ def parameters(order: Order, shapes: Mapping[str, tuple[int, ...]]) -> list[Para
     """The parameters that the stored tensors are. None if the table has not seen such a module."""
     parts: dict[str, list[str]] = defaultdict(list)
     for name in shapes:
+        if "#" in name or name.count(".") > _DEEPEST:
+            return None
         loaded = order.in_memory.get(outline(name))
         if (loaded or outline(name)) not in order.buffers:
             parts[loaded.replace("#", "{}").format(*_NUMBER.findall(name)) if loaded else name].append(name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptio._core.errors import ArgumentError, FormatError, NotFoundError, UnsupportedError, quote_list
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, Kind, NoWeights, weights_in
+from ckptio._repo.classify import FolderMap, weights_in
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
@@ -68,9 +68,7 @@ def steps_in(location: Location, format: str | None) -> Steps:
         return steps_in(location / _HOLDER, format)
     if not steps:
         seen = f"; it holds {quote_list(sorted(entries))}" if entries else ""
-        raise FormatError(
-            f"{location.url} has no finished steps, such as checkpoint-500 or step_500.pt{seen}"
-        )
+        raise FormatError(f"{location.url} has no finished steps, such as checkpoint-500{seen}")
     if (numbers := _numbered(steps)) is None:
         kinds = sorted({step.series: entries[name] for name, step in steps.items()}.values())
         why = f"of several kinds, such as {quote_list(kinds)}" if kinds[1:] else "that no one number orders"
@@ -94,15 +92,9 @@ def open_step(location: Location, format: str | None) -> Model:
     """The step's model, which may lie in a folder of its own."""
     try:
         return open_model(location, format)
-    except NoWeights:
-        folder = StoredFolder(location)
-        inner = [name for name in (folder.listing.folders if folder.listing else ()) if _is_of_weights(name)]
-        inner = [name for name in ITEMS if name in inner][:1] or inner
-        models = [name for name in inner if (folder / name).classify(format).kind is not Kind.NONE]
-        if len(models) > 1:
-            raise ArgumentError(
-                f"{location.url} holds several models ({quote_list(models)}): {_OWN_LIST}"
-            ) from None
-        if not models:
+    except FormatError:
+        listing = location.list()
+        items = [name for name in ITEMS if listing and name in listing.folders]
+        if not listing or not items or filenames.weights_among(listing.files):
             raise
-    return open_model(location / models[0], format)
+    return open_model(location / items[0], format)
