@@ -3,17 +3,25 @@
 from collections.abc import Iterable, Set
 from contextlib import suppress
 
+from ckptio._addresses.chains import Chain
 from ckptio._core.errors import StorageError
 from ckptio._records.records import Origin
 from ckptio._repo import filenames
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.model import Model
-from ckptio._storage.store import Listing, Location
+from ckptio._storage.store import File, Listing, Location
 
 
 def _plain(name: str) -> str:
     """A local file's name may not be Unicode, and a record must be."""
     return name.encode(errors="backslashreplace").decode()
+
+
+def _path_of(file: File, folder: Location) -> str:
+    """Its path from the folder, or else its name. It is taken from the URL, which has no secrets."""
+    own, top = (Chain.parse(each.url).link for each in (file, folder))
+    top = top if top.endswith("/") else f"{top}/"
+    return _plain(own.removeprefix(top) if own.startswith(top) else own.rpartition("/")[2])
 
 
 def _origin(weights: WeightFiles, source: Input, read: Set[str]) -> Origin:
@@ -24,11 +32,10 @@ def _origin(weights: WeightFiles, source: Input, read: Set[str]) -> Origin:
         with suppress(StorageError):
             listing = folder.list()
     listed = (listing or Listing()).files
-    # A name is taken from the URL, which has no secrets.
     own = {
-        _plain(file.url.rpartition("/")[2]): listed.get(file.location.name) or file.pin
+        _path_of(file, folder): listed.get(file.name) or file.pin
         for file in files
-        if file.location.name in listed or file.url in read
+        if file.name in listed or file.url in read
     }
     return Origin(own, sorted(set(map(_plain, filenames.weights_among(listed))) - own.keys()))
 
