@@ -4,32 +4,42 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from itertools import count
 
 from ckptio._core.blobs import Encoded
-from ckptio._core.sizes import MIB
+from ckptio._core.sizes import KIB, MIB
 from ckptio._core.workers import check_cancelled
 from ckptio._stream.background import in_background, succeeds
 from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs
 
-_MOST_AHEAD = 4
+_MOST_AHEAD, _SHORTEST_STEP, _LONGEST_STEP = 4, 256 * KIB, 4 * MIB
+# A tensor in chunks of columns has a decoder under way for each, so remote ones share this much.
+_SHARED_BYTES = 128 * MIB
+_under_way: set[int] = set()
 
 
 def _encoded_pieces(blob: Encoded) -> Iterator[bytes]:
     """The blob's range of the file, undecoded. A remote one is asked for ahead, more as it goes on."""
-    step = 4 * MIB if blob.source.remote else MIB
-    starts, coming = range(0, blob.length, step), deque[Future[bytes]]()
-    for number, start in enumerate(starts):
-        asked = coming.popleft() if coming else None
-        ahead = min(2 * number, _MOST_AHEAD) if blob.source.remote else 0
-        for later in starts[number + 1 + len(coming) : number + 1 + ahead]:
-            coming.append(
-                in_background(blob.source.read, blob.offset + later, min(step, blob.length - later))
-            )
-        if asked and succeeds(asked):
-            yield asked.result()
-        else:
-            yield blob.source.read(blob.offset + start, min(step, blob.length - start))
+    source, coming = blob.source, deque[tuple[int, int, Future[bytes] | None]]()
+    at, stop, step, ahead = blob.offset, blob.offset + blob.length, _SHORTEST_STEP, 0
+    try:
+        for number in count():
+            if source.remote:
+                _under_way.add(id(coming))
+                share = _SHARED_BYTES // len(_under_way)
+                step = max(_SHORTEST_STEP, min(share // 2, _LONGEST_STEP))
+                ahead = max(0, min(2 * number, _MOST_AHEAD, share // step - 1))
+            while at < stop and len(coming) <= ahead:
+                length = min(step, stop - at)
+                coming.append((at, length, in_background(source.read, at, length) if coming else None))
+                at += length
+            if not coming:
+                return
+            start, length, asked = coming.popleft()
+            yield asked.result() if asked and succeeds(asked) else source.read(start, length)
+    finally:
+        _under_way.discard(id(coming))
 
 
 def _watched(blob: Encoded, watching: list[Crcs | None]) -> Iterator[bytes]:

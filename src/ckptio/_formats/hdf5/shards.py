@@ -7,7 +7,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._formats.base import Contents
 from ckptio._formats.hdf5.messages import Group, Object
 
-_KERAS_SHARD = re.compile(r"([^/]*)_(\d{5})\.weights\.h5$")
+_KERAS_SHARD = re.compile(r"([^/]*)_(\d{5})\.weights\.h5(\?|$)")
 
 
 def indexed_names(listed: Set[str], contents: Contents) -> set[str]:

@@ -5,13 +5,15 @@ from typing import Any
 
 from ckptio._core.blobs import Encoded
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._core.sizes import MIB
+from ckptio._core.sizes import KIB
 from ckptio._core.workers import check_cancelled
 from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
 from ckptio._stream.codecs.deflate import inflate
 from ckptio._stream.codecs.parquet import decode_column
 
 Pieces = Iterator[Any]
+
+_ZSTD_STEP = 256 * KIB  # Many decoders may be under way at once, each with its last piece.
 
 REVISIONS: dict[str, int] = {}
 """The revision of each decoder whose output has been corrected. All others have 1."""
@@ -31,7 +33,9 @@ def _hdf5(blob: Encoded, pieces: Pieces) -> Iterator[bytes | memoryview]:
 
 _DECODERS: dict[str, Callable[[Encoded, Pieces], Iterator[bytes | memoryview]]] = {
     **dict.fromkeys(("deflate", "zlib", "gzip"), lambda blob, pieces: inflate(blob, blob.codec, pieces)),
-    "zstd": lambda blob, pieces: decompress_stream("zstd", pieces, min(MIB, _stream_size(blob) or blob.size)),
+    "zstd": lambda blob, pieces: decompress_stream(
+        "zstd", pieces, min(_ZSTD_STEP, _stream_size(blob) or blob.size)
+    ),
     "hdf5": _hdf5,
     "varint": _varints,
     "arrow": lambda blob, pieces: decompress_stream(str(blob.args[0]), pieces),

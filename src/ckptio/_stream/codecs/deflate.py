@@ -5,8 +5,9 @@ from typing import Any
 
 from ckptio._core.blobs import Encoded
 from ckptio._core.errors import FormatError
-from ckptio._core.sizes import MIB
+from ckptio._core.sizes import KIB, MIB
 
+_STEP = 256 * KIB
 _WINDOW_BITS = {"deflate": -15, "zlib": 15, "gzip": 31}
 
 
@@ -15,10 +16,13 @@ def inflate(blob: Encoded, wrapper: str, pieces: Iterator[Any]) -> Iterator[byte
 
     inflater = zlib.decompressobj(_WINDOW_BITS[wrapper])
     try:
-        for data in pieces:
+        # zlib copies whatever input a call leaves, so it is given little at a time.
+        for data in (
+            memoryview(each)[at : at + _STEP] for each in pieces for at in range(0, len(each), _STEP)
+        ):
             while not inflater.eof and (piece := inflater.decompress(data, MIB)):
                 yield piece
-                data = inflater.unconsumed_tail
+                data = memoryview(inflater.unconsumed_tail)
     except zlib.error as error:  # type: ignore[misc]
         raise FormatError(f"the deflated data at byte {blob.offset:,} is damaged ({error})") from None
     if wrapper != "deflate" and not inflater.eof:
