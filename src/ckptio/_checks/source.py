@@ -18,7 +18,7 @@ from ckptio._repo.runs import format_of_share
 from ckptio._storage.store import File, is_relative
 
 _RANK_FOLDER = re.compile(r"([mtpde]p_?)?rank|[mt]p_?\d")
-_MEGATRON_FOLDER, _MEGATRON_FILE = re.compile(r"mp_rank(_\d+)+"), re.compile(r"model_(optim_)?rng\.pt")
+_MEGATRON_FOLDER, _MEGATRON_FILE = re.compile(r"mp_rank(_\d+)+"), re.compile(r"model_(optim_)?rng\.\w+")
 _SPLIT = re.compile(r"((tensor|pipeline|expert)_)?model_parallel_size")
 _ONLY_SHARD = re.compile(r"-0*1-of-0*1\.")
 
