@@ -264,6 +264,10 @@ def test_a_cast_leaves_vectors_unrounded(tmp_path):
     out = ckptio.open(tmp_path / "out.gguf")
     assert {(each.ndim, each.dtype) for each in out.values()} == {(1, "float32"), (2, "bfloat16")}
     assert np.array_equal(out["output_norm.weight"], weights()["model.norm.weight"])
+    report = ckptio.convert(tmp_path / "in", tmp_path / "q8.gguf", cast="bf16", quantize="q8_0", keep=HEAD)
+    stored = ckptio.open(tmp_path / "q8.gguf").stored
+    assert [name for name, each in stored.items() if each.dtype == "bfloat16"] == ["output.weight"]
+    assert not report.notes
 
 
 def test_every_route_gives_the_same_file(tmp_path):

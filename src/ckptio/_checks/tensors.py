@@ -11,6 +11,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._formats import registry
 from ckptio._ops.casting import uncast
+from ckptio._ops.model_ops import quantized_share
 from ckptio._quant.scheme import FILES
 from ckptio._repo import filenames, float32
 from ckptio._repo.loaders import loader_of
@@ -77,7 +78,10 @@ def _cast_notes(model: Model, dtype: DType) -> Iterator[Note]:
     if kept := [name for name in floats if name in precise]:
         text = f"the cast keeps {counted(len(kept), 'tensor')} that must be in float32: {quote_list(kept)}"
         yield noted("cast-keeps-float32", text, kept)
-    if packed := [name for name, node in model.stored.items() if node.dtype.block > 1]:
+    # Blocks that this conversion makes are of the cast values.
+    if packed := [
+        n for n, node in model.stored.items() if node.dtype.block > 1 and not quantized_share([node])
+    ]:
         text = f"the cast leaves the quantised tensors {quote_list(packed)} as they are"
         yield noted("cast-keeps-quantized", text, packed, "--dequantize includes them")
     trained = set(model.unrounded.values())

@@ -129,8 +129,8 @@ def check_format(format: str, options: Options) -> None:
 
         if (options.quantize.lower() == IN_BLOCKS) != (format == LLAMA_CPP):
             raise ArgumentError(
-                f"--quantize {options.quantize} does not suit a {format} file: {IN_BLOCKS} is the one scheme "
-                f"of {LLAMA_CPP} files, and is for no others"
+                f"{options.quantize} does not suit a {format} file: {IN_BLOCKS} is the one scheme of "
+                f"{LLAMA_CPP} files, and is for no others"
             )
 
 

@@ -34,7 +34,7 @@ class _Llama3(_Linear, kw_only=True):
     high_freq_factor: Number
 
 
-_KINDS = {"default": _Plain, "linear": _Linear, "yarn": _Yarn, "llama3": _Llama3}
+_KINDS: dict[str, type[_Plain]] = {"default": _Plain, "linear": _Linear, "yarn": _Yarn, "llama3": _Llama3}
 # llama.cpp has no keys for these, and always takes these values.
 _FIXED = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
