@@ -242,10 +242,10 @@ def series(
     cells, marks = np.full((len(names), len(steps)), nan), np.zeros((len(names), len(steps)), bool)
     seen = set()
     for each in found:
-        if (at := (rows[each.name], columns[each.step])) in seen:
+        if (cell := (rows[each.name], columns[each.step])) in seen:
             raise ArgumentError(f"the table has {quote(each.name)} twice at step {each.step}: draw one run")
-        seen.add(at)
-        cells[at], marks[at] = each.value, each.is_spoiled
+        seen.add(cell)
+        cells[cell], marks[cell] = each.value, each.is_spoiled
     fold, facts = -(-len(names) // _MOST_THIN_ROWS), _estimated(table)
     facts += [f"a row shows the largest of {fold} tensors"] if fold > 1 else []
     title = [_titled(label, f"{_MEASURES.get(column, column)} by step"), "; ".join(facts)]

@@ -10,9 +10,8 @@ from ckptio._cli import options, output
 from ckptio._cli.flags import Flags
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore import catalog, tree
-from ckptio._explore.overview import Overview, listing, parameters, refusals
+from ckptio._explore.overview import Overview, listing, parameters, refusals, refused_imports
 from ckptio._quant.values import ListedWeight
-from ckptio._repo import pickles
 
 Stored = Annotated[
     bool, typer.Option("--stored", help="Look at a quantised repo's codes and scales, and not at its values.")
@@ -45,11 +44,10 @@ def ls(
     if flags.as_json:
         totals = {"tensors": len(checkpoint), "parameters": parameters(model), "bytes": nbytes}
         about = {"format": checkpoint.format, "metadata": model.metadata.values, "skipped": model.skipped}
-        about["refused_imports"] = pickles.refused(model)
         tensors = [row._asdict() for row in catalog.weight_rows(model, listed)]
         for tensor, each in zip(tensors, listed.values()):
             tensor["coding"] = each.coding or None
-        result = {**about, "totals": totals, "tensors": tensors}
+        result = {**about, "refused_imports": refused_imports(model), "totals": totals, "tensors": tensors}
         if as_tree:
             result["tree"] = msgspec.to_builtins(tree.rows(Overview(model).root), enc_hook=str)
         output.as_json(result)
@@ -64,7 +62,7 @@ def ls(
     output.table(["name", "dtype", "shape", "size", ""], rows, right=["size"])
     output.line()
     output.line(f"{checkpoint.format}: {counted(len(checkpoint), 'tensor')}, {format_size(nbytes)}")
-    for line in (*refusals(pickles.refused(model)), *listing("metadata", model.metadata.values)):
+    for line in (*refusals(refused_imports(model)), *listing("metadata", model.metadata.values)):
         output.line(line)
     for name, reason in checkpoint.skipped.items():
         output.line(f"skipped {name}: {reason}")

@@ -34,8 +34,12 @@ class Error(Exception):
         cls.__module__ = "ckptio"
         if not module.startswith("ckptio._core."):
             cls.__name__ = cls.__qualname__ = cls.__mro__[1].__name__
+
+            def reduced(error: Error) -> tuple[object, ...]:
+                return _unpickled, (module, name, error.args), vars(error)
+
             # pickle would look the class up by its new name.
-            cls.__reduce__ = lambda self: (_unpickled, (module, name, self.args), vars(self))  # type: ignore[method-assign]
+            cls.__reduce__ = reduced  # type: ignore[method-assign, assignment]
 
 
 def _unpickled(module: str, name: str, args: tuple[object, ...]) -> Error:

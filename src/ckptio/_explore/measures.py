@@ -54,7 +54,8 @@ def rises(cells: Array, least: float) -> list[tuple[int, int]]:
     that started far below the others catch up with them.
     """
     sizes = np.ma.masked_invalid(abs(cells))
-    factors = (sizes[:, 1:] / np.ma.maximum(sizes, np.ma.median(sizes, axis=0))[:, :-1]).filled(0)
+    typical = np.ma.median(sizes, axis=0)  # type: ignore[no-untyped-call]
+    factors = (sizes[:, 1:] / np.ma.maximum(sizes, typical)[:, :-1]).filled(0)
     greatest = factors.max(axis=0)
     if not (greatest > 1).any():
         return []

@@ -58,8 +58,13 @@ def listing(kind: str, items: Mapping[str, Any], most: int | None = _MOST_LISTED
         yield f"{kind}: and {len(items) - most:,} more"
 
 
+def refused_imports(model: Model) -> list[str]:
+    """What the model's pickles import that torch refuses, as far as a listing reads them."""
+    return pickles.refused(model)
+
+
 def refusals(names: list[str]) -> Iterator[str]:
-    """What to say of the result of `pickles.refused`."""
+    """What to say of the result of `refused_imports`."""
     unread = [what for name in names if (what := what_was_not_read(name))]
     for words, items in [
         ("pickle imports that weights_only=True refuses", [n for n in names if not what_was_not_read(n)]),
@@ -116,7 +121,7 @@ class Overview:
     def __init__(self, model: Model) -> None:
         self.title = short_url(model.url or "Checkpoint") + " (edited)" * model.is_edited
         self.metadata, self.skipped = model.metadata.values, model.skipped
-        self.refused = pickles.refused(model)
+        self.refused = refused_imports(model)
         listed = model.values.listed if model.values.is_coded else None
         self.ties = first_names(
             {name: each.codes for name, each in listed.items()} if listed else model.stored

@@ -90,7 +90,9 @@ def parse_header(start: bytes) -> NpyHeader:
         raise FormatError("the npy header is damaged: it does not give descr, fortran_order and shape")
     code = (descr[2] or b"").decode("latin-1")
     extents = tuple(map(int, re.findall(rb"\d+", shape[1])))
-    is_pickled = _OBJECTS.search(start, 12, length) is not None
+    # numpy takes the last of two keys with one name, which need not be the one that was found.
+    is_plain = code in BY_CODE and start.count(b":", 10, length) == 3
+    is_pickled = not is_plain and _OBJECTS.search(start, 12, length) is not None
     return NpyHeader(
         length, BY_CODE.get(code), code, extents, order[1] == b"True", descr[1] == b">", is_pickled
     )

@@ -13,8 +13,8 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Stored
 from ckptio._formats.base import UNREAD, Contents, Format, Metadata, checked_size
 from ckptio._formats.torch.archive import is_big_endian, places_of
-from ckptio._formats.torch.format import is_exported
 from ckptio._formats.torch.inner import defer_member
+from ckptio._formats.torch.sniffing import is_exported
 from ckptio._formats.torch.storages import Place, is_count
 from ckptio._ops import layout
 

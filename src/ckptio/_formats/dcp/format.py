@@ -7,7 +7,7 @@ from ckptio._core.blobs import Folder, Source
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents, Format
-from ckptio._formats.torch.format import DCP_MODULE
+from ckptio._formats.torch.sniffing import DCP_MODULE
 
 _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _RANK_SAFETENSORS = re.compile(r"(sharded/)?shard-\d+-model-\d+-of-\d+\.safetensors")

@@ -49,7 +49,6 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 # Opcode -> the width of the length that comes before its bytes, and what those bytes mean.
 _COUNTED: dict[int, tuple[int, Any]] = {
-    0x8C: (1, _text),  # SHORT_BINUNICODE
     0x8D: (8, _text),  # BINUNICODE8
     0x55: (1, _python2_text),  # SHORT_BINSTRING
     0x54: (4, _python2_text),  # BINSTRING
@@ -120,10 +119,12 @@ class Machine:
             raise malformed("pickle")
         if (key := (id(data), call.name)) not in self._nested:
             pickles: list[Loaded] = []
+            at = 0
             self._depth += 1
             try:
                 for _ in range(_LOADERS[call.name]):
-                    pickles.append(self.load(data, sum(each.length for each in pickles)))
+                    pickles.append(self.load(data, at))
+                    at += pickles[-1].length
             finally:
                 self._depth -= 1
             self._nested[key] = data, pickles
@@ -142,9 +143,16 @@ class Machine:
         """Hold the pickle so far to the limits, and return the count of opcodes in all the file's pickles."""
         total = self._opcodes + opcodes + shortcuts * shortcut.OPCODES
         memory = opcodes * _OPCODE_BYTES + shortcuts * _SHORTCUT_BYTES + length * _BYTES_PER_BYTE
-        self.limits.check("max_pickle_bytes", length, "the size of the pickle")
-        self.limits.check("max_pickle_opcodes", total, "the number of opcodes in the pickle")
-        self.limits.check("max_pickle_memory", memory, "the memory that the pickle's objects could take")
+        limits = self.limits
+        # A plain pickle of tensors has five short ones inside it for each.
+        if (
+            length > limits.max_pickle_bytes
+            or total > limits.max_pickle_opcodes
+            or memory > limits.max_pickle_memory
+        ):
+            limits.check("max_pickle_bytes", length, "the size of the pickle")
+            limits.check("max_pickle_opcodes", total, "the number of opcodes in the pickle")
+            limits.check("max_pickle_memory", memory, "the memory that the pickle's objects could take")
         return total
 
     def load(self, data: bytes, start: int = 0) -> Loaded:
@@ -186,6 +194,10 @@ class Machine:
                         first = at = at + 4
                         at += _U32(data, first - 4)[0]
                         stack.append(data[first:at].decode("utf-8", "surrogatepass"))
+                    elif op == 0x8C:  # SHORT_BINUNICODE
+                        first = at = at + 1
+                        at += data[first - 1]
+                        stack.append(data[first:at].decode("utf-8", "surrogatepass"))
                     elif op == 0x28:  # MARK
                         if data[at] == 0x28 and (
                             end := take_tensor(data, at, stack, memo, references, operands)
@@ -197,7 +209,10 @@ class Machine:
                             stack = []
                     elif op == 0x71:  # BINPUT
                         at += 1
-                        has_gaps |= _remember(memo, data[at - 1], stack[-1], at - start)
+                        if data[at - 1] == len(memo):
+                            memo.append(stack[-1])
+                        else:
+                            has_gaps |= _remember(memo, data[at - 1], stack[-1], at - start)
                     elif op == 0x74:  # TUPLE
                         marked, stack = stack, below_marks.pop()
                         stack.append(tuple(marked))
@@ -266,7 +281,8 @@ class Machine:
                         if frame_end not in (at, no_frame):
                             raise ValueError
                         self._opcodes = self._check(opcodes + step, shortcuts, at - start)
-                        self._read_nested()
+                        if self._unpickling:
+                            self._read_nested()
                         return Loaded(stack.pop(), at - start, references)
                     elif op == 0x93:  # STACK_GLOBAL
                         # After a gap Python numbers the memo otherwise, and might import another name.

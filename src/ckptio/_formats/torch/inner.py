@@ -12,7 +12,7 @@ from ckptio._formats.base import cut_short
 from ckptio._formats.pickle.imports import Pickles, cost_of, defer, pickles_of
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
-from ckptio._formats.torch.format import container
+from ckptio._formats.torch.sniffing import container
 
 _HEAD_BYTES, _DEEPEST = 16 * KIB, 2
 
