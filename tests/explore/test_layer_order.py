@@ -31,6 +31,8 @@ def test_names_in_order_stay_as_they_are():
     names = ["z", "conv1.w", "bn1.w", "conv2.w", "bn2.w", "h.2.q", "h.2.k", "h.10.q", "a"]
     assert in_layer_order(names) == names
     assert in_layer_order([]) == []
+    assert in_layer_order(types := ["float32", "float16", "Q8_0", "Q4_0"]) == types
+    assert in_layer_order(["w1", "w10", "w2"]) == ["w1", "w2", "w10"]
     assert len(in_layer_order(["9" * 5000, "1." * 5000, "é2\n", "é1", ""])) == 5
 
 

@@ -50,7 +50,7 @@ def described(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], bytes]:
 def assert_holds(source: object, expected: dict, *, skipped: dict[str, str] | None = None) -> None:
     """These tensors in this order, and only these names skipped, each for a reason with these words."""
     with ckptio.open(source) as checkpoint:
-        assert list(checkpoint) == list(expected)
+        assert checkpoint.table()["name"].to_pylist() == list(expected)
         data = dict.fromkeys(checkpoint, b"")
         for chunk in checkpoint.chunks():
             data[chunk.name] += bytes(chunk.data)

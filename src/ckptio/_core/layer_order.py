@@ -3,15 +3,18 @@
 import re
 from collections.abc import Iterable, Mapping
 from itertools import compress, count, repeat
-from operator import ne
+from operator import le, ne
 from string import ascii_letters, digits
 from typing import TypeVar
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.collector import collector_paused
 
-# A layer's number ends a word, as in `layers.3.mlp` and `block3/kernel`, and unlike the first of `conv3x3`.
-_UP_TO_LAST_NUMBER = re.compile(r"(?:[^0-9]*+(?:[0-9]++[^0-9./_]++[^0-9]*+)*+[0-9]{1,18}+){0,8}+")
+# Each matches up to the last such number. A layer's is as in `layers.3.mlp`, `layer_3` or `block3/kernel`.
+_LAYER = re.compile(r".*(?=[0-9])(?:(?<![^./_])[0-9]++(?![^./_])|(?<![0-9])[0-9]++(?=[./]))", re.DOTALL)
+# In the alphabet's order, which nobody chose, that of `w10` counts too. In another, `float32` stays put.
+_ANY = re.compile(r".*(?<![0-9])[0-9]++(?![^./_])", re.DOTALL)
+_LONGEST = 256
 _AFTER_NUMBERS = f"{ascii_letters}._/"
 
 T = TypeVar("T")
@@ -26,23 +29,22 @@ def in_layer_order(names: Iterable[str]) -> list[str]:
     and all else keeps its order.
     """
     names = list(names)
-    keys: dict[str, _Key] = {"": ()}
+    up_to_number = (_ANY if all(map(le, names, names[1:])) else _LAYER).match
     families: dict[str, _Key] = {}
 
     def key_of(start: str, at: int) -> _Key:
         """For each number in the start of a name: the place where its family began, and the number."""
-        head = _UP_TO_LAST_NUMBER.match(start)[0]  # type: ignore[index]
-        if (key := keys.get(head)) is None:
-            family = head.rstrip(digits)
-            if (outer := families.get(family)) is None:
-                outer = families[family] = (*key_of(family, at), at)
-            key = keys[head] = (*outer, int(head[len(family) :]))
-        return key
+        if (head := up_to_number(start, 0, _LONGEST)) is None:
+            return ()
+        family = head[0].rstrip(digits)
+        if (outer := families.get(family)) is None:
+            outer = families[family] = (*key_of(family, at), at)
+        return *outer, int(head[0][len(family) :])
 
     # Neighbours that differ only after their last number move as one, which saves most of the work.
     starts = list(map(str.rstrip, names, repeat(_AFTER_NUMBERS)))
     cuts = [*compress(count(), map(ne, starts, [None, *starts])), len(names)]
-    found = [key_of(starts[at], at) for at in cuts[:-1]]
+    found = [key_of(names[at][: len(starts[at]) + 1], at) for at in cuts[:-1]]
     if _ascend(found):
         return names
     runs = sorted([(*key, start, stop) for key, start, stop in zip(found, cuts, cuts[1:])])
