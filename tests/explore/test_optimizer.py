@@ -1,6 +1,7 @@
 """`Checkpoint.optimizer`, against torch's optimizers and transformers' Trainer."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -70,6 +71,9 @@ def test_a_real_run(tmp_path):
     stats = run.optimizer.stats(f"{name}.exp_avg_sq").select(["step", "layer", "max"]).to_pydict()
     assert stats == {"step": [2, 4], "layer": [10, 10], "max": [seen[n][name].max().item() for n in (2, 4)]}
     assert [each["weight_decay"] for each in run[2].optimizer.metadata["param_groups"]] == [0.1, 0]
+    os.truncate(tmp_path / "checkpoint-4/optimizer.pt", 100_000)
+    with pytest.warns(UserWarning, match="leaves out step 4: .*optimizer.pt"):
+        assert set(ckptio.series(tmp_path).optimizer.stats()["step"].to_pylist()) == {2}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -223,6 +227,17 @@ def test_unknown_architectures_are_refused(tmp_path, changes):
     model = tiny()
     edit_config(save_step(model, trainers_optimizer(model, tmp_path), tmp_path), **changes)
     refused(tmp_path, "none is known")
+
+
+def test_an_order_that_changed_in_transformers_5(tmp_path):
+    """RoBERTa's embeddings changed places, which shows in their shapes unless those are the same."""
+    for positions in (16, 8):
+        model = tiny("roberta", type_vocab_size=8, max_position_embeddings=positions, is_decoder=True)
+        save_step(model, trainers_optimizer(model, tmp_path), tmp_path / str(positions))
+    assert ckptio.open(tmp_path / "16").optimizer[
+        "roberta.embeddings.position_embeddings.weight.exp_avg"
+    ].shape == (16, 32)
+    refused(tmp_path / "8", "position_embeddings.weight' and .*token_type_embeddings.weight' have one shape")
 
 
 def test_an_unknown_buffer_is_refused(tmp_path):

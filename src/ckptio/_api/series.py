@@ -124,8 +124,8 @@ class Series(Mapping[int, Checkpoint]):
             meter.add(total=meter.done - meter.total)
         if not tables:
             raise next(iter(failures.values()))
-        for error, steps in _by_cause(failures):
-            warn(f"{label} leaves out step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}: {error}")
+        for cause, lost in _by_cause(failures):
+            warn(f"{label} leaves out step{'s' * (len(lost) > 1)} {', '.join(map(str, lost))}: {cause}")
         return by_step(tables)
 
     def stats(

@@ -17,6 +17,7 @@ from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.model import Component, Model
 from ckptio._repo.opening import open_model
+from ckptio._repo.parameters import Parameter
 from ckptio._repo.series import ITEMS
 from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER_KEY
 from ckptio._storage.store import Location
@@ -71,9 +72,7 @@ def _weights_of(source: Input, weights: WeightFiles, model: Model) -> Mapping[st
     return pick_model(Model(weights.contents.tensors, model.limits, model.stores, components)).stored
 
 
-def _orders(
-    nodes: Mapping[str, Node], weights: WeightFiles, *, is_inside: bool
-) -> list[list[numbering.Parameter]]:
+def _orders(nodes: Mapping[str, Node], weights: WeightFiles, *, is_inside: bool) -> list[list[Parameter]]:
     if weights.is_adapter:
         raise numbering.unsure("the weights are an adapter, and the order of its parameters is not known")
     # Beside another file, a state dict may have passed through a format that sorts its names.
