@@ -71,6 +71,7 @@ def test_the_manual_runs(hub, tmp_path):
     assert sum("image/png" in each.get("data", {}) for each in outputs_of_page("measuring.md", tmp_path)) == 4
 
 
+@pytest.mark.filterwarnings("ignore:the GGUF file would be a plain container")
 def test_the_recipes_run(s3, tmp_path, monkeypatch):
     import torch
 
