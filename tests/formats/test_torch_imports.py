@@ -69,6 +69,7 @@ def test_a_distributed_checkpoint(tmp_path, options, entry):
     assert "not read: the chunks listed in .metadata" in str(checkpoint)
     of_each = {"fractions.Fraction", "torch.FloatStorage", "torch.distributed.checkpoint.metadata.Metadata"}
     assert of_each < set(checkpoint.pickle_imports)
+    assert of_each < set(ckptio.Checkpoint(dict(ckptio.open(folder / entry))).pickle_imports)
     for names in (checkpoint.pickle_imports, ckptio.verify(folder).refused_imports):
         assert not [name for name in names if "not read" in name]
 

@@ -25,6 +25,7 @@ def _files(model: Model) -> list[Source]:
 
 def _imports(files: list[Source], budget: float) -> list[str]:
     """Read pending pickles, the cheapest first, while the `budget` lasts."""
+    files = list({id(file.pickles): file for file in files}.values())  # Files may share a record.
     pending = [(p.cost, what, file) for file in files for what, p in list(pickles_of(file).pending.items())]
     for cost, what, file in sorted(pending, key=lambda each: each[0]):
         if budget == inf:

@@ -16,7 +16,6 @@ from ckptio._core.nodes import Checksum, Deferred, Node, Stored, byte_range, lea
 from ckptio._core.sizes import KIB, MIB
 from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats.base import check_data_file
-from ckptio._formats.pickle.imports import pickles_of
 from ckptio._formats.pickle.machine import Machine, Truncated
 from ckptio._formats.torch.inner import read_inner
 from ckptio._formats.torch.storages import Saved, sizes_by_key
@@ -134,14 +133,11 @@ def _by_file(tensors: Mapping[str, Node]) -> dict[Source, dict[Deferred, str]]:
 
 
 def read_pickles(tensors: Mapping[str, Node], metadata: Source) -> None:
-    """Add what the chunks import to the record of the `metadata` file. Locating a chunk reads its pickle."""
+    """Record what the chunks import. Locating a chunk reads its pickle."""
 
     def read(file: Source) -> None:
-        try:
-            located = getattr(file, "located", ())
-            list(locate([chunk for chunk in by_file[file] if chunk not in located], file.limits))
-        finally:
-            pickles_of(metadata).imports.update(pickles_of(file).imports)
+        located = getattr(file, "located", ())
+        list(locate([chunk for chunk in by_file[file] if chunk not in located], file.limits))
 
     by_file = _by_file(tensors)
     parallel_map(read, by_file, HEADER_THREADS if metadata.remote else 1)

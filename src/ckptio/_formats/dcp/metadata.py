@@ -13,7 +13,7 @@ from ckptio._core.nodes import Deferred, Tile
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.dcp import chunks
 from ckptio._formats.dcp.chunks import Range
-from ckptio._formats.pickle.imports import cost_of, defer
+from ckptio._formats.pickle.imports import cost_of, defer, pickles_of
 from ckptio._formats.pickle.machine import Machine
 from ckptio._formats.pickle.stream import PickleStream
 from ckptio._formats.pickle.values import Call, Global, Pairs
@@ -30,7 +30,7 @@ _CODECS = {"stream.zstd/1": "zstd"}
 
 
 def read(sources: Sequence[Source], limits: Limits) -> Contents:
-    listing = _ChunkList(Machine(limits, sources[0]))
+    listing = _ChunkList(sources[0], limits)
     for source in sources:
         with error_prefix(source.url):
             listing.add(source)
@@ -65,14 +65,14 @@ def _dtype_name(properties: Any) -> Global:
 class _ChunkList:
     """Gathers each tensor's chunks from one or more metadata files."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, first: Source, limits: Limits) -> None:
         self.tensors: dict[str, tuple[DType, Shape, list[Tile]]] = {}
         self.values: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
         self.containers: set[str] = set()
         self.pickled: list[Range] = []
         """Where the loader would find what is not listed as a tensor."""
-        self._limits, self._machine = machine.limits, machine
+        self._limits, self._machine, self._pickles = limits, Machine(limits, first), pickles_of(first)
         self._files: dict[str, Source] = {}
         self._names: dict[str, str] = {}
         self._unspent = 0
@@ -117,6 +117,7 @@ class _ChunkList:
         if path not in self._files:
             self._files[path] = source.sibling(valid(path))
             self._files[path].checksums_of = chunks.checksums_of
+            self._files[path].pickles = self._pickles  # One record serves the whole checkpoint.
         match info.get("transform_descriptors"):
             case None | []:
                 return self._files[path], offset, length, ""
