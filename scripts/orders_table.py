@@ -29,7 +29,7 @@ from architectures import OPEN_SIZES
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ckptio._repo import architectures
-from ckptio._repo.parameters import LAYER, Order, outline, parameters
+from ckptio._repo.parameters import LAYER, ParameterOrder, outline, parameters
 
 TABLE = Path(__file__).parents[1] / "src/ckptio/_tables/orders.zip"
 MAJOR = int(transformers.__version__.partition(".")[0])
@@ -161,7 +161,7 @@ def builds_of(model_type: str) -> dict[str, list[Built]]:
     return {name: list(filter(None, builds)) for name, builds in found.items() if builds[0]}
 
 
-def is_never_wrong(order: Order, builds: list[Built]) -> bool:
+def is_never_wrong(order: ParameterOrder, builds: list[Built]) -> bool:
     for built in builds:
         found = parameters(order, dict.fromkeys(built.stored, ()))
         if found and [built.stored.get(each.name, each.name) for each in found] != built.parameters:
@@ -188,7 +188,7 @@ def entry_of(model_type: str) -> dict[str, Any] | None:
         },
     }
     entry["undecayed"] = [name for name in entry["undecayed"] if not name.endswith(".bias")]
-    order = msgspec.convert({"classes": [], **entry}, Order)
+    order = msgspec.convert({"classes": [], **entry}, ParameterOrder)
     proven = [name for name, each in classes.items() if is_never_wrong(order, each)]
     print(model_type, "order of", len(proven), "of", len(classes), "classes", file=sys.stderr)
     return {"classes": proven} | {key: value for key, value in entry.items() if value} if proven else None

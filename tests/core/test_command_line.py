@@ -34,6 +34,7 @@ def test_ls_prints_the_catalog_as_json(cli, source):
         "format": "safetensors",
         "metadata": {"note": "hello"},
         "skipped": {},
+        "refused_imports": [],
         "tensors": [row | {"file": str(source), "alias_of": None}],
     }
 

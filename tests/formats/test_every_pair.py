@@ -5,6 +5,8 @@ import struct
 from collections import defaultdict
 
 import gguf
+import h5py
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +16,7 @@ import torch
 
 import ckptio
 from ckptio._formats import registry
-from seeds import arrow, mila
+from seeds import arrow, flax, mila, tensorflow
 from seeds.dcp import save_alone, save_rank
 from seeds.parquet import chunk_table
 from seeds.torch_zip import rezip
@@ -49,6 +51,12 @@ def save_deflated(path):
     rezip(path.with_suffix(".stored"), path, compression=8)
 
 
+def save_hdf5(path):
+    with h5py.File(path, "w") as file:
+        for name, array in ARRAYS.items():
+            file.create_dataset(name, data=array, compression="gzip", shuffle=True)
+
+
 def save_ranks(path):
     for rank in 0, 1:
         halves = {
@@ -68,6 +76,11 @@ SOURCES = {
     "npy.npy": lambda path: np.save(path, np.asfortranarray(ARRAYS["tensor"])),
     "npz.npz": lambda path: np.savez(path, **ARRAYS),
     "npz.deflated.npz": lambda path: np.savez_compressed(path, **ARRAYS),
+    "hdf5.h5": save_hdf5,
+    "flax.msgpack": lambda path: path.write_bytes(
+        msgspec.msgpack.encode({n: flax.array(a) for n, a in ARRAYS.items()})
+    ),
+    "tensorflow.ckpt.index": lambda path: tensorflow.save_bundle(path.with_suffix(""), ARRAYS),
     "dcp": lambda path: save_alone(path, TENSORS),
     "dcp.ranks": save_ranks,
     "parquet.parquet": lambda path: pq.write_table(chunk_table(ARRAYS, 10_000), path),
@@ -148,6 +161,9 @@ def test_no_format_is_left_out():
         "onnx",
         "zero",
         "fsdp",
+        "meta",
+        "orbax",
+        "archive",
     )  # These have test files of their own.
     built_in = [registry.named(name) for name in registry._BUILT_IN if name not in own_files]
     assert {name.partition(".")[0] for name in SOURCES} == {format.name for format in built_in}

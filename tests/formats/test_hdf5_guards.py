@@ -131,7 +131,7 @@ def test_a_chunk_with_no_address_is_not_taken_for_one_that_was_never_written(pat
 
 
 def test_a_crash_is_an_error(sound, monkeypatch):
-    ask = child._Child.ask
+    ask = child._ListerProcess.ask
 
     def ask_and_crash(self, message):
         reply = ask(self, message)
@@ -139,7 +139,7 @@ def test_a_crash_is_an_error(sound, monkeypatch):
         return reply
 
     with monkeypatch.context() as patch, pytest.raises(ckptio.FormatError, match="crashes"):
-        patch.setattr(child._Child, "ask", ask_and_crash)
+        patch.setattr(child._ListerProcess, "ask", ask_and_crash)
         ckptio.open(sound)
     assert_opens(sound)
 

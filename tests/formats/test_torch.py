@@ -3,7 +3,6 @@
 import argparse
 import collections
 import enum
-import io
 import pickle
 import sys
 import types
@@ -400,11 +399,9 @@ def test_a_zip_whose_members_disagree(save, tmp_path, member, change, message):
 
 
 def test_a_zip_of_something_else_says_what_it_holds(tmp_path):
-    inner = io.BytesIO()
-    torch.save({}, inner)
     with zipfile.ZipFile(tmp_path / "release.zip", "w") as archive:
-        archive.writestr("model.pt", inner.getvalue())
-    with pytest.raises(ckptio.UnsupportedError, match=r"holds 'model\.pt'.*unzip"):
+        archive.writestr("notes.txt", "")
+    with pytest.raises(ckptio.FormatError, match=r"no weights.*holds 'notes\.txt'"):
         ckptio.open(tmp_path / "release.zip")
 
 

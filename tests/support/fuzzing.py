@@ -26,7 +26,8 @@ def exercise(target, path):
     with unchecked, warnings.catch_warnings(action="ignore"), suppress(ckptio.Error):
         checkpoint = ckptio.open(path.parent if whole_folder else path)
         checkpoint.table()
-        json.dumps([checkpoint.metadata, checkpoint.skipped], allow_nan=False, ensure_ascii=False).encode()
+        texts = [checkpoint.metadata, checkpoint.skipped, checkpoint.pickle_imports]
+        json.dumps(texts, allow_nan=False, ensure_ascii=False).encode()
         for name in list(checkpoint)[:50]:
             if checkpoint[name].nbytes <= _MOST_READ:
                 with suppress(ckptio.Error):

@@ -13,7 +13,7 @@ from ckptio._core.collector import collector_paused
 from ckptio._core.dtypes import FLOAT32, as_dtype
 from ckptio._core.errors import ArgumentError, quote
 from ckptio._core.json import strict
-from ckptio._core.layer_order import Order
+from ckptio._core.layer_order import LayerOrder
 from ckptio._core.limits import DEFAULT_LIMITS
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.notes import warn_of
@@ -66,7 +66,7 @@ def _check_names(names: Iterable[object]) -> None:
         raise TypeError("the names of tensors must be strings")
 
 
-def _in_file_order(tensors: Mapping[str, T], *orders: Order) -> Mapping[str, T]:
+def _in_file_order(tensors: Mapping[str, T], *orders: LayerOrder) -> Mapping[str, T]:
     """What a loop over a checkpoint collected, in the order of that checkpoint's files."""
     given = [each._order for each in tensors.values() if isinstance(each, Tensor)]
     for order in dict.fromkeys([*orders, *given]):
@@ -140,7 +140,7 @@ class Checkpoint(Mapping[str, Tensor]):
     In the examples of its methods, `ckpt` is `ckptio.open("model")`.
     """
 
-    _iterated: dict[Order, None] | None = None
+    _iterated: dict[LayerOrder, None] | None = None
     """In a recipe, the orders that its checkpoint and those derived from it have given."""
 
     def __init__(
@@ -159,7 +159,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def _hold(self, model: Model) -> None:
         self._model = model
         self._tensors: dict[str, Tensor] = {}
-        self._order = Order()
+        self._order = LayerOrder()
         self._seen: Overview | None = None
         self._stored: tuple[Model, Self] | None = None
         self._optimizer: Checkpoint | None = None
@@ -170,7 +170,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getstate__(self) -> dict[str, Any]:
         made = dict.fromkeys(["_seen", "_stored", "_optimizer", "_tokens", "_iterated"])
-        return vars(self) | made | {"_tensors": {}, "_order": Order()}
+        return vars(self) | made | {"_tensors": {}, "_order": LayerOrder()}
 
     def _configured(self) -> Model:
         """The model, with the changes that the user has made to `config` so far, on which values depend."""
@@ -178,7 +178,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if config is not None and config != model.config.value:
             given = model.config.replaced(strict(config, is_config=True))
             self._model = model = model.for_user().with_config(given)
-            self._order = Order()
+            self._order = LayerOrder()
             self._tensors = {name: each for name, each in self._tensors.items() if not each._codes}
         return model
 
@@ -804,7 +804,7 @@ def model_of(value: Checkpoint | Tensor) -> Model:
 def result_of(function: Callable[[Checkpoint], Any], model: Model) -> Any:
     """What a recipe returns, with the files' order even if it made an array of each tensor in turn."""
     given = from_model(model)
-    given._iterated = orders = dict[Order, None]()
+    given._iterated = orders = dict[LayerOrder, None]()
     result = function(given)
     if not isinstance(result, Checkpoint) or result._model.source:
         return result

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckptio._core.errors import FormatError, NotFoundError
+from ckptio._core.errors import FormatError
 from ckptio._core.sizes import counted
-from ckptio._repo.model import Model
+from ckptio._repo.model import Lacking, Model
 from ckptio._repo.vocabulary import tokens_of
 
 _MOST_GAPS = 1 << 20
@@ -18,7 +18,7 @@ class Tokens(Sequence[str | None]):
     def __init__(self, model: Model) -> None:
         by_id, where = tokens_of(model), model.url or "the checkpoint"
         if not by_id:
-            raise NotFoundError(
+            raise Lacking(
                 f"{where} has no list of tokens: ckptio reads tokenizer.json, vocab.json, vocab.txt and a "
                 "GGUF file's, but not SentencePiece's files"
             )

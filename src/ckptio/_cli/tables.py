@@ -13,7 +13,7 @@ import typer
 from ckptio._core.errors import ArgumentError, blaming, printable, quote
 from ckptio._explore import notable
 from ckptio._explore.columns import padded
-from ckptio._explore.notable import Finding, Row
+from ckptio._explore.notable import Anomaly, Row
 from ckptio._explore.summaries import Rows, label
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Contai
         _emit([*lines[:-1], lines[-1] + _GAP + last.rstrip()], width)
 
 
-def name_findings(rows: Rows, found: Mapping[int, Finding]) -> None:
+def name_findings(rows: Rows, found: Mapping[int, Anomaly]) -> None:
     """Name all that stands out, whether or not its row was listed."""
     for kind in notable.KINDS:
         own = [at for at, each in found.items() if each.kind == kind]

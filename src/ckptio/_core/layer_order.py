@@ -62,7 +62,7 @@ def _ascend(keys: Iterable[_Key]) -> bool:
     return True
 
 
-class Order:
+class LayerOrder:
     """The order in which a checkpoint iterates, and the way back to that of its files.
 
     A loop over a checkpoint must build what a conversion has already written, which has the files' order.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, error_prefix
+from ckptio._core.errors import FormatError, UnsupportedError, error_prefix
 from ckptio._core.nodes import Node
 from ckptio._edits.subtree import pick_model
 from ckptio._formats import registry
@@ -15,9 +15,9 @@ from ckptio._repo import filenames, numbering
 from ckptio._repo.config import Config, Json
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import Input, WeightFiles
-from ckptio._repo.model import Component, Model
+from ckptio._repo.model import Component, Lacking, Model
 from ckptio._repo.opening import open_model
-from ckptio._repo.parameters import Parameter
+from ckptio._repo.parameters import ModuleParameter
 from ckptio._repo.series import ITEMS
 from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER_KEY
 from ckptio._storage.store import Location
@@ -72,7 +72,9 @@ def _weights_of(source: Input, weights: WeightFiles, model: Model) -> Mapping[st
     return pick_model(Model(weights.contents.tensors, model.limits, model.stores, components)).stored
 
 
-def _orders(nodes: Mapping[str, Node], weights: WeightFiles, *, is_inside: bool) -> list[list[Parameter]]:
+def _orders(
+    nodes: Mapping[str, Node], weights: WeightFiles, *, is_inside: bool
+) -> list[list[ModuleParameter]]:
     if weights.is_adapter:
         raise numbering.unsure("the weights are an adapter, and the order of its parameters is not known")
     # Beside another file, a state dict may have passed through a format that sorts its names.
@@ -143,7 +145,7 @@ def _holders(source: Input, weights: WeightFiles) -> Iterator[tuple[Input, str, 
 def optimizer_of(model: Model) -> Model:
     """The state that was saved with the checkpoint that the `model` was opened from."""
     if not (source := model.source) or not (weights := source.weights.get("")):
-        raise NotFoundError("only a model that was opened from a training checkpoint has optimizer state")
+        raise Lacking("only a model that was opened from a training checkpoint has optimizer state")
     trainers, files = registry.of_ranks(), weights.listing.files if weights.listing else {}
     is_of_ranks = any(weights.format == each.name for each in trainers)
     if is_of_ranks or not (holders := list(_holders(source, weights))):
@@ -151,7 +153,7 @@ def optimizer_of(model: Model) -> Model:
             raise UnsupportedError(
                 f"{model.url}: ckptio does not join the optimizer state of ZeRO's or FSDP's ranks"
             )
-        raise NotFoundError(f"{model.url} has no optimizer state, inside it or in a file beside it")
+        raise Lacking(f"{model.url} has no optimizer state, inside it or in a file beside it")
     nodes, states, listed = _weights_of(source, weights, model), {}, []
     for holder, prefix, state in holders:
         groups = _groups_at(holder.weights[""].contents.metadata.values, prefix)

@@ -20,7 +20,7 @@ _FACTOR, _FACTOR_AMONG_ALL, _DEVIATIONS = 5, 100, 8
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
-class Finding(NamedTuple):
+class Anomaly(NamedTuple):
     kind: str
     text: str
 
@@ -30,16 +30,16 @@ def not_finite(row: Row) -> int:
     return sum(row.get(column) or 0 for column in ("nans", "infs", "not_finite"))
 
 
-def _damage(row: Row) -> Finding | None:
+def _damage(row: Row) -> Anomaly | None:
     if count := not_finite(row):
-        return Finding(NOT_FINITE, "none finite" if count == row.get("count") else f"{count:,} not finite")
+        return Anomaly(NOT_FINITE, "none finite" if count == row.get("count") else f"{count:,} not finite")
     if row.get("differing") == 0 and row.get("rel_l2", 0) is None:
-        return Finding(NOT_FINITE, "none finite")
+        return Anomaly(NOT_FINITE, "none finite")
     if row.get("count", 1) and (row.get("absmax") == 0 or row.get("zeros", -1) == row.get("count")):
-        return Finding(ALL_ZERO, ALL_ZERO)
+        return Anomaly(ALL_ZERO, ALL_ZERO)
     # A diff has no cosine where a side is all zero, and it is b if that lies exactly ‖a‖ away.
     if row.get("rel_l2") == 1 and row.get("cosine", 0) is None:
-        return Finding(ALL_ZERO, "all zero in b")
+        return Anomaly(ALL_ZERO, "all zero in b")
     return None
 
 
@@ -56,7 +56,7 @@ def _far(values: Mapping[int, float], factor: float) -> Iterator[tuple[int, floa
         yield from ((at, values[at] / exp(middle)) for at, each in logs.items() if abs(each - middle) > bound)
 
 
-def _outliers(rows: Sequence[Row], sound: Iterable[int]) -> Iterator[tuple[int, Finding]]:
+def _outliers(rows: Sequence[Row], sound: Iterable[int]) -> Iterator[tuple[int, Anomaly]]:
     """A tensor's peers are the same part of the other layers. One with too few must dwarf the whole model."""
     parts = layers_and_parts([row["name"] for row in rows])[1]
     floats = [at for at in sound if not str(rows[at].get("dtype")).startswith(("int", "uint", "bool"))]
@@ -78,10 +78,10 @@ def _outliers(rows: Sequence[Row], sound: Iterable[int]) -> Iterator[tuple[int, 
             )
             for at, ratio in found:
                 times = number(round(ratio) if 10 <= ratio < 1e6 else ratio, 2)
-                yield at, Finding(OUTLYING, f"{column} {times}× usual")
+                yield at, Anomaly(OUTLYING, f"{column} {times}× usual")
 
 
-def findings(rows: Sequence[Row]) -> dict[int, Finding]:
+def findings(rows: Sequence[Row]) -> dict[int, Anomaly]:
     """By the row's position, in the order of `KINDS`. It judges by whichever columns the rows still have."""
     found = {at: each for at, row in enumerate(rows) if (each := _damage(row))}
     if rows and "name" in rows[0]:

@@ -6,7 +6,7 @@ from math import hypot, inf
 
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore.columns import number
-from ckptio._explore.notable import ALL_ZERO, NOT_FINITE, OUTLYING, Finding, Row, not_finite
+from ckptio._explore.notable import ALL_ZERO, NOT_FINITE, OUTLYING, Anomaly, Row, not_finite
 
 Rows = Sequence[Row]
 
@@ -17,7 +17,7 @@ def label(row: Row, index: str = "") -> str:
     return f"{row['name']}{index}" + (f" at step {row['step']}" if "step" in row else "")
 
 
-def _kinds(found: Mapping[int, Finding]) -> list[str]:
+def _kinds(found: Mapping[int, Anomaly]) -> list[str]:
     counts = Counter(each.kind for each in found.values())
     return [f"{counts[kind]:,} {kind}" for kind in (ALL_ZERO, OUTLYING) if counts[kind]]
 
@@ -28,7 +28,7 @@ def _over_steps(rows: Rows) -> str:
     )
 
 
-def of_stats(rows: Rows, found: Mapping[int, Finding]) -> list[str]:
+def of_stats(rows: Rows, found: Mapping[int, Anomaly]) -> list[str]:
     odd = [row for row in rows if row["nans"] or row["infs"]]
     since = f" from step {min(row['step'] for row in odd)}" if odd and "step" in odd[0] else ""
     tensors = counted(len(rows), "tensor") + _over_steps(rows)
@@ -84,7 +84,7 @@ def _changes(rows: Rows, uncounted: Container[str]) -> Iterator[str]:
         yield f"{'then' if place else 'moved most'}: {label(row)} ({by})"
 
 
-def of_diff(rows: Rows, found: Mapping[int, Finding], mark: Row) -> list[str]:
+def of_diff(rows: Rows, found: Mapping[int, Anomaly], mark: Row) -> list[str]:
     statuses = (of_statuses(rows) or "no tensors") + _over_steps(rows)
     lost = sum(each.kind == NOT_FINITE and not not_finite(rows[at]) for at, each in found.items())
     kinds = [f"{lost:,} with nothing finite on either side"] * bool(lost) + _kinds(found)

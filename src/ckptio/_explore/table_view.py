@@ -15,7 +15,7 @@ from ckptio._core.layer_order import in_layer_order
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore import notable, summaries
 from ckptio._explore.columns import aligned, number, position
-from ckptio._explore.notable import Finding, Row
+from ckptio._explore.notable import Anomaly, Row
 from ckptio._explore.overview import brief, short_url
 
 _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_UNUSUAL, _MOST_OF_A_KIND = 30, 12, 4, 14, 100
@@ -50,7 +50,7 @@ class DisplayTable(NamedTuple):
     implied: list[str]
 
 
-def _summary(rows: list[Row], found: Mapping[int, Finding], mark: Row) -> list[str]:
+def _summary(rows: list[Row], found: Mapping[int, Anomaly], mark: Row) -> list[str]:
     """Sum up the rows that are there now, so that it stays true after a filter or without some columns."""
     with suppress(KeyError, TypeError):
         match mark["kind"]:
@@ -97,7 +97,7 @@ def _folded(rows: list[Row], order: list[int], kept: set[int]) -> Iterator[int |
         yield from [f"… {counted(len(own), 'more row')}"] if is_hidden else own
 
 
-def _layout(rows: list[Row], found: Mapping[int, Finding]) -> list[int | str]:
+def _layout(rows: list[Row], found: Mapping[int, Anomaly]) -> list[int | str]:
     """The positions of the rows to show, and words for the others. What stands out is at least named."""
     first: list[int | str] = []
     lines: list[int | str] = []

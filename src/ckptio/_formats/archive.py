@@ -1,5 +1,6 @@
 """A model in a tar or a zip. Such a file is a folder, which `_repo` opens once this has recognised it."""
 
+import re
 import zlib
 from contextlib import suppress
 
@@ -9,13 +10,15 @@ from ckptio._core.errors import FormatError
 from ckptio._core.limits import Limits
 from ckptio._formats.base import Contents
 from ckptio._formats.foreign import ForeignFormat, IsArchive
-from ckptio._formats.torch.format import is_exported
+from ckptio._formats.torch.sniffing import is_exported
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _TAR_BLOCK = 512
 _MEMBERS = ("model_weights.ckpt", "model.weights.h5")  # NeMo's and Keras'
 # PyTorch's own files are tars and zips too.
 _IN_TORCH_TAR, _IN_TORCH_ZIP = {"sys_info", "storages", "tensors", "pickle"}, "data.pkl"
+# Another program may have zipped the members in any order. These spare a look at the directory.
+_FIRST_IN_TORCH_ZIP = re.compile(rb"(.*/)?(data\.pkl|data/\d+|byteorder|\.data/serialization_id)")
 
 
 def _is_tar(head: bytes) -> bool:
@@ -34,7 +37,7 @@ class ArchiveFormat(ForeignFormat):
             with suppress(zlib.error):
                 return _is_tar(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK))
         elif head.startswith(LOCAL_MAGIC):
-            if not (local_name(head).endswith(_IN_TORCH_ZIP.encode()) or is_exported(head)):
+            if not (_FIRST_IN_TORCH_ZIP.fullmatch(local_name(head)) or is_exported(head)):
                 from ckptio._archives.zip_reader import Archive
 
                 names = Archive(source, source.limits, strict=False).members

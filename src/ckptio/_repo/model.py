@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptio._core.caching import cached_attribute
 from ckptio._core.dtypes import DType
-from ckptio._core.errors import quote
+from ckptio._core.errors import NotFoundError, quote
 from ckptio._core.limits import Limits
 from ckptio._core.names import LazyText, missing
 from ckptio._core.nodes import Map, Node, View
@@ -27,6 +27,11 @@ from ckptio._storage.store import File, Location, Store
 
 if TYPE_CHECKING:
     from ckptio._stream.pipeline import Filled
+
+
+class Lacking(NotFoundError, AttributeError):
+    """A checkpoint has no such part. So `hasattr` says, and tools that list its attributes go on."""
+
 
 NO_METADATA = Metadata()
 """Stands where nobody set any, which lets a recipe's result inherit its source's."""

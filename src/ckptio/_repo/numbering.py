@@ -8,15 +8,15 @@ from ckptio._core.nodes import Node, first_names
 from ckptio._core.sizes import counted
 from ckptio._repo.architectures import architecture_of
 from ckptio._repo.config import Json
-from ckptio._repo.parameters import Parameter, orders_of, parameters
+from ckptio._repo.parameters import ModuleParameter, orders_of, parameters
 from ckptio._repo.training import NOT_LEARNT
 
 Shapes = set[tuple[int, ...]]
 """Those of one parameter's state. It has none if it never got a gradient."""
-Groups = list[list[Parameter]]
+Groups = list[list[ModuleParameter]]
 
 # Who is in the decayed group: by the Trainer's rule, and by those of most hand-written loops.
-_SPLITS: tuple[Callable[[Parameter], bool], ...] = (
+_SPLITS: tuple[Callable[[ModuleParameter], bool], ...] = (
     lambda each: each.is_decayed,
     lambda each: each.is_joined or len(each.shape) > 1,
     lambda each: not each.name.endswith("bias"),
@@ -30,7 +30,7 @@ def unsure(reason: str) -> UnsupportedError:
     )
 
 
-def by_table(nodes: Mapping[str, Node], config: Json | None) -> list[list[Parameter]]:
+def by_table(nodes: Mapping[str, Node], config: Json | None) -> list[list[ModuleParameter]]:
     """The parameters in each order that transformers is known to have for this config."""
     architecture = config and architecture_of(config, needs_head=False, takes_any_class=False)
     # A repo's own code may build a model of a known type in any order.
@@ -48,9 +48,9 @@ def by_table(nodes: Mapping[str, Node], config: Json | None) -> list[list[Parame
     return [_untied(order, ties) for order in found for ties in (same, copies)]
 
 
-def _untied(order: list[Parameter], ties: Mapping[str, str]) -> list[Parameter]:
+def _untied(order: list[ModuleParameter], ties: Mapping[str, str]) -> list[ModuleParameter]:
     """Each parameter once, where it first comes."""
-    first: dict[str, Parameter] = {}
+    first: dict[str, ModuleParameter] = {}
     for each in order:
         first.setdefault(ties.get(each.name, each.name), each)
     return list(first.values())
@@ -61,17 +61,17 @@ def _is_buffer(name: str, node: Node) -> bool:
     return name.endswith(("running_mean", "running_var")) or bool(NOT_LEARNT.search(name) and not is_bias)
 
 
-def as_saved(nodes: Mapping[str, Node]) -> list[Parameter]:
+def as_saved(nodes: Mapping[str, Node]) -> list[ModuleParameter]:
     """The parameters of a state dict whose file has kept its order, if it has only well-known buffers."""
     order = [
-        Parameter(name, node.shape, is_decayed=len(node.shape) > 1)
+        ModuleParameter(name, node.shape, is_decayed=len(node.shape) > 1)
         for name, node in nodes.items()
         if node.dtype.kind in ("float", "complex") and not _is_buffer(name, node)
     ]
     return _untied(order, first_names(nodes))
 
 
-def _groupings(order: list[Parameter], count: int) -> Iterator[Groups]:
+def _groupings(order: list[ModuleParameter], count: int) -> Iterator[Groups]:
     for given in (order, [each for each in order if not each.is_frozen]):
         if count == 1:
             yield [given]
@@ -80,7 +80,7 @@ def _groupings(order: list[Parameter], count: int) -> Iterator[Groups]:
             yield from (pair, pair[::-1])
 
 
-def _fits(parameter: Parameter, state: Shapes) -> bool:
+def _fits(parameter: ModuleParameter, state: Shapes) -> bool:
     shape, state = parameter.shape, state - {()}
     if not state:
         return True
@@ -109,7 +109,7 @@ def _misfit(groups: Groups, states: Sequence[Sequence[Shapes]]) -> tuple[int, st
     return None
 
 
-def names_of(states: Sequence[Sequence[Shapes]], orders: list[list[Parameter]]) -> list[str]:
+def names_of(states: Sequence[Sequence[Shapes]], orders: list[list[ModuleParameter]]) -> list[str]:
     """The name of each parameter in each group in turn, if every order that fits the shapes gives it."""
     if len(states := [group for group in states if group]) > 2:
         raise unsure(f"it has {len(states)} groups of parameters, and only one or two are usual")

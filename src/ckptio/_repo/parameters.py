@@ -17,7 +17,7 @@ _DEEPEST = 40
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
-class Parameter(NamedTuple):
+class ModuleParameter(NamedTuple):
     name: str
     shape: tuple[int, ...]
     is_joined: bool = False
@@ -26,7 +26,7 @@ class Parameter(NamedTuple):
     is_frozen: bool = False
 
 
-class Order(Struct):
+class ParameterOrder(Struct):
     """How one version of transformers builds one model type. In its names, # stands for a number."""
 
     classes: list[str]
@@ -45,16 +45,16 @@ def outline(name: str) -> str:
     return _NUMBER.sub("#", name)
 
 
-def orders_of(model_type: str) -> dict[str, Order]:
+def orders_of(model_type: str) -> dict[str, ParameterOrder]:
     """By major version of transformers."""
-    return msgspec.convert(_tables.entry("orders", model_type) or {}, dict[str, Order])
+    return msgspec.convert(_tables.entry("orders", model_type) or {}, dict[str, ParameterOrder])
 
 
 class _Unknown(Exception):
     pass
 
 
-def _in_order(order: Order, module: str, tree: dict[str, Any]) -> Iterator[str]:
+def _in_order(order: ParameterOrder, module: str, tree: dict[str, Any]) -> Iterator[str]:
     children = {outline(child) for child in tree}
     chains = (chain for chain in order.modules.get(outline(module), [LAYER]) if children.issubset(chain))
     ways = {tuple(child for child in chain if child in children) for chain in chains}
@@ -66,7 +66,7 @@ def _in_order(order: Order, module: str, tree: dict[str, Any]) -> Iterator[str]:
         yield from _in_order(order, name, tree[child]) if tree[child] else [name]
 
 
-def parameters(order: Order, shapes: Mapping[str, tuple[int, ...]]) -> list[Parameter] | None:
+def parameters(order: ParameterOrder, shapes: Mapping[str, tuple[int, ...]]) -> list[ModuleParameter] | None:
     """The parameters that the stored tensors are. None if the table has not seen such a module."""
     parts: dict[str, list[str]] = defaultdict(list)
     for name in shapes:
@@ -81,12 +81,12 @@ def parameters(order: Order, shapes: Mapping[str, tuple[int, ...]]) -> list[Para
         for word in name.split("."):
             branch = branch.setdefault(word, {})
 
-    def parameter(name: str) -> Parameter:
+    def parameter(name: str) -> ModuleParameter:
         is_decayed = outline(name) not in order.undecayed and not name.endswith(".bias")
         stored, flags = parts[name], (is_decayed, outline(name) in order.frozen)
         if len(stored) == 1:
-            return Parameter(stored[0], shapes[stored[0]], False, *flags)
-        return Parameter(name, (sum(math.prod(shapes[each]) for each in stored),), True, *flags)
+            return ModuleParameter(stored[0], shapes[stored[0]], False, *flags)
+        return ModuleParameter(name, (sum(math.prod(shapes[each]) for each in stored),), True, *flags)
 
     try:
         names = list(_in_order(order, "", tree))

@@ -12,11 +12,11 @@ PAIRS_NEIGHBOURS = "llama"
 """The one architecture of these in which llama.cpp rotates neighbouring rows, and not a head's halves."""
 
 
-class Lost(Exception):
+class LostInGguf(Exception):
     """What a GGUF file would lose of the model, and optionally what to do about it."""
 
 
-class Family(NamedTuple):
+class LlamaFamily(NamedTuple):
     architecture: str
     """llama.cpp's name for it."""
     model_class: str
@@ -36,12 +36,12 @@ _QWEN |= {
 }
 
 FAMILIES = {
-    "llama": Family("llama", "LlamaForCausalLM", _LLAMA),
-    "mistral": Family(
+    "llama": LlamaFamily("llama", "LlamaForCausalLM", _LLAMA),
+    "mistral": LlamaFamily(
         "llama", "MistralForCausalLM", _MISTRAL | {"num_key_value_heads": 8, "sliding_window": 4096}
     ),
-    "qwen2": Family("qwen2", "Qwen2ForCausalLM", _QWEN),
-    "qwen3": Family("qwen3", "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
+    "qwen2": LlamaFamily("qwen2", "Qwen2ForCausalLM", _QWEN),
+    "qwen3": LlamaFamily("qwen3", "Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
 }
 """By `model_type`."""
 

@@ -8,9 +8,9 @@ from ckptio._core.errors import FormatError, LimitError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
 from ckptio._edits.llama_cpp import FORMAT
-from ckptio._edits.llama_cpp.families import ARCHITECTURE, PAIRS_NEIGHBOURS, Family, Lost, names
+from ckptio._edits.llama_cpp.families import ARCHITECTURE, PAIRS_NEIGHBOURS, LlamaFamily, LostInGguf, names
 from ckptio._edits.llama_cpp.rope import rope_for
-from ckptio._edits.llama_cpp.settings import Settings, family_of, keys_of, settings_of, shapes_of
+from ckptio._edits.llama_cpp.settings import GgufSettings, family_of, keys_of, settings_of, shapes_of
 from ckptio._edits.llama_cpp.tokenizer import TOKEN_TYPES, tokenizer_keys
 from ckptio._edits.name_maps import translated
 from ckptio._formats.base import Metadata, worth_reporting
@@ -27,16 +27,18 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 def _checked(name: str, node: Node | None, shape: Shape) -> Node:
     if node is None:
-        raise Lost(f"it lacks the tensor {quote(name)}", "convert all the weights that the config describes")
+        raise LostInGguf(
+            f"it lacks the tensor {quote(name)}", "convert all the weights that the config describes"
+        )
     if node.shape != shape:
         text = f"its config asks for {list(shape)}, where {quote(name)} is {list(node.shape)}"
-        raise Lost(text, "use the config that belongs to these weights")
+        raise LostInGguf(text, "use the config that belongs to these weights")
     if node.dtype not in ROUNDED and not (node.dtype.kind == "quantized" and len(shape) > 1):
-        raise Lost(f"{quote(name)} is {node.dtype}", f"cast it to one of {', '.join(ROUNDED)}")
+        raise LostInGguf(f"{quote(name)} is {node.dtype}", f"cast it to one of {', '.join(ROUNDED)}")
     return node
 
 
-def _tensors(model: Model, settings: Settings, family: Family) -> dict[str, Node]:
+def _tensors(model: Model, settings: GgufSettings, family: LlamaFamily) -> dict[str, Node]:
     """The tensors to write, still under transformers' names. Without a head, llama.cpp uses the embedding."""
     nodes = {name: node for name, node in model.stored.items() if not NOT_LEARNT.search(name)}
     is_tied = settings.tie_word_embeddings
@@ -47,7 +49,7 @@ def _tensors(model: Model, settings: Settings, family: Family) -> dict[str, Node
         found[_HEAD] = _checked(_HEAD, nodes.get(_HEAD), found[_EMBEDDING].shape)
     if extra := [name for name in nodes if name not in found]:
         remedy = "if the model does not need them, leave them out with --exclude"
-        raise Lost(f"llama.cpp has no place for {quote_list(extra)}", remedy)
+        raise LostInGguf(f"llama.cpp has no place for {quote_list(extra)}", remedy)
     # llama.cpp takes vectors only in float32, so a cast of the whole model need not round them first.
     for name, node in nodes.items():
         if len(node.shape) == 1:
@@ -66,9 +68,11 @@ def _metadata(model: Model, keys: Json, nodes: list[Node]) -> Metadata:
 def _mapped(model: Model, config: Json) -> Model:
     family = family_of(config)
     if method := model.quantization:
-        raise Lost(f"it is quantised with {quote(method)}", "add --dequantize, and perhaps --quantize q8_0")
+        raise LostInGguf(
+            f"it is quantised with {quote(method)}", "add --dequantize, and perhaps --quantize q8_0"
+        )
     if model.source and model.source.listing and MODULES in model.source.listing.files:
-        raise Lost(f"it would lose the layers that {MODULES} lists, such as its pooling")
+        raise LostInGguf(f"it would lose the layers that {MODULES} lists, such as its pooling")
     settings = settings_of(config, family)
     architecture, tensors = family.architecture, _tensors(model, settings, family)
     rope, added = rope_for(config, settings, family)
@@ -86,7 +90,7 @@ def for_llama_cpp(model: Model, config: Json) -> Model:
     """The model as llama.cpp runs it. Where that would lose something, the same model with a doubt."""
     try:
         return _mapped(model, config)
-    except (Lost, FormatError, LimitError) as error:
-        cause, *remedy = error.args if isinstance(error, Lost) else (str(error),)
+    except (LostInGguf, FormatError, LimitError) as error:
+        cause, *remedy = error.args if isinstance(error, LostInGguf) else (str(error),)
         text = f"the GGUF file would be a plain container that llama.cpp cannot run, since {cause}"
         return model.with_notes(noted("no-architecture", text, (), *remedy))

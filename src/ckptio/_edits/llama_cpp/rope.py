@@ -10,8 +10,8 @@ from ckptio._core.blobs import Memory
 from ckptio._core.dtypes import FLOAT32
 from ckptio._core.errors import quote
 from ckptio._core.nodes import Node, Stored
-from ckptio._edits.llama_cpp.families import ROPE_FREQS, Family, Lost
-from ckptio._edits.llama_cpp.settings import Count, Number, Settings, checked
+from ckptio._edits.llama_cpp.families import ROPE_FREQS, LlamaFamily, LostInGguf
+from ckptio._edits.llama_cpp.settings import Count, GgufSettings, Number, checked
 from ckptio._repo.config import Json, rope_of
 
 
@@ -49,12 +49,12 @@ def _divisors(rope: _Llama3, head: int, context: int) -> Node:
     return Stored(FLOAT32, (len(divisors),), Memory(struct.pack(f"<{len(divisors)}f", *divisors)), 0)
 
 
-def rope_for(config: Json, settings: Settings, family: Family) -> tuple[Json, dict[str, Node]]:
+def rope_for(config: Json, settings: GgufSettings, family: LlamaFamily) -> tuple[Json, dict[str, Node]]:
     """The keys, without the architecture's name, and the tensors to add."""
     given = {key: value for key, value in rope_of(config).items() if _FIXED.get(key) != value}
     kind = str(given.pop("rope_type"))
     if kind not in _KINDS or (kind == "llama3" and family.architecture != "llama"):
-        raise Lost(f"llama.cpp's {family.architecture} has no rope scaling of the type {quote(kind)}")
+        raise LostInGguf(f"llama.cpp's {family.architecture} has no rope scaling of the type {quote(kind)}")
     rope = checked(given, _KINDS[kind], f"the settings of {kind} rope")
     context = rope.original_max_position_embeddings or settings.max_position_embeddings
     keys: Json = {"rope.freq_base": rope.rope_theta}

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from ckptio._core.dtypes import Shape
 from ckptio._core.errors import quote, quote_list
 from ckptio._edits.likeness import HARMLESS
-from ckptio._edits.llama_cpp.families import FAMILIES, Family, Lost
+from ckptio._edits.llama_cpp.families import FAMILIES, LlamaFamily, LostInGguf
 from ckptio._repo.config import ROPE_KEYS, Json
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ _USUAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Settings(Struct, kw_only=True):
+class GgufSettings(Struct, kw_only=True):
     """The settings that a GGUF file holds, in its keys or in which tensors it has."""
 
     vocab_size: Count
@@ -67,30 +67,30 @@ def checked(values: Json, kind: type[T], what: str) -> T:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise Lost(f"GGUF cannot hold {what}: {error}") from None
+        raise LostInGguf(f"GGUF cannot hold {what}: {error}") from None
 
 
-def family_of(config: Json) -> Family:
+def family_of(config: Json) -> LlamaFamily:
     kind, classes = config["model_type"], config.get("architectures")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise Lost(f"its model_type is {quote(str(kind))}, and ckptio maps only {', '.join(FAMILIES)}")
+        raise LostInGguf(f"its model_type is {quote(str(kind))}, and ckptio maps only {', '.join(FAMILIES)}")
     family = FAMILIES[kind]
     if classes and str(classes).lower() != str([family.model_class]).lower():
-        raise Lost(
+        raise LostInGguf(
             f"its class is {quote(str(classes).strip('[]'))}, and ckptio maps only {family.model_class}"
         )
     return family
 
 
 def _is_carried(key: str, value: Any) -> bool:
-    if value in (None, [], {}) or key in Settings.__struct_fields__ or key in ROPE_KEYS:
+    if value in (None, [], {}) or key in GgufSettings.__struct_fields__ or key in ROPE_KEYS:
         return True
     if key in _USUAL:
         return value in _USUAL[key]
     return bool(HARMLESS.fullmatch(key) or _ALSO_HARMLESS.fullmatch(key))
 
 
-def _has_window(settings: Settings, family: Family) -> bool:
+def _has_window(settings: GgufSettings, family: LlamaFamily) -> bool:
     """Whether some layer sees less than the whole context."""
     if not 0 < (settings.sliding_window or 0) < settings.max_position_embeddings:
         return False
@@ -103,31 +103,33 @@ def _has_window(settings: Settings, family: Family) -> bool:
     )
 
 
-def settings_of(config: Json, family: Family) -> Settings:
+def settings_of(config: Json, family: LlamaFamily) -> GgufSettings:
     if lost := [key for key, value in config.items() if not _is_carried(key, value)]:
         shown = f"{lost[0]} = {config[lost[0]]}"
         others = f", nor for {quote_list(lost[1:])}" if lost[1:] else ""
         remedy = "if the model does not depend on that, take it out of the config"
-        raise Lost(f"GGUF has no key for the setting {quote(shown)}{others}", remedy)
-    settings = checked(family.defaults | config, Settings, "the config")
+        raise LostInGguf(f"GGUF has no key for the setting {quote(shown)}{others}", remedy)
+    settings = checked(family.defaults | config, GgufSettings, "the config")
     if _has_window(settings, family):
         remedy = "lower max_position_embeddings to the window's size"
-        raise Lost(f"llama.cpp would ignore its sliding_window of {settings.sliding_window:,} tokens", remedy)
+        raise LostInGguf(
+            f"llama.cpp would ignore its sliding_window of {settings.sliding_window:,} tokens", remedy
+        )
     if kinds := sorted(set(settings.layer_types or ()) - {"full_attention", "sliding_attention"}):
-        raise Lost(f"llama.cpp would ignore its layer_types {quote_list(kinds)}")
+        raise LostInGguf(f"llama.cpp would ignore its layer_types {quote_list(kinds)}")
     heads, head = settings.num_attention_heads, settings.head
     is_free = family.architecture != "qwen2" or head * heads == settings.hidden_size
     if not head or head % 2 or heads % settings.key_heads or not is_free:
-        raise Lost(
+        raise LostInGguf(
             f"llama.cpp's {family.architecture} cannot have a head_dim of {head} with {heads} heads, "
             f"{settings.key_heads} key heads and a hidden_size of {settings.hidden_size}"
         )
     if settings.attention_bias and family.architecture == "qwen3":
-        raise Lost("llama.cpp's qwen3 has no attention_bias")
+        raise LostInGguf("llama.cpp's qwen3 has no attention_bias")
     return settings
 
 
-def keys_of(settings: Settings) -> Json:
+def keys_of(settings: GgufSettings) -> Json:
     """The keys, without the architecture's name that starts each."""
     return {
         "block_count": settings.num_hidden_layers,
@@ -143,7 +145,7 @@ def keys_of(settings: Settings) -> Json:
     }
 
 
-def shapes_of(settings: Settings, family: Family) -> Iterator[tuple[str, Shape]]:
+def shapes_of(settings: GgufSettings, family: LlamaFamily) -> Iterator[tuple[str, Shape]]:
     """Each tensor that llama.cpp must find, but for the head, by transformers' name for it."""
     width, inner, head = settings.hidden_size, settings.intermediate_size, settings.head
     queries, keys = settings.num_attention_heads * head, settings.key_heads * head

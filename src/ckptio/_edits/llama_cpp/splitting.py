@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ckptio._core.errors import quote
-from ckptio._edits.llama_cpp.families import Lost
+from ckptio._edits.llama_cpp.families import LostInGguf
 from ckptio._repo.config import Json
 
 
@@ -59,7 +59,7 @@ def _patterns(step: Json) -> list[str]:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
             if _Rules((pattern,)) in NAMES or _Rules((pattern,), True) in NAMES:
                 return [pattern]
-    raise Lost(f"ckptio knows no pre-tokenizer of llama.cpp with the step {quote(str(step))}")
+    raise LostInGguf(f"ckptio knows no pre-tokenizer of llama.cpp with the step {quote(str(step))}")
 
 
 def pre_tokenizer_of(tokenizer: Json) -> str:
@@ -70,18 +70,20 @@ def pre_tokenizer_of(tokenizer: Json) -> str:
         or "Metaspace" in kinds
         or (model.get("byte_fallback") and not steps)
     ):
-        raise Lost("its tokenizer is SentencePiece or another kind, and ckptio maps only byte-level BPE")
+        raise LostInGguf(
+            "its tokenizer is SentencePiece or another kind, and ckptio maps only byte-level BPE"
+        )
     if "ByteLevel" not in kinds[-1:] or "ByteLevel" in kinds[:-1]:
-        raise Lost("its tokenizer.json has no byte-level pre-tokenizer")
+        raise LostInGguf("its tokenizer.json has no byte-level pre-tokenizer")
     for key in filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")):
-        raise Lost(f"llama.cpp would ignore its tokenizer's {key}")
+        raise LostInGguf(f"llama.cpp would ignore its tokenizer's {key}")
     rules = _Rules(
         tuple(each for step in steps for each in _patterns(step)), bool(model.get("ignore_merges"))
     )
     if (name := NAMES.get(rules)) is None:
         shown = f"{quote(' then '.join(rules.patterns))} and ignore_merges {str(rules.ignore_merges).lower()}"
-        raise Lost(f"ckptio knows no pre-tokenizer of llama.cpp with the rules {shown}")
+        raise LostInGguf(f"ckptio knows no pre-tokenizer of llama.cpp with the rules {shown}")
     for step in steps_of(tokenizer.get("normalizer"), "normalizers"):
         if step["type"] != "NFC" or name not in _WITH_NFC:
-            raise Lost(f"llama.cpp would ignore its tokenizer's normalizer, {quote(str(step['type']))}")
+            raise LostInGguf(f"llama.cpp would ignore its tokenizer's normalizer, {quote(str(step['type']))}")
     return name

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptio._core.errors import quote, quote_list
-from ckptio._edits.llama_cpp.families import Lost
+from ckptio._edits.llama_cpp.families import LostInGguf
 from ckptio._edits.llama_cpp.splitting import pre_tokenizer_of, steps_of
 from ckptio._edits.llama_cpp.templates import template_keys
 from ckptio._repo.config import Json, read_json
@@ -62,14 +62,14 @@ def _vocabulary(tokenizer: Json, added: list[Json], size: int) -> tuple[list[str
     """The token and the type for each row of the embedding."""
     listed = listed_tokens(tokenizer | {"added_tokens": added})
     if (count := max(listed, default=0) + 1) > size:
-        raise Lost(f"its tokenizer has {count:,} tokens, and its vocab_size is {size:,}")
+        raise LostInGguf(f"its tokenizer has {count:,} tokens, and its vocab_size is {size:,}")
     tokens = [listed.get(row) or f"[PAD{row}]" for row in range(size)]
     if len(set(tokens)) < size:
-        raise Lost(f"its tokenizer has two ids for {quote(Counter(tokens).most_common(1)[0][0])}")
+        raise LostInGguf(f"its tokenizer has two ids for {quote(Counter(tokens).most_common(1)[0][0])}")
     types = [_NORMAL if row in listed else _UNUSED for row in range(size)]
     for token in {each["id"]: each for each in added if each["id"] in listed}.values():
         for flag in filter(token.get, ("lstrip", "rstrip", "single_word")):
-            raise Lost(f"llama.cpp would ignore the {flag} of its token {quote(token['content'])}")
+            raise LostInGguf(f"llama.cpp would ignore the {flag} of its token {quote(token['content'])}")
         is_special = token.get("special") or _LOOKS_SPECIAL.fullmatch(token["content"])
         types[token["id"]] = _CONTROL if is_special else _USER_DEFINED
     return tokens, types
@@ -81,7 +81,9 @@ def _around_text(tokenizer: Json) -> tuple[list[int], list[int]]:
     after: list[int] = []
     for step in steps_of(tokenizer.get("post_processor"), "processors"):
         if step["type"] not in ("ByteLevel", "TemplateProcessing"):
-            raise Lost(f"llama.cpp would ignore its tokenizer's post-processor, {quote(str(step['type']))}")
+            raise LostInGguf(
+                f"llama.cpp would ignore its tokenizer's post-processor, {quote(str(step['type']))}"
+            )
         side = before
         for piece in step.get("single", ()):
             if "Sequence" in piece:
@@ -107,12 +109,18 @@ def _special_keys(tokenizer: Json, tokens: list[str], named: dict[str, int], ids
         for role in ("bos", "eos", "unk", "pad")
     )
     if not ends:
-        raise Lost("it names no end token, and llama.cpp would stop at an ordinary one", "set its eos_token")
+        raise LostInGguf(
+            "it names no end token, and llama.cpp would stop at an ordinary one", "set its eos_token"
+        )
     if before not in ([], bos[:1]) or after not in ([], ends[:1]):
-        raise Lost("its tokenizer's post-processor adds other tokens than one bos_token and one eos_token")
+        raise LostInGguf(
+            "its tokenizer's post-processor adds other tokens than one bos_token and one eos_token"
+        )
     more = [each for each in dict.fromkeys(ends) if each != ends[0] and tokens[each] not in _KNOWN_ENDS]
     if len(more) > 2:
-        raise Lost(f"GGUF has no keys for the end tokens {quote_list([tokens[each] for each in more[2:]])}")
+        raise LostInGguf(
+            f"GGUF has no keys for the end tokens {quote_list([tokens[each] for each in more[2:]])}"
+        )
     roles = {"bos": bos, "eos": ends, "eot": more, "eom": more[1:], "unknown": unknown, "padding": padding}
     keys = {f"{role}_token_id": found[0] for role, found in roles.items() if found}
     return keys | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
@@ -132,16 +140,16 @@ def tokenizer_keys(model: Model, config: Json, size: int) -> Json:
     files = files_named(model, _FILES)
     if TOKENIZER not in files:
         if "tokenizer.model" in files:
-            raise Lost(
+            raise LostInGguf(
                 "its tokenizer is SentencePiece's tokenizer.model, and ckptio maps only byte-level BPE"
             )
-        raise Lost(f"it has no {TOKENIZER}", "name a repo that has its tokenizer with --files-from")
+        raise LostInGguf(f"it has no {TOKENIZER}", "name a repo that has its tokenizer with --files-from")
     tokenizer, generation = read_json(files[TOKENIZER]), _read(files, _GENERATION)
     with as_tokenizer(f"{files[TOKENIZER].url}, with the files beside it,"):
         pre, (settings, added) = pre_tokenizer_of(tokenizer), _settings(files)
         # Only these classes apply the setting to the rules in the file.
         if settings.get("add_prefix_space") and re.match("GPT2|Qwen2", settings.get("tokenizer_class") or ""):
-            raise Lost("llama.cpp would ignore its tokenizer's add_prefix_space")
+            raise LostInGguf("llama.cpp would ignore its tokenizer's add_prefix_space")
         own = tokenizer.get("added_tokens") or []
         tokens, types = _vocabulary(tokenizer, added + own, size)
         wanted = set(filter(None, _named(settings)))
@@ -151,7 +159,7 @@ def tokenizer_keys(model: Model, config: Json, size: int) -> Json:
         spelt = {role: _spelling(settings.get(f"{role}_token")) for role in ("bos", "eos", "unk", "pad")}
         # A padding token is never read or generated.
         if absent := sorted(wanted - special.keys() - {spelt["pad"], spelt["unk"]}):
-            raise Lost(f"its special tokens {quote_list(absent)} are not in its vocabulary")
+            raise LostInGguf(f"its special tokens {quote_list(absent)} are not in its vocabulary")
         named = {role: special[text] for role, text in spelt.items() if text in special}
         ids = config | {key: value for key, value in generation.items() if value is not None}
         keys = {

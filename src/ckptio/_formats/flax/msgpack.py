@@ -47,7 +47,7 @@ for _kind, _first, _numbers in (
 
 def parse(source: Source, limits: Limits) -> Any:
     """The file's dicts, lists and plain values, with a node or a `Skipped` for each array."""
-    parser = _Parser(source, limits)
+    parser = _MsgpackParser(source, limits)
     try:
         tree = parser.value(0)
     except RecursionError:
@@ -57,7 +57,7 @@ def parse(source: Source, limits: Limits) -> Any:
     return tree
 
 
-class _Parser:
+class _MsgpackParser:
     def __init__(self, source: Source, limits: Limits) -> None:
         self.position, self._key = 0, ""
         self._source, self._size, self._limits = source, source.size, limits

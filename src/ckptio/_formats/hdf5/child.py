@@ -21,7 +21,16 @@ from ckptio._core.blobs import Source
 from ckptio._core.limits import Limits
 from ckptio._core.process import PerProcess
 from ckptio._core.workers import check_cancelled
-from ckptio._formats.hdf5.messages import Listing, Object, Refusal, Request, Wanted, damaged, receive, send
+from ckptio._formats.hdf5.messages import (
+    Hdf5Listing,
+    ListFailure,
+    ListRequest,
+    Object,
+    WantedRanges,
+    damaged,
+    receive,
+    send,
+)
 from ckptio._formats.tally import Tally
 
 # The child passes over ckptio's `__init__`, which would take half as long again as it takes to start.
@@ -39,7 +48,7 @@ class _Ended(Exception):
     """The child is gone, or says what it should not."""
 
 
-class _Child:
+class _ListerProcess:
     def __init__(self) -> None:
         self.has_started = False
         try:
@@ -54,10 +63,12 @@ class _Child:
         except OSError as error:
             raise _cannot_start(str(error)) from None
 
-    def ask(self, message: object) -> Wanted | Listing | Refusal:
+    def ask(self, message: object) -> WantedRanges | Hdf5Listing | ListFailure:
         try:
             send(self.process.stdin, message)
-            reply: Wanted | Listing | Refusal = receive(self.process.stdout, Wanted | Listing | Refusal)
+            reply: WantedRanges | Hdf5Listing | ListFailure = receive(
+                self.process.stdout, WantedRanges | Hdf5Listing | ListFailure
+            )
         except ValidationError as error:
             raise damaged(f"a part of it has no place or no size ({error})") from None
         except (OSError, EOFError, MsgspecError, MemoryError, OverflowError):
@@ -65,10 +76,10 @@ class _Child:
         self.has_started = True
         return reply
 
-    def list(self, source: Source, base: int, limits: Limits) -> Listing | Refusal:
+    def list(self, source: Source, base: int, limits: Limits) -> Hdf5Listing | ListFailure:
         fetched = Tally(limits, "max_header_bytes", "the size of the file's structure")
-        reply = self.ask(Request(source.size - base, source.remote, limits))
-        while isinstance(reply, Wanted):
+        reply = self.ask(ListRequest(source.size - base, source.remote, limits))
+        while isinstance(reply, WantedRanges):
             check_cancelled()
             fetched.add(sum(length for _, length in reply.ranges))
             reply = self.ask(source.read_many([(base + offset, length) for offset, length in reply.ranges]))
@@ -82,15 +93,15 @@ class _Child:
         return int(self.process.wait())
 
 
-class _Pool:
+class _ListerPool:
     """Children are kept for the next file. One that is left idle ends by itself."""
 
     def __init__(self) -> None:
-        self.idle: list[_Child] = []
+        self.idle: list[_ListerProcess] = []
         self.turns = threading.Semaphore(_MOST_CHILDREN)
 
 
-_pool = PerProcess(_Pool)
+_pool = PerProcess(_ListerPool)
 
 
 @atexit.register
@@ -99,7 +110,7 @@ def end_idle() -> None:
         child.end()
 
 
-def _take_idle() -> _Child | None:
+def _take_idle() -> _ListerProcess | None:
     with suppress(IndexError):
         while (child := _pool().idle.pop()).process.poll() is not None:
             child.end()  # To write to it would kill a program that does not ignore SIGPIPE.
@@ -114,8 +125,10 @@ def _cannot_start(cause: str) -> errors.Error:
     )
 
 
-def _list(kept: _Child | None, source: Source, base: int, limits: Limits) -> Listing | Refusal:
-    child = kept or _Child()
+def _list(
+    kept: _ListerProcess | None, source: Source, base: int, limits: Limits
+) -> Hdf5Listing | ListFailure:
+    child = kept or _ListerProcess()
     try:
         reply = child.list(source, base, limits)
     except _Ended:
@@ -146,6 +159,6 @@ def list_objects(source: Source, base: int, limits: Limits) -> dict[int, Object]
         raise errors.missing_extra("hdf5", "reading an HDF5 file, with h5py,")
     with _pool().turns:
         reply = _list(_take_idle(), source, base, limits)
-    if isinstance(reply, Refusal):
+    if isinstance(reply, ListFailure):
         raise _REFUSALS.get(reply.kind, errors.FormatError)(errors.printable(reply.text))
     return reply.objects

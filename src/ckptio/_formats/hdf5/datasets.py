@@ -10,7 +10,7 @@ from ckptio._core.errors import quote
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Stored, Tile, Tiled
 from ckptio._formats.base import checked_size, cut_short
-from ckptio._formats.hdf5.messages import Chunk, Dataset, damaged
+from ckptio._formats.hdf5.messages import Dataset, StoredChunk, damaged
 from ckptio._ops import layout
 
 _DEFLATE_CEILING = 1032
@@ -65,7 +65,7 @@ def _tiles(
 
 
 def _place(
-    name: str, dataset: Dataset, chunk: Chunk, source: Source, base: int, size: int, used: int
+    name: str, dataset: Dataset, chunk: StoredChunk, source: Source, base: int, size: int, used: int
 ) -> tuple[Blob, int]:
     """Where the `size` bytes of a chunk start. Only the first `used` reach into the dataset's shape."""
     offset, length = base + chunk.offset, chunk.length

@@ -15,7 +15,16 @@ from msgspec.structs import replace
 from ckptio._core.dtypes import DTYPES, Shape
 from ckptio._core.errors import UnsupportedError, quote
 from ckptio._core.limits import Limits
-from ckptio._formats.hdf5.messages import Chunk, Dataset, Group, Object, Other, Unreadable, damaged, text_of
+from ckptio._formats.hdf5.messages import (
+    Dataset,
+    Hdf5Group,
+    Object,
+    Other,
+    StoredChunk,
+    UndecodedDataset,
+    damaged,
+    text_of,
+)
 from ckptio._formats.tally import Tally
 
 _FILTERS = {h5z.FILTER_DEFLATE: "zlib", h5z.FILTER_SHUFFLE: "shuffle", h5z.FILTER_FLETCHER32: "fletcher32"}
@@ -89,14 +98,16 @@ class Describer:
         self._progress()
         found = h5o.open(file, path)
         if isinstance(found, h5g.GroupID):
-            return Group(self._attributes(found), self._links(found))
+            return Hdf5Group(self._attributes(found), self._links(found))
         return self._dataset(found, path) if isinstance(found, h5d.DatasetID) else Other({}, None)
 
     def counted(self, found: Object) -> Object:
         """Hold a finished description to the limits."""
-        if isinstance(found, Group | Dataset):
-            self._parts.add(len(found.links) if isinstance(found, Group) else max(0, len(found.chunks) - 1))
-        if not isinstance(found, Unreadable) and found.attributes:
+        if isinstance(found, Hdf5Group | Dataset):
+            self._parts.add(
+                len(found.links) if isinstance(found, Hdf5Group) else max(0, len(found.chunks) - 1)
+            )
+        if not isinstance(found, UndecodedDataset) and found.attributes:
             self._text.add(len(str(found.attributes)))
         return found
 
@@ -156,7 +167,7 @@ class Describer:
             return Other(attributes, f"<text of shape {shape}>")
         implied = _KERAS_OPAQUE.get(kind.get_size()) if _KERAS_VARIABLE.search(path) else None
         if not (number := _number_type(kind, attributes.get("dtype", implied))):
-            return Unreadable(_why_no_number(kind))
+            return UndecodedDataset(_why_no_number(kind))
         found = Dataset(attributes, *number, shape, shape)
         if 0 in shape:
             return found
@@ -170,28 +181,28 @@ class Describer:
         if layout == h5d.CHUNKED:
             for code, _, arguments, name in map(settings.get_filter, range(settings.get_nfilters())):
                 if code not in _FILTERS:
-                    return Unreadable(
+                    return UndecodedDataset(
                         f"it went through the HDF5 filter {quote(text_of(name) or str(code))}, which ckptio "
                         "does not undo. Save it with gzip, or with no compression"
                     )
                 found.filters.append((_FILTERS[code], arguments[0] if code == h5z.FILTER_SHUFFLE else 0))
             if len(dict(found.filters)) < len(found.filters):  # Layers of gzip would expand without bound.
-                return Unreadable("it went through one HDF5 filter twice")
+                return UndecodedDataset("it went through one HDF5 filter twice")
             found.chunk_shape = settings.get_chunk()
             found.chunks = self._chunks(dataset, found.chunk_shape)
         elif length := dataset.get_storage_size():
-            found.chunks = [Chunk((0,) * len(shape), 0, dataset.get_offset(), length)]
+            found.chunks = [StoredChunk((0,) * len(shape), 0, dataset.get_offset(), length)]
         has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
         if has_fill and settings.get_fill_time() != h5d.FILL_TIME_NEVER:
             settings.get_fill_value(fill := np.zeros(1, kind.dtype))
             if fill.nbytes != kind.get_size():
-                return Unreadable(f"it has a fill value, which h5py does not give as {found.dtype}")
+                return UndecodedDataset(f"it has a fill value, which h5py does not give as {found.dtype}")
             found.fill = fill.tobytes()
         return found
 
-    def _chunks(self, dataset: Any, step: Shape) -> list[Chunk]:
-        chunks: dict[tuple[int, ...], Chunk] = {}
-        dataset.chunk_iter(lambda chunk: self._add(chunks, chunk[0], Chunk(*chunk)))
+    def _chunks(self, dataset: Any, step: Shape) -> list[StoredChunk]:
+        chunks: dict[tuple[int, ...], StoredChunk] = {}
+        dataset.chunk_iter(lambda chunk: self._add(chunks, chunk[0], StoredChunk(*chunk)))
         most = dataset.get_space().get_simple_extent_dims(maxdims=True)
         if most.count(h5s.UNLIMITED) != 1 or not (axis := most.index(h5s.UNLIMITED)):
             return list(chunks.values())

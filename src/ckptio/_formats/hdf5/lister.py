@@ -14,12 +14,12 @@ from ckptio._core.errors import Error, LimitError, error_prefix, quote
 from ckptio._core.sizes import GIB
 from ckptio._formats.hdf5.describe import Describer
 from ckptio._formats.hdf5.messages import (
-    Group,
-    Listing,
+    Hdf5Group,
+    Hdf5Listing,
+    ListFailure,
+    ListRequest,
     Object,
-    Refusal,
-    Request,
-    Wanted,
+    WantedRanges,
     damaged,
     receive,
     send,
@@ -53,7 +53,7 @@ def _limit_memory(most: int) -> None:
                 resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
 
 
-def _walk(pages: Pages, request: Request) -> dict[int, Object]:
+def _walk(pages: Pages, request: ListRequest) -> dict[int, Object]:
     """Describe each object once. In a remote file, all that lack bytes wait for the next round together."""
     objects: dict[int, Object] = {}
     with h5py.File(pages, "r") as file:
@@ -77,7 +77,7 @@ def _walk(pages: Pages, request: Request) -> dict[int, Object]:
                     waiting.append((address, path, tries + 1))
                     continue
                 objects[address] = describer.counted(found)
-                for name, target in found.links.items() if isinstance(found, Group) else ():
+                for name, target in found.links.items() if isinstance(found, Hdf5Group) else ():
                     if isinstance(target, int) and target not in seen:
                         request.limits.check("max_depth", len(path), "the nesting of groups")
                         seen.add(target)
@@ -88,17 +88,17 @@ def _walk(pages: Pages, request: Request) -> dict[int, Object]:
     return objects
 
 
-def _answer(request: Request, incoming: IO[bytes], outgoing: IO[bytes]) -> Listing | Refusal:
+def _answer(request: ListRequest, incoming: IO[bytes], outgoing: IO[bytes]) -> Hdf5Listing | ListFailure:
     def ask(ranges: list[tuple[int, int]]) -> Any:
         _allow(0)
-        send(outgoing, Wanted(ranges))
+        send(outgoing, WantedRanges(ranges))
         answer = receive(incoming, list[bytes])
         _allow()
         return answer
 
     _limit_memory(GIB + 10 * request.limits.max_header_bytes)
     try:
-        return Listing(_walk(Pages(request.size, request.limits, ask), request))
+        return Hdf5Listing(_walk(Pages(request.size, request.limits, ask), request))
     except Error as error:
         refusal = error
     except MemoryError:
@@ -110,7 +110,7 @@ def _answer(request: Request, incoming: IO[bytes], outgoing: IO[bytes]) -> Listi
         refusal = damaged(f"it is cut short ({cause})" if "truncated file" in cause else cause)
     finally:
         _allow(0)
-    return Refusal(type(refusal).__name__, str(refusal))
+    return ListFailure(type(refusal).__name__, str(refusal))
 
 
 def main() -> None:
@@ -122,7 +122,7 @@ def main() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     gc.freeze()
     while True:
-        request = receive(incoming, Request)
+        request = receive(incoming, ListRequest)
         faulthandler.cancel_dump_traceback_later()
         send(outgoing, _answer(request, incoming, outgoing))
         faulthandler.dump_traceback_later(_IDLE_SECONDS, exit=True)

@@ -8,7 +8,7 @@ from ckptio._core.errors import FormatError
 from ckptio._core.limits import Limits
 
 
-class Chunk(Struct, array_like=True, gc=False):
+class StoredChunk(Struct, array_like=True, gc=False):
     origin: tuple[int, ...]
     filter_mask: int
     """Has a bit set for each filter that this chunk did not go through."""
@@ -16,7 +16,7 @@ class Chunk(Struct, array_like=True, gc=False):
     length: int
 
 
-class Group(Struct, tag=True):
+class Hdf5Group(Struct, tag=True):
     attributes: dict[str, Any]
     links: dict[bytes, int | bytes]
     """The address that each hard link leads to, and the path of each soft one."""
@@ -30,7 +30,7 @@ class Dataset(Struct, tag=True):
     big_endian: bool
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]
-    chunks: list[Chunk] = []
+    chunks: list[StoredChunk] = []
     filters: list[tuple[str, int]] = []
     """In the order of writing, each with the size of a value where that matters."""
     fill: bytes = b""
@@ -38,7 +38,7 @@ class Dataset(Struct, tag=True):
     inline: bytes | None = None
 
 
-class Unreadable(Struct, tag=True):
+class UndecodedDataset(Struct, tag=True):
     """A dataset of numbers that are not decoded here."""
 
     reason: str
@@ -51,27 +51,27 @@ class Other(Struct, tag=True):
     value: Any
 
 
-Object = Group | Dataset | Unreadable | Other
+Object = Hdf5Group | Dataset | UndecodedDataset | Other
 
 
-class Request(Struct):
+class ListRequest(Struct):
     size: int
     remote: bool
     limits: Limits
 
 
-class Wanted(Struct, tag=True):
+class WantedRanges(Struct, tag=True):
     """Ranges, as offsets and lengths. The answer is a list of their bytes."""
 
     ranges: list[tuple[int, int]]
 
 
-class Listing(Struct, tag=True):
+class Hdf5Listing(Struct, tag=True):
     objects: dict[int, Object]
     """By address, with the root group first."""
 
 
-class Refusal(Struct, tag=True):
+class ListFailure(Struct, tag=True):
     kind: str
     text: str
 

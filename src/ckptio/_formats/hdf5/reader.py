@@ -11,7 +11,15 @@ from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, Metadata, check_name_and_rank
 from ckptio._formats.hdf5.child import list_objects
 from ckptio._formats.hdf5.datasets import node_of
-from ckptio._formats.hdf5.messages import Dataset, Group, Object, Other, Unreadable, damaged, text_of
+from ckptio._formats.hdf5.messages import (
+    Dataset,
+    Hdf5Group,
+    Object,
+    Other,
+    UndecodedDataset,
+    damaged,
+    text_of,
+)
 from ckptio._formats.hdf5.shards import notes_on_shard
 from ckptio._formats.tally import Tally
 
@@ -31,7 +39,7 @@ def _resolved(objects: dict[int, Object], group: int, target: int | bytes) -> in
             steps.append(rest)
         if name not in (b"", b"."):
             holder = objects[at]
-            link = holder.links.get(name) if isinstance(holder, Group) else None
+            link = holder.links.get(name) if isinstance(holder, Hdf5Group) else None
             if link is None:
                 return None
             if isinstance(link, int):
@@ -50,7 +58,7 @@ def _paths(objects: dict[int, Object], limits: Limits) -> Iterator[tuple[str, in
     while due:
         path, address, above = due.pop()
         yield path, address
-        if address is not None and isinstance(group := objects[address], Group):
+        if address is not None and isinstance(group := objects[address], Hdf5Group):
             limits.check("max_depth", len(above), "the nesting of groups")
             count.add(len(group.links))
             above += (address,)
@@ -75,7 +83,7 @@ def read(source: Source, base: int, limits: Limits) -> Contents:
             skipped[path] = "it is a soft link that leads to nothing in the file"
             continue
         found = objects[address]
-        if isinstance(found, Unreadable):
+        if isinstance(found, UndecodedDataset):
             skipped[path] = found.reason
             continue
         if address not in described:

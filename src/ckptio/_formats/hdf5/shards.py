@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from ckptio._core.notes import Note, noted
 from ckptio._formats.base import Contents
-from ckptio._formats.hdf5.messages import Group, Object
+from ckptio._formats.hdf5.messages import Hdf5Group, Object
 
 _KERAS_SHARD = re.compile(r"([^/]*)_(\d{5})\.weights\.h5(\?|$)")
 
@@ -31,11 +31,11 @@ def indexed_names(listed: Set[str], contents: Contents) -> set[str]:
 def notes_on_shard(url: str, objects: dict[int, Object]) -> list[Note]:
     """Say so if this is one of Keras 3's shards. Whole files have such names too, with an epoch from 1 on."""
     root = next(iter(objects.values()))
-    if not (match := _KERAS_SHARD.search(url)) or not isinstance(root, Group):
+    if not (match := _KERAS_SHARD.search(url)) or not isinstance(root, Hdf5Group):
         return []
     # A whole file has the model's own group. That gets into a later shard only by its weights, and unnamed.
     own = objects.get(link) if isinstance(link := root.links.get(b"vars"), int) else None
-    if int(match[2]) and isinstance(own, Group) and (own.attributes or not own.links):
+    if int(match[2]) and isinstance(own, Hdf5Group) and (own.attributes or not own.links):
         return []
     text = f"{url} is one shard of a Keras model"
     return [noted("partial-source", text, [url], f"name its index, {match[1]}.weights.json")]

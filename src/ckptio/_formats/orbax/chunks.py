@@ -18,7 +18,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node, Tile, Tiled
 from ckptio._formats.base import check_data_file
 from ckptio._formats.orbax.ocdbt import CRC_BYTES, Value, check_crc
-from ckptio._formats.orbax.zarr import Array, Layout
+from ckptio._formats.orbax.zarr import Array, ChunkLayout
 from ckptio._ops.layout import mapped, row_major, span, strided
 
 _ENTRY = struct.Struct("<QQ")
@@ -44,7 +44,7 @@ def _tiled(dtype: DType, shape: Shape, chunk: Shape, part: Callable[[Shape, Shap
     return found[0].node if len(found) == 1 else Tiled(dtype, shape, found)
 
 
-def _absent(dtype: DType, shape: Shape, layout: Layout) -> Node:
+def _absent(dtype: DType, shape: Shape, layout: ChunkLayout) -> Node:
     if layout.absent == "damage":
         raise FormatError(
             "a chunk is missing, though Orbax saved them all. Download or copy the folder again"
@@ -54,7 +54,7 @@ def _absent(dtype: DType, shape: Shape, layout: Layout) -> Node:
     return strided(dtype, shape, _ZERO, 0, (0,) * len(shape))
 
 
-def _chunk(dtype: DType, shape: Shape, layout: Layout, value: Value) -> Node:
+def _chunk(dtype: DType, shape: Shape, layout: ChunkLayout, value: Value) -> Node:
     """The first `shape` of one chunk's values."""
     steps = dict(zip(layout.axes, row_major(tuple(layout.chunk[axis] for axis in layout.axes))))
     strides, whole = tuple(steps[axis] for axis in range(len(shape))), dtype.nbytes(layout.chunk)
@@ -82,7 +82,7 @@ def _part(value: Value, offset: int, length: int) -> Value:
     return Value(value.source, value.offset + offset, length, inline)
 
 
-def _index_of(value: Value, layout: Layout, limits: Limits) -> Value:
+def _index_of(value: Value, layout: ChunkLayout, limits: Limits) -> Value:
     """The part of a shard that says where its chunks are."""
     count = prod(grid(layout.shard or (), layout.chunk))
     limits.check("max_file_tensors", count, "the number of chunks in a shard")
@@ -90,7 +90,7 @@ def _index_of(value: Value, layout: Layout, limits: Limits) -> Value:
     return _part(value, 0 if layout.index_is_first else value.length - length, length)
 
 
-def _shard(dtype: DType, shape: Shape, layout: Layout, value: Value, index: bytes) -> Node:
+def _shard(dtype: DType, shape: Shape, layout: ChunkLayout, value: Value, index: bytes) -> Node:
     if layout.index_has_crc:
         check_crc(value.source, index, "the index of a shard")
     entries = list(_ENTRY.iter_unpack(index[:-CRC_BYTES] if layout.index_has_crc else index))
@@ -124,8 +124,8 @@ def array_node(dtype: DType, array: Array, get: Callable[[str], Value | None], l
 
 
 @lru_cache(256)
-def _layout(described: str) -> Layout:
-    return msgspec.json.decode(described, type=Layout)
+def _layout(described: str) -> ChunkLayout:
+    return msgspec.json.decode(described, type=ChunkLayout)
 
 
 def locate(nodes: Sequence[Deferred], limits: Limits) -> list[Node]:

@@ -10,10 +10,7 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents
 from ckptio._formats.flax.format import FORMAT as FLAX, TREE_START
 from ckptio._formats.foreign import ForeignFormat
-
-TREE, AGGREGATE, MANIFEST = "_METADATA", "checkpoint", "manifest.ocdbt"
-PLACEHOLDER = "PLACEHOLDER://"
-MANIFEST_MAGIC, NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
+from ckptio._formats.orbax.files import AGGREGATE, MANIFEST_MAGIC, NODE_MAGIC, PLACEHOLDER, TREE
 
 _STEP = "_CHECKPOINT_METADATA"
 _USUAL_ITEMS = frozenset(("default", "params", "state", "items"))

@@ -12,7 +12,7 @@ from ckptio._core.errors import Error, UnsupportedError, crc_failure, error_pref
 from ckptio._core.limits import Limits
 from ckptio._core.sizes import KIB
 from ckptio._formats.base import check_data_file
-from ckptio._formats.orbax.format import MANIFEST_MAGIC, NODE_MAGIC
+from ckptio._formats.orbax.files import MANIFEST_MAGIC, NODE_MAGIC
 from ckptio._formats.protobuf import varint
 from ckptio._formats.tally import Tally
 from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
@@ -31,7 +31,7 @@ class Value(NamedTuple):
     inline: bytes | None = None
 
 
-class _Child(NamedTuple):
+class _TreeNode(NamedTuple):
     """A node of the B-tree, with what the path from the root says of it."""
 
     source: Source
@@ -139,7 +139,7 @@ class Database:
             self._paths[path] = self._manifest.sibling(path.decode(errors="replace"))
         return self._paths[path]
 
-    def _root(self) -> list[_Child]:
+    def _root(self) -> list[_TreeNode]:
         source = self._manifest
         self._size.add(source.size)
         columns = self._body(source, source.read(0, source.size), MANIFEST_MAGIC)
@@ -158,9 +158,9 @@ class Database:
             return []
         self._limits.check("max_depth", height, "the height of the OCDBT index")
         path, base = _numbered(paths, number)
-        return [_Child(self._file(path), offset, length, height, base, b"")]
+        return [_TreeNode(self._file(path), offset, length, height, base, b"")]
 
-    def _node(self, node: _Child, data: bytes) -> list[_Child]:
+    def _node(self, node: _TreeNode, data: bytes) -> list[_TreeNode]:
         """Add a leaf's values, or return an interior node's children."""
         self.files[node.source] = None
         columns = self._body(node.source, data, NODE_MAGIC)
@@ -173,7 +173,7 @@ class Database:
             numbers, offsets, lengths = (columns.integers(count) for _ in range(3))
             places = [_numbered(paths, number) for number in numbers]
             return [
-                _Child(self._file(path), offset, length, node.height - 1, base, stem)
+                _TreeNode(self._file(path), offset, length, node.height - 1, base, stem)
                 for (path, base), offset, length, (_, stem) in zip(places, offsets, lengths, keys)
             ]
         lengths, kinds = columns.integers(count), columns.integers(count)
@@ -195,7 +195,7 @@ def _numbered(paths: list[tuple[bytes, bytes]], number: int) -> tuple[bytes, byt
     return paths[number]
 
 
-def _fetch(node: _Child) -> bytes:
+def _fetch(node: _TreeNode) -> bytes:
     with error_prefix(node.source.url):
         check_data_file(node.source, node.offset + node.length, "OCDBT index")
     return node.source.read(node.offset, node.length)

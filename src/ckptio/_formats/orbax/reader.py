@@ -14,7 +14,7 @@ from ckptio._formats.base import Contents, check_data_file, checked_size
 from ckptio._formats.flax import msgpack
 from ckptio._formats.flax.tree import Skipped, array_dtype, contents_of, unknown_dtype
 from ckptio._formats.orbax import chunks, trees, zarr
-from ckptio._formats.orbax.format import AGGREGATE, MANIFEST, TREE
+from ckptio._formats.orbax.files import AGGREGATE, MANIFEST, TREE
 from ckptio._formats.orbax.metadata import TreeMetadata, convert, read_object
 from ckptio._formats.orbax.numbers import as_number
 from ckptio._formats.orbax.ocdbt import Database, Value

@@ -7,7 +7,7 @@ from typing import Any
 from ckptio._core.errors import FormatError, quote
 from ckptio._core.limits import Limits
 from ckptio._formats.flax.tree import Skipped
-from ckptio._formats.orbax.format import AGGREGATE, PLACEHOLDER, TREE
+from ckptio._formats.orbax.files import AGGREGATE, PLACEHOLDER, TREE
 from ckptio._formats.orbax.metadata import TreeMetadata
 
 _EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": {}}

@@ -15,7 +15,7 @@ _Extents = tuple[Annotated[int, Meta(ge=1)], ...]
 _COMPRESSORS = ("zstd", "gzip", "zlib")
 
 
-class Layout(Struct, frozen=True, array_like=True):
+class ChunkLayout(Struct, frozen=True, array_like=True):
     """How the value under one key holds a box of an array."""
 
     chunk: Shape
@@ -35,7 +35,7 @@ class Layout(Struct, frozen=True, array_like=True):
 class Array(Struct, frozen=True):
     dtype: str
     shape: Shape
-    layout: Layout
+    layout: ChunkLayout
     key_start: tuple[str, ...]
     separator: str
 
@@ -60,7 +60,7 @@ class _Version2(Struct):
     dimension_separator: Literal[".", "/"] = "."
 
 
-class _Settings(Struct):
+class _CodecSettings(Struct):
     """Those of every codec and grid that is read."""
 
     chunk_shape: _Extents | None = None
@@ -72,20 +72,20 @@ class _Settings(Struct):
     index_location: Literal["start", "end"] = "end"
 
 
-class _Named(Struct):
+class _Extension(Struct):
     name: str
-    configuration: _Settings = field(default_factory=_Settings)
+    configuration: _CodecSettings = field(default_factory=_CodecSettings)
 
 
 class _Version3(Struct):
     zarr_format: Literal[3]
     shape: Shape
     data_type: str
-    chunk_grid: _Named
-    chunk_key_encoding: _Named
-    codecs: list[_Named]
+    chunk_grid: _Extension
+    chunk_key_encoding: _Extension
+    codecs: list[_Extension]
     fill_value: Any
-    storage_transformers: list[_Named] = []
+    storage_transformers: list[_Extension] = []
 
 
 def _unread(what: str, name: str) -> UnsupportedError:
@@ -121,7 +121,9 @@ def _version_2(found: _Version2, is_whole: bool) -> Array:
     dtype = BY_CODE.get(code[1:], code) if code.startswith(tuple("<>|")) else code
     axes = _ordered(tuple(range(len(found.shape))), found.order)
     compressor = _compressor([found.compressor.id] if found.compressor else [])
-    layout = Layout(found.chunks, axes, code.startswith(">"), compressor, _absent(found.fill_value, is_whole))
+    layout = ChunkLayout(
+        found.chunks, axes, code.startswith(">"), compressor, _absent(found.fill_value, is_whole)
+    )
     return Array(dtype, found.shape, layout, (), found.dimension_separator)
 
 
@@ -133,7 +135,7 @@ def _version_3(found: _Version3, is_whole: bool) -> Array:
         raise _unread("grid", grid.name)
     if keys.name not in ("default", "v2"):
         raise _unread("encoding of keys", keys.name)
-    chunk, shard, sharding = grid.configuration.chunk_shape or (), None, _Settings()
+    chunk, shard, sharding = grid.configuration.chunk_shape or (), None, _CodecSettings()
     if [codec.name for codec in codecs] == ["sharding_indexed"]:
         sharding = codecs[0].configuration
         shard, chunk, codecs = chunk, sharding.chunk_shape or (), sharding.codecs
@@ -148,7 +150,7 @@ def _version_3(found: _Version3, is_whole: bool) -> Array:
         axes, codecs = _ordered(axes, codecs[0].configuration.order), codecs[1:]
     if not codecs or codecs[0].name != "bytes":
         raise _unread("chain of codecs", ", ".join(codec.name for codec in found.codecs))
-    layout = Layout(
+    layout = ChunkLayout(
         chunk,
         axes,
         codecs[0].configuration.endian == "big",

@@ -14,8 +14,8 @@ from ckptio._core.nodes import Checksum, Node, Stored, Tile, byte_range
 from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats.base import Contents, check_data_file
 from ckptio._formats.protobuf import parse
-from ckptio._formats.tensorflow.format import INDEX
-from ckptio._formats.tensorflow.table import Table, damaged, unmasked
+from ckptio._formats.tensorflow.files import INDEX
+from ckptio._formats.tensorflow.table import SortedTable, damaged, unmasked
 from ckptio._formats.tensorflow.tensors import Catalog, Described, slice_of
 from ckptio._ops import layout
 from ckptio._ops.tiling import assemble
@@ -31,7 +31,7 @@ _Ranges = Mapping[int, tuple[int, int, str]]
 
 def _entries(index: Source, limits: Limits) -> dict[bytes, bytes]:
     limits.check("max_header_bytes", index.size, "the size of the index")
-    table, found, count = Table(index, limits, index.size), {}, 0
+    table, found, count = SortedTable(index, limits, index.size), {}, 0
     for block in table.blocks:
         for key, value in table.items(block):
             found[key] = value

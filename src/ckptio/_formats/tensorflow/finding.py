@@ -11,7 +11,7 @@ from ckptio._core.notes import noted
 from ckptio._formats.base import Contents
 from ckptio._formats.diagnose import explain
 from ckptio._formats.tensorflow import bundle, single_file
-from ckptio._formats.tensorflow.format import (
+from ckptio._formats.tensorflow.files import (
     BUNDLE,
     DATA_FILE,
     INDEX,

@@ -17,7 +17,7 @@ from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats.base import Contents
 from ckptio._formats.protobuf import BYTES, Field, Walker, parse
 from ckptio._formats.tally import Tally
-from ckptio._formats.tensorflow.table import Block, Table, beside, damaged, entries, key_tally, unmasked
+from ckptio._formats.tensorflow.table import Block, SortedTable, beside, damaged, entries, key_tally, unmasked
 from ckptio._formats.tensorflow.tensors import Catalog, Described, slice_of
 from ckptio._ops.tiling import assemble
 
@@ -44,7 +44,7 @@ def _shards(source: Source) -> Iterator[Source]:
         yield shard
 
 
-def _listed(source: Source, table: Table, limits: Limits) -> list[bytes]:
+def _listed(source: Source, table: SortedTable, limits: Limits) -> list[bytes]:
     """The description of each tensor, from the first entry."""
     first, walker = table.blocks[0], Walker(source, limits)
     key, start, stop = next(entries(walker.read, first.offset, first.stop, key_tally(limits)), (None, 0, 0))
@@ -82,7 +82,7 @@ def read(source: Source, limits: Limits) -> Contents:
     tiles: dict[str, tuple[Described, list[Tile]]] = {}
     blocks: dict[Source, list[Block]] = {}
 
-    def add(shard: Source, table: Table, message: bytes) -> None:
+    def add(shard: Source, table: SortedTable, message: bytes) -> None:
         numbers, parts = parse(message)
         key = parts.get(_NAME, [b""])[-1]
         slices.add(max(1, len(parts.get(_SLICES, ()))))
@@ -102,7 +102,7 @@ def read(source: Source, limits: Limits) -> Contents:
 
     for shard in _shards(source):
         with error_prefix(shard.url):
-            table = Table(shard, limits, _TAIL_BYTES)
+            table = SortedTable(shard, limits, _TAIL_BYTES)
             blocks[shard], shard.checksums_of = table.blocks, partial(_checksums_of, table.blocks)
             for message in _listed(shard, table, limits):
                 add(shard, table, message)

@@ -86,7 +86,7 @@ def key_tally(limits: Limits) -> Tally:
     return Tally(limits, "max_header_bytes", "the size of the names in the table")
 
 
-class Table:
+class SortedTable:
     def __init__(self, source: Source, limits: Limits, tail: int) -> None:
         """Find the blocks. The last `tail` bytes of the file are fetched in one request."""
         self._file, self._keys = Prefetched(source), key_tally(limits)

@@ -47,7 +47,7 @@ class Described(NamedTuple):
     nbytes: int
 
 
-class Slice(NamedTuple):
+class SavedSlice(NamedTuple):
     key: bytes
     """Of the table's entry for its values."""
     origin: Shape
@@ -83,7 +83,7 @@ def _ordered(number: int) -> bytes:
     return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)
 
 
-def slice_of(key: bytes, whole: Described, message: bytes) -> Slice:
+def slice_of(key: bytes, whole: Described, message: bytes) -> SavedSlice:
     """The part of a tensor that a TensorSliceProto describes."""
     extents = parse(message)[1].get(_EXTENT, ())
     if (rank := len(extents)) != len(whole.shape):
@@ -96,4 +96,4 @@ def slice_of(key: bytes, whole: Described, message: bytes) -> Slice:
         code += _ordered(start) + _ordered(length)
         origin.append(start)
         shape.append(extent if length < 0 else length)
-    return Slice(code, tuple(origin), tuple(shape))
+    return SavedSlice(code, tuple(origin), tuple(shape))
