@@ -9,7 +9,7 @@ from google_crc32c import value as crc32c
 
 CHECKSUM = "ckptio._formats.tensorflow.table.crc32c"
 MAGIC = bytes.fromhex("57fb808b247547db")
-CODES = {"float32": 1, "int32": 3, "complex64": 8, "int64": 9, "float16": 19}
+CODES = {"float32": 1, "int32": 3, "int8": 6, "complex64": 8, "int64": 9, "float16": 19}
 
 
 @lru_cache

@@ -14,7 +14,7 @@ from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import KIB
 from ckptio._core.skimming import Skimmer
 from ckptio._formats.base import checked_size, cut_short
-from ckptio._formats.flax.format import SAVED_APART
+from ckptio._formats.flax.sniffing import SAVED_APART
 from ckptio._formats.flax.tree import Skipped, array_dtype, unknown_dtype
 from ckptio._formats.tally import Tally
 from ckptio._formats.torch.text import key_text

@@ -20,15 +20,15 @@ from ckptio._ops import layout
 _BY_HAND = "join the ranks with ckptio.Checkpoint, or name one file to open it alone"
 
 
-class _Share(NamedTuple):
+class _MetaRank(NamedTuple):
     file: str
     contents: Contents
     crcs: dict[str, int]
 
 
-def _rank_in(file: RankFile) -> _Share:
+def _rank_in(file: RankFile) -> _MetaRank:
     contents = file.listed(file.entries(file.root, "the state dict"))
-    return _Share(file.name, contents, {name: file.crc(node) for name, node in contents.tensors.items()})
+    return _MetaRank(file.name, contents, {name: file.crc(node) for name, node in contents.tensors.items()})
 
 
 def _settings(folder: Folder, limits: Limits) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def read(folder: Folder, limits: Limits) -> Contents | None:
     return contents
 
 
-def _check_alike(first: _Share, other: _Share) -> None:
+def _check_alike(first: _MetaRank, other: _MetaRank) -> None:
     ours, theirs = first.contents.tensors, other.contents.tensors
     if odd := sorted(ours.keys() ^ theirs.keys()):
         raise of_different_runs(first.file, other.file, f"having {quote_list(odd, 3)}")
@@ -85,7 +85,7 @@ def _check_alike(first: _Share, other: _Share) -> None:
             raise of_different_runs(first.file, other.file, f"the shape or dtype of {quote(name)}")
 
 
-def _whole(name: str, shape: Shape, ranks: Sequence[_Share]) -> Node:
+def _whole(name: str, shape: Shape, ranks: Sequence[_MetaRank]) -> Node:
     """Rank 0's copy of a tensor that every rank has whole, or else the ranks' slices in their order."""
     pieces = [rank.contents.tensors[name] for rank in ranks]
     held = pieces[0].shape

@@ -8,7 +8,7 @@ from ckptio._core.errors import FormatError, quote_list
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents
-from ckptio._formats.flax.format import FORMAT as FLAX, TREE_START
+from ckptio._formats.flax.sniffing import TREE_START, has_arrays
 from ckptio._formats.foreign import ForeignFormat
 from ckptio._formats.orbax.files import AGGREGATE, MANIFEST_MAGIC, NODE_MAGIC, PLACEHOLDER, TREE
 
@@ -36,7 +36,7 @@ def _tree_file(folder: Folder, prefix: str = "") -> tuple[str, Source] | None:
     if tree := folder.find(prefix + TREE):
         return TREE, tree
     old = folder.find(prefix + AGGREGATE)
-    return (AGGREGATE, old) if old and (_points_to_arrays(old.head()) or FLAX.sniff(old)) else None
+    return (AGGREGATE, old) if old and (_points_to_arrays(old.head()) or has_arrays(old.head())) else None
 
 
 def _items(folder: Folder, limits: Limits) -> Sequence[str]:

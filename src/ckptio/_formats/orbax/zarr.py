@@ -67,8 +67,8 @@ class _CodecSettings(Struct):
     separator: Literal[".", "/"] | None = None
     endian: Literal["little", "big"] = "little"
     order: Shape | Literal["C", "F"] = "C"
-    codecs: "list[_Named]" = []
-    index_codecs: "list[_Named]" = []
+    codecs: "list[_Extension]" = []
+    index_codecs: "list[_Extension]" = []
     index_location: Literal["start", "end"] = "end"
 
 

@@ -14,7 +14,7 @@ _VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _SNAPPY_LITERAL = _VARINT + rb"([\x00-\xec]|\xf0.|\xf4..)"
 BUNDLE = re.compile(rb"(%b)?\0\0[\x04-\x20]\x08%b(\x10.)?\x1a.\x08" % (_SNAPPY_LITERAL, _VARINT), re.DOTALL)
 SINGLE_FILE = re.compile(rb"\0\0%b\x0a%b(\x0a%b\x0a|\x12.\x08)" % (_VARINT, _VARINT, _VARINT), re.DOTALL)
-_GRAPHS = {"saved_model.pb": b"\x08\x01\x12", "saved_model.pbtxt": b"saved_model_schema_version"}
+GRAPHS = {"saved_model.pb": b"\x08\x01\x12", "saved_model.pbtxt": b"saved_model_schema_version"}
 _LATEST = re.compile(rb"""(?m)^(?:\xef\xbb\xbf)?[ \t]*model_checkpoint_path[ \t]*:[ \t]*["'](.+)["']""")
 
 
@@ -29,4 +29,4 @@ def index_beside(source: Source) -> str | None:
     name = source.name
     if data := DATA_FILE.fullmatch(name):
         return data[1] + INDEX
-    return SAVED_INDEX if name in _GRAPHS and source.head().startswith(_GRAPHS[name]) else None
+    return SAVED_INDEX if name in GRAPHS and source.head().startswith(GRAPHS[name]) else None

@@ -8,9 +8,9 @@ from ckptio._core.nodes import Deferred, Node
 from ckptio._formats.base import Contents
 from ckptio._formats.foreign import ForeignFormat
 from ckptio._formats.tensorflow.files import (
-    _GRAPHS,
     BUNDLE,
     DATA_FILE,
+    GRAPHS,
     INDEX,
     POINTER,
     SAVED_INDEX,
@@ -36,7 +36,7 @@ class TensorFlow(ForeignFormat):
         return read_file(source, limits)
 
     def read_folder(self, folder: Folder, limits: Limits) -> Contents | None:
-        signs = (SAVED_INDEX, POINTER) if folder.names is None else (*_GRAPHS, POINTER)
+        signs = (SAVED_INDEX, POINTER) if folder.names is None else (*GRAPHS, POINTER)
         if (found := next(filter(None, map(folder.find, signs)), None)) is None:
             return None
         from ckptio._formats.tensorflow.finding import read_latest, read_saved_model
