@@ -102,17 +102,49 @@ KEPT = [
     *("layers/dense/vars/0", "layers/metrics/vars/0", "model_weights/metrics/metrics/kernel:0"),
     *("metrics/metrics/bias:0", "layers/adam/vars/0", f"optimizer/_trainable_variables/0{VALUE}"),
     *("optimizer.target.dense.kernel", "batch_stats.mean", "step"),
+    *("params.camera_optimizer.pose", "params.opt_state.w", "0.mu.kernel", f"net/w{VALUE}"),
+    *(
+        "camera_optimizer/vars/0",
+        "layers/norm/vars/1",
+        "fc/kernel/mask",
+        "fc/kernel/ExponentialMovingAverage",
+    ),
 ]
 DROPPED = [
     *("optimizer/vars/3", "optimizer_weights/Adam/dense/kernel/m:0", "metrics\\mean/vars/0"),
     *("metrics/mean/vars/1", f"keras_api/metrics/0/total{VALUE}", f"optimizer/iter{VALUE}"),
     *(f"model/w/.OPTIMIZER_SLOT/opt/m{VALUE}", "opt_state.0.mu.w", "state.param_states.w.v"),
+    *(f"opt/_learning_rate{VALUE}", f"opt/_variables/2{VALUE}", "d_opt/vars/2", "1.0.mu.params.w"),
+    *("opt_state.1.trace.params.w", "train/fc/w/Adam_1", "fc/w/adam_v", "beta1_power"),
 ]
 
 
 def test_subtree_auto_leaves_out_slots_and_metrics_and_nothing_else(tmp_path):
-    shapes = dict.fromkeys([*KEPT, *DROPPED], (2,)) | {"global_step": (), "beta1_power": ()}
-    assert set(ckptio.open(write_h5(tmp_path / "m.h5", shapes)).subtree("auto")) == set(KEPT)
+    counts = ["global_step", f"opt/_iterations{VALUE}", "d_opt/vars/0", "1.0.count"]
+    kept_counts = [f"net/iter{VALUE}", "layers/norm/vars/0"]
+    with h5py.File(write_h5(tmp_path / "m.h5", dict.fromkeys([*KEPT, *DROPPED], ())), "a") as file:
+        file.update(dict.fromkeys([*counts, *kept_counts], 7))
+    assert set(ckptio.open(tmp_path / "m.h5").subtree("auto")) == {*KEPT, *kept_counts}
+    [note] = ckptio.plan(tmp_path / "m.h5", tmp_path / "out", subtree="auto").notes
+    assert set(note.subjects) == {*DROPPED, *counts}
+
+
+@pytest.mark.parametrize(
+    ("paths", "last"),
+    [
+        ("1/_CHECKPOINT_METADATA 1/a/_METADATA 12/_CHECKPOINT_METADATA 12/a/_METADATA", ["12/a"]),
+        ("1/_CHECKPOINT_METADATA 1/_METADATA 12/_CHECKPOINT_METADATA 12/_METADATA", ["1", "12"]),
+        (f"checkpoint {BUNDLE('net-7')} {BUNDLE('net-13')}", ["net-13.index"]),
+        (f"checkpoint {BUNDLE('cp-0001.ckpt')} {BUNDLE('cp-0002.ckpt')}", ["cp-0002.ckpt.index"]),
+        (f"checkpoint {BUNDLE('fold_1')} {BUNDLE('fold_2')}", ["fold_1.index", "fold_2.index"]),
+    ],
+)
+def test_latest_knows_other_frameworks_steps(tmp_path, paths, last):
+    for path in paths.split():
+        (tmp_path / "in" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / path).touch()
+    jobs = ckptio.bulk(tmp_path / "in", tmp_path / "out", latest=True, dry_run=True, workers=1).jobs
+    assert sorted(job.source.removeprefix(f"{tmp_path}/in/") for job in jobs) == last
 
 
 @pytest.mark.parametrize(

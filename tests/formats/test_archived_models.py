@@ -25,6 +25,8 @@ ARCHIVES = {
     "macOS": lambda at: write_tar(at / "model.tar.gz", {"._model.pth": b"\0\5", "model.pth": TORCH}, "w:gz"),
     "legacy": lambda at: write_tar(at / "model.tar.gz", {"model-v1.pth": LEGACY, "code/a.py": b""}, "w:gz"),
     "in a folder": lambda at: write_tar(at / "x.tgz", {"a/b/model.safetensors": SAFE}, "w:gz"),
+    "steps": lambda at: write_tar(at / "x.tar", {"checkpoint-9/w.pt": b"", "checkpoint-10/w.pt": TORCH}),
+    "below labels": lambda at: write_tar(at / "x.tar", {"labels.pt": pickled({"a": 1}), "m/w.pt": TORCH}),
     "plain tar": lambda at: write_tar(at / "x.tar", {"pytorch_model.bin": TORCH}),
     "zip": lambda at: write_zip(at / "x.zip", {"__MACOSX/m/._w.pt": b"\0", "m/w.pt": TORCH}),
     "deflated": lambda at: write_zip(at / "x.zip", {"model.safetensors": SAFE}, zipfile.ZIP_DEFLATED),
@@ -167,6 +169,7 @@ def prefix(tmp_path):
     write_tar(tmp_path / "in/job/output/model.tar.gz", {"model.pth": TORCH}, "w:gz")
     write_tar(tmp_path / "in/job/output/output.tar.gz", {"model.pth": TORCH}, "w:gz")
     write_tar(tmp_path / "in/trees/model.tar.gz", {"model.joblib": b"x"}, "w:gz")
+    write_tar(tmp_path / "in/trees/none/model.tar.gz", {}, "w:gz")
     write_tar(tmp_path / "in/speech/asr.nemo", NEMO)
     write_zip(tmp_path / "in/speech/data.zip", {"w.pt": TORCH})
     return tmp_path / "in"
@@ -177,6 +180,7 @@ def test_a_scan_lists_archives_and_unpacks_no_gzip(prefix):
     assert {path: (row["status"], row["tensors"], row["pickles"]) for path, row in rows.items()} == {
         "job/output/model.tar.gz": ("unread", None, ["model.tar.gz"]),
         "trees/model.tar.gz": ("unread", None, ["model.tar.gz"]),
+        "trees/none/model.tar.gz": ("unread", None, ["model.tar.gz"]),
         "speech/asr.nemo": ("ok", 1, ["model_weights.ckpt"]),
     }
 
@@ -188,7 +192,8 @@ def test_bulk_converts_archives_and_does_not_open_them_again(prefix, tmp_path, s
         bucket = request.getfixturevalue("bucket")
         url, options = bucket.upload(prefix, "in"), bucket.s3.options
     result = ckptio.bulk(url, tmp_path / "out", workers=1, source_options=options)
-    assert (result.ok, result.total, result.passed_over) == (True, 2, [f"{url}/trees/model.tar.gz"])
+    assert (result.ok, result.total) == (True, 2)
+    assert sorted(result.passed_over) == [f"{url}/trees/model.tar.gz", f"{url}/trees/none/model.tar.gz"]
     assert result.left_behind == [f"{url}/job/output/output.tar.gz", f"{url}/speech/data.zip"]
     assert outputs(tmp_path / "out") == [
         "job/output/model/model.safetensors",

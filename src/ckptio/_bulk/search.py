@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptio._bulk import beside
@@ -52,7 +53,11 @@ def _classified(survey: Survey, folder: str, in_place: bool) -> FolderMap:
         own = {name: info for name, info in listing.files.items() if not filenames.has_usual_stem(name)}
         if (found := classify(Listing(own, listing.folders), below)).kind is Kind.MODEL:
             return found
-    return classify(listing, below)
+    found = classify(listing, below)
+    steps = (
+        name for name in listing.folders if name.isdigit() and filenames.is_marked_step(below(name).files)
+    )
+    return replace(found, numbered=(*found.numbered, *marked)) if (marked := list(steps)) else found
 
 
 def _is_optimizer(folder: str, maps: dict[str, FolderMap]) -> bool:

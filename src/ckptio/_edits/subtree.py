@@ -79,16 +79,21 @@ def is_foreign(model: Model) -> bool:
 
 def _without_slots(model: Model) -> Model:
     """Another framework's model. Its names stay whole, as they may be a translation's input."""
-    dropped = {*slots.optimizer_state(model.stored), *slots.counters(model.stored)}
-    if len(dropped) == len(model.stored):
+    dropped = {*slots.optimizer_state(model.stored, model.skipped), *slots.counters(model.stored)}
+    if dropped.issuperset(model.stored):
         text = "subtree auto finds only an optimizer's state, and keeps all"
         return model.with_notes(noted("subtree-unsure", text))
-    picked = model.with_tensors({name: node for name, node in model.stored.items() if name not in dropped})
-    done = [f"left out {counted(len(dropped), 'tensor')} of training state"] if dropped else []
+    picked = naming.selected(model, exclude=dropped) if dropped else model
+    count, names = counted(len(dropped), "tensor"), sorted(dropped)
+    done = [f"left out {count} of training state ({quote_list(names, 3)})"] if dropped else []
     if all(name.startswith(f"{_FLAX_CONTAINER}.") for name in picked.stored):
         picked = naming.under(picked, _FLAX_CONTAINER)
         done.insert(0, f"chose {quote(_FLAX_CONTAINER)}")
-    return picked.with_notes(noted("subtree-chosen", f"subtree auto {' and '.join(done)}")) if done else model
+    return (
+        picked.with_notes(noted("subtree-chosen", f"subtree auto {' and '.join(done)}", names))
+        if done
+        else model
+    )
 
 
 def pick_model(model: Model) -> Model:

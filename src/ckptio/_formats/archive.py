@@ -35,7 +35,8 @@ class ArchiveFormat(ForeignFormat):
         head = source.head()
         if head.startswith(_GZIP_MAGIC):
             with suppress(zlib.error):
-                return _is_tar(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK))
+                block = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK)
+                return _is_tar(block) or (block == bytes(_TAR_BLOCK) and source.name.endswith(".tar.gz"))
         elif head.startswith(LOCAL_MAGIC):
             if not (_FIRST_IN_TORCH_ZIP.fullmatch(local_name(head)) or is_exported(head)):
                 from ckptio._archives.zip_reader import Archive

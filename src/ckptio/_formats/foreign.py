@@ -39,6 +39,8 @@ class ForeignFormat(Format):
 
     is_archive = False
     """Whether a file is a whole repo, which takes nothing from the folder that it lies in."""
+    step_mark: str | None = None
+    """The file that a trainer puts in a step's folder, above the checkpoints of that step."""
     entry_suffix = ""
     """If set, `checkpoint_pattern` matches data files, and group 1 with this ending is the file to open."""
     part_pattern: str | None = None

@@ -1,12 +1,13 @@
 """Where in an archive the model is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ckptio._core.errors import FormatError, quote_list
 from ckptio._core.notes import Note, noted
 from ckptio._repo.classify import EmptyArchive, Kind
 from ckptio._repo.folder import StoredFolder
 from ckptio._repo.inputs import WeightFiles
+from ckptio._repo.steps import steps_among, steps_of_a_run
 from ckptio._storage.archives import ArchivedFile, mounted
 from ckptio._storage.store import File, Location
 
@@ -20,21 +21,35 @@ def _has_model(folder: StoredFolder) -> bool:
     return found.kind not in (Kind.NONE, Kind.UNSUPPORTED) or bool(found.entry or found.foreign_entries)
 
 
-def model_in(archive: File, kind: str, members: Sequence[str]) -> tuple[StoredFolder, str | None]:
-    """The outermost folder that has a model, and the first of the usual `members` that is in it."""
+def _last_step(folders: list[StoredFolder]) -> StoredFolder | None:
+    """The last, if they are the steps of one run, or the versions of one model for TensorFlow Serving."""
+    by_name = {each.location.name: each for each in folders}
+    is_served = all(each.classify(None).mark for each in folders)
+    steps = (steps_of_a_run if is_served else steps_among)(by_name)
+    runs = {(by_name[name].location.parent, step.series) for name, step in steps.items()}
+    if len(steps) < len(folders) or len(runs) > 1:
+        return None
+    return by_name[max(steps, key=lambda name: steps[name].numbers)]
+
+
+def candidates(archive: File, kind: str) -> Iterator[tuple[StoredFolder, list[Note]]]:
+    """From the top down, the folder at each depth that seems to hold a model. Going past the last raises."""
     root = mounted(archive, kind)
     level = [StoredFolder(root)]
     while level:
         found = list(filter(_has_model, level))
-        if len(found) > 1:
-            paths = [f"{each.location.path}/" for each in found]
+        paths = [f"{each.location.path}/" for each in found]
+        if len(found) == 1:
+            yield found[0], []
+        elif found and (last := _last_step(found)):
+            text = f"{archive.url} holds several steps ({quote_list(paths)}), and the last was taken"
+            yield last, [noted("weights-beside", text, paths)]
+        elif found:
             whose = " of Megatron, which ckptio does not join" if "_rank_" in paths[0] else ""
             raise FormatError(
                 f"{archive.url} holds several models or ranks{whose} ({quote_list(paths)}): name one, as in "
                 f"{found[0].location.url}"
             )
-        if found:
-            return found[0], next((name for name in members if name in (found[0].names or ())), None)
         below = ((each, name) for each in level for name in (each.listing.folders if each.listing else ()))
         level = [each / name for each, name in below if not name.startswith(".")]
     held = quote_list(_paths(root)) or "nothing"

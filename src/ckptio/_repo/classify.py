@@ -1,6 +1,7 @@
 """What kind of folder this is, from the names in it. Every command asks here."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -14,11 +15,12 @@ from ckptio._formats.foreign import ForeignName
 from ckptio._formats.pickle.files import may_be_pickle
 from ckptio._repo import filenames
 from ckptio._repo.filenames import CONFIG, MODULES, PIPELINE_INDEX, WeightName
-from ckptio._repo.steps import Step, steps_among
+from ckptio._repo.steps import Step, steps_among, steps_of_a_run
 from ckptio._storage.store import Listing, Location
 
 Below = Callable[[str], Listing]
 """Lists a subfolder, by its name."""
+_DASHED_NUMBER = re.compile(r"-\d+(\.\D*)?$")
 
 
 class NoWeights(FormatError):
@@ -78,6 +80,8 @@ class FolderMap:
     """Whether a loader or a format gives its weights these names, so they are a model wherever they lie."""
     foreign_entries: Mapping[str, str | None] = field(default_factory=dict)
     """Other frameworks' checkpoints that are no copies, each with the name of its output if it is a job."""
+    numbered: tuple[str, ...] = ()
+    """The subfolders and outputs that another framework's files show to be steps, whatever their numbers."""
     mark: str | None = None
     """The file that shows the folder to be another framework's checkpoint, or that is one."""
 
@@ -124,7 +128,9 @@ class FolderMap:
     @cached_attribute
     def steps(self) -> dict[str, Step]:
         """A run's steps among the subfolders and the checkpoints, by the names of their outputs."""
-        return steps_among([*self.listing.folders, *self.checkpoints.values()])
+        return steps_among([*self.listing.folders, *self.checkpoints.values()]) | steps_of_a_run(
+            self.numbered
+        )
 
     def error(self, url: str, format: str | None) -> FormatError:
         """Why no model opens here."""
@@ -249,7 +255,10 @@ def _with_foreign(found: FolderMap, format: str | None) -> FolderMap:
         is_job = (takes_data or not each.format.data_extensions) and each.output not in outputs.values()
         outputs[entry] = each.output if is_job else None
     jobs = [entry for entry, output in outputs.items() if output]
-    result = replace(found, foreign_entries=outputs)
+    # A saver that keeps a pointer to its last save puts the step after a dash.
+    saves = outputs.values() if any(map(filenames.format_marked_by, files)) else ()
+    numbered = tuple(output for output in saves if output and _DASHED_NUMBER.search(output))
+    result = replace(found, foreign_entries=outputs, numbered=numbered)
     if taken:
         return result
     if jobs:

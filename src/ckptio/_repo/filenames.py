@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 from functools import cache
 from typing import NamedTuple
@@ -314,6 +314,12 @@ def format_marked_by(name: str) -> ForeignFormat | None:
     """The other framework that has such a file at the top of a checkpoint's folder."""
     formats = (each for each in registry.of_other_frameworks() if each.folder_pattern)
     return next((each for each in formats if re.fullmatch(each.folder_pattern or "", name)), None)
+
+
+def is_marked_step(names: Collection[str]) -> bool:
+    """Whether another framework's trainer made the folder with these files for one step."""
+    marks = (each.step_mark for each in registry.of_other_frameworks())
+    return any(mark in names for mark in marks) and not any(map(format_marked_by, names))
 
 
 def usual_foreign_names() -> list[str]:

@@ -63,12 +63,16 @@ def _open_archive(named: StoredFolder, found: IsArchive, format: str | None) -> 
 
     archive = found.source
     assert isinstance(archive, File)
-    folder, member = archives.model_in(archive, found.kind, found.members)
     format = None if format == found.format else format
-    try:
-        inner = _open_folder(folder, format, member)
-    except IsArchive as nested:
-        inner = _open_archive(folder, nested, format)
+    for folder, notes in archives.candidates(archive, found.kind):
+        try:
+            inner = _open_folder(folder, format, next(filter(folder.find, found.members), None))
+        except IsArchive as nested:
+            inner = _open_archive(folder, nested, format)
+        # A file such as `label_map.pt` may have no tensors.
+        if any(each.contents.tensors or each.contents.skipped for each in inner.weights.values()):
+            inner.notes += notes
+            break
     weights = inner.weights.get("") if inner.folder == folder.location else None
     if weights and not isinstance(registry.named(weights.format), ForeignFormat):
         home = archives.home_of(folder.location)
