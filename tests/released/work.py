@@ -88,6 +88,7 @@ WORK = {
     "doubtful": ("wrapped.safetensors", {"cast": "float16", "strict": False}),
     # From 0.2.0.
     "allowed": ("wrapped.safetensors", {"cast": "float8_e8m0fnu", "allow": "wrapper-prefix"}),
+    "bundle": ("bundle.index", {}),  # Its CRC-32C makes the plan's version 4.
 }
 # From commit 78b93f0, which cast zero to NaN.
 CORRECTED = {"zeros": ("repo", {"recipe": _with_zeros, "cast": "float8_e8m0fnu", "max_shard_size": 1})}
