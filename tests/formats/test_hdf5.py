@@ -1,5 +1,6 @@
 """HDF5 files give what h5py reads from them."""
 
+import ctypes
 import json
 import pickle
 import tarfile
@@ -337,3 +338,17 @@ def test_the_index_of_transformers_has_the_scopes_that_its_shards_lack(tmp_path)
     checkpoint = ckptio.open(tmp_path)
     assert checkpoint.keys() == set(stored.values())
     assert checkpoint.metadata == {"bert/dense/kernel:0@variable": "tf_bert/bert/dense/kernel:0"}
+
+
+@pytest.mark.parametrize("option", [0, 2])
+def test_edge_chunks_that_skip_the_filters(path, option):
+    shuffle, gzip, checksum = ("shuffle",), ("deflate", 1), ("fletcher32",)
+    with h5py.File(path, "w", libver="latest") as file:
+        for filters in [shuffle], [gzip], [checksum], [shuffle, gzip, checksum]:
+            for chunks, most in ((4, 13, 2), None), ((4, 4, 5), (11, None, 5)), ((12, 13, 5), (12, 13, 5)):
+                settings = creation(("chunk", chunks), *filters)
+                assert ctypes.CDLL(h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(settings.id), option) == 0
+                limits = most and tuple(each or h5s.UNLIMITED for each in most)
+                space, name = h5s.create_simple(VALUES.shape, limits), f"{filters} {chunks}".encode()
+                h5d.create(file.id, name, h5t.IEEE_F32LE, space, settings).write(h5s.ALL, h5s.ALL, VALUES)
+    assert len(assert_as_h5py(path)) == 12

@@ -322,3 +322,29 @@ def test_listing_reads_no_values(tmp_path, web, save, name, requests):
     assert len(checkpoint.table()) == 12
     assert len(web.log) == requests
     assert_same(checkpoint, arrays)
+
+
+def save_slices(prefix, rows_by_name):
+    """Tensors of two rows, of which only some were saved."""
+    arrays, more = {}, {}
+    for name, rows in rows_by_name.items():
+        more[name] = entry(1, (2, 3))
+        for row in rows:
+            key, message = slice_of(name, (row, 1), (0, -1))
+            arrays[key], more[name] = ARRAYS["w"][row : row + 1], more[name] + field(7, message)
+    return save_bundle(prefix, arrays, more=more)
+
+
+def test_slots_whose_parts_have_names_of_their_own(tmp_path):
+    index = save_slices(tmp_path / "m", {b"emb": [0, 1], b"emb/art_0/Adam": [0], b"emb/art_1/Adam": [1]})
+    assert list(ckptio.open(index).skipped) == ["emb/art_0/Adam", "emb/art_1/Adam"]
+    with pytest.raises(ckptio.PlanError, match="only a part of this slot of 'emb'"):
+        ckptio.convert(index, tmp_path / "all.safetensors")
+    ckptio.convert(index, tmp_path / "model.safetensors", subtree="auto")
+    assert_same(ckptio.open(tmp_path / "model.safetensors"), {"emb": ARRAYS["w"]})
+
+
+@pytest.mark.parametrize("other", [{b"emb/Adam": [0, 1]}, {b"emb/art_0/Adam": [0]}, {b"em": [0, 1]}])
+def test_a_weight_that_lacks_a_slice_is_damage(tmp_path, other):
+    with pytest.raises(ckptio.FormatError, match="'emb' overlap or leave a gap"):
+        ckptio.open(save_slices(tmp_path / "m", {b"emb": [0], **other}))

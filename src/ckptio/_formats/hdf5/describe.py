@@ -1,6 +1,8 @@
 """What h5py says of one group or dataset, as plain values. This runs in the lister's process."""
 
+import ctypes
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from io import IOBase
@@ -9,7 +11,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5p, h5s, h5t, h5z
 from msgspec.structs import replace
 
 from ckptio._core.dtypes import DTYPES, Shape
@@ -39,6 +41,7 @@ _COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex1
 # By size, the only types of Keras 3's variables that h5py saves as opaque. Keras labels only the second.
 _KERAS_OPAQUE, _KERAS_VARIABLE = {1: "float8_e4m3fn", 2: "bfloat16"}, re.compile(rb"/vars/\d+$")
 _NATIVE_COMPLEX = 11  # a class of types since HDF5 2.0
+_DONT_FILTER_PARTIAL_CHUNKS = 2
 
 
 def _outside(what: str) -> UnsupportedError:
@@ -73,6 +76,29 @@ def _number_type(kind: Any, label: object = None) -> tuple[str, bool] | None:
     if name in DTYPES and kind.get_order() in (h5t.ORDER_LE, h5t.ORDER_BE):
         return str(name), kind.get_order() == h5t.ORDER_BE
     return None
+
+
+def _leaves_edges_unfiltered(settings: Any) -> bool | None:
+    """Whether chunks that cross the dataset's edge skip the filters, though their masks do not say so.
+
+    h5py does not wrap the call, so it is made in the libhdf5 that h5py has loaded. None if that fails.
+    """
+    with suppress(OSError, AttributeError):
+        library, options = ctypes.CDLL("hdf5" if sys.platform == "win32" else h5p.__file__), ctypes.c_uint()
+        if library.H5Pget_chunk_opts(ctypes.c_int64(settings.id), ctypes.byref(options)) >= 0:
+            return bool(options.value & _DONT_FILTER_PARTIAL_CHUNKS)
+    return None
+
+
+def _maybe_unfiltered(dataset: Dataset, width: int) -> list[StoredChunk]:
+    """The chunks that cross the edge, and are just as long as their values."""
+    shape, step, size = dataset.shape, dataset.chunk_shape, prod(dataset.chunk_shape) * width
+    return [
+        chunk
+        for chunk in (dataset.chunks if dataset.filters else ())
+        if chunk.length == size
+        and any(at + part > whole for at, part, whole in zip(chunk.origin, step, shape))
+    ]
 
 
 def _plain(value: Any) -> Any:
@@ -190,6 +216,11 @@ class Describer:
                 return UndecodedDataset("it went through one HDF5 filter twice")
             found.chunk_shape = settings.get_chunk()
             found.chunks = self._chunks(dataset, found.chunk_shape)
+            if edges := _maybe_unfiltered(found, kind.get_size()):
+                if (are_plain := _leaves_edges_unfiltered(settings)) is None:
+                    return UndecodedDataset("this build of h5py cannot say whether its edges were filtered")
+                for chunk in edges if are_plain else ():
+                    chunk.filter_mask = (1 << len(found.filters)) - 1
         elif length := dataset.get_storage_size():
             found.chunks = [StoredChunk((0,) * len(shape), 0, dataset.get_offset(), length)]
         has_fill = settings.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED

@@ -53,6 +53,7 @@ def _items(folder: Folder, limits: Limits) -> Sequence[str]:
 
 class OrbaxFormat(ForeignFormat):
     name = "orbax"
+    step_mark = _STEP
     folder_pattern = f"{TREE}|{AGGREGATE}"
     part_pattern = r"_\w+|checkpoint|manifest\.ocdbt|commit_success\.txt|.+/"
 

@@ -18,7 +18,6 @@ from ckptio._formats.tensorflow.files import INDEX
 from ckptio._formats.tensorflow.table import SortedTable, damaged, unmasked
 from ckptio._formats.tensorflow.tensors import Catalog, Described, slice_of
 from ckptio._ops import layout
-from ckptio._ops.tiling import assemble
 
 # Field numbers of tensor_bundle.proto, for the header and for an entry.
 _SHARDS, _BIG_ENDIAN, _VERSIONS, _LEAST_READER = 1, 2, 3, 2
@@ -125,7 +124,9 @@ def read(index: Source, limits: Limits) -> Contents:
         tensor = whole._replace(shape=part.shape, nbytes=prod(part.shape) * whole.dtype.unit_bytes)
         return numbers, Tile(part.origin, files.node(tensor, numbers))
 
-    placed: list[tuple[int, int, str, Node]] = []
+    placed: list[tuple[int, int, str]] = []
+    nodes: dict[str, Node] = {}
+    sliced: dict[str, tuple[Described, Sequence[Tile]]] = {}
     # The keys of slices start with a zero.
     for key in [key for key in entries if key[0]]:
         numbers, parts = parse(entries[key])
@@ -134,13 +135,14 @@ def read(index: Source, limits: Limits) -> Contents:
             continue
         if _SLICES in parts:
             found, tiles = zip(*(tile(key, tensor, message) for message in parts[_SLICES]))
-            numbers, node = found[0], assemble(tensor.name, tensor.dtype, tensor.shape, tiles)
+            numbers, sliced[tensor.name] = found[0], (tensor, tiles)
         else:
-            node = files.node(tensor, numbers)
-        placed.append((numbers.get(_SHARD, 0), numbers.get(_OFFSET, 0), tensor.name, node))
+            nodes[tensor.name] = files.node(tensor, numbers)
+        placed.append((numbers.get(_SHARD, 0), numbers.get(_OFFSET, 0), tensor.name))
+    nodes |= catalog.joined(sliced)
     # The index is sorted by name, but a stream should read the data in its own order.
     placed.sort(key=itemgetter(0, 1))
     contents = catalog.contents
-    contents.tensors = {name: node for _, _, name, node in placed}
+    contents.tensors = {name: nodes[name] for _, _, name in placed if name in nodes}
     contents.data_files, contents.checksums = files.checked(), partial(_checksums, files.ranges)
     return contents

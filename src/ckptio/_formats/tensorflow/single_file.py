@@ -19,7 +19,6 @@ from ckptio._formats.protobuf import BYTES, Field, Walker, parse
 from ckptio._formats.tally import Tally
 from ckptio._formats.tensorflow.table import Block, SortedTable, beside, damaged, entries, key_tally, unmasked
 from ckptio._formats.tensorflow.tensors import Catalog, Described, slice_of
-from ckptio._ops.tiling import assemble
 
 # Field numbers of saved_tensor_slice.proto.
 _META, _TENSOR, _NAME, _SHAPE, _DTYPE, _SLICES = 1, 1, 1, 2, 3, 4
@@ -107,7 +106,7 @@ def read(source: Source, limits: Limits) -> Contents:
             for message in _listed(shard, table, limits):
                 add(shard, table, message)
     contents = catalog.contents
-    contents.tensors = {name: assemble(*tensor[:3], found) for name, (tensor, found) in tiles.items()}
+    contents.tensors = catalog.joined(tiles)
     contents.checksums = lambda: [each for shard in blocks for each in _checksums(shard, blocks[shard])]
     contents.data_files = [shard for shard in blocks if shard is not source]
     return contents

@@ -1,14 +1,16 @@
 """How both of TensorFlow's formats describe a tensor: its type, its shape and its slices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptio._core.dtypes import DTYPES, DType, Shape
-from ckptio._core.errors import quote
+from ckptio._core.errors import FormatError, quote
 from ckptio._core.limits import Limits
+from ckptio._core.nodes import Node, Tile
 from ckptio._formats.base import UNREAD, Contents, Metadata, checked_size
 from ckptio._formats.protobuf import parse
 from ckptio._formats.tensorflow.table import damaged
+from ckptio._ops.tiling import assemble
 
 # By their codes in types.proto. A quantised integer is stored as a plain one, with no scale.
 _CODES = {
@@ -38,6 +40,7 @@ _UNREAD_TYPES = {27: "float8_e4m3b11fnuz", 29: "int4", 30: "uint4", 31: "int2", 
 # Every checkpoint of TensorFlow 2 has it, and it only repeats what the names say.
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _DIM, _DIM_SIZE, _EXTENT, _EXTENT_START, _EXTENT_LENGTH = 2, 1, 1, 1, 2
+_MOST_SCOPES = 64
 
 
 class Described(NamedTuple):
@@ -52,6 +55,20 @@ class SavedSlice(NamedTuple):
     """Of the table's entry for its values."""
     origin: Shape
     shape: Shape
+
+
+Sliced = Mapping[str, tuple[Described, Sequence[Tile]]]
+"""By name, the tensors that were saved in slices, with those."""
+
+
+def _weight_above(slot: Described, sliced: Sliced) -> str | None:
+    """The partitioned variable that this tensor is named below, and has the shape of, as its slots do."""
+    scopes = slot.name.split("/", _MOST_SCOPES)
+    for name in ("/".join(scopes[:count]) for count in range(1, len(scopes))):
+        weight, tiles = sliced.get(name, (slot, ()))
+        if len(tiles) > 1 and weight.shape[: len(slot.shape)] == slot.shape:
+            return name
+    return None
 
 
 class Catalog:
@@ -75,6 +92,22 @@ class Catalog:
             self._limits.check("max_rank", len(dims), f"the rank of {quote(name)}")
             shape = self._shapes[message] = tuple(parse(dim)[0].get(_DIM_SIZE, 0) for dim in dims)
         return Described(name, dtype, shape, checked_size(name, dtype, shape, self._limits))
+
+    def joined(self, sliced: Sliced) -> dict[str, Node]:
+        """The tensors that slices make up. A gap is damage, except in a slot of a partitioned variable.
+
+        Inside a variable scope, TensorFlow 1 gives each part of such a slot a name of its own, such as
+        `emb/art_0/Adam`, and yet the shape of the whole.
+        """
+        nodes = {}
+        for name, (tensor, tiles) in sliced.items():
+            try:
+                nodes[name] = assemble(name, tensor.dtype, tensor.shape, tiles)
+            except FormatError:
+                if not (weight := _weight_above(tensor, sliced)):
+                    raise
+                self.contents.skipped[name] = f"TensorFlow saved only a part of this slot of {quote(weight)}"
+        return nodes
 
 
 def _ordered(number: int) -> bytes:
