@@ -10,6 +10,7 @@ from ckptio._core.workers import CORES
 from ckptio._stream.tuning import Tuning
 
 WINDOW_BYTES = 8 * MIB
+MOST_ENCODED_AHEAD = 128 * MIB
 _LEAST_SHARD_MEMORY = 128 * MIB
 # The most that the temporaries of one measured element take, which is for a complex number.
 _MEASURING_BYTES = 64
@@ -65,6 +66,20 @@ class StreamingBudget(NamedTuple):
         # Each thread may hold scratch memory of its own.
         threads = max(2, min(tuned.threads, memory // min(read, tuned.scratch) // 2))
         return cls(window, read, memory // 3, ahead, threads)
+
+
+class DecodingBudget(NamedTuple):
+    """The memory for the compressed chunks that a stream is in the middle of."""
+
+    decoders: int
+    """Chunks whose decoders do not fit go to a temporary file."""
+    ahead: int
+    """The undecoded bytes of remote files."""
+
+    @classmethod
+    def of(cls, memory: int) -> "DecodingBudget":
+        rest = memory - 4 * WINDOW_BYTES  # The windows and the decoders at work need that much.
+        return cls(max(8 * MIB, rest // 3), min(MOST_ENCODED_AHEAD, max(4 * MIB, rest // 6)))
 
 
 class Writing(NamedTuple):

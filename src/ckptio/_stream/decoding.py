@@ -10,24 +10,26 @@ from ckptio._core.blobs import Encoded
 from ckptio._core.sizes import KIB, MIB
 from ckptio._core.workers import check_cancelled
 from ckptio._stream.background import in_background, succeeds
+from ckptio._stream.budget import MOST_ENCODED_AHEAD
 from ckptio._stream.codecs.decoders import decode
 from ckptio._stream.crcs import Crcs
 
 _MOST_AHEAD, _SHORTEST_STEP, _LONGEST_STEP = 4, 256 * KIB, 4 * MIB
-# A tensor in chunks of columns has a decoder under way for each, so remote ones share this much.
-_SHARED_BYTES = 128 * MIB
 _under_way: set[int] = set()
 
 
-def _encoded_pieces(blob: Encoded) -> Iterator[bytes]:
-    """The blob's range of the file, undecoded. A remote one is asked for ahead, more as it goes on."""
+def _encoded_pieces(blob: Encoded, shared: int) -> Iterator[bytes]:
+    """The blob's range of the file, undecoded. A remote one is asked for ahead, more as it goes on.
+
+    A tensor in chunks of columns has a decoder under way for each, so all of them share `shared` bytes.
+    """
     source, coming = blob.source, deque[tuple[int, int, Future[bytes] | None]]()
     at, stop, step, ahead = blob.offset, blob.offset + blob.length, _SHORTEST_STEP, 0
     try:
         for number in count():
             if source.remote:
                 _under_way.add(id(coming))
-                share = _SHARED_BYTES // len(_under_way)
+                share = shared // len(_under_way)
                 step = max(_SHORTEST_STEP, min(share // 2, _LONGEST_STEP))
                 ahead = max(0, min(2 * number, _MOST_AHEAD, share // step - 1))
             while at < stop and len(coming) <= ahead:
@@ -42,10 +44,10 @@ def _encoded_pieces(blob: Encoded) -> Iterator[bytes]:
         _under_way.discard(id(coming))
 
 
-def _watched(blob: Encoded, watching: list[Crcs | None]) -> Iterator[bytes]:
+def _watched(blob: Encoded, ahead: int, watching: list[Crcs | None]) -> Iterator[bytes]:
     """The encoded pieces, shown to the `Crcs` of the moment. A file's CRC may cover these very bytes."""
     at = blob.offset
-    for piece in _encoded_pieces(blob):
+    for piece in _encoded_pieces(blob, ahead):
         if crcs := watching[0]:
             crcs.see(blob.source, at, memoryview(piece))
         at += len(piece)
@@ -55,16 +57,22 @@ def _watched(blob: Encoded, watching: list[Crcs | None]) -> Iterator[bytes]:
 class Decoder:
     """Goes on from where it was, and starts again only for bytes that it has let go of."""
 
-    def __init__(self, blob: Encoded, encoded: memoryview | None = None) -> None:
+    def __init__(
+        self, blob: Encoded, encoded: memoryview | None = None, ahead: int = MOST_ENCODED_AHEAD
+    ) -> None:
         """`encoded` is the blob's range of the file, if that has been fetched."""
-        self.blob, self._encoded = blob, encoded
+        self.blob, self._encoded, self._ahead = blob, encoded, ahead
         self.memory = 0
         """How many decoded bytes to keep behind the current piece, for a reader that steps back."""
         self._watching: list[Crcs | None] = [None]  # Shared in place of `self`, which would make a cycle.
         self._restart()
 
     def _restart(self) -> None:
-        encoded = _watched(self.blob, self._watching) if self._encoded is None else iter([self._encoded])
+        encoded = (
+            _watched(self.blob, self._ahead, self._watching)
+            if self._encoded is None
+            else iter([self._encoded])
+        )
         self._coming = decode(self.blob, encoded)
         self._pieces: list[memoryview] = []
         self._edges = [0]

@@ -12,12 +12,13 @@ from ckptio._core.nodes import Node, Stored
 from ckptio._core.sizes import MIB
 from ckptio._core.workers import Workers, check_cancelled, gather
 from ckptio._stream import tuning
-from ckptio._stream.budget import WINDOW_BYTES, ComputingBudget, StreamingBudget
+from ckptio._stream.budget import WINDOW_BYTES, ComputingBudget, DecodingBudget, StreamingBudget
 from ckptio._stream.buffers import address_of, allocate, scratch
 from ckptio._stream.cached_scales import followed_by_scales
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.read_planner import ReadPlanner, Session
 from ckptio._stream.reads import ReadTask
+from ckptio._stream.spilling import DecoderRoom
 from ckptio._stream.spoiled import Effects
 from ckptio._stream.windows import Part, Window, joined, pack, together
 
@@ -160,7 +161,10 @@ def _session(tensors: Mapping[str, Node], memory: int, is_sample: bool) -> Sessi
     if is_sample:  # It needs only a few of a weight's scales, which would be read whole to be shared.
         budget = budget._replace(shared=0)
     scaled = followed_by_scales(tensors.values(), budget.shared)
-    return Session(is_sample=is_sample, budget=budget, followed_by_scales=scaled)
+    session = Session(is_sample=is_sample, budget=budget, followed_by_scales=scaled)
+    decoders, session.encoded_ahead = DecodingBudget.of(memory)
+    session.room = DecoderRoom(tensors.values(), decoders)
+    return session
 
 
 def stream(

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -15,9 +15,11 @@ from ckptio._core.sizes import KIB, MIB, round_up
 from ckptio._core.workers import check_cancelled
 from ckptio._ops.units import Array
 from ckptio._stream import loops, tuning
+from ckptio._stream.budget import MOST_ENCODED_AHEAD
 from ckptio._stream.buffers import scratch
 from ckptio._stream.crcs import Crcs
 from ckptio._stream.decoding import Decoder
+from ckptio._stream.spilling import DecoderRoom, SpillFile, SpillingDecoder
 
 Consumer = Callable[[memoryview], None]
 
@@ -164,7 +166,11 @@ class Fetcher:
     """Whether decoders go on from where an earlier call left them. Checksums need every byte to pass by."""
     is_sample: bool = False
     """Whether the user has asked for few bytes, which then count for more than few requests do."""
+    room: DecoderRoom = field(default_factory=lambda: DecoderRoom((), 0))
+    """By default it knows of no chunk, and so spills none."""
+    encoded_ahead: int = MOST_ENCODED_AHEAD
     _decoders: dict[Encoded, _SharedDecoder] = field(default_factory=dict)
+    _spilled: dict[Encoded, _SharedDecoder] = field(default_factory=dict)
     _unconfirmed: list[Callable[[], None]] = field(default_factory=list)
 
     def confirmation(self) -> Callable[[], None]:
@@ -184,29 +190,45 @@ class Fetcher:
     def tasks(self, wanted: Mapping[Blob, list[Read]]) -> Iterator[ReadTask]:
         """The tasks for the reads of some blobs."""
         plain = {blob: reads for blob, reads in wanted.items() if not isinstance(blob, Encoded)}
+        # The chunks that start together mostly end together, and their file then goes.
+        file = cache(SpillFile) if len(plain) < len(wanted) else SpillFile
         for blob, reads in wanted.items():
             if isinstance(blob, Encoded):
                 reads.sort(key=itemgetter(0))
-                ends = reads[-1][0] + reads[-1][1] >= blob.size
-                turns = self._decoders.pop(blob, None)
-                kept = None if turns or not self.resumes else loops.take_decoder(blob)
-                if (
-                    ends
-                    and not (turns or kept)
-                    and blob.length <= _SMALL_ENCODED
-                    and blob.size <= _SMALL_DECODED
-                ):
+                if turns := self._decoder(blob, reads[-1][0] + reads[-1][1], file):
+                    if len(self._decoders) > _MOST_IDLE_DECODERS + len(wanted):
+                        self.room.release(oldest := next(iter(self._decoders)))
+                        del self._decoders[oldest]
+                    yield turns.task(reads, self.crcs)
+                else:
                     read = blob.offset, blob.length, partial(_decode_small, blob, reads, self.crcs)
                     plain.setdefault(blob.source, []).append(read)
-                    continue
-                turns = turns or _SharedDecoder(kept or Decoder(blob))
-                if not ends or kept:
-                    self._decoders[blob] = turns
-                    if len(self._decoders) > _MOST_IDLE_DECODERS + len(wanted):
-                        del self._decoders[next(iter(self._decoders))]
-                yield turns.task(reads, self.crcs)
         for blob, reads in plain.items():
             yield from self._plain_tasks(blob, reads)
+
+    def _decoder(self, blob: Encoded, stop: int, file: Callable[[], SpillFile]) -> _SharedDecoder | None:
+        """The decoder for reads up to `stop`, kept if more may follow. None if one small read will do."""
+        ends = stop >= blob.size
+        part = None if ends else self.room.wanted(blob)
+        goes_on = part is not None and stop < part.stop
+        if blob in self._spilled:
+            return self._spilled[blob] if goes_on else self._spilled.pop(blob)
+        turns = self._decoders.pop(blob, None)
+        kept = None if turns or not self.resumes else loops.take_decoder(blob)
+        if ends and not (turns or kept) and blob.length <= _SMALL_ENCODED and blob.size <= _SMALL_DECODED:
+            return None
+        if turns:
+            if not goes_on:
+                self.room.release(blob)
+        elif part and goes_on and not self.room.take(blob):
+            decoder = SpillingDecoder(blob, self.encoded_ahead, part, file())
+            return self._spilled.setdefault(blob, _SharedDecoder(decoder))
+        turns = turns or _SharedDecoder(kept or Decoder(blob, ahead=self.encoded_ahead))
+        # Only a later call could use a decoder that the stream is done with, and few are kept for those.
+        is_spare = part and not goes_on and len(self._decoders) >= _MOST_IDLE_DECODERS
+        if (not ends or kept) and not is_spare:
+            self._decoders[blob] = turns
+        return turns
 
     def _plain_tasks(self, blob: Blob, reads: list[Read]) -> Iterator[ReadTask]:
         reads.sort(key=itemgetter(0))

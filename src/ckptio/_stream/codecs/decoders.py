@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptio._core.blobs import Encoded
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote
-from ckptio._core.sizes import KIB
+from ckptio._core.sizes import KIB, MIB
 from ckptio._core.workers import check_cancelled
 from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
 from ckptio._stream.codecs.deflate import inflate
@@ -14,6 +14,10 @@ from ckptio._stream.codecs.parquet import decode_column
 Pieces = Iterator[Any]
 
 _ZSTD_STEP = 256 * KIB  # Many decoders may be under way at once, each with its last piece.
+
+# What a chunk's decoder holds between two reads. For zstd, most is its window and pyarrow's buffer.
+_FOOTPRINTS = {"zstd": 3 * MIB, "zlib": MIB, "gzip": MIB, "hdf5": MIB}
+_LEAST_FOOTPRINT = 64 * KIB
 
 REVISIONS: dict[str, int] = {}
 """The revision of each decoder whose output has been corrected. All others have 1."""
@@ -41,6 +45,14 @@ _DECODERS: dict[str, Callable[[Encoded, Pieces], Iterator[bytes | memoryview]]] 
     "arrow": lambda blob, pieces: decompress_stream(str(blob.args[0]), pieces),
     "parquet": decode_column,
 }
+
+
+def footprint(blob: Encoded) -> int:
+    """About the memory of a decoder that is in the middle of a chunk of an array; 0 for other blobs."""
+    if (usual := _FOOTPRINTS.get(blob.codec)) is None:
+        return 0
+    whole = blob.size if "shuffle" in blob.args else 0
+    return whole + min(usual, _LEAST_FOOTPRINT + blob.length + 2 * blob.size)
 
 
 def _stream_size(blob: Encoded) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptio._core.blobs import Encoded
 from ckptio._core.errors import FormatError
-from ckptio._core.sizes import KIB, MIB
+from ckptio._core.sizes import KIB
 
 _STEP = 256 * KIB
 _WINDOW_BITS = {"deflate": -15, "zlib": 15, "gzip": 31}
@@ -20,7 +20,7 @@ def inflate(blob: Encoded, wrapper: str, pieces: Iterator[Any]) -> Iterator[byte
         for data in (
             memoryview(each)[at : at + _STEP] for each in pieces for at in range(0, len(each), _STEP)
         ):
-            while not inflater.eof and (piece := inflater.decompress(data, MIB)):
+            while not inflater.eof and (piece := inflater.decompress(data, _STEP)):
                 yield piece
                 data = memoryview(inflater.unconsumed_tail)
     except zlib.error as error:  # type: ignore[misc]
