@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckptio
 from ckptio._edits.name_maps import name_map
-from ckptio._repo.architectures import model_type
+from ckptio._repo.architectures import _ALWAYS_TIED, model_type
 
 SAMPLES = Path(__file__).with_name("other_frameworks") / "samples.zip"
 with zipfile.ZipFile(SAMPLES) as samples:
@@ -193,6 +193,65 @@ def test_what_cannot_be_translated_is_one_doubt(sample, out, changes, code, mess
     assert [note.code for note in stopped.value.notes] == [code] and not out.exists()
     with pytest.warns(UserWarning, match=message):
         assert ckptio.convert(repo, out, allow=code).doubts
+
+
+def test_a_tensor_that_is_left_out_is_not_made_anew(sample, out):
+    ckptio.convert(sample("FlaxBertForMaskedLM-untied"), out, exclude="*.decoder.*")
+    assert "cls.predictions.decoder.weight" not in ckptio.open(out)
+
+
+@pytest.mark.parametrize("name", ["TFMistralForCausalLM", "FlaxGPT2LMHeadModel"])
+def test_an_embedding_does_not_stand_for_a_head_that_the_framework_had(sample, out, name):
+    import h5py
+
+    repo = sample(name, tie_word_embeddings=False)
+    for path in repo.glob("*.h5"):
+        with h5py.File(path, "a") as file:
+            del file["lm_head"]
+    (doubt,) = ckptio.plan(repo, out).doubts
+    assert "'lm_head.weight', which the weights lack" in doubt and "--subtree" not in doubt
+
+
+def test_t5_gets_no_copies_since_transformers_always_shares_its_embedding(sample, out):
+    ckptio.convert(sample("FlaxT5ForConditionalGeneration-gated"), out)
+    assert not [name for name in ckptio.open(out) if "embed_tokens" in name]
+
+
+def test_computed_positions_are_stored_in_a_plan_and_cast(sample, out):
+    ckptio.Plan.from_json(ckptio.plan(sample("FlaxMarianModel-bare"), out, cast="float16").to_json()).run()
+    positions = load_file(out / "model.safetensors")["encoder.embed_positions.weight"]
+    assert positions.dtype == torch.float16 and positions[0].tolist() == [0] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "lacked"),
+    [
+        ("FlaxBertForMaskedLM-untied", "cls.predictions.decoder.bias"),
+        ("FlaxBartForConditionalGeneration-untied", "model.decoder.embed_tokens.weight"),
+    ],
+)
+def test_a_pytorch_repo_that_is_untied_needs_every_name_of_a_tie(sample, tmp_path, out, name, lacked):
+    ckptio.convert(sample(name), repo := tmp_path / "repo")
+    tensors = load_file(file := repo / "model.safetensors")
+    save_file({key: each.clone() for key, each in tensors.items() if key != lacked}, file)
+    (doubt,) = ckptio.plan(repo, out).doubts
+    assert lacked in doubt
+    (repo / "config.json").write_text(json.dumps(config_in(repo) | {"tie_word_embeddings": True}))
+    assert not ckptio.plan(repo, out).doubts
+
+
+@pytest.mark.heavy
+def test_the_types_that_are_always_tied_are_those_of_transformers():
+    from transformers import CONFIG_MAPPING
+
+    def has_inner_ties(name):
+        bodies = (kind := model_type(name)) and kind.bodies.values()
+        plain = (body for body in bodies or () if body.is_tied and not body.sections)
+        return any(len(set(names) - set(body.head)) > 1 for body in plain for names in body.ties)
+
+    names = filter(has_inner_ties, CONFIG_MAPPING.keys())
+    found = {name for name in names if CONFIG_MAPPING[name](tie_word_embeddings=False).tie_word_embeddings}
+    assert found == set(_ALWAYS_TIED)
 
 
 def test_a_damaged_config_stops_a_translation(sample, out):

@@ -85,7 +85,7 @@ def _remedy(missing: str, unexpected: list[str]) -> str | None:
         return "these are GGUF's names, which transformers does not read: convert the original model"
     if any(".base_layer." in name for name in unexpected):
         return "the weights are still in a LoRA's layers: name that adapter's folder with --adapter"
-    tail = missing.partition(".")[2] or missing
+    tail = missing.partition(".")[2] if missing.count(".") > 1 else missing  # Any name may end in "weight".
     for name in unexpected:
         if name.endswith((f".{missing}", f".{tail}")):
             prefix = name.removesuffix(missing if name.endswith(f".{missing}") else tail)[:-1]

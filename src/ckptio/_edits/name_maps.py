@@ -40,6 +40,8 @@ class NameMap(Struct, forbid_unknown_fields=True):
     """Those on which the rules have been tried, each with the further rules that it needs."""
     classes: dict[str, str] = {}
     """transformers' names for the classes that a config may call otherwise."""
+    own_heads: list[str] | None = None
+    """If given, only these model types can have a head apart from the embedding, whatever a config says."""
     sign: str = ""
     """A regex that finds something only in names to which the rules have not been applied."""
     group: str = ""

@@ -9,6 +9,7 @@ from ckptio._core.errors import PlanError, quote, quote_list
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
 from ckptio._edits.name_maps import NameMap, main_dtype, name_map, translated
+from ckptio._edits.unsaved import unsaved
 from ckptio._repo.architectures import Architecture, ModelType, model_type
 from ckptio._repo.config import Json, names_a_model, with_dtype
 from ckptio._repo.filenames import usual_foreign_names
@@ -19,6 +20,7 @@ from ckptio._repo.training import NOT_LEARNT
 TRANSFORMERS = "transformers"
 """The recipe that asks for a translation, where none would be made by itself."""
 _NUMBER = re.compile(r"\$?\b\d+\b")
+_SHARES = "share_encoder_decoder_embeddings"
 
 
 def _doubted(model: Model, text: str, subjects: list[str], remedy: str | None = None) -> Model:
@@ -39,6 +41,8 @@ def _class_of(model: Model, names: NameMap, kind: ModelType, config: Json) -> st
 def _true_of(config: Json, name: str, dtype: str) -> Json:
     """The config with this class. transformers casts to its dtype, which may be that of a PyTorch copy."""
     config = config | {"architectures": [name]} if name else config
+    if config.get(_SHARES) is False:  # Only PyTorch's Marian can have two embeddings.
+        config = config | {_SHARES: True}
     is_stale = any(config.get(key) not in (None, dtype) for key in ("dtype", "torch_dtype"))
     return with_dtype(config, dtype) if is_stale else config
 
@@ -64,13 +68,18 @@ def _by_map(model: Model, names: NameMap, config: Json) -> Model:
     whole = translate(model.unedited).nodes if model.unedited else None
     nodes, old_names, _ = translate(model.stored)
     name = _class_of(model, names, kind, config)
-    table = Architecture(kind, name if name in kind.classes else kind.base, config, needs_head=True)
+    edit = partial(_true_of, name=name, dtype=main_dtype(model))
+    table = Architecture(kind, name if name in kind.classes else kind.base, edit(config), needs_head=True)
     odd = [old_names[each] for each in _misplaced(nodes, table)]
+    shares_head = names.own_heads is not None and config["model_type"] not in names.own_heads
+    added = partial(unsaved, table=table, config=config, shares_head=shares_head)
+    # What the user left out is not made anew.
+    nodes |= {each: node for each, node in added(nodes).items() if each not in (whole or ())}
+    whole = whole and whole | added(whole)
     # TensorFlow's bare models have the trunk's name before their weights', as those with heads do.
     start = f"{table.body.prefix}."
     if name == kind.base and all(each.startswith(start) for each in whole or nodes):
         nodes = {each.removeprefix(start): node for each, node in nodes.items()}
-    edit = partial(_true_of, name=name, dtype=main_dtype(model))
     model = replace(model, stored=nodes, unedited=whole, metadata=NO_METADATA).with_configs_edited(edit)
     if odd:
         text = f"transformers' {table.name} has no place for {quote_list(odd, 3)}"

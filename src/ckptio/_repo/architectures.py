@@ -21,6 +21,8 @@ _TABLE = "architectures"
 _UNSTATED = object()
 _SYMBOL = re.compile(r"\$(\d+)")
 _NUMBER = re.compile(r"\$?\b\d+\b")
+_ALWAYS_TIED = ("longt5", "mt5", "pop2piano", "t5", "udop", "umt5")
+"""Their configs set `tie_word_embeddings` to true, whatever the file says."""
 
 
 class Group(Struct):
@@ -197,10 +199,17 @@ class Architecture:
         is_tied = any(stated) if stated else self.body.is_tied
         return [[name for name in names if is_tied or name not in self.body.head] for names in self.body.ties]
 
+    @property
+    def ties_nothing(self) -> bool:
+        """Whether transformers 5 wants a tensor under every name of a tie. Version 4 untied only the head."""
+        if self.body.sections or not self.body.is_tied or self._config.get("model_type") in _ALWAYS_TIED:
+            return False
+        return self._config.get("tie_word_embeddings") is False
+
     def _fit(self, nodes: Mapping[str, Node], spelling: str, plain: Callable[[str], str] | None) -> Fit:
         """`plain` gives the form in which a name of the table and a stored one are the same."""
         fit, most = Fit([], [], set()), len(nodes) + 1
-        stand_ins = {name: names for names in self.ties for name in names}
+        stand_ins = {} if self.ties_nothing else {name: names for names in self.ties for name in names}
         stored = {plain(name): name for name in nodes} if plain else {}
         stored_as: Callable[[str], str] = (lambda name: stored.get(plain(name), name)) if plain else str
         for group in self.body.groups:
@@ -219,6 +228,11 @@ class Architecture:
                         _look_for([start + each for each in endings], shape, nodes, stored_as, fit)
                 if len(fit.missing) > most + 1000:  # The config may ask for any number.
                     break
+        # The groups leave out a head's bias. Once it is untied, its other name no longer gives it a value.
+        for names in self.body.ties if self._has_head and self.ties_nothing else ():
+            if any(stored_as(name) in nodes for name in names):
+                biases = (name for name in names if f"{name.removesuffix('bias')}weight" in self.body.head)
+                fit.missing.extend(n for n in biases if stored_as(n) not in nodes and n not in fit.missing)
         missing = [
             n for n in fit.missing if not any(stored_as(each) in nodes for each in stand_ins.get(n, ()))
         ]

@@ -53,6 +53,15 @@ MODELS = {
     "Whisper": ("Model ForConditionalGeneration", WHISPER),
     "XLMRoberta": ("ForMaskedLM ForTokenClassification", BERT),
 }
+UNTIED = dict.fromkeys(("Albert", "Bert", "DistilBert", "Electra", "Roberta", "XLMRoberta"), "ForMaskedLM")
+UNTIED |= {"Bart": "Model ForConditionalGeneration", "GPT2": "LMHeadModel", "Marian": "MTModel"}
+UNTIED |= {"OPT": "ForCausalLM", "T5": "EncoderModel", "Whisper": "ForConditionalGeneration"}
+MODELS |= {
+    f"{key}-untied": (ends, MODELS[key][1] | {"tie_word_embeddings": False}) for key, ends in UNTIED.items()
+}
+MODELS["DistilBert-sinusoidal"] = ("ForMaskedLM", DISTILBERT | {"sinusoidal_pos_embds": True})
+MODELS["Marian-bare"] = ("Model", BART | LENGTH)
+MODELS["Marian-unshared"] = ("MTModel", BART | LENGTH | {"share_encoder_decoder_embeddings": False})
 SHARDED = ("BertForMaskedLM", "BartForConditionalGeneration", "T5EncoderModel", "ResNetModel")
 
 
