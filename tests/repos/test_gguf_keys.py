@@ -77,6 +77,8 @@ def assert_is_lost(source, cause):
         ({"rope_scaling": YARN | {"attention_factor": 1.5}}, "attention_factor"),
         ({"rope_scaling": YARN | {"truncate": False}}, "truncate"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "over 'rope_theta = 1000000.0'"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_theta": 500}, "over 'rope_theta = 500'"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": float("inf")}, "rope_theta"),
@@ -112,6 +114,7 @@ def test_a_setting_that_would_be_lost_is_a_doubt(tmp_path, settings, cause):
         ({"added_tokens": [added(BOS, "<s>")]}, "'<e>' are not in its vocabulary"),
         ({"added_tokens": [added(10**12, "<s>")]}, "vocab_size is 272"),
         ({"added_tokens": [added(BOS, "a")]}, "two ids for 'a'"),
+        ({"added_tokens": [added(BOS, "bba"), added(EOS, "bcb"), added(260, "bc")]}, "can overlap"),
         ({"added_tokens": [added(BOS, 7)]}, "structure of a tokenizer"),
         ({"model": {"merges": [7]}}, "structure of a tokenizer"),
     ],
@@ -129,6 +132,9 @@ def test_a_tokenizer_that_llama_cpp_would_not_match_is_a_doubt(tmp_path, changes
         ({"tokenizer.json": "{"}, "tokenizer.json.*not valid JSON"),
         ({"tokenizer_config.json": None}, "no end token"),
         ({"tokenizer_config.json": NAMED | {"chat_template": 7}}, "template is not text"),
+        ({"tokenizer_config.json": NAMED | {"split_special_tokens": True}}, "split_special_tokens"),
+        ({"tokenizer_config.json": NAMED | {"tokenizer_class": "GPT2TokenizerFast"}}, "rules of its own"),
+        ({"tokenizer_config.json": NAMED | {"tokenizer_class": "MyTokenizer"}}, "'MyTokenizer', has rules"),
         ({"generation_config.json": {"eos_token_id": [1, 2, 3]}}, r"end tokens '\$'"),
         ({"modules.json": []}, "pooling"),
         ({"model.safetensors": without(HEAD)}, "lacks the tensor 'lm_head.weight'"),
@@ -139,6 +145,12 @@ def test_a_tokenizer_that_llama_cpp_would_not_match_is_a_doubt(tmp_path, changes
 )
 def test_files_that_fall_short_are_a_doubt(tmp_path, files, cause):
     assert_is_lost(repo(tmp_path / "in", files), cause)
+
+
+def test_an_original_asks_for_the_recipe(tmp_path):
+    files = {"consolidated.safetensors": {"tok_embeddings.weight": np.ones((4, 4), "f4")}}
+    assert ckptio.plan(write(tmp_path / "bare", files), tmp_path / "a.gguf").codes == ["plain-container"]
+    assert_is_lost(write(tmp_path / "in", files | {"params.json": {"dim": 4}}), "--recipe transformers")
 
 
 def spoiled(value, random):

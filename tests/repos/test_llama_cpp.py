@@ -113,6 +113,51 @@ def test_the_tokens_around_a_text_are_transformers(tmp_path, trained, around, se
     assert ours == theirs and len(ours) == count
 
 
+@pytest.mark.parametrize(
+    ("kind", "stated", "rules", "expected"),
+    [
+        ("qwen2", "PreTrainedTokenizerFast", "smollm", "qwen2"),
+        ("qwen2", "LlamaTokenizerFast", "llama-bpe", "qwen2"),
+        ("qwen3", "PreTrainedTokenizerFast", "llama-bpe", "llama-bpe"),
+        ("mistral", "GPT2Tokenizer", "llama-bpe", "llama-bpe"),
+        ("llama", "LlamaTokenizerFast", "llama-bpe", "llama-bpe"),
+        ("llama", "Qwen2Tokenizer", "qwen2", "qwen2"),
+    ],
+)
+def test_the_rules_are_those_of_the_class_that_transformers_takes(
+    tmp_path, trained, kind, stated, rules, expected
+):
+    with_tokenizer(tmp_path, trained, rules, {"tokenizer_class": stated})
+    tiny(kind, vocab_size=640, max_position_embeddings=128).save_pretrained(tmp_path)
+    ours, theirs = tokens_of_both(tmp_path)
+    assert ours == theirs and ckptio.open(tmp_path / "out.gguf").metadata["tokenizer.ggml.pre"] == expected
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "text", "differs"),
+    [
+        (["Hell", "llo th"], [], "Hello there", True),
+        (["  ", " xy"], [], "a  xy", True),
+        (["bc"], ["abcd"], "abcd", True),
+        (["cd"], ["abc"], "abcd", True),
+        (["abcd", "cde"], ["ef"], "abcdef cdef", False),
+        (["ab"], ["bcd"], "abcd", True),
+        (["bcd"], ["ab"], "abcd", False),
+        ([], ["  ", "   ", "     "], "a       b    c         d", False),
+    ],
+)
+def test_added_tokens_are_a_doubt_if_they_overlap_with_another_result(
+    tmp_path, monkeypatch, early, late, text, differs
+):
+    more = [added(260 + at, each, False, normalized=each in late) for at, each in enumerate(early + late)]
+    repo(tmp_path, {"tokenizer.json": tokenizer(added_tokens=[added(BOS, "<s>"), added(EOS, "<e>"), *more])})
+    doubts = ckptio.plan(tmp_path, tmp_path / "out.gguf").doubts
+    assert ["can overlap" in each for each in doubts] == [True] * differs
+    monkeypatch.setattr("ckptio._edits.llama_cpp.tokenizer.check_overlaps", lambda tokens: None)
+    ours, theirs = tokens_of_both(tmp_path, text)
+    assert (ours != theirs) == differs
+
+
 def lively(folder, kind, **settings):
     """A model whose logits depend on every weight, and on the positions."""
     sizes = {"vocab_size": 272, "num_attention_heads": 4, "max_position_embeddings": 128, "eos_token_id": EOS}
@@ -166,6 +211,21 @@ def test_each_family_and_rope_gives_transformers_logits(tmp_path, kind, rope):
     del config["rope_parameters"]
     ckptio.convert(write(source, {"config.json": config | older}), tmp_path / "old.gguf")
     assert (tmp_path / "old.gguf").read_bytes() == (tmp_path / "new.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "older",
+    [
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        {"rope_scaling": {"type": "yarn"} | ROPES["yarn"]},
+        {"rope_scaling": {"type": "yarn", "rope_type": "linear", "factor": 4.0}},
+    ],
+)
+def test_a_rope_scaling_that_was_added_by_hand_is_read_as_transformers_reads_it(tmp_path, older):
+    lively(source := tmp_path / "in", "llama")
+    write(source, {"config.json": json.loads((source / "config.json").read_text()) | older})
+    ckptio.convert(source, out := tmp_path / "out.gguf")
+    assert error(transformers.AutoModelForCausalLM.from_pretrained(source), source, out) < 1e-3
 
 
 @pytest.mark.parametrize(

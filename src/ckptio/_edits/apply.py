@@ -140,5 +140,4 @@ def for_format(model: Model, format: str) -> Model:
         return model
     from ckptio._edits.llama_cpp.model import for_llama_cpp
 
-    config = model.config.readable or {}
-    return for_llama_cpp(model, config) if "model_type" in config else model
+    return for_llama_cpp(model, model.config.readable or {})

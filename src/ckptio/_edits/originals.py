@@ -64,7 +64,7 @@ def _rope(params: Params, lent: Json) -> Json:
     _agreed(ours | {"partial_rotary_factor": 1}, theirs := rope_of(lent))
     if theta is None or "rope_theta" in theirs:
         return {}
-    nested = lent.get("rope_parameters")
+    nested = None if lent.get("rope_scaling") else lent.get("rope_parameters")
     return (
         {"rope_parameters": nested | {"rope_theta": theta}} if type(nested) is dict else {"rope_theta": theta}
     )

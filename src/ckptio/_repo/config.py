@@ -1,7 +1,7 @@
 """A model's config as a lazy value, and the edits that keep it true of the weights."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from ckptio._storage.store import File, Location
 Json = dict[str, Any]
 WEIGHTS_KEY = "transformers_weights"
 """If a config has it, transformers loads the file that it names, and no other."""
-ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "rope_parameters", "rope_scaling")
+ROPE_KEYS = ("rope_parameters", "rope_theta", "partial_rotary_factor", "rope_scaling")
+"""transformers 5 saves only the first, so any other beside it was added later."""
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -103,14 +104,23 @@ def names_a_model(config: Json | None) -> bool:
     return not _MODEL_KEYS.isdisjoint(config or ())
 
 
+def rope_in(config: Json, keys: Iterable[str]) -> Json:
+    """The rotary embedding's settings under these of the `ROPE_KEYS`. The later take precedence."""
+    rope: Json = {"partial_rotary_factor": 1, "rope_type": "default"}
+    for key in keys:
+        part = value if isinstance(value := config.get(key), dict) else {key: value}
+        part = part | {"type": None, "rope_type": part.get("rope_type") or part.get("type")}
+        rope |= {name: each for name, each in part.items() if each is not None}
+    return rope
+
+
 def rope_of(config: Json) -> Json:
-    """The rotary embedding's settings, spelled alike for transformers 4 and 5, which nests them all."""
-    rope: Json = {}
-    for key in ROPE_KEYS:
-        rope |= value if isinstance(value := config.get(key), dict) else {key: value}
-    kind = rope.pop("type", None) or rope.get("rope_type") or "default"
-    given = {key: value for key, value in rope.items() if value is not None}
-    return {"partial_rotary_factor": 1} | given | {"rope_type": kind}
+    """The rotary embedding's settings as transformers 5 reads them, in its spelling or in version 4's.
+
+    It takes a `rope_scaling` in place of the whole of `rope_parameters`.
+    """
+    nested = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    return rope_in(config, ("rope_theta", "partial_rotary_factor", nested))
 
 
 def with_dtype(config: Json, dtype: str, *, is_nested: bool = False) -> Json:

@@ -13,12 +13,14 @@ from ckptio._edits.llama_cpp.rope import rope_for
 from ckptio._edits.llama_cpp.settings import GgufSettings, family_of, keys_of, settings_of, shapes_of
 from ckptio._edits.llama_cpp.tokenizer import TOKEN_TYPES, tokenizer_keys
 from ckptio._edits.name_maps import translated
+from ckptio._edits.originals import is_original
 from ckptio._formats.base import Metadata, worth_reporting
 from ckptio._formats.registry import writer_for
 from ckptio._ops import casting
 from ckptio._ops.model_ops import ROUNDED
 from ckptio._repo.config import Json
-from ckptio._repo.filenames import MODULES
+from ckptio._repo.filenames import MODULES, NATIVE_CONFIG
+from ckptio._repo.folder import StoredFolder
 from ckptio._repo.model import Model
 from ckptio._repo.training import NOT_LEARNT
 
@@ -57,6 +59,11 @@ def _tensors(model: Model, settings: GgufSettings, family: LlamaFamily) -> dict[
     return nodes
 
 
+def _has_params(model: Model) -> bool:
+    folder = model.source and is_original(model) and StoredFolder(model.source.folder)
+    return bool(folder and folder.among([NATIVE_CONFIG]))
+
+
 def _metadata(model: Model, keys: Json, nodes: list[Node]) -> Metadata:
     """The model's own metadata with these keys, typed as llama.cpp insists where it could be otherwise."""
     types = {key: "float32" for key, value in keys.items() if type(value) is float}
@@ -66,6 +73,11 @@ def _metadata(model: Model, keys: Json, nodes: list[Node]) -> Metadata:
 
 
 def _mapped(model: Model, config: Json) -> Model:
+    if _has_params(model):
+        remedy = "add --recipe transformers, and name the same model's transformers repo with --files-from"
+        raise LostInGguf("it has Meta's or Mistral's own names and settings", remedy)
+    if "model_type" not in config:
+        return model
     family = family_of(config)
     if method := model.quantization:
         raise LostInGguf(
@@ -87,7 +99,10 @@ def _mapped(model: Model, config: Json) -> Model:
 
 @collector_paused()
 def for_llama_cpp(model: Model, config: Json) -> Model:
-    """The model as llama.cpp runs it. Where that would lose something, the same model with a doubt."""
+    """The model as llama.cpp runs it. Where that would lose something, the same model with a doubt.
+
+    Tensors that no settings describe stay as they are.
+    """
     try:
         return _mapped(model, config)
     except (LostInGguf, FormatError, LimitError) as error:

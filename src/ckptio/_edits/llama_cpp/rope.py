@@ -12,11 +12,13 @@ from ckptio._core.errors import quote
 from ckptio._core.nodes import Node, Stored
 from ckptio._edits.llama_cpp.families import ROPE_FREQS, LlamaFamily, LostInGguf
 from ckptio._edits.llama_cpp.settings import Count, GgufSettings, Number, checked
-from ckptio._repo.config import Json, rope_of
+from ckptio._repo.config import ROPE_KEYS, Json, rope_in, rope_of
+
+_THETA = 10000.0
 
 
 class _Plain(Struct, forbid_unknown_fields=True, kw_only=True):
-    rope_theta: Number = 10000.0
+    rope_theta: Number = _THETA
     original_max_position_embeddings: Count | None = None
 
 
@@ -49,9 +51,21 @@ def _divisors(rope: _Llama3, head: int, context: int) -> Node:
     return Stored(FLOAT32, (len(divisors),), Memory(struct.pack(f"<{len(divisors)}f", *divisors)), 0)
 
 
+def _as_meant(config: Json) -> Json:
+    """The settings, unless transformers passes over one that the config's author must have meant."""
+    read, meant = ({"rope_theta": _THETA} | each for each in (rope_of(config), rope_in(config, ROPE_KEYS)))
+    for key in (key for key in meant if meant[key] != read.get(key)):
+        raise LostInGguf(
+            f"its config spells the rope in two ways, so that transformers passes over "
+            f"{quote(f'{key} = {meant[key]}')}",
+            "put all of the rope's settings in rope_parameters, and take out the others",
+        )
+    return read
+
+
 def rope_for(config: Json, settings: GgufSettings, family: LlamaFamily) -> tuple[Json, dict[str, Node]]:
     """The keys, without the architecture's name, and the tensors to add."""
-    given = {key: value for key, value in rope_of(config).items() if _FIXED.get(key) != value}
+    given = {key: value for key, value in _as_meant(config).items() if _FIXED.get(key) != value}
     kind = str(given.pop("rope_type"))
     if kind not in _KINDS or (kind == "llama3" and family.architecture != "llama"):
         raise LostInGguf(f"llama.cpp's {family.architecture} has no rope scaling of the type {quote(kind)}")

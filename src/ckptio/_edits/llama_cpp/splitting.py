@@ -38,6 +38,9 @@ NAMES = {
 }
 # llama.cpp does not normalise for BPE. These stand for tokenizers with NFC, which most text is in already.
 _WITH_NFC = ("qwen2", "qwen35")
+# These classes of transformers 5 take only the vocabulary from the file, and have rules of their own.
+_OF_CLASSES = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_READ_THE_FILE = ("", "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "LlamaTokenizer")
 
 
 def steps_of(stage: Any, key: str) -> list[Json]:
@@ -62,7 +65,7 @@ def _patterns(step: Json) -> list[str]:
     raise LostInGguf(f"ckptio knows no pre-tokenizer of llama.cpp with the step {quote(str(step))}")
 
 
-def pre_tokenizer_of(tokenizer: Json) -> str:
+def _in_file(tokenizer: Json) -> str:
     model, steps = tokenizer["model"], steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers")
     kinds = [step["type"] for step in steps]
     if (
@@ -87,3 +90,31 @@ def pre_tokenizer_of(tokenizer: Json) -> str:
         if step["type"] != "NFC" or name not in _WITH_NFC:
             raise LostInGguf(f"llama.cpp would ignore its tokenizer's normalizer, {quote(str(step['type']))}")
     return name
+
+
+def _class_of(settings: Json, config: Json) -> str:
+    """The class that transformers 5 takes for the tokenizer, which may not be the stated one."""
+    kind, stated = config["model_type"], settings.get("tokenizer_class") or config.get("tokenizer_class")
+    if kind == "qwen2" or (kind == "qwen3" and not stated):
+        return "Qwen2Tokenizer"
+    return "" if kind == "mistral" and "auto_map" not in settings else str(stated or "").removesuffix("Fast")
+
+
+def pre_tokenizer_of(tokenizer: Json, settings: Json, config: Json) -> tuple[str, bool]:
+    """The name, and whether text is put into NFC first. `settings` are those of tokenizer_config.json."""
+    name, kind = _in_file(tokenizer), _class_of(settings, config)
+    if settings.get("split_special_tokens"):
+        raise LostInGguf("llama.cpp would ignore its tokenizer's split_special_tokens")
+    if kind in _READ_THE_FILE:
+        return name, bool(steps_of(tokenizer.get("normalizer"), "normalizers"))
+    if settings.get("add_prefix_space"):
+        raise LostInGguf("llama.cpp would ignore its tokenizer's add_prefix_space")
+    if config["model_type"] == "qwen2":  # No setting makes transformers use the file's rules.
+        return _OF_CLASSES[kind], True
+    # SmolLM names GPT-2's class, and was trained with the file's rules, which also set digits apart.
+    if _OF_CLASSES.get(kind) != {"smollm": "gpt-2"}.get(name, name):
+        raise LostInGguf(
+            f"its tokenizer's class, {quote(kind)}, has rules of its own in place of tokenizer.json's",
+            "if the file's are right, set tokenizer_class to TokenizersBackend in tokenizer_config.json",
+        )
+    return name, name in _WITH_NFC

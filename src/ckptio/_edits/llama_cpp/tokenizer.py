@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptio._core.errors import quote, quote_list
 from ckptio._edits.llama_cpp.families import LostInGguf
+from ckptio._edits.llama_cpp.overlaps import check_overlaps
 from ckptio._edits.llama_cpp.splitting import pre_tokenizer_of, steps_of
 from ckptio._edits.llama_cpp.templates import template_keys
 from ckptio._repo.config import Json, read_json
@@ -146,16 +147,17 @@ def tokenizer_keys(model: Model, config: Json, size: int) -> Json:
         raise LostInGguf(f"it has no {TOKENIZER}", "name a repo that has its tokenizer with --files-from")
     tokenizer, generation = read_json(files[TOKENIZER]), _read(files, _GENERATION)
     with as_tokenizer(f"{files[TOKENIZER].url}, with the files beside it,"):
-        pre, (settings, added) = pre_tokenizer_of(tokenizer), _settings(files)
-        # Only these classes apply the setting to the rules in the file.
-        if settings.get("add_prefix_space") and re.match("GPT2|Qwen2", settings.get("tokenizer_class") or ""):
-            raise LostInGguf("llama.cpp would ignore its tokenizer's add_prefix_space")
+        settings, added = _settings(files)
+        pre, has_nfc = pre_tokenizer_of(tokenizer, settings, config)
         own = tokenizer.get("added_tokens") or []
         tokens, types = _vocabulary(tokenizer, added + own, size)
         wanted = set(filter(None, _named(settings)))
         special = {token: row for row, token in enumerate(tokens) if token in wanted}
         for row in special.values():
             types[row] = _CONTROL
+        flags = {each["content"]: each.get("normalized", not each.get("special")) for each in added + own}
+        whole = (token for token, kind in zip(tokens, types) if kind in (_CONTROL, _USER_DEFINED))
+        check_overlaps({token: bool(flags.get(token)) for token in whole})
         spelt = {role: _spelling(settings.get(f"{role}_token")) for role in ("bos", "eos", "unk", "pad")}
         # A padding token is never read or generated.
         if absent := sorted(wanted - special.keys() - {spelt["pad"], spelt["unk"]}):
@@ -170,7 +172,7 @@ def tokenizer_keys(model: Model, config: Json, size: int) -> Json:
             "merges": [
                 each if type(each) is str else " ".join(each) for each in tokenizer["model"]["merges"]
             ],
-            "normalizer.nfc": bool(steps_of(tokenizer.get("normalizer"), "normalizers")),
+            "normalizer.nfc": has_nfc,
             "clean_spaces": bool(settings.get("clean_up_tokenization_spaces")),
             **_special_keys(tokenizer, tokens, named, ids),
         }
