@@ -26,6 +26,7 @@ TITLES = {
     "stats": "Statistics",
     "gguf_speed": "GGUF, with blocks of a 4096 × 4096 matrix",
     "gguf_writing": "Writing a GGUF for llama.cpp",
+    "frameworks": "HDF5 and archives",
     "scaling": "Many tensors",
     "dry_run": "A dry run of a large model",
     "bulk": "Bulk conversion",
@@ -37,7 +38,7 @@ _SHAPES = {"everyday": worst_first, "scaling": growth} | dict.fromkeys(
     ("schemes", "casting", "gguf_speed"), ranges
 )
 _PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf")
+_PEERS = ("torch", "safetensors", "runai-model-streamer", "pyarrow", "obstore", "s3fs", "gguf", "h5py")
 
 
 def _machine() -> str:

@@ -1,6 +1,7 @@
 """The usual way to convert, as a process: `torch_convert.py SOURCE DEST [DTYPE]`, local or S3 to S3."""
 
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -33,9 +34,17 @@ def convert_on_s3(source: str, dest: str) -> None:
             client.upload_file(str(shard), bucket, f"{dest.split('/', 3)[3]}/{shard.name}")
 
 
+def convert_archive(source: Path, dest: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(source) as archive:
+        archive.extractall(folder, filter="data")
+        convert(Path(folder, "model.pth"), dest)
+
+
 if __name__ == "__main__":
     source, dest, *dtype = sys.argv[1:]
     if source.startswith("s3://"):
         convert_on_s3(source, dest)
+    elif source.endswith(".tar.gz"):
+        convert_archive(Path(source), Path(dest))
     else:
         convert(Path(source), Path(dest), *dtype)

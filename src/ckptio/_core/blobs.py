@@ -153,4 +153,4 @@ class Encoded(Blob):
         return isinstance(other, Encoded) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash((self.source, self.offset, self.args))

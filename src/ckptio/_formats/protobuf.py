@@ -57,7 +57,7 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 
 def _field(data: bytes, at: int) -> tuple[int, int, int, int, int]:
     """A field's number and wire type, where its value starts and stops, and the value if it is a number."""
-    tag, start = varint(data, at)
+    tag, start = (data[at], at + 1) if data[at] < 0x80 else varint(data, at)
     wire_type = tag & 7
     if wire_type == VARINT:
         value, stop = varint(data, start)

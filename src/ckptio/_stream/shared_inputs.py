@@ -51,6 +51,13 @@ def _repeated(graph: list[Node]) -> set[Node]:
     return found
 
 
+def _is_only_chunks(node: Node) -> bool:
+    """Whether it is tiles that share nothing. There may be thousands, and a walk of them takes long."""
+    return type(node) is Tiled and len({t.node for t in node.tiles if type(t.node) is Stored}) == len(
+        node.tiles
+    )
+
+
 def _check_sparse(node: Sparse, budget: ComputingBudget) -> None:
     runs = node.parts[-1].count // sparse.run_length(node)
     needed = sum(part.nbytes for part in node.parts) + _INDEX_BYTES * runs
@@ -69,7 +76,7 @@ class SharedInputs:
         self.buffers: dict[Node, Array] = {}
         self._dense: list[Densified] = []
         self.ready = threading.Event()
-        graph = list(walk([original]))
+        graph = [] if _is_only_chunks(original) else list(walk([original]))
         for each in graph:
             if isinstance(each, Sparse):
                 _check_sparse(each, budget)

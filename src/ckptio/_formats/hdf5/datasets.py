@@ -1,10 +1,12 @@
 """The node of a dataset, from the places of its chunks."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
 from math import prod
-from operator import floordiv, mod, mul
+from operator import attrgetter, floordiv, mod, mul, sub
 
-from ckptio._core.blobs import Blob, Encoded, Memory, Source
+from ckptio._core.blobs import Arguments, Blob, Encoded, Memory, Source
 from ckptio._core.dtypes import DTYPES, DType, Shape
 from ckptio._core.errors import quote
 from ckptio._core.limits import Limits
@@ -35,10 +37,10 @@ def _tiles(
     if len(step) != len(shape) or 0 in step:
         raise damaged(f"{quote(name)} has the shape {shape}, and chunks of shape {step}")
     grid = tuple(-(-whole // part) for whole, part in zip(shape, step))
-    places, strides, size = (
+    places, size, filters = (
         layout.row_major(grid),
-        layout.row_major(step),
         checked_size(name, dtype, step, limits),
+        (*dataset.filters,),
     )
     fill, due = Memory(dataset.fill or bytes(dtype.unit_bytes)), 0
 
@@ -50,37 +52,42 @@ def _tiles(
             )
             yield Tile(origin, layout.strided(dtype, extents, fill, 0, (0,) * len(shape)))
 
-    for chunk in sorted(dataset.chunks, key=lambda chunk: chunk.origin):
-        extents: Shape = tuple(min(part, whole - at) for part, whole, at in zip(step, shape, chunk.origin))
-        if len(extents) != len(shape) or min(extents, default=1) < 1 or any(map(mod, chunk.origin, step)):
-            raise damaged(f"{quote(name)} has the shape {shape}, and a chunk at {chunk.origin}")
-        if (number := sum(map(mul, map(floordiv, chunk.origin, step), places))) > due:
+    for chunk in sorted(dataset.chunks, key=attrgetter("origin")):
+        origin = chunk.origin
+        extents: Shape = tuple(map(min, step, map(sub, shape, origin)))
+        if len(origin) != len(shape) or (shape and min(extents) < 1) or any(map(mod, origin, step)):
+            raise damaged(f"{quote(name)} has the shape {shape}, and a chunk at {origin}")
+        if (number := sum(map(mul, map(floordiv, origin, step), places))) > due:
             yield from filled(due, number)
-        used = size if extents == step else layout.span(extents, strides) * dtype.unit_bytes
-        blob, offset = _place(name, dataset, chunk, source, base, size, used)
-        yield Tile(chunk.origin, layout.strided(dtype, extents, blob, offset, strides))
+        own_strides, used = _form(dtype, extents, step)
+        blob, offset = _place(name, chunk, source, base, used, _arguments(size, filters, chunk.filter_mask))
+        yield Tile(origin, Stored(dtype, extents, blob, offset, own_strides))
         due = number + 1
     if due < prod(grid):
         yield from filled(due, prod(grid))
 
 
+# A file may have thousands of chunks, but they have few shapes and few sets of filters.
+@lru_cache(256)
+def _form(dtype: DType, extents: Shape, step: Shape) -> tuple[Shape | None, int]:
+    """The strides of a chunk's first `extents`, and how many of its bytes those reach over."""
+    strides = layout.row_major(step)
+    used = layout.span(extents, strides) * dtype.unit_bytes
+    return layout.strided(dtype, extents, Memory(b""), 0, strides).strides, used
+
+
+@lru_cache(256)
+def _arguments(size: int, filters: tuple[tuple[str, int], ...], mask: int) -> Arguments:
+    return size, *chain.from_iterable(pair for bit, pair in enumerate(filters) if not mask >> bit & 1)
+
+
 def _place(
-    name: str, dataset: Dataset, chunk: StoredChunk, source: Source, base: int, size: int, used: int
+    name: str, chunk: StoredChunk, source: Source, base: int, used: int, args: Arguments
 ) -> tuple[Blob, int]:
-    """Where the `size` bytes of a chunk start. Only the first `used` reach into the dataset's shape."""
-    offset, length = base + chunk.offset, chunk.length
+    """Where a chunk's values start. `args` are their size and the filters, as the decoder takes them."""
+    offset, length, size = base + chunk.offset, chunk.length, int(args[0])
     if offset + length > source.size:
         raise cut_short(offset + length, source.size)
-    filters = [each for bit, each in enumerate(dataset.filters) if not chunk.filter_mask >> bit & 1]
-    names = [filter for filter, _ in filters]
-    if (
-        size > length * _DEFLATE_CEILING
-        if "zlib" in names
-        else length != size + 4 * names.count("fletcher32")
-    ):
+    if size > length * _DEFLATE_CEILING if "zlib" in args else length != size + 4 * args.count("fletcher32"):
         raise damaged(f"{quote(name)} has {length:,} bytes for values that take {size:,}")
-    if not filters:
-        return source, offset
-    return Encoded(
-        source, offset, length, used, "hdf5", (size, *(each for pair in filters for each in pair))
-    ), 0
+    return (Encoded(source, offset, length, used, "hdf5", args), 0) if len(args) > 1 else (source, offset)

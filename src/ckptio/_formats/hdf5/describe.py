@@ -42,6 +42,7 @@ _COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex1
 _KERAS_OPAQUE, _KERAS_VARIABLE = {1: "float8_e4m3fn", 2: "bfloat16"}, re.compile(rb"/vars/\d+$")
 _NATIVE_COMPLEX = 11  # a class of types since HDF5 2.0
 _DONT_FILTER_PARTIAL_CHUNKS = 2
+_BETWEEN_CHECKS = 32
 
 
 def _outside(what: str) -> UnsupportedError:
@@ -142,8 +143,9 @@ class Describer:
         if key in parts:
             raise damaged("it lists a link or a chunk twice")
         parts[key] = part
-        self._limits.check("max_file_tensors", len(parts), "the number of its links or chunks")
-        self._progress()
+        if not len(parts) % _BETWEEN_CHECKS:  # `counted` has the last word.
+            self._limits.check("max_file_tensors", len(parts), "the number of its links or chunks")
+            self._progress()
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
         names: dict[bytes, None] = {}

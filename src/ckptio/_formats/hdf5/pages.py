@@ -41,13 +41,13 @@ class Pages(RawIOBase):
         start, length = self._position, max(0, min(len(buffer), self._size - self._position))
         self._limits.check("max_header_bytes", length, "the size of a part of the file's structure")
         numbers = self._numbers(start, length)
-        if any(number not in self._held for number in numbers):
+        if not all(map(self._held.__contains__, numbers)):
             self._wanted.update(self._numbers(start, max(length, _LEAST_FETCH)))
             if not self.waits:
                 self.misses += 1
                 raise Missing
             self.fetch()
-        data = b"".join(self._held[number] for number in numbers)[start % _PAGE :][:length]
+        data = b"".join(map(self._held.__getitem__, numbers))[start % _PAGE :][:length]
         memoryview(buffer).cast("B")[:] = data.ljust(len(buffer), b"\0")
         if data.startswith(b"TREE") and not self.waits:
             for child in _children(data):
