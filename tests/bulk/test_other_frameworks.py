@@ -37,6 +37,7 @@ FOLDERS = {
     f"checkpoint {BUNDLE('ckpt-1')} {BUNDLE('ckpt-2')}": (Kind.LOOSE, None, ["ckpt-1", "ckpt-2"]),
     "saved_model.pb fingerprint.pb": (Kind.MODEL, None, []),
     "_METADATA manifest.ocdbt": (Kind.MODEL, None, []),
+    "config.json class.weights.json": (Kind.NONE, None, []),
     "frozen.pb data.tar.gz": (Kind.NONE, None, []),
 }
 
@@ -88,13 +89,25 @@ def test_copies_beside_a_model_are_left_out_and_a_search_index_is_not(tmp_path):
         "b.ckpt.data-00000-of-00001",
         "flax/flax_model.msgpack",
     ]
-    for name in (*copies, "faiss.index", "config.json", "flax/config.json"):
+    for name in (*copies, "faiss.index", "class.weights.json", "config.json", "flax/config.json"):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_text("{}")
     (tmp_path / "in/model.safetensors").write_bytes(save({"w": np.ones(2)}))
     [job] = ckptio.bulk(tmp_path / "in", tmp_path / "out", workers=1).jobs
     assert sorted(job.left_out) == sorted([*copies[:-1], "flax/"])
-    assert job.copied == ["config.json", "faiss.index"]
+    assert job.copied == ["class.weights.json", "config.json", "faiss.index"]
+
+
+@pytest.mark.parametrize("name", ["features.h5", "log.msgpack", "checkpoint"])
+def test_data_beside_a_config_does_not_hide_the_checkpoints_below(tmp_path, name):
+    write_h5(tmp_path / "in/features.h5", {"x": (2,)}).rename(tmp_path / "in" / name)
+    if name != "features.h5":
+        (tmp_path / "in" / name).write_text("step 1")
+    (tmp_path / "in/eval_config.json").write_text("{}")
+    (tmp_path / "in/run").mkdir()
+    (tmp_path / "in/run/best.safetensors").write_bytes(save({"w": np.ones(2)}))
+    assert ckptio.bulk(tmp_path / "in", tmp_path / "out", workers=1).ok
+    assert list(load_file(tmp_path / "out/run/best/model.safetensors")) == ["w"]
 
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

@@ -27,6 +27,8 @@ ARCHIVES = {
     "in a folder": lambda at: write_tar(at / "x.tgz", {"a/b/model.safetensors": SAFE}, "w:gz"),
     "steps": lambda at: write_tar(at / "x.tar", {"checkpoint-9/w.pt": b"", "checkpoint-10/w.pt": TORCH}),
     "below labels": lambda at: write_tar(at / "x.tar", {"labels.pt": pickled({"a": 1}), "m/w.pt": TORCH}),
+    "below data": lambda at: write_tar(at / "x.tar", {"mean.npy": b"", "m/model.safetensors": SAFE}),
+    "beside a step": lambda at: write_tar(at / "x.tar", {"checkpoint-5/w.pt": b"", "out/final/w.pt": TORCH}),
     "plain tar": lambda at: write_tar(at / "x.tar", {"pytorch_model.bin": TORCH}),
     "zip": lambda at: write_zip(at / "x.zip", {"__MACOSX/m/._w.pt": b"\0", "m/w.pt": TORCH}),
     "deflated": lambda at: write_zip(at / "x.zip", {"model.safetensors": SAFE}, zipfile.ZIP_DEFLATED),
@@ -86,6 +88,8 @@ def test_files_above_the_weights_are_carried_unless_the_model_has_its_own_config
     [
         ([("../w.pt", TORCH)], "not a plain path"),
         ([("w.pt", TORCH), ("/tmp/a.txt", b"")], "not a plain path"),
+        ([("a::/b/w.pt", TORCH)], "not a plain path"),
+        ([("a/w.pt", TORCH), ("b/c/w.pt", TORCH)], "several models"),
         ([("w.pt", TORCH), ("./w.pt", TORCH)], "two members named"),
         ([("xgboost-model", b"x")], "no weights that ckptio reads: it holds 'xgboost-model'"),
         ([("a/w.pt", TORCH), ("b/w.pt", TORCH)], "several models.*name one, as in tar://a::"),
@@ -117,8 +121,10 @@ def test_damage_to_the_data_fails_the_archives_checksum(tmp_path):
 
 def test_unpacking_stops_at_the_limit(tmp_path):
     path = write_tar(tmp_path / "model.tar.gz", {"zeros": bytes(20_000_000), "w.pt": TORCH}, "w:gz")
-    with pytest.raises(ckptio.LimitError, match="max_expanded_bytes"):
-        ckptio.open(path, limits=ckptio.Limits(max_expanded_bytes=1_000_000))
+    padded = path.read_bytes() + bytes(500_000)
+    for url in path, write_tar(tmp_path / "outer.tgz", {"model.tar.gz": padded}, "w:gz"):
+        with pytest.raises(ckptio.LimitError, match="max_expanded_bytes"):
+            ckptio.open(url, limits=ckptio.Limits(max_expanded_bytes=1_000_000))
 
 
 def test_a_new_archive_whose_members_have_the_old_sizes_and_times_is_noticed(tmp_path):

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 import ckptio
 from ckptio._formats import registry
+from ckptio._formats.foreign import ForeignFormat
 from seeds import onnx
 
 PACKAGE = Path(ckptio.__file__).parent
@@ -108,6 +109,19 @@ def test_one_module_and_one_line_make_a_format_that_folders_show(tmp_path):
 
 def test_the_written_formats_are_those_with_a_writer():
     assert set(registry.WRITTEN) == {format.name for format in registry.every() if format.writer}
+
+
+def test_the_foreign_formats_are_those_of_that_class():
+    assert registry.of_other_frameworks() == [
+        each for each in registry.every() if isinstance(each, ForeignFormat)
+    ]
+
+
+def test_converting_safetensors_looks_for_no_plugin_and_imports_no_other_reader(tmp_path):
+    save_file(ARRAYS, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    code = "import sys, ckptio; ckptio.convert(sys.argv[1], sys.argv[1] + '/out'); print(*sys.modules)"
+    assert not {"importlib.metadata", "ckptio._formats.onnx"} & set(run(code, tmp_path))
 
 
 def test_an_export_opens_only_when_named_or_alone(tmp_path):

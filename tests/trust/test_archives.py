@@ -101,7 +101,7 @@ def test_a_remote_archive_is_fetched_once(sharded, web, tmp_path):
     os.link(path, tmp_path / path.name)
     checkpoint = ckptio.open(url.replace(str(path), web.url(path.name)))
     assert_same(checkpoint.to_numpy(), ARRAYS)
-    assert 0.99 < checkpoint._model.stores[0]._archive.store.bytes / path.stat().st_size < 1.2
+    assert 0.99 < checkpoint._model.stores[0].archive.store.bytes / path.stat().st_size < 1.2
 
 
 @pytest.mark.parametrize("kind", KINDS)

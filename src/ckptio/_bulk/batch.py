@@ -142,14 +142,14 @@ class Batch:
     ) -> BulkReport:
         """Run all the jobs, and save the report. If the run stops early, the rest count as failed."""
         self.check(found.jobs)
-        result, jobs = found.result, list(found.jobs)
+        result, no_jobs = found.result, set[str]()
         warn_of(note for note in result.notes if note.level != "doubt")
 
         def unfinished(cause: Report) -> list[Report]:
             if len(result.jobs) == result.total:
                 return []
             ended, left = Counter((each.source, each.dest) for each in result.jobs), []
-            for job in jobs:
+            for job in (job for job in found.jobs if job.source not in no_jobs):
                 ended[names := (job.shown["source"], job.shown["dest"])] -= 1
                 left += [job.ended(cause)] if ended[names] < 0 else []
             return left
@@ -164,7 +164,7 @@ class Batch:
             with closing(self.reports(found.jobs, progress, found.trees, save)) as reports:
                 for job, outcome in reports:
                     if outcome.error and "passed-over" in outcome.codes:
-                        jobs[:] = [each for each in jobs if each.source != job.source]
+                        no_jobs.add(job.source)
                         result.total -= 1
                         result.passed_over.append(str(outcome.source))
                     else:

@@ -130,7 +130,7 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
         models += model.source.weights.values()
         if model.source.archives:
             location = Location(model.source.folder.store, "")
-            files = [path for path, _ in location.store.walk("")]
+            files = location.paths()
         row |= _from_headers(model, [path for path in files or () if "/" not in path])
         row |= {"architecture": _architecture(model), "quantization": model.quantization}
         is_repo = model.source and model.source.is_repo
@@ -143,7 +143,7 @@ def _describe(location: Location, files: list[str] | None, is_guess: bool) -> Ro
         row |= {"status": "unread", "error": f"{error}: ckptio ls does", "pickles": [location.name]}
     except Error as error:
         if isinstance(error, EmptyArchive):
-            location, files = error.top, [path for path, _ in error.top.store.walk("")]
+            location, files = error.top, error.top.paths()
         foreign = (filenames.is_foreign_weights(path) for path in files or () if not path.endswith(".distcp"))
         is_sound = isinstance(error, UnsupportedError | LimitError | EmptyArchive)
         is_sound |= isinstance(error, NoWeights) and any(foreign)

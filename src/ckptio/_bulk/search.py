@@ -36,7 +36,7 @@ class Sorted(NamedTuple):
     def is_guess(self, path: str) -> bool:
         """Whether only another framework's name speaks for this job. Other programs use those names too."""
         if found := self.maps.get(path):
-            return found.is_foreign and not found.is_described
+            return found.is_guess
         return filenames.foreign_name(path.rpartition("/")[2]) is not None
 
     @property
@@ -113,7 +113,8 @@ def sort_out(survey: Survey, *, in_place: bool = False) -> Sorted:
             unused += [] if above else [f"{folder}/"]
             continue
         result.paths.extend([(folder, folder)] if is_job else [])
-        repos.update([folder] if is_job and found.is_described and found.kind is not Kind.AMBIGUOUS else [])
+        is_repo = is_job and found.is_described and not found.is_guess
+        repos.update([folder] if is_repo and found.kind is not Kind.AMBIGUOUS else [])
         explained.update([folder] if found.ranks and is_job else [])
         if above or (is_job and found.is_described):
             continue

@@ -65,6 +65,7 @@ class Survey:
     """Those with the record of a switch."""
     locked: set[str] = field(default_factory=set)
     """Those that we may not list."""
+    _by_entry: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     def url(self, path: str) -> str:
         return url_below(self.root, self.typed, path)
@@ -82,6 +83,16 @@ class Survey:
         while info.modified > self.newest.get(folder, 0):  # At the top, it meets the time that it has set.
             self.newest[folder], folder = info.modified, folder.rpartition("/")[0]
 
+    def _foreign_files(self, folder: str) -> dict[str, list[str]]:
+        """The files of each of other frameworks' checkpoints in the folder, by its entry."""
+        if folder not in self._by_entry:
+            found: dict[str, list[str]] = {}
+            for name in self.listings[folder].files:
+                if each := filenames.foreign_name(name):
+                    found.setdefault(each.entry, []).append(name)
+            self._by_entry[folder] = found
+        return self._by_entry[folder]
+
     def files_of(self, path: str) -> list[str]:
         """The names of a loose checkpoint's files: its own, and those of its shards."""
         folder, _, name = path.rpartition("/")
@@ -90,8 +101,7 @@ class Survey:
         if own and name in files and not name.endswith(".json"):
             return [name]
         if own is None or own.is_foreign:
-            entries = ((file, filenames.foreign_name(file)) for file in files)
-            return [file for file, each in entries if name in (file, each and each.entry)]
+            return list(dict.fromkeys([*files.keys() & {name}, *self._foreign_files(folder).get(name, ())]))
         weights = filenames.weights_among(files)
         return [file for file, parsed in weights.items() if parsed.family == own.family]
 

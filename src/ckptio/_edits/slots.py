@@ -21,7 +21,7 @@ _STATE = re.compile(
 )
 # An optimizer of any name counts its updates: in TensorFlow 2, in Keras, and in Optax.
 _UPDATES = re.compile(
-    rf"(?P<tensorflow>.+/)(_iterations|iter){_VALUE}|(?P<keras>(.*/)?\w*opt\w*/vars/)0"
+    rf"(?P<tracked>.+/)(_iterations|iter){_VALUE}|(?P<keras>(.*/)?\w*opt\w*/vars/)0"
     r"|(?P<optax>(.+\.)?\d+\.)count"
 )
 _LEARNING_RATES = [
@@ -49,8 +49,8 @@ def _optimizers(nodes: Mapping[str, Node]) -> Iterator[str]:
         if _is_count(node) and (match := _UPDATES.fullmatch(_before_weights(name))):
             if match["optax"]:
                 yield from (match["optax"] + each for each in _OF_OPTAX)
-            elif match["keras"] or any(match["tensorflow"] + each in nodes for each in _LEARNING_RATES):
-                yield match["keras"] or match["tensorflow"]
+            elif match["keras"] or any(match["tracked"] + each in nodes for each in _LEARNING_RATES):
+                yield match["keras"] or match["tracked"]
 
 
 def optimizer_state(nodes: Mapping[str, Node], skipped: Iterable[str] = ()) -> list[str]:

@@ -9,8 +9,6 @@ from ckptio._core.nodes import Node
 from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._edits import naming, slots
-from ckptio._formats import registry
-from ckptio._formats.foreign import ForeignFormat
 from ckptio._repo.model import Model
 from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER, is_training_state, wrapper_of
 
@@ -74,7 +72,7 @@ def _unwrapped(name: str) -> str:
 
 
 def is_foreign(model: Model) -> bool:
-    return isinstance(registry.named(model.format or registry.DEFAULT), ForeignFormat)
+    return bool(model.source and next(iter(model.source.weights.values())).foreign_format)
 
 
 def _without_slots(model: Model) -> Model:

@@ -4,6 +4,7 @@ import re
 import zlib
 from contextlib import suppress
 
+from ckptio._archives.magic import is_tar
 from ckptio._archives.zip_records import LOCAL_MAGIC, local_name
 from ckptio._core.blobs import Source
 from ckptio._core.errors import FormatError
@@ -21,10 +22,6 @@ _IN_TORCH_TAR, _IN_TORCH_ZIP = {"sys_info", "storages", "tensors", "pickle"}, "d
 _FIRST_IN_TORCH_ZIP = re.compile(rb"(.*/)?(data\.pkl|data/\d+|byteorder|\.data/serialization_id)")
 
 
-def _is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
-
-
 class ArchiveFormat(ForeignFormat):
     name = "archive"
     extensions = (".nemo", ".keras")
@@ -36,14 +33,14 @@ class ArchiveFormat(ForeignFormat):
         if head.startswith(_GZIP_MAGIC):
             with suppress(zlib.error):
                 block = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _TAR_BLOCK)
-                return _is_tar(block) or (block == bytes(_TAR_BLOCK) and source.name.endswith(".tar.gz"))
+                return is_tar(block) or (block == bytes(_TAR_BLOCK) and source.name.endswith(".tar.gz"))
         elif head.startswith(LOCAL_MAGIC):
             if not (_FIRST_IN_TORCH_ZIP.fullmatch(local_name(head)) or is_exported(head)):
                 from ckptio._archives.zip_reader import Archive
 
                 names = Archive(source, source.limits, strict=False).members
                 return not any(name.rpartition("/")[2] == _IN_TORCH_ZIP for name in names)
-        elif _is_tar(head):
+        elif is_tar(head):
             from ckptio._archives.tar_reader import members
 
             with suppress(FormatError, StopIteration):

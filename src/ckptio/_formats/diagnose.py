@@ -17,6 +17,7 @@ _UNREAD = {
 }
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 
+MEGATRON_RANK = re.compile(r"mp_rank(_\d+)+")
 UNREAD_EXTENSIONS = (".ot", ".tflite", ".mlmodel", ".pb")
 """Those of other frameworks' models, which ckptio does not read."""
 UNREAD_WEIGHTS = re.compile(
@@ -37,7 +38,7 @@ def folder_hint(files: Collection[str], folders: Collection[str]) -> str:
     """A sentence to add to the error for a folder with no weights, or nothing."""
     if "data.pkl" in files and "data" in folders:
         return ". It is a PyTorch file that was unzipped: zip the folder again, and open the zip"
-    if any(re.fullmatch(r"mp_rank(_\d+)+", name) for name in folders):
+    if any(MEGATRON_RANK.fullmatch(name) for name in folders):
         return ". Those are Megatron's ranks, which ckptio does not join: export the model with its own tools"
     if "latest_checkpointed_iteration.txt" in files:
         return ". It is a run of Megatron's, whose mp_rank folders ckptio does not join"

@@ -39,6 +39,9 @@ _BUILT_IN = {
 WRITTEN = ("safetensors", "mila", "npz", "torch", "gguf", "parquet", "arrow")
 """The built-in formats that have a writer. No plugin replaces these, so they need no search for plugins."""
 
+FOREIGN = ("tensorflow", "archive", "hdf5", "orbax", "flax")
+"""Those of other frameworks. Every conversion asks them about a repo's files, which imports no others."""
+
 DEFAULT = "safetensors"
 """What a folder is written in, unless the caller chooses."""
 
@@ -102,7 +105,7 @@ def of_ranks() -> list[RankFormat]:
 
 @cache
 def of_other_frameworks() -> list[ForeignFormat]:
-    return [format for format in every() if isinstance(format, ForeignFormat)]
+    return [format for format in map(_built_in, FOREIGN) if isinstance(format, ForeignFormat)]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -91,6 +91,11 @@ class FolderMap:
         return self.kind is not Kind.LOOSE and bool(self.mark or self.foreign_entries)
 
     @property
+    def is_guess(self) -> bool:
+        """Whether only names that other programs use too speak for its model."""
+        return self.is_foreign and not (self.is_described and self.entry in filenames.usual_foreign_names())
+
+    @property
     def is_described(self) -> bool:
         """Whether it has a config. A repo with one answers for all that lies below it."""
         return any(map(filenames.is_config, self.listing.files))
@@ -166,7 +171,7 @@ def affects_classification(name: str) -> bool:
     if filenames.is_config(name) or name in filenames.LOADED_NAMES or may_be_pickle(name):
         return True
     tests = filenames.parse, filenames.is_foreign_weights, filenames.is_export, filenames.marks_folder
-    if filenames.format_marked_by(name):
+    if filenames.format_marked_by(name) or filenames.foreign_name(name):
         return True
     return any(test(name) for test in tests) or any(name == each.pointer for each in registry.of_ranks())
 
@@ -237,23 +242,31 @@ def _foreign_model(found: FolderMap) -> str | None:
     return entry if 4 * sum(others) <= size else None
 
 
+def _foreign_checkpoints(files: Iterable[str], format: str | None) -> Iterator[tuple[str, ForeignName]]:
+    """Each with its entry. An index and shards whose names other files may have each need the other."""
+    named = {name: each for name in sorted(files) if (each := filenames.foreign_name(name))}
+    indexed = {each.format for name, each in named.items() if not filenames.is_foreign_weights(name)}
+    sharded = {each.format for name, each in named.items() if each.format.has_part(name)}
+    for name, each in named.items():
+        is_shard = each.format in indexed and each.format.has_part(name)
+        is_weights = filenames.is_foreign_weights(name) or each.format in sharded
+        if is_weights and not is_shard and format in (None, each.format.name):
+            yield each.entry, each
+
+
 def _with_foreign(found: FolderMap, format: str | None) -> FolderMap:
     """What other frameworks' files make of a folder that has no model without them."""
     files, taken = found.listing.files, set(found.checkpoints.values())
-    named: dict[str, ForeignName] = {}
-    in_sets = {each for each in registry.of_other_frameworks() if any(map(each.checkpoint_of, files))}
-    for name in sorted(files):
-        if (each := filenames.foreign_name(name)) and format in (None, each.format.name):
-            is_part = each.format in in_sets and each.format.has_part(name)
-            named |= {} if is_part or each.output in taken else {each.entry: each}
+    named = {entry: each for entry, each in _foreign_checkpoints(files, format) if each.output not in taken}
     if usual := next(filter(named.__contains__, filenames.usual_foreign_names()), None):
         named = named if taken else {usual: named[usual]}
     has_archive = any(each.format.is_archive for each in named.values())
     takes_data = found.is_described and not (taken or has_archive)
-    outputs: dict[str, str | None] = {}
+    outputs, used = dict[str, str | None](), set[str]()
     for entry, each in sorted(named.items(), key=lambda item: bool(item[1].format.data_extensions)):
-        is_job = (takes_data or not each.format.data_extensions) and each.output not in outputs.values()
+        is_job = (takes_data or not each.format.data_extensions) and each.output not in used
         outputs[entry] = each.output if is_job else None
+        used.update([each.output] if is_job else [])
     jobs = [entry for entry, output in outputs.items() if output]
     # A saver that keeps a pointer to its last save puts the step after a dash.
     saves = outputs.values() if any(map(filenames.format_marked_by, files)) else ()

@@ -9,7 +9,7 @@ from ckptio._core.errors import AccessDeniedError, NotFoundError, StorageError
 from ckptio._core.globs import glob_matcher
 from ckptio._core.options import Options
 from ckptio._formats.foreign import ForeignFormat
-from ckptio._formats.registry import named, writer_for
+from ckptio._formats.registry import writer_for
 from ckptio._repo import filenames, hazards, pipelines, roles
 from ckptio._repo.filenames import Role
 from ckptio._repo.folder import StoredFolder
@@ -89,7 +89,7 @@ class _RepoWalk:
         self._used = {file.path for file in repo.files}
         self._foreign: list[tuple[str, ForeignFormat]] = []
         for weights in repo.weights.values():
-            if isinstance(format := named(weights.format), ForeignFormat):
+            if format := weights.foreign_format:
                 path = self._root.path_to(weights.folder)
                 self._foreign.append((f"{path}/" if path else "", format))
         top = repo.listing or self._root.list()

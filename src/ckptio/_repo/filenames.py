@@ -306,7 +306,7 @@ def foreign_name(name: str) -> ForeignName | None:
     if (parsed := parse(name)) and isinstance(format := parsed.format, ForeignFormat):
         entry = index_name(*parsed.family) if parsed.role == "shard" else name
         return ForeignName(format, entry, parsed.stem + parsed.variant)
-    formats = () if name.startswith(".") else registry.of_other_frameworks()
+    formats = () if parsed or name.startswith(".") else registry.of_other_frameworks()
     return next(filter(None, (format.checkpoint_of(name) for format in formats)), None)
 
 
@@ -330,12 +330,14 @@ def usual_foreign_names() -> list[str]:
 
 def is_foreign_weights(name: str) -> bool:
     """Whether this file has weights for another framework."""
-    return UNREAD_WEIGHTS.fullmatch(name) is not None or foreign_name(name) is not None
+    # Alone, a name such as `class.weights.json` may as well be a table's.
+    may_be_weights = not name.endswith(_NEVER_WEIGHTS) or _INDEX.fullmatch(name)
+    return bool(UNREAD_WEIGHTS.fullmatch(name) or (may_be_weights and foreign_name(name)))
 
 
 def is_foreign_model(name: str) -> bool:
     """Whether this is a whole model even where it is no bulk job: an export, or another framework's."""
-    foreign = foreign_name(name)
+    foreign = foreign_name(name) if is_foreign_weights(name) else None
     is_entry = foreign is not None and foreign.entry == name and not foreign.format.has_part(name)
     return is_entry or name.lower().endswith(UNREAD_EXTENSIONS) or is_export(name)
 

@@ -8,7 +8,9 @@ from typing import Any
 from ckptio._core.caching import cached_attribute
 from ckptio._core.errors import FormatError, LimitError
 from ckptio._core.notes import Note
+from ckptio._formats import registry
 from ckptio._formats.base import Contents
+from ckptio._formats.foreign import ForeignFormat
 from ckptio._quant.neighbours import is_file_of_scales
 from ckptio._quant.scheme import FILES, Scheme, scheme_in
 from ckptio._quant.weights import CODE_DTYPES
@@ -49,6 +51,12 @@ class WeightFiles:
     @property
     def is_adapter(self) -> bool:
         return self.name is not None and self.name.stem == ADAPTER_STEM
+
+    @property
+    def foreign_format(self) -> ForeignFormat | None:
+        """Its format, if that is another framework's."""
+        format = registry.named(self.format)
+        return format if isinstance(format, ForeignFormat) else None
 
     @property
     def config_name(self) -> str:

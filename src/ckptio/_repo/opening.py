@@ -54,36 +54,9 @@ def open_input(folder: StoredFolder, format: str | None) -> Input:
     try:
         return _open_place(folder, format)
     except IsArchive as found:
-        return _open_archive(folder, found, format)
+        from ckptio._repo.archives import open_archive
 
-
-def _open_archive(named: StoredFolder, found: IsArchive, format: str | None) -> Input:
-    """The repo in an archive, which is the file that was `named`, or the one model in that folder."""
-    from ckptio._repo import archives
-
-    archive = found.source
-    assert isinstance(archive, File)
-    format = None if format == found.format else format
-    for folder, notes in archives.candidates(archive, found.kind):
-        try:
-            inner = _open_folder(folder, format, next(filter(folder.find, found.members), None))
-        except IsArchive as nested:
-            inner = _open_archive(folder, nested, format)
-        # A file such as `label_map.pt` may have no tensors.
-        if any(each.contents.tensors or each.contents.skipped for each in inner.weights.values()):
-            inner.notes += notes
-            break
-    weights = inner.weights.get("") if inner.folder == folder.location else None
-    if weights and not isinstance(registry.named(weights.format), ForeignFormat):
-        home = archives.home_of(folder.location)
-        if home != inner.folder:
-            inner.folder, inner.listing, weights.folder, weights.listing = home, None, home, None
-    for each in inner.weights.values():
-        archives.add_checksums(each)
-    left = [*archives.outside(inner.folder, folder.location), *archives.beside(archive, named)]
-    return replace(
-        inner, location=named.location, notes=[*inner.notes, *left], archives=[archive, *inner.archives]
-    )
+        return open_archive(folder, found, format, _open_folder)
 
 
 def _open_place(folder: StoredFolder, format: str | None) -> Input:

@@ -19,6 +19,7 @@ from zlib_ng import gzip_ng
 from ckptio._addresses.chains import Chain, links_of
 from ckptio._addresses.redact import redact, shown
 from ckptio._archives import tar_reader, zip_reader
+from ckptio._archives.magic import is_tar
 from ckptio._archives.zip_records import ENCRYPTED, STORED
 from ckptio._core.errors import Error, FormatError, NotFoundError, StorageError, quote
 from ckptio._core.limits import Limits
@@ -96,8 +97,12 @@ class _Bounded:
 
 
 def _spool(archive: File, unpacked: Callable[[], Any]) -> Spool:
+    outermost = archive  # An archive within another has been expanded already.
+    while isinstance(outermost.store, ArchiveStore):
+        outermost = outermost.store.archive
+
     def opened() -> Any:
-        return _Bounded(unpacked(), archive)
+        return _Bounded(unpacked(), outermost)
 
     return Spool(opened, archive.url)
 
@@ -125,7 +130,7 @@ def _zip_entries(archive: File) -> Iterator[tuple[str, _Archived]]:
 
 def _compression_of(head: bytes) -> str | None:
     found = (name for magic, name in _COMPRESSIONS.items() if head.startswith(magic))
-    return None if head[257:262] == b"ustar" else next(found, None)
+    return None if is_tar(head) else next(found, None)
 
 
 def _tar_entries(archive: File, compression: str | None) -> Iterator[tuple[str, _Archived]]:
@@ -164,7 +169,7 @@ def _check_name(name: str, is_repeated: bool, limits: Limits) -> None:
     limits.check("max_depth", name.count("/"), "the depth of a member's path")
     if is_repeated:
         raise FormatError(f"it has two members named {quote(name)}: remove one")
-    if not is_relative(name):
+    if not is_relative(name) or "::" in name:
         raise FormatError(f"its member {quote(name)} is not a plain path inside it")
 
 
@@ -208,7 +213,7 @@ class ArchiveStore(Store):
     def __init__(self, root: str, archive: File, compression: str | None, limits: Limits) -> None:
         """`root` is the chain that led here. A tar's `compression` defaults to what its first bytes show."""
         super().__init__(limits)
-        self._archive, self._chain, self._compression = archive, Chain.parse(root), compression
+        self.archive, self._chain, self._compression = archive, Chain.parse(root), compression
         self.portable, self._turn = archive.store.portable and shown(root) == root, process_lock()
         self.unpacks, self.is_unpacked = archive.store.unpacks, archive.store.is_unpacked
         self._index: tuple[dict[str, _Archived], dict[str, Listing]] | None = None
@@ -225,7 +230,7 @@ class ArchiveStore(Store):
         return self._turn()
 
     def _indexed(self) -> tuple[dict[str, _Archived], dict[str, Listing]]:
-        archive = self._archive
+        archive = self.archive
         with self.turn, _explained(archive.url, self.damage):
             if self._index is None:
                 if self._chain.link.startswith("zip:"):
@@ -259,11 +264,11 @@ class ArchiveStore(Store):
         return url if self.portable else shown(url)
 
     def use_cache(self, setting: object) -> None:
-        self._archive.store.use_cache(setting)
+        self.archive.store.use_cache(setting)
 
     def close(self) -> None:
         super().close()
-        self._archive.store.close()
+        self.archive.store.close()
         self._index = None  # which frees the temporary file of a compressed tar
 
 

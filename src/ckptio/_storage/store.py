@@ -340,6 +340,10 @@ class Location:
         except NotFoundError:
             return None
 
+    def paths(self) -> list[str]:
+        """Those of all the files below this folder."""
+        return [path for path, _ in self.store.walk(self.path)]
+
     def list(self) -> Listing | None:
         noted, tree = self.store.seen(), self.store.tree
         try:

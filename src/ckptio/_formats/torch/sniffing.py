@@ -2,6 +2,7 @@
 
 import re
 
+from ckptio._archives.magic import is_tar
 from ckptio._archives.zip_records import LOCAL_MAGIC, local_name
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -27,7 +28,7 @@ def container(head: bytes) -> str | None:
         return None if is_exported(head) else "archive"
     if _BINARY_MAGIC in head[:23] or head.startswith(b"L%dL" % LEGACY_MAGIC):
         return "legacy"
-    if head[257:262] == b"ustar":
+    if is_tar(head):
         return "tar"
     if head.startswith(_PICKLE_STARTS) and DCP_MODULE not in head[:64]:
         return "plain" if b"torch" in head or b"numpy" in head else None
