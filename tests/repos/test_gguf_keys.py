@@ -335,3 +335,11 @@ def test_from_a_bucket_to_a_bucket(tmp_path, s3, bucket):
     ckptio.convert(bucket.url("out.gguf"), tmp_path / "back.gguf", source_options=s3.options)
     keys(source, quantize="q8_0")
     assert (tmp_path / "back.gguf").read_bytes() == (tmp_path / "out.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{}", "no model_type"), ("{", "not valid JSON"), ("", "JSON")])
+def test_a_repo_whose_config_says_nothing_is_no_plain_container(tmp_path, text, cause):
+    repo(tmp_path / "in")
+    (tmp_path / "in/config.json").write_text(text)
+    with pytest.raises(ckptio.DoubtError, match=f"{cause}.*no-architecture"):
+        ckptio.convert(tmp_path / "in", tmp_path / "out.gguf")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ckptio._core.errors import StorageError, quote, quote_list
 from ckptio._core.nodes import sources
 from ckptio._core.notes import Note, noted
+from ckptio._formats.diagnose import MEGATRON_RANK
 from ckptio._repo import filenames
 from ckptio._repo.config import WEIGHTS_KEY, Config
 from ckptio._repo.filenames import Role
@@ -18,7 +19,7 @@ from ckptio._repo.runs import format_of_share
 from ckptio._storage.store import File, is_relative
 
 _RANK_FOLDER = re.compile(r"([mtpde]p_?)?rank|[mt]p_?\d")
-_MEGATRON_FOLDER, _MEGATRON_FILE = re.compile(r"mp_rank(_\d+)+"), re.compile(r"model_(optim_)?rng\.\w+")
+_MEGATRON_FILE = re.compile(r"model_(optim_)?rng\.\w+")
 _SPLIT = re.compile(r"((tensor|pipeline|expert)_)?model_parallel_size")
 _ONLY_SHARD = re.compile(r"-0*1-of-0*1\.")
 
@@ -41,7 +42,7 @@ def _another_rank(file: File) -> str | None:
 def share_of_megatron(weights: WeightFiles) -> str | None:
     """Why this is only one rank of a Megatron run, if its neighbours or its own arguments show that."""
     location = weights.files[0].location
-    if not (_MEGATRON_FOLDER.fullmatch(location.parent.name) or _MEGATRON_FILE.fullmatch(location.name)):
+    if not (MEGATRON_RANK.fullmatch(location.parent.name) or _MEGATRON_FILE.fullmatch(location.name)):
         return None
     arguments = weights.contents.metadata.values.get("args")
     settings = arguments.items() if isinstance(arguments, dict) else ()

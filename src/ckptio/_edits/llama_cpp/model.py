@@ -77,6 +77,8 @@ def _mapped(model: Model, config: Json) -> Model:
         remedy = "add --recipe transformers, and name the same model's transformers repo with --files-from"
         raise LostInGguf("it has Meta's or Mistral's own names and settings", remedy)
     if "model_type" not in config:
+        if model.source and model.source.is_repo and model.config.value is not None:
+            raise LostInGguf("its config names no model_type")
         return model
     family = family_of(config)
     if method := model.quantization:
