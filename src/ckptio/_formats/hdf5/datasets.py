@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
 from math import prod
 from operator import attrgetter, floordiv, mod, mul, sub
 
@@ -78,7 +77,10 @@ def _form(dtype: DType, extents: Shape, step: Shape) -> tuple[Shape | None, int]
 
 @lru_cache(256)
 def _arguments(size: int, filters: tuple[tuple[str, int], ...], mask: int) -> Arguments:
-    return size, *chain.from_iterable(pair for bit, pair in enumerate(filters) if not mask >> bit & 1)
+    found: Arguments = (size,)
+    for bit, pair in enumerate(filters):
+        found += () if mask >> bit & 1 else pair
+    return found
 
 
 def _place(
