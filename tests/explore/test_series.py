@@ -46,6 +46,9 @@ def trained(tmp_path):
         "iter_{:07d}/model.safetensors",
         "model_{}.safetensors",
         "net_g_{}.safetensors",
+        "gpt2_{}.safetensors",
+        "llama-3.1-8b-{}/model.safetensors",
+        "model_{}_fp16.safetensors",
         "{}/default/model.safetensors",
         "global_step_{}/actor/model.safetensors",
         "checkpoints/step-{}/weights.safetensors",
@@ -61,8 +64,30 @@ def test_steps_come_in_the_order_of_their_numbers(tmp_path, pattern):
 def test_a_list_with_no_steps_in_its_names_keeps_its_order(tmp_path):
     lay_out(tmp_path, {"qwen-14b/model.safetensors": 1, "qwen-7b/model.safetensors": 2})
     large, small = tmp_path / "qwen-14b", ckptio.open(tmp_path / "qwen-7b")
-    assert held(ckptio.series([large, small])) == [(0, 1), (1, 2)]
+    assert held(ckptio.series([small, large])) == [(0, 2), (1, 1)]
     assert held(ckptio.series({500: large, np.int64(0): small})) == [(0, 2), (500, 1)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["checkpoint-200", "checkpoint-1000", "final"],
+        ["ckpt_2.pt", "ckpt_10.pt", "ckpt_best.pt"],
+        ["step=9.ckpt", "step=19.ckpt", "step=19-v1.ckpt"],
+        ["step_500.pt", "step_1k.pt", "step_1.5k.pt"],
+        ["step_500.pt", "step_1,000.pt"],
+        ["qwen-7b", "qwen-14b"],
+    ],
+)
+def test_a_list_whose_numbers_go_down_is_not_numbered_by_position(names):
+    assert list(ckptio.series(names)) == list(ckptio.series(dict(enumerate(sorted(names)))))
+    with pytest.raises(ckptio.PlanError, match=r"comes before .* give a dict"):
+        ckptio.series(sorted(names))
+
+
+def test_a_digit_in_the_stem_is_no_step(tmp_path):
+    files = {f"gpt2_{n}.safetensors": n for n in (500, 1000)} | {"gpt2_best.safetensors": 7}
+    assert held(ckptio.series(lay_out(tmp_path, files))) == [(500, 500), (1000, 1000)]
 
 
 def test_it_is_a_lazy_mapping(trained):
@@ -153,6 +178,7 @@ def test_optimizers_are_no_steps_and_go_with_their_own(tmp_path):
         (["epoch0-step10", "epoch0-step20", "epoch1-step10"], "no one number orders"),
         (["rank0", "rank1"], "no finished steps"),
         (["model-00001-of-00002", "model-00002-of-00002"], "no finished steps"),
+        (["resnet50-100", "resnet101-100"], "no finished steps"),
         (["model"], "no finished steps"),
         ([], "no finished steps"),
     ],

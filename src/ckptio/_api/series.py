@@ -222,7 +222,8 @@ def series(
 
     Args:
         run: A folder of steps, such as `checkpoint-500` or `epoch=3-step=400.ckpt`; a list of URLs or
-            checkpoints, whose steps are the numbers in their names, or else 0, 1, 2; or a dict by step.
+            checkpoints, whose steps are the numbers in their names, or else 0, 1, 2 unless such numbers go
+            down; or a dict by step.
         format: Read the files as this format. By default, their content decides.
         storage_options: The credentials and settings of the store, as fsspec spells them.
         filesystem: A ready fsspec or pyarrow filesystem, in place of `storage_options`.

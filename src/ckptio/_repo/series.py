@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptio._core.errors import ArgumentError, FormatError, NotFoundError, UnsupportedError, quote_list
+from ckptio._core.errors import ArgumentError, FormatError, NotFoundError, UnsupportedError, quote, quote_list
 from ckptio._repo import filenames
 from ckptio._repo.classify import FolderMap, weights_in
 from ckptio._repo.folder import StoredFolder
@@ -21,6 +21,9 @@ _UNFINISHED = re.compile(r"(?<![a-z])(te?mp|partial|incomplete|unfinished)(?![a-
 _MARK_OF_UNFINISHED = "-unfinished"
 _FIRST_WORD = re.compile(r"[a-zA-Z]*")
 _COUNTS = re.compile(r"(epoch|step|iter(ation)?)s?", re.I)
+_SLASH = re.compile(r"[/\\]")
+_AMOUNT = re.compile(r"(?<!\d)(?:(\d+(?:\.\d+)?)([kmb])|(\d+(?:,\d{3})*))(?![a-z\d])", re.I)
+_UNITS = {"k": 1e3, "m": 1e6, "b": 1e9}
 _LARGEST_STEP = (1 << 63) - 1
 _OWN_LIST = "give series a list of the ones that you mean, or a dict of them by step"
 
@@ -77,14 +80,32 @@ def steps_in(location: Location, format: str | None) -> Steps:
     return Steps(places, [entries[name] for name in unfinished if re.search(r"\d", name)])
 
 
+def _check_order(urls: Sequence[str]) -> None:
+    """Refuse a list in which a number goes down after the same start, as it does in the alphabet's order."""
+    highest: dict[str, tuple[float, str]] = {}
+    for url in urls:
+        path = url.partition("?")[0]
+        for match in _AMOUNT.finditer(path):
+            amount = float(match[1] or match[3].replace(",", "")) * _UNITS.get((match[2] or "").lower(), 1)
+            most, earlier = highest.get(start := path[: match.start()], (0, ""))
+            if amount < most:
+                name, before = (quote(_SLASH.split(start)[-1] + each) for each in (match[0], earlier))
+                raise ArgumentError(
+                    f"the names in the list do not give each a step, and {before} comes before {name}: leave "
+                    "out those with no step, or give a dict by step. dict(enumerate(urls)) keeps this order"
+                )
+            highest[start] = amount, match[0]
+
+
 def numbers_in(urls: Sequence[str]) -> list[int]:
     """Each URL's step, from the last part of their paths that tells them apart. Or else 0, 1, 2 and on."""
-    paths = [re.split(r"[/\\]", url.partition("?")[0].rstrip("/\\"))[::-1] for url in urls]
+    paths = [_SLASH.split(url.partition("?")[0].rstrip("/\\"))[::-1] for url in urls]
     for parts in zip(*paths):
         names = [part.rpartition(".")[0] if filenames.parse(part) else part for part in parts]
         steps = steps_of_a_run(names) if urls[1:] else steps_among(names)
         if len(steps) == len(urls) and (numbers := _numbered(steps)):
             return [numbers[name] for name in names]
+    _check_order(urls)
     return list(range(len(urls)))
 
 

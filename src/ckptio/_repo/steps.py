@@ -12,7 +12,9 @@ COUNTER = re.compile(rf"(?<![a-z])(?:{_WORDS})[-_=]?(\d{{1,30}})|(?<![\d.])(0\d{
 _METRIC = re.compile(r"(loss|acc(uracy)?|f1|auc|map|ppl|wer|bleu|score|val)\w*[-_=]?\d+\.\d+", re.I)
 _SHARD = re.compile(r"\d-of-\d")
 _BARE = re.compile(r"(?:model[-_])?(\d{1,30})")
-_NUMBERED = re.compile(r"(\D*)(\d{1,18})((?:[-_.]\D*)?)")
+_NUMBER = re.compile(r"(\d+(?:\.\d+)*)")
+_COUNT = re.compile(r"\d{1,18}(?![^-_.])")
+_STEM = re.compile(r"\D*\d+")
 _UPDATES = re.compile(r"global|step|iter|ba|update", re.I)
 
 
@@ -55,11 +57,35 @@ def one_number_each(steps: Mapping[str, Step]) -> dict[str, int] | None:
     return None
 
 
+def _by_the_number_that_varies(alike: list[list[str]]) -> dict[str, Step]:
+    """Names that differ only in their numbers, each split at those. That of `7b` or `2.5` counts nothing."""
+    places = range(1, len(alike[0]), 2)
+    varying = [at for at in places if len({pieces[at] for pieces in alike}) > 1] or places
+    if len(varying) != 1:
+        return {}
+    (at,) = varying
+    # The models `resnet50-100` and `resnet101-100` are at one step.
+    if any(text.endswith(("-", "_", "=")) for text in alike[0][at + 1 : -1 : 2]):
+        return {}
+    if not all(each[at].isdecimal() and _COUNT.match(each[at] + each[at + 1]) for each in alike):
+        return {}
+    return {"".join(each): Step("".join(each[:at] + each[at + 1 :]), (int(each[at]),)) for each in alike}
+
+
 def steps_of_a_run(names: Iterable[str]) -> dict[str, Step]:
-    """For names that are known to be a run's. Any one number then counts, if no name has a word for steps."""
-    names = list(names)
+    """For names known to be a run's. If none has a word for steps, the one number that varies counts."""
+    names = list(dict.fromkeys(names))
     steps = steps_among(names)
     if not all(map(_BARE.fullmatch, steps)):
         return steps
-    matches = filter(None, map(_NUMBERED.fullmatch, names))
-    return {each[0]: Step(each[1] + each[3], (int(each[2]),)) for each in matches}
+    alike = defaultdict(list)
+    for pieces in (_NUMBER.split(name) for name in names if not _SHARD.search(name)):
+        alike[tuple(pieces[::2])].append(pieces)
+    steps = {name: step for each in alike.values() for name, step in _by_the_number_that_varies(each).items()}
+    # The 2 of `gpt2_best` belongs to the stem that it shares with `gpt2_500`.
+    stems = {match[0] for step in steps.values() if (match := _STEM.match(step.series))}
+    return {
+        name: step
+        for name, step in steps.items()
+        if _STEM.match(step.series) or _STEM.findall(name)[0] not in stems
+    }
