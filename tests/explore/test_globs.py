@@ -35,16 +35,63 @@ def test_a_row_of_the_view_selects_its_tensors(pattern, numbers):
     assert list(model(pattern, range(120)).select(label)) == list(some)
 
 
-@pytest.mark.parametrize("glob", ["h.[12].w", "h.1[0-35].w", "h.[1-2]*", "h.[0-9][0-9].w", "h.[!0-29].w"])
+@pytest.mark.parametrize(
+    "glob",
+    [
+        "h.[01].w",
+        "h.[012].w",
+        "h.[0-3].w",
+        "h.[!0-3].w",
+        "h.[12]*",
+        "h.1[0-35].w",
+        "h.[1-2]*",
+        "h.[0-9][0-9].w",
+    ],
+)
 def test_other_brackets_hold_characters(glob):
     names = [f"h.{n}.w" for n in range(40)]
     assert list(filter(glob_matcher(glob), names)) == fnmatch.filter(names, glob)
 
 
-@pytest.mark.parametrize("text", ["15-10", "0,2,…,7", "0,…,8", "0,2,…"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "15-10",
+        "0,2,…,7",
+        "0,…,8",
+        "0,2,…",
+        "10:15",
+        "1:3",
+        "20-",
+        "2-",
+        "!0-14",
+        "10-15,",
+        "10\u201315",
+        "'10', '11'",
+    ],
+)
 def test_a_senseless_range_is_refused(text):
     with pytest.raises(ValueError, match="no range of numbers"):
         model("h.{}.w", range(20)).select(f"h.[{text}].w")
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ([10, 11], [10, 11]),
+        (np.arange(9, 12), [9, 10, 11]),
+        ("[1 - 3]", [1, 2, 3]),
+        ("[0-1, 29]", [0, 1, 29]),
+    ],
+)
+def test_spaces_change_nothing(text, numbers):
+    assert list(model("h.{}.w", range(30)).select(f"h.{text}.w")) == [f"h.{n}.w" for n in numbers]
+
+
+@pytest.mark.parametrize("pattern", ["h.{}.w", "{}.w", "w.{}", "layer_{}/w"])
+def test_a_level_that_may_be_one_number_or_two_is_refused(pattern):
+    with pytest.raises(ckptio.PlanError, match=r"write 29 or \[2,9\]"):
+        model(pattern, range(30)).select(pattern.format([29]))
 
 
 def test_every_glob_has_ranges(tmp_path):

@@ -12,10 +12,13 @@ Run = tuple[int, int]
 """The first and the last of consecutive numbers."""
 
 _RUN = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
-# Beside a digit, as in `1[0-35]`, brackets hold characters. So do `[12]` and `[0-9]`, as in any glob.
-_NUMBERS = re.compile(
-    rf"(?<![0-9\]\[])\[(?=[^]]*[-,])(?=[^]]*(?:[0-9]{{2}}|…|\.\.\.))({_RUN}(?:,(?:{_RUN}|…|\.\.\.))*)\](?![0-9\[])"
-)
+_RUNS = re.compile(rf"{_RUN}(?:,(?:{_RUN}|…))*")
+# Beside a digit, as in `1[0-35]`, brackets hold characters.
+_BRACKETS = re.compile(r"(?<![0-9\]\[])\[([^\[\]]+)\](?![0-9\[])")
+_TWO_DIGITS = re.compile(r"[0-9]{2}")
+_CHARACTERS = re.compile(r"!?(?:\w(?:-\w)?|, ?|[/'\"]|\.(?!\.))+")
+_SPACES = re.compile(r"(?<=[0-9]) +(?=[0-9])")
+_BETWEEN_LEVELS = "./_"
 _MOST_SPELLED, _MOST_LEFT_OUT = 6, 10_000
 # No text holds a lone surrogate of this kind, so it can stand for a range while `fnmatch` does the rest.
 _STAND_IN = "\ud800"
@@ -23,7 +26,10 @@ _STAND_IN = "\ud800"
 
 def _runs(text: str) -> list[Run] | None:
     """The runs in "0-2,5". An ellipsis continues in equal steps. None if the text makes no sense."""
-    items = text.replace("...", "…").split(",")
+    text = _SPACES.sub(",", text).replace(" ", "").replace("...", "…")
+    if not _RUNS.fullmatch(text):
+        return None
+    items = text.split(",")
     ends = [(int(each.split("-")[0]), int(each.split("-")[-1])) for each in items if each != "…"]
     if any(low > high for low, high in ends):
         return None
@@ -57,16 +63,44 @@ def _below(limit: int) -> str:
     return f"(?:[0-9]{{0,{len(digits) - 1}}}|{'|'.join(lower)})(?![0-9])" if limit else "(?!)"
 
 
+def _holds_characters(text: str, *, is_level: bool) -> bool:
+    """Whether brackets hold a set, as in `[qk]`, `[0-3]` and `fc[12]`. So does `[01]`, being no number."""
+    if not re.search("[0-9]", text):
+        return True
+    if not _TWO_DIGITS.search(text):
+        return bool(_CHARACTERS.fullmatch(text) or re.search("[a-zA-Z]", text))
+    digits = text.removeprefix("!")
+    return digits.isalnum() and (not is_level or (digits[0] == "0" and list(digits) == sorted(set(digits))))
+
+
+def _numbers(text: str, glob: str) -> str:
+    """An expression for the numbers between two brackets."""
+    if text.isdecimal():
+        raise ArgumentError(
+            f"[{text}] in {quote(glob)} may be one number or several: write {text} or [{','.join(text)}]"
+        )
+    if (runs := _runs(text)) is None:
+        raise ArgumentError(
+            f"{quote(f'[{text}]')} in {quote(glob)} is no range of numbers: "
+            "write [10-15], [0-2,10] or [0,2,…,30]"
+        )
+    choices = "|".join(f"(?!{_below(low)}){_below(high + 1)}" for low, high in runs)
+    return f"(?<![0-9])(?=[0-9])0*+(?:{choices})"
+
+
 @lru_cache(maxsize=256)
 def glob_matcher(glob: str) -> Callable[[str], object]:
     """A test of whether a whole name or path matches."""
-    pieces = _NUMBERS.split(glob)
-    expression = fnmatch.translate(_STAND_IN.join(pieces[::2]))
-    for text in pieces[1::2]:
-        if (runs := _runs(text)) is None:
-            raise ArgumentError(
-                f"[{text}] in {quote(glob)} is no range of numbers: write [10-15], [0-2,10] or [0,2,…,30]"
-            )
-        choices = "|".join(f"(?!{_below(low)}){_below(high + 1)}" for low, high in runs)
-        expression = expression.replace(_STAND_IN, f"(?<![0-9])(?=[0-9])0*+(?:{choices})", 1)
+    ranges = []
+
+    def set_aside(match: re.Match[str]) -> str:
+        sides = glob[: match.start()][-1:], glob[match.end() :][:1]
+        if _holds_characters(match[1], is_level=all(side in _BETWEEN_LEVELS for side in sides)):
+            return match[0]
+        ranges.append(_numbers(match[1], glob))
+        return _STAND_IN
+
+    expression = fnmatch.translate(_BRACKETS.sub(set_aside, glob))
+    for each in ranges:
+        expression = expression.replace(_STAND_IN, each, 1)
     return re.compile(expression).match
