@@ -214,6 +214,26 @@ def test_groups_that_may_be_sorted_by_name_are_refused(tmp_path):
     )
 
 
+def test_one_group_that_may_be_sorted_by_name_is_refused(tmp_path):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(11)))
+    optimizer = torch.optim.Adam([each for _, each in sorted(model.named_parameters())])
+    refused(in_one_file(tmp_path, model, optimizer), "'2.weight' and '10.weight' have one shape")
+
+
+@pytest.mark.parametrize(("names", "reason"), [("qkv", "may not keep"), (range(11), "have one shape")])
+def test_a_state_dict_that_may_have_been_sorted_is_refused(tmp_path, names, reason):
+    model = nn.ModuleDict({str(name): nn.Linear(4, 4, bias=False) for name in names})
+    state = stepped(torch.optim.Adam(model.parameters())).state_dict()
+    torch.save({"model": dict(sorted(model.state_dict().items())), "optimizer": state}, tmp_path / "a.pt")
+    refused(tmp_path / "a.pt", reason)
+
+
+@pytest.mark.parametrize(("layers", "bias"), [(12, True), (3, False)])
+def test_a_plain_loop_is_named(tmp_path, layers, bias):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=bias) for _ in range(layers)))
+    check(in_one_file(tmp_path, model, torch.optim.Adam(model.parameters())), model)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

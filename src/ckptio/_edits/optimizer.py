@@ -72,19 +72,15 @@ def _weights_of(source: Input, weights: WeightFiles, model: Model) -> Mapping[st
     return pick_model(Model(weights.contents.tensors, model.limits, model.stores, components)).stored
 
 
-def _orders(
-    nodes: Mapping[str, Node], weights: WeightFiles, *, is_inside: bool
-) -> list[list[ModuleParameter]]:
+def _orders(nodes: Mapping[str, Node], weights: WeightFiles) -> list[list[ModuleParameter]]:
     if weights.is_adapter:
         raise numbering.unsure("the weights are an adapter, and the order of its parameters is not known")
-    # Beside another file, a state dict may have passed through a format that sorts its names.
     is_in_order = weights.format == "torch" and len(weights.files) == 1
-    is_in_order &= is_inside or list(nodes) != sorted(nodes)
     config = Config(weights.config_file).readable
-    if orders := numbering.by_table(nodes, config) + [numbering.as_saved(nodes)] * is_in_order:
+    if orders := numbering.by_table(nodes, config) + (numbering.as_saved(nodes) if is_in_order else []):
         return orders
     what = "this config and these tensors" if config else "a model with no config"
-    raise numbering.unsure(f"the file does not keep the parameters' order, and none is known for {what}")
+    raise numbering.unsure(f"the file may not keep the parameters' order, and none is known for {what}")
 
 
 def _saved_names(groups: list[Json], nodes: Mapping[str, Node]) -> list[str] | None:
@@ -100,11 +96,7 @@ def _saved_names(groups: list[Json], nodes: Mapping[str, Node]) -> list[str] | N
 
 
 def _named(
-    state: dict[str, Node],
-    groups: list[Json],
-    nodes: Mapping[str, Node],
-    weights: WeightFiles,
-    is_inside: bool,
+    state: dict[str, Node], groups: list[Json], nodes: Mapping[str, Node], weights: WeightFiles
 ) -> dict[str, Node]:
     """One optimizer's tensors as `PARAMETER.SLOT`. Those that are keyed by name already keep their names."""
     state = {name[6:]: node for name, node in state.items() if name.startswith("state.")} or state
@@ -121,7 +113,7 @@ def _named(
         raise numbering.unsure("its param_groups do not list each of its parameters once")
     names = _saved_names(groups, nodes) or numbering.names_of(
         [[shapes[number] for number in each["params"]] for each in groups],
-        _orders(nodes, weights, is_inside=is_inside),
+        _orders(nodes, weights),
     )
     if len(set(names)) < len(names):
         raise numbering.unsure("its param_names give two parameters one name")
@@ -159,7 +151,7 @@ def optimizer_of(model: Model) -> Model:
         groups = _groups_at(holder.weights[""].contents.metadata.values, prefix)
         with error_prefix(holder.location.url):
             label = prefix if holder is source else f"{holder.location.name}.{prefix}"
-            states[label] = _named(state, groups, nodes, weights, holder is source)
+            states[label] = _named(state, groups, nodes, weights)
         listed += [{k: v for k, v in each.items() if k not in ("params", "param_names")} for each in groups]
     named = {name: node for state in states.values() for name, node in state.items()}
     if len(named) < sum(map(len, states.values())):  # Each was given the names within its own network.

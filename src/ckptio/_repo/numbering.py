@@ -1,9 +1,11 @@
 """Telling which parameter each of an optimizer's numbers stands for, or refusing to."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ckptio._core.errors import UnsupportedError, quote
+from ckptio._core.layer_order import in_layer_order
 from ckptio._core.nodes import Node, first_names
 from ckptio._core.sizes import counted
 from ckptio._repo.architectures import architecture_of
@@ -61,14 +63,22 @@ def _is_buffer(name: str, node: Node) -> bool:
     return name.endswith(("running_mean", "running_var")) or bool(NOT_LEARNT.search(name) and not is_bias)
 
 
-def as_saved(nodes: Mapping[str, Node]) -> list[ModuleParameter]:
-    """The parameters of a state dict whose file has kept its order, if it has only well-known buffers."""
+def as_saved(nodes: Mapping[str, Node]) -> list[list[ModuleParameter]]:
+    """The order of a state dict that has only well-known buffers, if its file can be trusted to have kept it.
+
+    Names in the alphabet's order may have been sorted. Then only their numbers tell two of one shape apart.
+    """
+    names = list(nodes)
+    by_layer = in_layer_order(by_alphabet := sorted(names))
+    is_sorted = names in (by_alphabet, by_layer)
     order = [
         ModuleParameter(name, node.shape, is_decayed=len(node.shape) > 1)
-        for name, node in nodes.items()
-        if node.dtype.kind in ("float", "complex") and not _is_buffer(name, node)
+        for name in (by_layer if is_sorted else names)
+        if (node := nodes[name]).dtype.kind in ("float", "complex") and not _is_buffer(name, node)
     ]
-    return _untied(order, first_names(nodes))
+    order = _untied(order, first_names(nodes))
+    kinds = {(each.shape, re.sub(r"[0-9]+", "#", each.name)) for each in order}
+    return [] if is_sorted and len(kinds) > len(dict(kinds)) else [order]
 
 
 def _groupings(order: list[ModuleParameter], count: int) -> Iterator[Groups]:
@@ -119,7 +129,7 @@ def names_of(states: Sequence[Sequence[Shapes]], orders: list[list[ModuleParamet
     if not (fitting := [groups for groups, misfit in tried if misfit is None]):
         raise unsure(max(misfit for _, misfit in tried if misfit)[1])
     # Some loops sort each group by name, which puts layer 10 before layer 2.
-    rivals = ([sorted(group) for group in groups] for groups in fitting if len(groups) > 1)
+    rivals = ([sorted(group) for group in groups] for groups in fitting)
     fitting += [groups for groups in rivals if _misfit(groups, states) is None]
     first, *others = ([each.name for group in groups for each in group] for groups in fitting)
     for a, b in (pair for other in others for pair in zip(first, other)):
