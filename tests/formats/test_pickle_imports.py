@@ -55,6 +55,12 @@ DROPPED = {
         given_to(b"pickle\nloads", given_to(b"_pickle\nloads", CALL + b".") + b"."),
         ["_pickle.loads", "os.getcwd", "pickle.loads"],
     ),
+    "nested in Python's own": (given_to(b"pickle\n_loads", CALL + b"."), ["os.getcwd", "pickle._loads"]),
+    "an unpickler": (
+        b"cpickle\nUnpickler\n",
+        ["<not read: what pickle.Unpickler is given>", "pickle.Unpickler"],
+    ),
+    "from a file": (b"ctorch\nload\n", ["<not read: what torch.load is given>", "torch.load"]),
     "in a storage": (
         given_to(b"torch.storage\n_load_from_bytes", b"N." * 4 + CALL + b"."),
         ["os.getcwd", "torch.storage._load_from_bytes"],

@@ -17,9 +17,9 @@ _OPCODE_BYTES, _SHORTCUT_BYTES, _BYTES_PER_BYTE = 72, 640, 4
 _OPCODES_BETWEEN_CHECKS = 4096
 _LONGEST_GLOBAL = 1024
 _RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-# The functions that unpickle their first argument, and how many pickles in a row each reads.
-_PICKLERS = ("pickle", "_pickle", "cPickle", "dill", "dill._dill", "cloudpickle")
-_LOADERS = {"torch.storage._load_from_bytes": 5} | {f"{module}.loads": 1 for module in _PICKLERS}
+_STORAGE_LOADER, _PICKLES_IN_A_STORAGE = "torch.storage._load_from_bytes", 5
+# What is named as an unpickler is, in any module. What it is given is read if it is bytes, and else marked.
+_LOADER = re.compile(r"\.(?:_?loads?|_load_from_bytes|read_pickle|\w*Unpickler)(?![^.])")
 _DEEPEST_NESTING = 8
 
 _U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<I", "<i", ">d"))
@@ -91,14 +91,14 @@ class Machine:
         self._imports = pickles_of(source).imports if source else set()
         self._opcodes = self._depth = 0
         self._unpickling: dict[str, list[Call]] = {}
-        """For each of `_LOADERS` that the present pickle imports, the calls of it."""
+        """For each `_LOADER` that the present pickle imports, the calls of it."""
         self._nested: dict[tuple[int, str], tuple[bytes, list[Loaded]]] = {}
 
     def _global(self, module: Any, name: Any) -> Global:
         if type(module) is not str or type(name) is not str or len(module) + len(name) > _LONGEST_GLOBAL:
             raise ValueError
         self._imports.add(dotted := f"{_RENAMED_MODULES.get(module, module)}.{name}")
-        if dotted in _LOADERS:
+        if _LOADER.search(dotted):
             self._unpickling.setdefault(dotted, [])
         return Global(dotted)
 
@@ -113,7 +113,7 @@ class Machine:
         return call
 
     def nested(self, call: Call) -> tuple[bytes, list[Loaded]]:
-        """The bytes that a call of one of `_LOADERS` would unpickle, and the pickles that they start with."""
+        """The bytes that a call of a `_LOADER` would unpickle, and the pickles that they start with."""
         data = self.bytes_of(call.args[0]) if call.args else None
         if data is None or self._depth >= _DEEPEST_NESTING:
             raise malformed("pickle")
@@ -122,7 +122,7 @@ class Machine:
             at = 0
             self._depth += 1
             try:
-                for _ in range(_LOADERS[call.name]):
+                for _ in range(_PICKLES_IN_A_STORAGE if call.name == _STORAGE_LOADER else 1):
                     pickles.append(self.load(data, at))
                     at += pickles[-1].length
             finally:
