@@ -77,3 +77,9 @@ def test_a_missing_or_absurd_vocabulary(repo):
     (repo / "vocab.json").write_text(json.dumps({"a": 0, "b": 10**15}))
     with pytest.raises(ckptio.FormatError, match="has 2 tokens, and gives one the id"):
         ckptio.open(repo).tokens  # noqa: B018
+
+
+def test_tokens_that_only_the_tokenizers_config_has(repo):
+    (repo / "vocab.json").write_text('{"a": 0, "b": 1}')
+    (repo / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"2": {"content": "<new>"}}}')
+    assert ckptio.open(repo).tokens == ["a", "b", "<new>"]

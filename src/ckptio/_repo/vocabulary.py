@@ -18,6 +18,7 @@ VOCABULARY_FILES = (
 )
 """A tokenizer may be saved in several forms, and the first of these is the one that a loader takes."""
 GGUF_TOKENS = "tokenizer.ggml.tokens"
+_SETTINGS = "tokenizer_config.json"
 
 
 def repos_of(model: Model) -> list[Input]:
@@ -88,4 +89,9 @@ def tokens_of(model: Model) -> dict[int, str]:
     listed = model.metadata.values.get(GGUF_TOKENS)
     if isinstance(listed, list):
         return dict(enumerate(listed))
-    return tokens_in(files_named(model, VOCABULARY_FILES))
+    files = files_named(model, [*VOCABULARY_FILES, _SETTINGS])
+    if (tokens := tokens_in(files)) and (file := files.get(_SETTINGS)):
+        with as_tokenizer(file.url):
+            added = read_json(file).get("added_tokens_decoder") or {}
+            tokens |= _by_id({str(each["content"]): int(number) for number, each in added.items()})
+    return tokens
