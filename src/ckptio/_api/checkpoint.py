@@ -7,25 +7,20 @@ from functools import partial
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from ckptio._api.tensor import Tensor, as_tensor
-from ckptio._api.weight import Weight
-from ckptio._core.collector import collector_paused
-from ckptio._core.dtypes import FLOAT32, as_dtype
+from ckptio._api import editing, entries
+from ckptio._api.tensor import Tensor
+from ckptio._core.dtypes import as_dtype
 from ckptio._core.errors import ArgumentError, quote
-from ckptio._core.json import strict
+from ckptio._core.json import copied, strict
 from ckptio._core.layer_order import LayerOrder
-from ckptio._core.limits import DEFAULT_LIMITS
-from ckptio._core.nodes import Node, first_names
+from ckptio._core.nodes import Node, Stored, first_names
 from ckptio._core.notes import warn_of
 from ckptio._core.options import Options, float_dtype
 from ckptio._core.sizes import counted, format_size, parse_size
 from ckptio._edits import naming, replacing
 from ckptio._edits.dequantize import dense, dequantized
-from ckptio._quant.values import unreadable
 from ckptio._quant.weights import CODE_DTYPES
-from ckptio._repo.config import Config
 from ckptio._repo.model import Model
-from ckptio._repo.prepare import stores_of
 from ckptio._storage.urls import Url, locate
 from ckptio._stream import pieces as cache
 
@@ -54,39 +49,6 @@ class Traffic(NamedTuple):
     bytes: int
 
 
-def _copy_json(value: Any) -> Any:
-    """`copy.deepcopy` takes several times as long over a tokenizer's vocabulary."""
-    if isinstance(value, dict):
-        return {key: _copy_json(each) for key, each in value.items()}
-    return list(map(_copy_json, value)) if isinstance(value, list) else value
-
-
-def _check_names(names: Iterable[object]) -> None:
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError("the names of tensors must be strings")
-
-
-def _in_file_order(tensors: Mapping[str, T], *orders: LayerOrder) -> Mapping[str, T]:
-    """What a loop over a checkpoint collected, in the order of that checkpoint's files."""
-    given = [each._order for each in tensors.values() if isinstance(each, Tensor)]
-    for order in dict.fromkeys([*orders, *given]):
-        if order is not None and order.differs:
-            origins = {n: t._name for n, t in tensors.items() if isinstance(t, Tensor) and t._order is order}
-            tensors = order.restored(tensors, origins)
-    return tensors
-
-
-def _model_from(tensors: "Mapping[str, Tensor | Array | torch.Tensor]") -> Model:
-    _check_names(tensors)
-    with collector_paused():
-        given = [as_tensor(value, name) for name, value in tensors.items()]
-        nodes = {name: tensor._node for name, tensor in zip(tensors, given)}
-    others = (tensor._limits for tensor in given if tensor._limits is not DEFAULT_LIMITS)
-    limits = next((each for each in others if each != DEFAULT_LIMITS), DEFAULT_LIMITS)
-    untouched = {tensor._node: tensor._codes for tensor in given if tensor._codes}
-    return Model(nodes, limits, stores_of(list(nodes.values())), untouched=untouched)
-
-
 def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[..., "Checkpoint"]:
     def method(self: "Checkpoint", other: Any) -> "Checkpoint":
         if isinstance(other, Checkpoint):
@@ -96,29 +58,6 @@ def _operator(function: Callable[[Any, Any], Any], *, reflected: bool = False) -
         return self._combined(lambda t: function(other, t) if reflected else function(t, other))
 
     return method
-
-
-def warning_of_doubts(result: Model, *sources: Model) -> Model:
-    """An edit's result. Its new doubts warn now, and stop whatever writes it or loads it into a module."""
-    known = {note for source in sources for note in source.notes}
-    warn_of(note for note in result.notes if note.level == "doubt" and note not in known)
-    return result
-
-
-class _TensorsView(ValuesView[Tensor]):
-    def __contains__(self, tensor: object) -> bool:
-        """`==` would compare elements."""
-        return isinstance(tensor, Tensor) and any(each._node == tensor._node for each in self)
-
-
-class _ItemsView(ItemsView[str, Tensor]):
-    _mapping: "Checkpoint"
-
-    def __contains__(self, item: Any) -> bool:
-        name, tensor = item
-        return (
-            isinstance(tensor, Tensor) and name in self._mapping and self._mapping[name]._node == tensor._node
-        )
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -151,10 +90,7 @@ class Checkpoint(Mapping[str, Tensor]):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self._cache = cache.Cache()
-        model = _model_from(_in_file_order(tensors))
-        model = model if metadata is None else model.with_metadata(strict(metadata))
-        given = Config() if config is None else Config().replaced(strict(config, is_config=True))
-        self._hold(replacing.without_false_scheme(model.with_config(given)))
+        self._hold(editing.built(tensors, metadata, config))
 
     def _hold(self, model: Model) -> None:
         self._model = model
@@ -188,7 +124,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._config_copy is not None and not model.as_stored:
             model = replacing.without_false_scheme(model)
         if self._metadata_copy is not None and self._metadata_copy != model.metadata.values:
-            model = model.with_metadata(_copy_json(self._metadata_copy))
+            model = model.with_metadata(copied(self._metadata_copy))
         return model
 
     def _with(self, model: Model) -> Self:
@@ -199,7 +135,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _edited(self, edit: Callable[[Model], Model]) -> Self:
         before = self._snapshot()
-        return self._with(warning_of_doubts(edit(before), before))
+        return self._with(editing.warning_of_doubts(edit(before), before))
 
     def replace(
         self,
@@ -216,21 +152,9 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> doubled.config == ckpt.config
         True
         """
-        model = self._snapshot().for_user()
-        values = self._model.values
-        if metadata is not None:
-            model = model.with_metadata(strict(metadata))
-        if tensors is not None:
-            _check_names(tensors := _in_file_order(tensors, self._order))
-            own = {
-                n: t._name if type(t) is Weight and t._values is values else None for n, t in tensors.items()
-            }
-            new = _model_from({name: tensors[name] for name, old in own.items() if old is None})
-            model = replacing.with_tensors_of(model, new.with_scales_found(), own)
-        if config is not None:
-            model = model.with_config(model.config.replaced(strict(config, is_config=True)))
-            return self._with(model if model.as_stored else replacing.without_false_scheme(model))
-        return self._with(model if tensors is None else model.with_scales_found())
+        model = self._snapshot()
+        tensors = tensors and editing.in_file_order(tensors, self._order)
+        return self._with(editing.replaced(model, self._model.values, tensors, metadata, config))
 
     def map(self, function: "Callable[[Tensor], Tensor | Array]", *globs: str, exclude: Globs = ()) -> Self:
         """The same repo, with `function` applied to each tensor that `select(*globs, exclude=…)` would give.
@@ -242,30 +166,10 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> pruned["embed.weight"][0].to_numpy()
         array([0., 0., 2.], dtype=float32)
         """
-        if not callable(function):
-            raise TypeError(f"map takes a function of a tensor first, not a {type(function).__name__}")
-        model = self._snapshot()
-        names = model.values.names
-        chosen = naming.weights_matching(model, globs) if globs else set(names)
-        chosen -= naming.weights_matching(model, exclude)
-        given = {name: self[name] for name in names if name in chosen}
-        tied = first_names({name: model.values.codes(name) for name in given})
-        results = {name: function(tensor) for name, tensor in given.items() if name not in tied}
-        changed = {name: result for name, result in results.items() if result is not given[name]}
-        new = _model_from(changed)
-        nodes = new.stored | {name: new.stored[first] for name, first in tied.items() if first in changed}
-        edited = replacing.with_weights(model, {name: nodes.get(name, name) for name in names})
-        return self._with(edited.drawing_on(new).with_scales_found())
+        return self._with(editing.mapped(self._snapshot(), self, function, globs, exclude))
 
     def _combined(self, function: Callable[..., Tensor], *others: "Checkpoint") -> Self:
-        from ckptio._edits.combine import computed
-
-        models = [self._snapshot(), *map(model_of, others)]
-
-        def compute(name: str, nodes: Iterable[Node]) -> Node:
-            return function(*(Tensor(node, name, models[0].limits) for node in nodes))._node
-
-        return self._with(warning_of_doubts(computed(models, compute), *models))
+        return self._with(editing.combined(function, list(map(model_of, (self, *others)))))
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
@@ -288,21 +192,6 @@ class Checkpoint(Mapping[str, Tensor]):
             isinstance(theirs := other[name], Tensor) and theirs._node == self[name]._node for name in self
         )
 
-    def _tensor(self, model: Model, name: str) -> Tensor:
-        if model.values.is_decoded(name):
-            return Weight(model.values, name, model.limits, self._cache)
-        node = model.values.codes(name)
-        if (
-            model.as_stored
-            and node.dtype in CODE_DTYPES
-            and any(node in each.paired for each in model.scales)
-        ):
-            why = f"tensor {quote(name)} is codes: take the weight from the checkpoint, and not its `stored`"
-            return Tensor(
-                node, name, model.limits, self._cache, exact=unreadable(node, FLOAT32, node.shape, why)
-            )
-        return Tensor(node, name, model.limits, self._cache)
-
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._tensors.get(name)
         if tensor is not None and (tensor._codes is None or self._config_copy is None):
@@ -310,17 +199,16 @@ class Checkpoint(Mapping[str, Tensor]):
         model = self._model
         if (node := model.values.plain(name)) is not None:
             tensor = Tensor(node, name, model.limits, self._cache)
-            tensor._is_edited = model.computes(node)
-            return self._kept(tensor)
-        if name not in model.values.names:
+            tensor._is_edited = type(node) is not Stored and model.computes(node)
+        elif name not in model.values.names:
             raise model.key_error(name)
-        if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
-            model = self._configured()
-        return self._tensors[name] if name in self._tensors else self._kept(self._tensor(model, name))
-
-    def _kept(self, tensor: Tensor) -> Tensor:
-        tensor._order = self._order
-        self._tensors[tensor._name] = tensor
+        else:
+            if self._config_copy is not None and model.values.codes(name).dtype in CODE_DTYPES:
+                model = self._configured()
+            if name in self._tensors:
+                return self._tensors[name]
+            tensor = entries.tensor_of(model, name, self._cache)
+        tensor._order, self._tensors[name] = self._order, tensor
         return tensor
 
     def __iter__(self) -> Iterator[str]:
@@ -348,7 +236,7 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> ckpt["embed.weight"] in ckpt.values()
         True
         """
-        return _TensorsView(self)
+        return entries.Tensors(self)
 
     def items(self) -> ItemsView[str, Tensor]:
         """The names and the tensors, in the order of their layers.
@@ -356,7 +244,7 @@ class Checkpoint(Mapping[str, Tensor]):
         >>> [(name, tensor.shape) for name, tensor in ckpt.items()]
         [('embed.weight', (4, 3)), ('layers.0.q_proj.weight', (128, 128))]
         """
-        return _ItemsView(self)
+        return entries.NamedTensors(self)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
@@ -400,7 +288,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def metadata(self) -> dict[str, Any]:
         """Changing this dict changes this checkpoint, and what is derived from it afterwards."""
         if self._metadata_copy is None:
-            self._metadata_copy = _copy_json(self._model.metadata.values)
+            self._metadata_copy = copied(self._model.metadata.values)
         return self._metadata_copy
 
     @property
@@ -484,7 +372,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def config(self) -> dict[str, Any] | None:
         """The config that was set, or else the config.json beside the weights, read on first use."""
         if self._config_copy is None:
-            self._config_copy = _copy_json(self._model.config.value)
+            self._config_copy = copied(self._model.config.value)
         return self._config_copy
 
     @property
@@ -658,7 +546,7 @@ class Checkpoint(Mapping[str, Tensor]):
         base = self._snapshot()
         base = dequantized(base, None, may_unround=True) if base.values.is_coded else base
         other = adapter._snapshot() if isinstance(adapter, Checkpoint) else locate(adapter, None, base.limits)
-        return self._with(warning_of_doubts(merged(base, other), base))
+        return self._with(editing.warning_of_doubts(merged(base, other), base))
 
     def chunks(self, *, chunk_size: Size = "16MiB", memory: Size = "512MiB") -> "Iterator[Chunk]":
         """Every tensor in the files' order, in pieces of at most `chunk_size`, within `memory`.
@@ -809,7 +697,7 @@ def result_of(function: Callable[[Checkpoint], Any], model: Model) -> Any:
     if not isinstance(result, Checkpoint) or result._model.source:
         return result
     made = result._snapshot()
-    stored = dict(_in_file_order(made.stored, *orders))
+    stored = dict(editing.in_file_order(made.stored, *orders))
     return result if list(stored) == list(made.stored) else result._with(made.with_tensors(stored))
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptio._addresses.owners import assign
-from ckptio._api.checkpoint import Checkpoint, from_model, model_of, warning_of_doubts
+from ckptio._api.checkpoint import Checkpoint, from_model, model_of
+from ckptio._api.editing import warning_of_doubts
 from ckptio._core.errors import ArgumentError
 from ckptio._core.limits import Limits
 from ckptio._core.notes import warn_of

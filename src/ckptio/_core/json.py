@@ -68,3 +68,10 @@ def strict(values: Mapping[str, Any], *, is_config: bool = False) -> dict[str, A
     except (TypeError, ValueError) as error:
         what = "a config" if is_config else "metadata"
         raise ArgumentError(f"{what} must be a JSON-compatible mapping: {error}") from None
+
+
+def copied(value: Any) -> Any:
+    """`copy.deepcopy` takes several times as long over a tokenizer's vocabulary."""
+    if isinstance(value, dict):
+        return {key: copied(each) for key, each in value.items()}
+    return list(map(copied, value)) if isinstance(value, list) else value
