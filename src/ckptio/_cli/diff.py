@@ -70,4 +70,9 @@ def diff(
     for line in summaries.of_diff(rows, found := notable.findings(rows), mark_of(table)):
         tables.sentence(line)
     tables.name_findings(rows, found)
+    # These have no measure to be sorted by, so --top would pass over them.
+    listed = {row["name"] for row in shown}
+    for status in ("shape", "only_a", "only_b", "unread") if top else ():
+        for each in notable.named(r for r in rows if r["status"] == status and r["name"] not in listed):
+            tables.sentence(f"{status}: {each}")
     raise typer.Exit(0 if equal else 1)

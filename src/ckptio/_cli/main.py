@@ -43,6 +43,8 @@ def _unvalidated(parameters: list[Any]) -> list[Any]:
     for each in parameters:
         if getattr(each, "is_flag", False):
             each.metavar = ""  # The help would have "<bool>", as though the flag took a value.
+        if each.param_type_name == "argument":
+            each.display_type_rich = lambda ctx: None  # All are text, and the help would have "<list[str]>".
         kind = getattr(getattr(each, "type_descriptor", None), "annotation", None)
         if kind in (str, list[str], bool) or getattr(each, "count", False):
             each.get_runtime_param = _AsGiven

@@ -53,7 +53,7 @@ UrlArgument = Annotated[
     str, typer.Argument(metavar="URL", help="A file, a folder, an index or hf://owner/repo.")
 ]
 GlobArguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[GLOB]...", help="Only the tensors that match.")
+    list[str] | None, typer.Argument(metavar="GLOB", help="Only the tensors that match.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dequantize = Annotated[

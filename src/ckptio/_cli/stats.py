@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 import ckptio
+from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output, tables
 from ckptio._cli.flags import Flags
 from ckptio._cli.ls import Stored
-from ckptio._core.sizes import format_size
+from ckptio._core.sizes import counted, format_size
 from ckptio._explore import notable, summaries
 from ckptio._explore.columns import position
+from ckptio._repo.steps import steps_among
 
 _NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
 _MOST_NANS = 20
@@ -27,6 +29,13 @@ def _opened(flags: Flags, url: str, steps: bool) -> "ckptio.Checkpoint | ckptio.
         with suppress(ckptio.FormatError, ckptio.StorageError, ckptio.UnsupportedError):
             return _opened(flags, url, True)
         raise
+
+
+def _hints(source: "ckptio.Checkpoint | ckptio.Series") -> list[str]:
+    """A finished run's folder opens as its final model."""
+    repo = model_of(source).source if isinstance(source, ckptio.Checkpoint) else None
+    steps = steps_among(repo.listing.folders) if repo and repo.is_repo and repo.listing else {}
+    return [f"the folder also holds {counted(len(steps), 'step')} of a run: add --steps"] if steps else []
 
 
 def _print_rows(rows: summaries.Rows, sorted_by: str | None) -> None:
@@ -62,10 +71,10 @@ def stats(
     stored: Stored = False,
 ) -> None:
     """Print each tensor's range, moments, counts of odd values and hash, in one streaming pass."""
+    import pyarrow as pa
+
     from ckptio._explore.marking import mark_of
     from ckptio._explore.stats import SCHEMA
-
-    choose = tables.chooser(sort, top, SCHEMA, "absmax")
 
     def prepared(checkpoint: ckptio.Checkpoint) -> ckptio.Checkpoint:
         checkpoint = checkpoint.optimizer if optimizer else checkpoint
@@ -74,18 +83,27 @@ def stats(
         return checkpoint.select(*globs) if globs else checkpoint
 
     source = _opened(flags, url, steps)
+    schema = SCHEMA.insert(0, pa.field("step", pa.int64())) if isinstance(source, ckptio.Series) else SCHEMA
+    hints = _hints(source)
+    try:
+        choose = tables.chooser(sort, top, schema, "absmax")
+        source = prepared(source) if isinstance(source, ckptio.Checkpoint) else source.map(prepared)
+    except ckptio.Error:
+        for hint in hints:
+            output.warning(hint)
+        raise
     if isinstance(source, ckptio.Checkpoint):
-        table = (source := prepared(source)).stats(sample=sample, memory=memory)
+        table = source.stats(sample=sample, memory=memory)
         skipped, read = source.skipped, f"; read {format_size(source.traffic.bytes)}"
     else:
-        table, skipped, read = source.map(prepared).stats(sample=sample, memory=memory), {}, ""
+        table, skipped, read = source.stats(sample=sample, memory=memory), {}, ""
     listed = choose(rows := table.to_pylist())
     if flags.as_json:
         output.as_json({"tensors": listed, "skipped": skipped})
         return
     _print_rows(listed, sort or (top and "absmax"))
     totals, *remarks = summaries.of_stats(rows, found := notable.findings(rows))
-    for line in (totals + read, *remarks):
+    for line in (totals + read, *remarks, *hints):
         tables.sentence(line)
     tables.name_findings(rows, found)
     shapes = mark_of(table)["shapes"]

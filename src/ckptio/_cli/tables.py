@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 Sort = Annotated[
     str | None,
     typer.Option(
-        metavar="COLUMN", help="Largest first, after any NaNs. For min, cosine and text, least first."
+        metavar="COLUMN",
+        help="Largest first, after any NaNs. For min, cosine, layer, step and text, least first.",
     ),
 ]
 # Text, since typer imports pydantic to check a number, which takes longer than a small checkpoint does.
 Top = Annotated[str | None, typer.Option(metavar="N", help="List only the first N, once sorted.")]
 
-_ASCENDING = ("min", "cosine", "layer")
+_ASCENDING = ("min", "cosine", "layer", "step")
 _GAP, _INDENT, _MOST_EXPLAINED = "  ", "    ", 20
 
 
@@ -57,9 +58,13 @@ def _width() -> int:
     return max(shutil.get_terminal_size().columns, 20)
 
 
-def _emit(lines: list[str], width: int) -> None:
+def _is_terminal() -> bool:
+    return sys.stdout.isatty() or "COLUMNS" in os.environ
+
+
+def _emit(lines: list[str], width: int, is_terminal: bool) -> None:
     """Print the lines of one row, of which the last may be prose of any length."""
-    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+    if is_terminal:
         last = textwrap.wrap(
             lines[-1], width, subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
         )
@@ -74,12 +79,12 @@ def _emit(lines: list[str], width: int) -> None:
 
 
 def sentence(text: str) -> None:
-    _emit([printable(text)], _width())
+    _emit([printable(text)], _width(), _is_terminal())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> None:
     """A row that is too wide goes on in further lines, as the header does. The last cell may be prose."""
-    width = _width()
+    width, is_terminal = _width(), _is_terminal()
     for first, *cells, last in padded(header, rows, right):
         lines = [first]
         for cell in cells:
@@ -87,7 +92,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Contai
                 lines[-1] += _GAP + cell
             else:
                 lines.append(_INDENT + cell)
-        _emit([*lines[:-1], lines[-1] + _GAP + last.rstrip()], width)
+        _emit([*lines[:-1], lines[-1] + _GAP + last.rstrip()], width, is_terminal)
 
 
 def name_findings(rows: Rows, found: Mapping[int, Anomaly]) -> None:

@@ -1,6 +1,7 @@
 """Numbers and aligned columns as plain text, for the command line and for IPython."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import repeat
 
 from ckptio._core.errors import printable
 
@@ -25,13 +26,15 @@ def position(flat: int, shape: Sequence[int]) -> list[int]:
 
 def padded(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]
-) -> Iterator[list[str]]:
+) -> Iterator[tuple[str, ...]]:
     """The header and the rows, with each column's cells equally wide. Those in `right` end at the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
-    pads = [str.rjust if name in right else str.ljust for name in header]
-    for row in cells:
-        yield [pad(cell, width) for pad, cell, width in zip(pads, row, widths)]
+    columns = []
+    for name, column in zip(header, zip(header, *rows)):
+        cells = list(map(str, column))
+        cells = cells if "".join(cells).isprintable() else list(map(printable, cells))
+        width = min(_WIDEST_COLUMN, max(map(len, cells)))
+        columns.append(map(str.rjust if name in right else str.ljust, cells, repeat(width)))
+    return zip(*columns)
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> Iterator[str]:

@@ -17,8 +17,10 @@ from ckptio._core.sizes import counted
 from ckptio._explore.catalog import as_table
 from ckptio._explore.distance import Difference
 from ckptio._explore.marking import marked
+from ckptio._explore.notable import not_finite
 from ckptio._explore.pairs import differences
 from ckptio._explore.scan import Scan
+from ckptio._explore.stats import stats
 from ckptio._explore.values import has_values
 from ckptio._ops import layout
 from ckptio._repo.model import Model
@@ -54,10 +56,10 @@ def _row(name: str, status: str, notes: list[str], found: Difference | None = No
 
 def _only_in(side: Model, other: Model, here: str, there: str, notes: dict[str, str]) -> Iterator[Row]:
     """The rows for the tensors that `side` has and `other` lacks. `here` and `there` are their labels."""
+    if side.stored.keys() <= other.stored.keys():
+        return iter(())
     missing = {name: node for name, node in side.stored.items() if name not in other.stored}
-    shared = {
-        node: name for name, node in side.stored.items() if missing and name in other.stored and node.count
-    }
+    shared = {node: name for name, node in side.stored.items() if name in other.stored and node.count}
 
     def note(name: str, node: Node) -> str | None:
         if name in other.skipped:
@@ -98,7 +100,7 @@ def _compared(name: str, a: Node, b: Node, difference: Difference | None, remark
 
 
 def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]]:
-    """Both sides, with the tensors that differ only in their number of rows cut to those that both have.
+    """Each side's tensors that differ only in their number of rows, cut to those that both have.
 
     That is what added tokens do. A vector counts only if a matrix grew alike, as a head's bias does.
     """
@@ -106,9 +108,19 @@ def _shared_rows(a: dict[str, Node], b: dict[str, Node]) -> list[dict[str, Node]
     grown = {name: (x[0], y[0]) for name, x, y in shapes if x and y and x[1:] == y[1:]}
     of_matrices = {counts for name, counts in grown.items() if len(a[name].shape) > 1 and min(counts)}
     kept = {name: range(min(counts)) for name, counts in grown.items() if counts in of_matrices}
-    return [
-        side | {name: layout.along(side[name], 0, rows) for name, rows in kept.items()} for side in (a, b)
-    ]
+    return [{name: layout.along(side[name], 0, rows) for name, rows in kept.items()} for side in (a, b)]
+
+
+def _count_other_rows(
+    side: Model, shared: dict[str, Node], measured: dict[str, Difference], memory: int | str
+) -> None:
+    """Add the NaNs and infinities in the rows that only this side has, such as those of new tokens."""
+    cut = {id(measured[n]): n for n in shared if n in measured}  # Tied names share one.
+    rows = {name: range(shared[name].shape[0], side.stored[name].shape[0]) for name in cut.values()}
+    if rest := {name: layout.along(side.stored[name], 0, own) for name, own in rows.items() if own}:
+        for row in stats(Model(rest, side.limits, side.stores), {}, None, memory, False).to_pylist():
+            count = not_finite(row)
+            measured[row["name"]].add(Difference(count, count, has_finite=False))
 
 
 def _uncounted(nodes: dict[str, Node], measured: dict[str, Difference]) -> Iterator[str]:
@@ -129,7 +141,11 @@ def diff(
     measured = {}
     if data:
         ours, theirs = _shared_rows(a, b)
-        measured = differences(left.with_tensors(ours), right.with_tensors(theirs), scan, atol, progress)
+        measured = differences(
+            left.with_tensors(a | ours), right.with_tensors(b | theirs), scan, atol, progress
+        )
+        _count_other_rows(left, ours, measured, memory)
+        _count_other_rows(right, theirs, measured, memory)
     found = chain(
         (_compared(n, node, b[n], measured.get(n), notes.get(n)) for n, node in a.items() if n in b),
         _only_in(left, right, "a", "b", notes),

@@ -20,7 +20,7 @@ _KEY = b"ckptio.display"
 def marked(table: pa.Table, kind: Literal["catalog", "stats", "diff", "scan"], **details: Any) -> pa.Table:
     """Mark a table for display. `details` are what the display needs beyond the rows, as JSON."""
     _register()
-    mark = json.dumps({"kind": kind, **details})
+    mark = json.dumps({"kind": kind, **details, "columns": table.column_names})
     return table.replace_schema_metadata({**(table.schema.metadata or {}), _KEY: mark})
 
 

@@ -27,7 +27,7 @@ class Anomaly(NamedTuple):
 
 def not_finite(row: Row) -> int:
     """How many NaNs and infinities the tensor has, or in a diff how many only one side has."""
-    return sum(row.get(column) or 0 for column in ("nans", "infs", "not_finite"))
+    return int((row.get("nans") or 0) + (row.get("infs") or 0) + (row.get("not_finite") or 0))
 
 
 def _damage(row: Row) -> Anomaly | None:
@@ -50,6 +50,8 @@ def _median(values: Iterable[float]) -> float:
 
 def _far(values: Mapping[int, float], factor: float) -> Iterator[tuple[int, float]]:
     """The outliers among values that are not negative, each with its ratio to the median."""
+    if not values or max(values.values()) <= factor * min(values.values()):
+        return
     logs = {at: log(value) if value else -inf for at, value in values.items()}
     if len(logs) >= _FEWEST_PEERS and isfinite(middle := _median(logs.values())):
         bound = max(log(factor), _DEVIATIONS * _median(abs(each - middle) for each in logs.values()))

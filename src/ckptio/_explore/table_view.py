@@ -131,20 +131,21 @@ def _text(column: str, row: Row, mark: Row) -> str:
     return brief(str(value))
 
 
-def _header(columns: list[str], rows: list[Row], mark: Row) -> list[str]:
-    """The columns that have something to say. What the reader came for goes where it is not out of sight."""
+def _header(columns: list[str], rows: list[Row], mark: Row, *, is_arranged: bool) -> list[str]:
+    """The columns with something to say. Unless the reader has arranged them, what matters goes first."""
 
     def is_empty(name: str) -> bool:
         nothing: tuple[object, ...] = (None, "", [], False) if name == "sampled" else (None, "", [])
         return name in _OPTIONAL and all(row[name] in nothing for row in rows)
 
-    leading = [
-        name for name in ("step", "name", "first_nan", _FINDING, *mark.get("own", ())) if name in columns
-    ]
     places = {name: float(at) for at, name in enumerate(columns)}
-    places |= {"absmax": places.get("max", len(columns)) + 0.5, "note": len(columns)}
-    rest = sorted((name for name in columns if name not in leading), key=places.__getitem__)
-    return [name for name in (*leading, *rest) if not is_empty(name)]
+    if is_arranged:
+        places[_FINDING] = places.get("name", len(columns)) + 0.5
+    else:
+        leading = ("step", "name", "first_nan", _FINDING, *mark.get("own", ()))
+        places |= {"absmax": places.get("max", len(columns)) + 0.5, "note": len(columns)}
+        places |= {name: at - len(leading) for at, name in enumerate(leading)}
+    return [name for name in sorted(columns, key=places.__getitem__) if not is_empty(name)]
 
 
 def shown(table: pa.Table, mark: Row) -> DisplayTable:
@@ -160,7 +161,8 @@ def shown(table: pa.Table, mark: Row) -> DisplayTable:
     is_wide = "name" in columns and len(columns) > _FEW_COLUMNS
     implied = [name for name in _IMPLIED.get(kind, ()) if is_wide and name in columns]
     columns = [name for name in columns if name not in implied] + [_FINDING] * bool(found)
-    header = _header(columns, list(full.values()), mark)
+    made = mark.get("columns", [])
+    header = _header(columns, list(full.values()), mark, is_arranged=table.column_names[: len(made)] != made)
     rows = [
         [Cell(_text(name, full[each], mark), _is_alarming(name, full[each][name])) for name in header]
         if isinstance(each, int)
