@@ -83,3 +83,12 @@ def test_tokens_that_only_the_tokenizers_config_has(repo):
     (repo / "vocab.json").write_text('{"a": 0, "b": 1}')
     (repo / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"2": {"content": "<new>"}}}')
     assert ckptio.open(repo).tokens == ["a", "b", "<new>"]
+
+
+@pytest.mark.parametrize("number", [None, "1", -1, True])
+def test_a_token_with_no_id_is_refused(repo, number):
+    added = {"model": {"vocab": {"a": 0}}, "added_tokens": [{"content": "b", "id": number}]}
+    for tokenizer in ({"model": {"vocab": {"a": 0, "b": number}}}, added):
+        (repo / "tokenizer.json").write_text(json.dumps(tokenizer))
+        with pytest.raises(ckptio.FormatError, match=r"tokenizer\.json .*not a whole number"):
+            ckptio.open(repo).tokens  # noqa: B018

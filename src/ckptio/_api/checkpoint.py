@@ -169,7 +169,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._with(editing.mapped(self._snapshot(), self, function, globs, exclude))
 
     def _combined(self, function: Callable[..., Tensor], *others: "Checkpoint") -> Self:
-        return self._with(editing.combined(function, list(map(model_of, (self, *others)))))
+        return self._with(editing.combined(function, [self._snapshot(), *map(model_of, others)]))
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, overload
 
 from ckptio._addresses.owners import assign
-from ckptio._api.checkpoint import Checkpoint, Size, from_model
+from ckptio._api.checkpoint import Checkpoint, Size, from_model, model_of
 from ckptio._api.tensor import Tensor
 from ckptio._core.errors import ArgumentError, Error, FormatError, NotFoundError, quote, quote_list, warn
 from ckptio._core.limits import Limits
@@ -17,6 +17,7 @@ from ckptio._core.progress import Callback, Progress, metered
 from ckptio._core.sizes import counted
 from ckptio._formats import registry
 from ckptio._repo.series import numbers_in, open_step, steps_in
+from ckptio._repo.steps import steps_among
 from ckptio._storage.store import Location
 from ckptio._storage.urls import StorageOptions, Url, locate, or_filesystem
 
@@ -190,6 +191,12 @@ def _by_cause(failures: Mapping[int, Error]) -> Iterable[tuple[Error, list[int]]
     for step, error in failures.items():
         causes.setdefault("".join(c for c in str(error) if not c.isdigit()), (error, []))[1].append(step)
     return causes.values()
+
+
+def steps_beside(ckpt: Checkpoint) -> int:
+    """How many steps lie in the folder that it was opened from, as they do when a run has finished."""
+    repo = model_of(ckpt).source
+    return len(steps_among(repo.listing.folders)) if repo and repo.is_repo and repo.listing else 0
 
 
 def _opened(

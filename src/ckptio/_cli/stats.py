@@ -6,14 +6,12 @@ from typing import Annotated
 import typer
 
 import ckptio
-from ckptio._api.checkpoint import model_of
 from ckptio._cli import options, output, tables
 from ckptio._cli.flags import Flags
 from ckptio._cli.ls import Stored
 from ckptio._core.sizes import counted, format_size
 from ckptio._explore import notable, summaries
 from ckptio._explore.columns import position
-from ckptio._repo.steps import steps_among
 
 _NUMBERS = ("min", "max", "mean", "std", "l2", "zeros", "nans", "infs")
 _MOST_NANS = 20
@@ -33,9 +31,10 @@ def _opened(flags: Flags, url: str, steps: bool) -> "ckptio.Checkpoint | ckptio.
 
 def _hints(source: "ckptio.Checkpoint | ckptio.Series") -> list[str]:
     """A finished run's folder opens as its final model."""
-    repo = model_of(source).source if isinstance(source, ckptio.Checkpoint) else None
-    steps = steps_among(repo.listing.folders) if repo and repo.is_repo and repo.listing else {}
-    return [f"the folder also holds {counted(len(steps), 'step')} of a run: add --steps"] if steps else []
+    from ckptio._api.series import steps_beside
+
+    steps = steps_beside(source) if isinstance(source, ckptio.Checkpoint) else 0
+    return [f"the folder also holds {counted(steps, 'step')} of a run: add --steps"] if steps else []
 
 
 def _print_rows(rows: summaries.Rows, sorted_by: str | None) -> None:

@@ -5,6 +5,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import inf
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -65,8 +66,12 @@ def _is_terminal() -> bool:
 def _emit(lines: list[str], width: int, is_terminal: bool) -> None:
     """Print the lines of one row, of which the last may be prose of any length."""
     if is_terminal:
-        last = textwrap.wrap(
-            lines[-1], width, subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
+        last = (
+            lines[-1:]
+            if len(lines[-1]) <= width
+            else textwrap.wrap(
+                lines[-1], width, subsequent_indent=_INDENT, break_long_words=False, break_on_hyphens=False
+            )
         )
         print("\n".join(line.rstrip() for line in (*lines[:-1], *last)))
         return
@@ -82,17 +87,23 @@ def sentence(text: str) -> None:
     _emit([printable(text)], _width(), _is_terminal())
 
 
+@lru_cache(maxsize=16)
+def _breaks(lengths: tuple[int, ...], width: int) -> str:
+    """A template for cells of these lengths, with a new line wherever the next would not fit."""
+    template, used = "%s", lengths[0]
+    for length in lengths[1:]:
+        fits = used + len(_GAP) + length < width
+        template += f"{_GAP}%s" if fits else f"\n{_INDENT}%s"
+        used = length + (used + len(_GAP) if fits else len(_INDENT))
+    return template
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]) -> None:
     """A row that is too wide goes on in further lines, as the header does. The last cell may be prose."""
     width, is_terminal = _width(), _is_terminal()
-    for first, *cells, last in padded(header, rows, right):
-        lines = [first]
-        for cell in cells:
-            if len(lines[-1] + _GAP + cell) < width:
-                lines[-1] += _GAP + cell
-            else:
-                lines.append(_INDENT + cell)
-        _emit([*lines[:-1], lines[-1] + _GAP + last.rstrip()], width, is_terminal)
+    for row in padded(header, rows, right):
+        text = _breaks(tuple(map(len, row[:-1])), width) % row[:-1] + _GAP + row[-1].rstrip()
+        _emit(text.split("\n"), width, is_terminal)
 
 
 def name_findings(rows: Rows, found: Mapping[int, Anomaly]) -> None:

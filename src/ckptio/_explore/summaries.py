@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
+from heapq import nlargest
 from math import hypot, inf
 
 from ckptio._core.sizes import counted, format_size
@@ -69,7 +70,7 @@ def _total(rows: Rows, uncounted: Container[str]) -> str | None:
 def movers(rows: Rows) -> list[int]:
     """The positions of the few tensors that changed most. One that is no longer finite comes first."""
     moved = [at for at, row in enumerate(rows) if row.get("differing") and "rel_l2" in row]
-    return sorted(moved, key=lambda at: (-not_finite(rows[at]), -(rows[at]["rel_l2"] or 0)))[:_MOVERS]
+    return nlargest(_MOVERS, moved, key=lambda at: (not_finite(rows[at]), rows[at]["rel_l2"] or 0))
 
 
 def _changes(rows: Rows, uncounted: Container[str]) -> Iterator[str]:

@@ -62,9 +62,10 @@ def listed_tokens(tokenizer: Json) -> dict[int, str]:
     """The tokens in the contents of a tokenizer.json, by their ids."""
     ids = tokenizer["model"]["vocab"]
     ids = ids if isinstance(ids, dict) else {token: number for number, (token, *_) in enumerate(ids)}
-    tokens = _by_id(ids) | _by_id(
-        {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
-    )
+    pairs = [*ids.items(), *((each["content"], each["id"]) for each in tokenizer.get("added_tokens") or ())]
+    if not all(type(number) is int and number >= 0 for _, number in pairs):
+        raise ValueError("a token's id is not a whole number, from 0 up")
+    tokens = {number: token for token, number in pairs}
     if not set(map(type, tokens.values())) <= {str}:
         raise TypeError("a token is not text")
     return tokens
