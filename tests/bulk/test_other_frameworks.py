@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save
 
 import ckptio
-from ckptio._repo.classify import Kind, classify
+from ckptio._repo.classify import classify
+from ckptio._repo.folder_map import Kind
 from ckptio._storage.store import FileVersion, Listing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,9 +10,9 @@ from ckptio._core.errors import Error, NotFoundError
 from ckptio._core.workers import CONNECTIONS
 from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, Kind
 from ckptio._repo.filenames import PIPELINE_INDEX, STATE_FOLDER
 from ckptio._repo.folder import StoredFolder
+from ckptio._repo.folder_map import FolderMap, Kind
 from ckptio._storage.store import Listing, Location
 
 

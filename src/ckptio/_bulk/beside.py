@@ -10,8 +10,8 @@ from typing import Any
 from ckptio._bulk.survey import ancestors, is_within
 from ckptio._records.report import JobAction, Report
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, NATIVE_CONFIG
+from ckptio._repo.folder_map import FolderMap
 from ckptio._storage.store import is_relative
 
 _FILES = filenames.VOCABULARY_NAMES | {

@@ -7,7 +7,7 @@ from ckptio._bulk.survey import ancestors, join
 from ckptio._core.errors import PlanError, quote
 from ckptio._core.globs import glob_matcher
 from ckptio._core.notes import Note, noted
-from ckptio._repo.classify import FolderMap
+from ckptio._repo.folder_map import FolderMap
 from ckptio._repo.steps import Step
 
 _FINAL = ("final", "final_model", "final-model", "final_checkpoint", "checkpoint-final")

@@ -27,9 +27,9 @@ from ckptio._formats.base import RankFormat
 from ckptio._formats.diagnose import UNREAD_EXTENSIONS, NoCheckpoint
 from ckptio._records import rows
 from ckptio._repo import filenames, hazards, pickles
-from ckptio._repo.classify import EmptyArchive, NoWeights
 from ckptio._repo.config import json_if_present
 from ckptio._repo.filenames import ADAPTER_CONFIG, PIPELINE_INDEX
+from ckptio._repo.folder_map import EmptyArchive, NoWeights
 from ckptio._repo.inputs import WeightFiles
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model

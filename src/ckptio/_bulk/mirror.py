@@ -19,7 +19,7 @@ from ckptio._core.workers import parallel_map
 from ckptio._records.ledger import Ledger
 from ckptio._records.spec import CARRIED_CLAIM
 from ckptio._repo import filenames
-from ckptio._repo.classify import Kind
+from ckptio._repo.folder_map import Kind
 from ckptio._storage.store import Location
 from ckptio._storage.urls import locate
 

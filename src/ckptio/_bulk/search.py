@@ -11,9 +11,10 @@ from ckptio._core.errors import Error, quote_list
 from ckptio._core.notes import Note, noted
 from ckptio._core.workers import parallel_map
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, Kind, classify
+from ckptio._repo.classify import classify
 from ckptio._repo.config import json_if_present, names_a_model
 from ckptio._repo.filenames import ADAPTER_CONFIG, CONFIG, FOLDER_INDEXES
+from ckptio._repo.folder_map import FolderMap, Kind
 from ckptio._storage.store import Listing, is_relative
 
 

@@ -32,7 +32,7 @@ from ckptio._records import plan_json
 from ckptio._records.lease import Refusal
 from ckptio._records.ledger import Ledger
 from ckptio._records.report import JobAction, Report
-from ckptio._repo.classify import EmptyArchive
+from ckptio._repo.folder_map import EmptyArchive
 from ckptio._stream.budget import bulk_step_memory, shares
 
 T = TypeVar("T")

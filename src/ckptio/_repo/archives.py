@@ -8,8 +8,8 @@ from ckptio._core.notes import Note, noted
 from ckptio._formats.diagnose import MEGATRON_RANK
 from ckptio._formats.foreign import IsArchive
 from ckptio._repo import filenames
-from ckptio._repo.classify import EmptyArchive, FolderMap, Kind
 from ckptio._repo.folder import StoredFolder
+from ckptio._repo.folder_map import EmptyArchive, FolderMap, Kind
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.steps import steps_among, steps_of_a_run
 from ckptio._storage.archives import ArchivedFile, mounted

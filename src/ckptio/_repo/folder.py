@@ -10,7 +10,8 @@ from ckptio._core.workers import HEADER_THREADS, parallel_map
 from ckptio._formats import registry
 from ckptio._formats.diagnose import is_html
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, Kind, classify, names_in, weights_in
+from ckptio._repo.classify import classify, names_in
+from ckptio._repo.folder_map import FolderMap, Kind, weights_in
 from ckptio._storage.store import File, Listing, Location, check_relative
 
 T = TypeVar("T")

@@ -24,10 +24,10 @@ from ckptio._formats.base import Format, RankFormat
 from ckptio._formats.diagnose import explain, is_html
 from ckptio._formats.foreign import ForeignFormat, IsArchive
 from ckptio._repo import filenames, pipelines, runs, shards
-from ckptio._repo.classify import FolderMap, Kind, NoWeights, weights_in
 from ckptio._repo.config import WEIGHTS_KEY, Config, json_if_present
 from ckptio._repo.filenames import CONFIG, PIPELINE_INDEX
 from ckptio._repo.folder import StoredFolder
+from ckptio._repo.folder_map import FolderMap, Kind, NoWeights, weights_in
 from ckptio._repo.inputs import Input, WeightFiles
 from ckptio._repo.model import Component, Model
 from ckptio._repo.switching import refuse_half_switched

@@ -7,10 +7,10 @@ from contextlib import suppress
 from ckptio._core.errors import FormatError, error_prefix
 from ckptio._core.sizes import MIB
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, NoWeights
 from ckptio._repo.config import read_json
 from ckptio._repo.filenames import MODULES, PIPELINE_INDEX
 from ckptio._repo.folder import StoredFolder
+from ckptio._repo.folder_map import FolderMap, NoWeights
 from ckptio._repo.inputs import WeightFiles
 from ckptio._storage.store import Listing, Location, check_relative
 

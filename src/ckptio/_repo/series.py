@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckptio._core.errors import ArgumentError, FormatError, NotFoundError, UnsupportedError, quote, quote_list
 from ckptio._repo import filenames
-from ckptio._repo.classify import FolderMap, weights_in
 from ckptio._repo.folder import StoredFolder
+from ckptio._repo.folder_map import FolderMap, weights_in
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.steps import Step, one_number_each, steps_among, steps_of_a_run

@@ -216,6 +216,7 @@ class ArchiveStore(Store):
         self.archive, self._chain, self._compression = archive, Chain.parse(root), compression
         self.portable, self._turn = archive.store.portable and shown(root) == root, process_lock()
         self.unpacks, self.is_unpacked = archive.store.unpacks, archive.store.is_unpacked
+        self.remote = archive.remote
         self._index: tuple[dict[str, _Archived], dict[str, Listing]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -239,6 +240,7 @@ class ArchiveStore(Store):
                     compression = self._compression or _compression_of(archive.head())
                     found = _tar_entries(archive, compression)
                     self.is_unpacked |= bool(compression)
+                    self.remote &= not compression
                 entries, folders = dict[str, _Archived](), {"": Listing()}
                 for given, entry in found:
                     path = _plain(given)

@@ -10,9 +10,9 @@ from ckptio._edits.adapter.config import LoraConfig, settings_of
 from ckptio._edits.adapter.roles import Trained, has_factors, sorted_by_role
 from ckptio._formats import registry
 from ckptio._formats.base import RankFormat
-from ckptio._repo.classify import weights_in
 from ckptio._repo.config import Json, json_if_present
 from ckptio._repo.filenames import ADAPTER_CONFIG, ADAPTER_STEM
+from ckptio._repo.folder_map import weights_in
 from ckptio._repo.model import Model
 from ckptio._repo.opening import open_model
 from ckptio._storage.store import Location
