@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import re
 import traceback
 from pathlib import Path
 
@@ -18,11 +19,8 @@ def subclasses(kind):
 def test_every_error_goes_by_a_public_name():
     top = Path(ckptio.__file__).parent
     for path in top.rglob("*.py"):
-        if (
-            "_integrations" not in path.parts
-            and path.stem != "__main__"
-            and "\nclass " in path.read_text("utf-8")
-        ):
+        # Other modules may need an extra that the light tests lack.
+        if re.search(r"(?m)^class \w+\(.*(Error|NoWeights)\b", path.read_text("utf-8")):
             importlib.import_module(".".join(["ckptio", *path.relative_to(top).with_suffix("").parts]))
     kinds = {kind for kind in subclasses(ckptio.Error) if kind.__module__.startswith("ckptio")}
     assert len(kinds) > 20

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckptio
+from ckptio._convert import inspection
 from ckptio._storage.local import LocalSink
 from support.proxy import behave
 from support.values import assert_same, random_arrays
@@ -107,6 +108,24 @@ def test_files_of_their_own_share_a_folder(repos, tmp_path, monkeypatch):
     cut_in = CutIn(1, lambda: succeeds(repos["b"], tmp_path / "out/b.safetensors"))
     monkeypatch.setattr(LocalSink, "commit", lambda *given: cut_in() or commit(*given))
     assert succeeds(repos["a"], tmp_path / "out/a.safetensors") and cut_in.succeeded
+
+
+@pytest.mark.parametrize("options", [{}, SHARDS], ids=["one file", "shards"])
+def test_a_run_that_finishes_between_anothers_listing_and_its_look_at_the_claim_stands(
+    repos, tmp_path, monkeypatch, options
+):
+    (dest := tmp_path / "out").joinpath(".ckptio").mkdir(parents=True)
+    records = inspection._records
+
+    def late(planned):
+        monkeypatch.undo()
+        assert succeeds(repos["b"], dest, **options)
+        return records(planned)
+
+    monkeypatch.setattr(inspection, "_records", late)
+    assert not succeeds(repos["a"], dest, **SHARDS)
+    assert_same(ckptio.open(dest), MODELS["b"])
+    assert ckptio.verify(dest, deep=True).ok
 
 
 def test_runs_that_start_together_never_both_succeed(repos, tmp_path):

@@ -184,7 +184,10 @@ def begin(run: Run) -> Run:
         return run
     claim, run = run.found.claim, _claimed(run, _opening_claim(run))
     has_rivals = spec.has_whole_folder and run.lease.revoke_others()
-    if has_rivals or (claim and not claim.finished and (run.is_streamed or not run.found.resumes)):
+    was_under_way = claim and not claim.finished and (run.is_streamed or not run.found.resumes)
+    # The files are listed before the claim is read, and a run may have finished in between.
+    has_unseen_files = claim and claim.finished and not run.found.present.keys() >= claim.files.keys()
+    if has_rivals or was_under_way or has_unseen_files:
         # The run that had the destination until now may have written more since we looked.
         try:
             found = inspect(run.planned, is_streamed=run.is_streamed, again=run.found)
