@@ -55,6 +55,15 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
     return value | byte << shift, at + 1
 
 
+def varints(data: bytes, at: int, count: int) -> tuple[list[int], int]:
+    """That many numbers in a row, and where the last ends. It raises as `varint` does."""
+    values = []
+    for _ in range(count):
+        value, at = varint(data, at)
+        values.append(value)
+    return values, at
+
+
 def _field(data: bytes, at: int) -> tuple[int, int, int, int, int]:
     """A field's number and wire type, where its value starts and stops, and the value if it is a number."""
     tag, start = (data[at], at + 1) if data[at] < 0x80 else varint(data, at)

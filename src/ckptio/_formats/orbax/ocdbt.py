@@ -13,7 +13,7 @@ from ckptio._core.limits import Limits
 from ckptio._core.sizes import KIB
 from ckptio._formats.base import check_data_file
 from ckptio._formats.orbax.files import MANIFEST_MAGIC, NODE_MAGIC
-from ckptio._formats.protobuf import varint
+from ckptio._formats.protobuf import varints
 from ckptio._formats.tally import Tally
 from ckptio._stream.codecs.arrow_io import damaged, decompress_stream
 
@@ -65,14 +65,10 @@ class _Columns:
         return self._data[self._at - length : self._at]
 
     def integers(self, count: int) -> list[int]:
-        data, at, found = self._data, self._at, []
         try:
-            for _ in range(count):
-                number, at = varint(data, at)
-                found.append(number)
+            found, self._at = varints(self._data, self._at, count)
         except IndexError:
             raise _damaged("a number runs past the end of its node") from None
-        self._at = at
         return found
 
     def integer(self) -> int:

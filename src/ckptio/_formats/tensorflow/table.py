@@ -9,7 +9,7 @@ from ckptio._core.crc32c import crc32c
 from ckptio._core.errors import FormatError, NotFoundError, UnsupportedError, crc_failure
 from ckptio._core.limits import Limits
 from ckptio._core.prefetch import Prefetched
-from ckptio._formats.protobuf import varint
+from ckptio._formats.protobuf import varint, varints
 from ckptio._formats.tally import Tally
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
@@ -51,14 +51,10 @@ def unmasked(crc: int) -> int:
 
 
 def _varints(data: bytes, count: int) -> list[int]:
-    values, at = [], 0
     try:
-        for _ in range(count):
-            value, at = varint(data, at)
-            values.append(value)
+        return varints(data, 0, count)[0]
     except IndexError:
         raise damaged("a block's place or size is unreadable") from None
-    return values
 
 
 def entries(
