@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ckptio._core.errors import ArgumentError, FormatError, quote
+from ckptio._core.blobs import Source
+from ckptio._core.errors import ArgumentError, FormatError, error_prefix, quote
 from ckptio._core.limits import Limits
 
 
@@ -59,6 +60,13 @@ def parse_object(data: bytes | str, limits: Limits, *, finite: bool = True) -> d
         raise FormatError("the JSON is not an object")
     limits.check("max_depth", _depth(value), "the nesting of the JSON")
     return value
+
+
+def read_object(source: Source, limits: Limits, *, finite: bool = True) -> dict[str, Any]:
+    """The JSON object in a file. One that is too large is refused before it is fetched."""
+    with error_prefix(source.url):
+        limits.check("max_json_bytes", source.size, "the size of the JSON")
+        return parse_object(source.read(0, source.size), limits, finite=finite)
 
 
 def strict(values: Mapping[str, Any], *, is_config: bool = False) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptio._core.caching import cached_attribute
-from ckptio._core.errors import AccessDeniedError, FormatError, LimitError, NotFoundError, error_prefix
-from ckptio._core.json import parse_object
+from ckptio._core.errors import AccessDeniedError, FormatError, LimitError, NotFoundError
+from ckptio._core.json import read_object
 from ckptio._storage.store import File, Location
 
 Json = dict[str, Any]
@@ -20,9 +20,7 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def read_json(file: File, *, finite: bool = True) -> Json:
-    with error_prefix(file.url):
-        file.limits.check("max_json_bytes", file.size, "the size of the JSON")
-        return parse_object(file.read(0, file.size), file.limits, finite=finite)
+    return read_object(file, file.limits, finite=finite)
 
 
 def json_if_present(location: Location) -> Json | None:

@@ -8,7 +8,7 @@ from math import prod
 from ckptio._core.blobs import Folder, Source
 from ckptio._core.dtypes import Shape
 from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
-from ckptio._core.json import parse_object
+from ckptio._core.json import read_object
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node, Tile
 from ckptio._core.notes import noted
@@ -64,9 +64,8 @@ def _world(folder: Folder, limits: Limits) -> int | None:
 
 
 def _world_in(settings: Source, limits: Limits) -> int:
+    world = read_object(settings, limits).get("world_size")
     with error_prefix(settings.url):
-        limits.check("max_json_bytes", settings.size, "the size of the JSON")
-        world = parse_object(settings.read(0, settings.size), limits).get("world_size")
         if not is_count(world) or not world:
             raise FormatError("it gives no world_size")
     return int(world)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ckptio._core.blobs import Folder
 from ckptio._core.dtypes import Shape
-from ckptio._core.errors import FormatError, UnsupportedError, error_prefix, quote, quote_list
-from ckptio._core.json import parse_object
+from ckptio._core.errors import FormatError, UnsupportedError, quote, quote_list
+from ckptio._core.json import read_object
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node
 from ckptio._core.notes import noted
@@ -37,9 +37,7 @@ def _settings(folder: Folder, limits: Limits) -> dict[str, Any]:
             "the folder holds Meta's ranks, and only their params.json says how to join them: copy that "
             f"too, or {_BY_HAND}"
         )
-    with error_prefix(source.url):
-        limits.check("max_json_bytes", source.size, "the size of the JSON")
-        return parse_object(source.read(0, source.size), limits)
+    return read_object(source, limits)
 
 
 def read(folder: Folder, limits: Limits) -> Contents | None:

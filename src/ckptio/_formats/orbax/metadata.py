@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from ckptio._core.blobs import Source
-from ckptio._core.errors import FormatError, error_prefix, printable
-from ckptio._core.json import parse_object
+from ckptio._core.errors import FormatError, printable
+from ckptio._core.json import read_object
 from ckptio._core.limits import Limits
 
 T = TypeVar("T")
@@ -43,12 +43,6 @@ def convert(value: Any, kind: type[T], what: str) -> T:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         raise FormatError(f"{what} is damaged: {printable(str(error)[:300])}") from None
-
-
-def read_object(source: Source, limits: Limits) -> dict[str, Any]:
-    with error_prefix(source.url):
-        limits.check("max_json_bytes", source.size, "the size of the JSON")
-        return parse_object(source.read(0, source.size), limits)
 
 
 def item_names(step: Source, limits: Limits) -> list[str]:

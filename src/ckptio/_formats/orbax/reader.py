@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptio._core.blobs import Folder, Source
 from ckptio._core.errors import FormatError, LimitError, NotFoundError, error_prefix, quote
-from ckptio._core.json import parse_object
+from ckptio._core.json import parse_object, read_object
 from ckptio._core.limits import Limits
 from ckptio._core.nodes import Node
 from ckptio._formats.base import Contents, check_data_file, checked_size
@@ -15,7 +15,7 @@ from ckptio._formats.flax import msgpack
 from ckptio._formats.flax.tree import Skipped, array_dtype, contents_of, unknown_dtype
 from ckptio._formats.orbax import chunks, trees, zarr
 from ckptio._formats.orbax.files import AGGREGATE, MANIFEST, TREE
-from ckptio._formats.orbax.metadata import TreeMetadata, convert, read_object
+from ckptio._formats.orbax.metadata import TreeMetadata, convert
 from ckptio._formats.orbax.numbers import as_number
 from ckptio._formats.orbax.ocdbt import Database, Value
 from ckptio._formats.orbax.trees import Pointer
