@@ -77,7 +77,7 @@ class Tensor(Reducible):
         """A quantised weight also has its `exact` values, before any rounding, and its `codes`."""
         self._node, self._name, self._limits, self._cache = node, name, limits, pieces
         self._label, self._exact, self._codes = name, exact, codes
-        self._order: Any = None  # The `Order` of the checkpoint that gave it.
+        self._order: Any = None  # The `LayerOrder` of the checkpoint that gave it.
         self._is_edited = False  # Whether that checkpoint computes it, which its label does not show.
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from ckptio._repo.model import Component, Lacking, Model
 from ckptio._repo.opening import open_model
 from ckptio._repo.parameters import ModuleParameter
 from ckptio._repo.series import ITEMS
-from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER_KEY
+from ckptio._repo.training import OPTIMIZER_KEY, unwrapped
 from ckptio._storage.store import Location
 
 _INSIDE = re.compile(rf"((?:\w+\.){{0,2}}?(?:{OPTIMIZER_KEY})(?:\.\d+(?=\.state\.))?\.)")
@@ -66,7 +66,7 @@ def _groups_at(values: Any, prefix: str) -> list[Json]:
     return groups if all(isinstance(n, list) and all(type(at) is int for at in n) for n in lists) else []
 
 
-def _weights_of(source: Input, weights: WeightFiles, model: Model) -> Mapping[str, Node]:
+def _weights_of(weights: WeightFiles, model: Model) -> Mapping[str, Node]:
     """The model's own tensors as they were saved, whatever the user has done with them since."""
     components = {"": Component(stored=weights)}
     return pick_model(Model(weights.contents.tensors, model.limits, model.stores, components)).stored
@@ -91,7 +91,7 @@ def _saved_names(groups: list[Json], nodes: Mapping[str, Node]) -> list[str] | N
     if not all(isinstance(names, list) and len(names) == count for names, count in lists):
         raise FormatError("its param_names are not one for each parameter")
     names = [str(name) for each, _ in lists for name in each]
-    plain = [INNER_WRAPPER.sub("", name).removeprefix("module.") for name in names]
+    plain = list(map(unwrapped, names))
     return plain if sum(map(nodes.__contains__, plain)) > sum(map(nodes.__contains__, names)) else names
 
 
@@ -146,7 +146,7 @@ def optimizer_of(model: Model) -> Model:
                 f"{model.url}: ckptio does not join the optimizer state of ZeRO's or FSDP's ranks"
             )
         raise Lacking(f"{model.url} has no optimizer state, inside it or in a file beside it")
-    nodes, states, listed = _weights_of(source, weights, model), {}, []
+    nodes, states, listed = _weights_of(weights, model), {}, []
     for holder, prefix, state in holders:
         groups = _groups_at(holder.weights[""].contents.metadata.values, prefix)
         with error_prefix(holder.location.url):

@@ -10,7 +10,7 @@ from ckptio._core.notes import Note, noted
 from ckptio._core.sizes import counted
 from ckptio._edits import naming, slots
 from ckptio._repo.model import Model
-from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER, is_training_state, wrapper_of
+from ckptio._repo.training import INNER_WRAPPER, OPTIMIZER, is_training_state, unwrapped, wrapper_of
 
 # In order of preference. The first ones are never the name of a layer.
 _ALWAYS_CONTAINERS = ("state_dict", "model_state_dict", "model_state")
@@ -64,11 +64,7 @@ def _is_dispensable(key: str, names: list[str], nodes: Mapping[str, Node], model
     if names == [key]:  # a counter, a score or a generator's state
         is_learnt = any(word in key for word in ("scale", "temperature", "bias"))
         return nodes[key].dtype.kind != "float" or (nodes[key].count == 1 and not is_learnt)
-    return all(_unwrapped(name.removeprefix(f"{key}.")) in model for name in names)
-
-
-def _unwrapped(name: str) -> str:
-    return INNER_WRAPPER.sub("", name).removeprefix("module.")
+    return all(unwrapped(name.removeprefix(f"{key}.")) in model for name in names)
 
 
 def is_foreign(model: Model) -> bool:
@@ -114,7 +110,7 @@ def pick_model(model: Model) -> Model:
         return model.with_notes(noted("subtree-unsure", text, sorted(tops)))
     if container:
         picked, path = naming.under(model, container), [container]
-        own = set(map(_unwrapped, picked.stored))
+        own = set(map(unwrapped, picked.stored))
         unknown = sorted(key for key, below in others.items() if not _is_dispensable(key, below, names, own))
         # Then the container is only the model's trunk, and its name is part of the model's names.
         is_flat = container not in {*nested, *_ALWAYS_CONTAINERS} and "." not in container

@@ -19,7 +19,6 @@ from ckptio._repo.training import NOT_LEARNT
 
 TRANSFORMERS = "transformers"
 """The recipe that asks for a translation, where none would be made by itself."""
-_NUMBER = re.compile(r"\$?\b\d+\b")
 _SHARES = "share_encoder_decoder_embeddings"
 
 
@@ -52,7 +51,7 @@ def _misplaced(nodes: Mapping[str, Node], table: Architecture) -> Iterator[str]:
 
     def holder(name: str) -> str:
         """What comes before the last two words, which `may_use` judges."""
-        return ".".join(table.stripped(_NUMBER.sub("#", name)).split(".")[:-2])
+        return ".".join(table.outline(name).split(".")[:-2])
 
     found = table.fit(nodes).found
     holders = {holder(f"{g.layers}.{name}".lstrip(".")) for g in table.body.groups for name in g.tensors}

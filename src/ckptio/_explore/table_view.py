@@ -17,6 +17,7 @@ from ckptio._explore import notable, summaries
 from ckptio._explore.columns import aligned, number, position
 from ckptio._explore.notable import Anomaly, Row
 from ckptio._explore.overview import brief, short_url
+from ckptio._formats.pickle.imports import what_was_not_read
 
 _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS, _MOST_UNUSUAL, _MOST_OF_A_KIND = 30, 12, 4, 14, 100
 _JUDGED = {"step", "name", "dtype", "count", "std", "absmax", "zeros", "nans", "infs", "sampled", "nbytes"}
@@ -69,7 +70,7 @@ def _is_alarming(column: str, value: Any) -> bool:
     if column in ("nans", "infs", "not_finite"):
         return bool(value)
     if column == "refused_imports":
-        return any(not name.startswith("<not read") for name in value or ())
+        return any(what_was_not_read(name) is None for name in value or ())
     if column in ("status", "note"):
         return value == "broken" or "NaN or infinity at" in str(value)
     return value is not None and (column == "first_nan" or (isinstance(value, float) and not isfinite(value)))

@@ -263,7 +263,8 @@ class Architecture:
     def _renamed(self, name: str) -> str:
         return self.stripped(self.in_memory(name))
 
-    def _outline(self, name: str) -> str:
+    def outline(self, name: str) -> str:
+        """The `stripped` name, with `#` for each number."""
         return self.stripped(_NUMBER.sub("#", name))
 
     def _patterns(self, *spellings: str) -> dict[str, str]:
@@ -272,18 +273,18 @@ class Architecture:
 
     def rebuilt(self, names: Iterable[str]) -> set[str]:
         """The stored tensors that transformers cuts, joins or rearranges as it loads them."""
-        on_disk = set(map(self._outline, self._patterns("disk")))
-        loaded = set(map(self._outline, self._patterns("", "memory")))
-        stays = cache(lambda outline: self._outline(self.in_memory(outline.replace("#", "0"))) in loaded)
+        on_disk = set(map(self.outline, self._patterns("disk")))
+        loaded = set(map(self.outline, self._patterns("", "memory")))
+        stays = cache(lambda outline: self.outline(self.in_memory(outline.replace("#", "0"))) in loaded)
         outlines = ((name, _NUMBER.sub("#", name)) for name in (names if on_disk else ()))
         return {name for name, each in outlines if self.stripped(each) in on_disk and not stays(each)}
 
     def built(self, names: Collection[str]) -> Iterator[str]:
         """The matrices that a loaded model may have, and that none of these becomes by a renaming."""
         outlines = {_NUMBER.sub("0", name) for name in names}
-        taken = {self._outline(self.in_memory(name)) for name in outlines}
+        taken = {self.outline(self.in_memory(name)) for name in outlines}
         for pattern, shape in self._patterns("memory").items():
-            if shape.count(",") == 1 and self._outline(pattern) not in taken:
+            if shape.count(",") == 1 and self.outline(pattern) not in taken:
                 yield from self._expanded(pattern, len(names))
 
     def may_use(self, name: str) -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
-from ckptio._formats import registry
-from ckptio._formats.foreign import ForeignFormat
 from ckptio._repo import filenames
 from ckptio._repo.config import Json
 from ckptio._repo.filenames import (
@@ -86,6 +84,6 @@ def loader_of(component: Component, names: Set[str] = frozenset()) -> Loader | N
 def has_foreign_names(component: Component, names: Set[str] = frozenset()) -> bool:
     """Whether another framework saved the component, and these `names` are still among those that it gave."""
     stored = component.stored
-    if stored is None or not isinstance(registry.named(stored.format), ForeignFormat):
+    if stored is None or stored.foreign_format is None:
         return False
     return names <= stored.contents.tensors.keys()

@@ -23,6 +23,11 @@ _OTHER_STATE = re.compile(
 )
 
 
+def unwrapped(name: str) -> str:
+    """The name without the words that wrappers such as DDP and `torch.compile` add."""
+    return INNER_WRAPPER.sub("", name).removeprefix("module.")
+
+
 def is_training_state(key: str) -> bool:
     """Whether a model does without what is under this one level of a name."""
     return bool(OPTIMIZER.fullmatch(key) or _OTHER_STATE.fullmatch(key))
